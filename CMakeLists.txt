@@ -1,0 +1,56 @@
+cmake_minimum_required(VERSION 3.24)
+
+file(STRINGS include/opsmith/version.h version_line REGEX "version = ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+project(opsmith VERSION ${version} LANGUAGES CXX)
+
+option(OPSMITH_BUILD_TORCH "Build the PyTorch operators" OFF)
+option(OPSMITH_BUILD_TESTS "Build the C++ tests and examples" OFF)
+option(OPSMITH_WERROR "Treat warnings as errors" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+include(GNUInstallDirs)
+include(cmake/Isas.cmake)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+# What all of the project's own code is compiled with. Without contraction, a multiply-add is
+# fused only where a kernel asks for it.
+add_library(opsmith_internal INTERFACE)
+target_include_directories(opsmith_internal INTERFACE include src ${PROJECT_BINARY_DIR}/generated)
+target_compile_options(opsmith_internal INTERFACE
+  -ffp-contract=off -fno-math-errno -Wall -Wextra -Wshadow $<$<BOOL:${OPSMITH_WERROR}>:-Werror>)
+
+file(GLOB_RECURSE baseline_sources CONFIGURE_DEPENDS src/base/*.cpp src/ops/*.cpp)
+add_library(opsmith_baseline OBJECT ${baseline_sources})
+target_link_libraries(opsmith_baseline PRIVATE opsmith_internal OpenMP::OpenMP_CXX)
+
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS src/kernels/*.cpp)
+add_library(opsmith STATIC $<TARGET_OBJECTS:opsmith_baseline>)
+add_library(opsmith::opsmith ALIAS opsmith)
+foreach(isa IN LISTS OPSMITH_ISAS)
+  opsmith_add_isa_objects(opsmith_${isa} ${isa} ${kernel_sources})
+  target_sources(opsmith PRIVATE $<TARGET_OBJECTS:opsmith_${isa}>)
+endforeach()
+target_compile_features(opsmith PUBLIC cxx_std_20)
+target_include_directories(opsmith PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_libraries(opsmith PRIVATE OpenMP::OpenMP_CXX)
+include(cmake/Install.cmake)
+
+if(OPSMITH_BUILD_TORCH)
+  add_subdirectory(bindings/torch)
+endif()
+if(OPSMITH_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,90 @@
+#include "bridge.h"
+
+#include <torch/csrc/stable/ops.h>
+
+#include "opsmith/memory.h"
+
+namespace opsmith::bindings {
+namespace {
+
+class TorchContext final : public Context {
+ public:
+  int threads() const override { return static_cast<int>(torch::stable::get_num_threads()); }
+
+  void parallel_for(int count, FunctionRef<void(int)> body) const override {
+    torch::stable::parallel_for(0, count, 1, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) body(static_cast<int>(i));
+    });
+  }
+};
+
+DType opaque_of_size(size_t bytes) {
+  switch (bytes) {
+    case 1:
+      return DType::opaque1;
+    case 2:
+      return DType::opaque2;
+    case 4:
+      return DType::opaque4;
+    case 8:
+      return DType::opaque8;
+    default:
+      return DType::opaque16;
+  }
+}
+
+DType element_type(const Tensor& tensor) {
+  static const std::pair<int32_t, DType> known[] = {
+      {aoti_torch_dtype_float32(), DType::float32},   {aoti_torch_dtype_int64(), DType::int64},
+      {aoti_torch_dtype_int32(), DType::int32},       {aoti_torch_dtype_float16(), DType::float16},
+      {aoti_torch_dtype_bfloat16(), DType::bfloat16}, {aoti_torch_dtype_float64(), DType::float64},
+      {aoti_torch_dtype_int8(), DType::int8},         {aoti_torch_dtype_int16(), DType::int16},
+      {aoti_torch_dtype_uint8(), DType::uint8},       {aoti_torch_dtype_bool(), DType::boolean},
+  };
+  int32_t code = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
+  for (const auto& [known_code, dtype] : known) {
+    if (known_code == code) return dtype;
+  }
+  return opaque_of_size(tensor.element_size());
+}
+
+template <class Void>
+BasicView<Void> view_at(Void* data, const Tensor& tensor) {
+  const auto dims = [](auto values) { return Dims(std::span(values.data(), values.size())); };
+  return {data, element_type(tensor), dims(tensor.sizes()), dims(tensor.strides())};
+}
+
+}  // namespace
+
+const Context& torch_context() {
+  static const TorchContext context;
+  return context;
+}
+
+ConstView view_of(const Tensor& tensor) { return view_at(tensor.const_data_ptr(), tensor); }
+
+ConstView view_of(const OptionalTensor& tensor) {
+  return tensor && tensor->defined() ? view_of(*tensor) : ConstView();
+}
+
+View mutable_view_of(const Tensor& tensor) { return view_at(tensor.mutable_data_ptr(), tensor); }
+
+Tensor new_tensor(const Dims& shape, ScalarType dtype) {
+  const auto code = torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype));
+  // The allocator's own message does not survive the stable ABI.
+  const Check check("opsmith");
+  AtenTensorHandle handle = nullptr;
+  check.that(aoti_torch_empty_strided(shape.rank(), shape.begin(),
+                                      shape.contiguous_strides().begin(), code,
+                                      aoti_torch_device_type_cpu(), -1, &handle) == 0,
+             "cannot allocate an output of shape {}", shape);
+  Tensor tensor(handle);
+  advise_huge_pages(tensor.mutable_data_ptr(),
+                    shape.product() * static_cast<int64_t>(tensor.element_size()));
+  return tensor;
+}
+
+void warn(const std::string& message) { aoti_torch_warn("", "opsmith", 0, message.c_str()); }
+
+}  // namespace opsmith::bindings

@@ -1,0 +1,67 @@
+#pragma once
+
+// Between PyTorch's stable ABI and the core: tensors as views, and PyTorch's threads as a context.
+
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <cstdint>
+#include <initializer_list>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "base/check.h"
+#include "opsmith/context.h"
+#include "opsmith/view.h"
+
+namespace opsmith::bindings {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+using Tensors = std::vector<Tensor>;
+using Ints = std::vector<int64_t>;
+
+/// Throws if `OPSMITH_ISA` names a level that cannot run.
+const Context& torch_context();
+
+ConstView view_of(const Tensor& tensor);
+ConstView view_of(const OptionalTensor& tensor);
+View mutable_view_of(const Tensor& tensor);
+
+/// A new contiguous tensor, on huge pages if it is large.
+Tensor new_tensor(const Dims& shape, ScalarType dtype);
+
+/// The value of a tensor of one int64, float32 or float64 element.
+template <class T>
+T scalar_of(const Check& check, std::string_view name, const Tensor& tensor) {
+  const ConstView view = view_of(tensor);
+  check.that(view.elements() == 1, "{} must have one element, got shape {}", name, view.shape());
+  if constexpr (std::is_same_v<T, double>) {
+    if (view.dtype() == DType::float32) return *view.as<float>();
+  }
+  check.dtype(name, view, dtype_of<T>());
+  return *view.as<T>();
+}
+
+/// The value that `text` names among `choices`.
+template <class T>
+T choose(const Check& check, std::string_view name, std::string_view text,
+         std::initializer_list<std::pair<std::string_view, T>> choices) {
+  for (const auto& [choice, value] : choices) {
+    if (choice == text) return value;
+  }
+  std::string allowed;
+  for (const auto& choice : choices) {
+    allowed += format_text(allowed.empty() ? "'{}'" : ", '{}'", choice.first);
+  }
+  check.fail("{} must be one of {}, got '{}'", name, allowed, text);
+}
+
+/// Issues a Python warning.
+void warn(const std::string& message);
+
+}  // namespace opsmith::bindings

@@ -1,0 +1,253 @@
+#include "opsmith/embedding.h"
+
+#include <limits>
+
+#include "bridge.h"
+
+namespace opsmith::bindings {
+namespace {
+
+using Names = std::optional<std::vector<std::string>>;
+
+BoundsCheck parse_bounds_check(const Check& check, std::string_view text) {
+  return choose<BoundsCheck>(check, "bounds_check", text,
+                             {{"fatal", BoundsCheck::fatal},
+                              {"warning", BoundsCheck::warning},
+                              {"ignore", BoundsCheck::ignore}});
+}
+
+EmbeddingOptions parse_options(const Check& check, std::string_view pooling,
+                               const Ints& feature_tables, std::string_view bounds_check,
+                               const OptionalTensor& global_decay) {
+  EmbeddingOptions options{
+      .pooling = choose<Pooling>(
+          check, "pooling", pooling,
+          {{"sum", Pooling::sum}, {"mean", Pooling::mean}, {"none", Pooling::none}}),
+      .feature_tables = feature_tables,
+      .bounds_check = parse_bounds_check(check, bounds_check)};
+  if (const ConstView decay = view_of(global_decay); decay.present()) {
+    check.output("global_decay", decay, DType::float64, {3});
+    const auto* values = decay.as<double>();
+    options.global_decay = {values[0], values[1], static_cast<int64_t>(values[2])};
+  }
+  return options;
+}
+
+// For operators that only read a table. Asking for a mutable pointer would copy a lazy clone.
+View borrowed_view_of(const Tensor& tensor) {
+  const ConstView view = view_of(tensor);
+  return {const_cast<void*>(view.data()), view.dtype(), view.shape(), view.strides()};
+}
+
+class TableList : public std::vector<EmbeddingTable> {
+ public:
+  TableList(const Check& check, View (*view)(const Tensor&), const Tensors& weights,
+            const Names& names)
+      : vector(weights.size()), check_(check), view_(view) {
+    fill("weights", &EmbeddingTable::weights, weights);
+    if (!names) return;
+    check.that(names->size() == size(), "there are {} names for {} tables", names->size(), size());
+    for (size_t t = 0; t < size(); ++t) (*this)[t].name = (*names)[t];
+  }
+
+  /// `tensors` has one entry per table, or none.
+  void fill(std::string_view name, View EmbeddingTable::* member, const Tensors& tensors) {
+    check_.that(tensors.empty() || tensors.size() == size(), "{} has {} entries for {} tables",
+                name, tensors.size(), size());
+    for (size_t t = 0; t < tensors.size(); ++t) (*this)[t].*member = view_(tensors[t]);
+  }
+
+ private:
+  Check check_;
+  View (*view_)(const Tensor&);
+};
+
+double limit_of(std::optional<double> max_gradient) {
+  return max_gradient.value_or(std::numeric_limits<double>::infinity());
+}
+
+void warn_of(const BoundsReport& report) {
+  if (report.violations == 0) return;
+  warn(format_text("{}. Violations repaired in this call: {}.", report.first, report.violations));
+}
+
+Tensor forward(const Tensors& weights, const Tensor& indices, const Tensor& offsets,
+               const OptionalTensor& per_sample_weights, const Ints& batch_sizes,
+               const std::string& pooling, const Ints& feature_tables,
+               const std::string& bounds_check, const Names& names,
+               std::optional<ScalarType> output_dtype, const std::optional<Tensors>& row_steps,
+               const OptionalTensor& global_decay) {
+  const Check check("embedding_forward");
+  TableList tables(check, borrowed_view_of, weights, names);
+  if (row_steps) tables.fill("row_steps", &EmbeddingTable::row_steps, *row_steps);
+  const auto options = parse_options(check, pooling, feature_tables, bounds_check, global_decay);
+  const EmbeddingBatch batch{view_of(indices), view_of(offsets), view_of(per_sample_weights),
+                             batch_sizes};
+  Tensor out = new_tensor(embedding_output_shape(tables, batch, options),
+                          output_dtype.value_or(ScalarType::Float));
+  warn_of(embedding_forward(torch_context(), tables, batch, mutable_view_of(out), options));
+  return out;
+}
+
+Tensor sample_weights_gradient(const Tensor& gradient, const Tensors& weights,
+                               const Tensor& indices, const Tensor& offsets,
+                               const Ints& batch_sizes, const std::string& pooling,
+                               const Ints& feature_tables, const std::string& bounds_check,
+                               const Names& names, const OptionalTensor& feature_requires_grad,
+                               std::optional<double> max_gradient,
+                               const std::optional<Tensors>& row_steps,
+                               const OptionalTensor& global_decay) {
+  const Check check("embedding_sample_weights_gradient");
+  TableList tables(check, borrowed_view_of, weights, names);
+  if (row_steps) tables.fill("row_steps", &EmbeddingTable::row_steps, *row_steps);
+  Tensor out = new_tensor({indices.numel()}, ScalarType::Float);
+  embedding_sample_weights_gradient(
+      torch_context(), tables, {{view_of(indices), view_of(offsets), {}, batch_sizes}, view_of(gradient)},
+      mutable_view_of(out), parse_options(check, pooling, feature_tables, bounds_check, global_decay),
+      {limit_of(max_gradient), view_of(feature_requires_grad)});
+  return out;
+}
+
+void dense_gradient(const Tensors& table_gradients, const Tensor& gradient, const Tensor& indices,
+                    const Tensor& offsets, const OptionalTensor& per_sample_weights,
+                    const Ints& batch_sizes, const std::string& pooling, const Ints& feature_tables,
+                    const std::string& bounds_check, const Names& names) {
+  const Check check("embedding_dense_gradient");
+  embedding_dense_gradient(
+      torch_context(),
+      {{view_of(indices), view_of(offsets), view_of(per_sample_weights), batch_sizes},
+       view_of(gradient)},
+      TableList(check, mutable_view_of, table_gradients, names),
+      parse_options(check, pooling, feature_tables, bounds_check, std::nullopt));
+}
+
+std::vector<BatchGradient> zip_batches(const Check& check, const Tensors& gradients,
+                                       const Tensors& indices, const Tensors& offsets,
+                                       const std::vector<OptionalTensor>& per_sample_weights,
+                                       const std::vector<OptionalTensor>& batch_sizes) {
+  for (const size_t count :
+       {indices.size(), offsets.size(), per_sample_weights.size(), batch_sizes.size()}) {
+    check.that(count == gradients.size(),
+               "each of the {} gradients needs its indices, offsets, per_sample_weights and "
+               "batch_sizes, but one of those lists has {} entries",
+               gradients.size(), count);
+  }
+  std::vector<BatchGradient> batches;
+  batches.reserve(gradients.size());
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    const ConstView sizes = view_of(batch_sizes[i]);
+    if (sizes.present()) check.output("batch_sizes", sizes, DType::int64, {sizes.elements()});
+    batches.push_back({{view_of(indices[i]), view_of(offsets[i]), view_of(per_sample_weights[i]),
+                        std::span(sizes.as<int64_t>(), sizes.elements())},
+                       view_of(gradients[i])});
+  }
+  return batches;
+}
+
+void update(const Tensors& weights, const Tensors& squares, const Tensors& momentum,
+            const Tensors& row_steps, const Tensor& step, const Tensors& gradients,
+            const Tensors& indices, const Tensors& offsets,
+            const std::vector<OptionalTensor>& per_sample_weights,
+            const std::vector<OptionalTensor>& batch_sizes, const std::string& pooling,
+            const Ints& feature_tables, const std::string& bounds_check, const Names& names,
+            const std::string& optimizer, const Tensor& learning_rate, double eps, double beta1,
+            double beta2, double weight_decay, const std::string& weight_decay_mode,
+            double max_norm, bool rowwise_bias_correction, std::optional<double> max_gradient,
+            const OptionalTensor& rounding_seed, const OptionalTensor& global_decay) {
+  const Check check("embedding_update");
+  TableList tables(check, mutable_view_of, weights, names);
+  tables.fill("squares", &EmbeddingTable::squares, squares);
+  tables.fill("momentum", &EmbeddingTable::momentum, momentum);
+  tables.fill("row_steps", &EmbeddingTable::row_steps, row_steps);
+  const EmbeddingOptimizer settings{
+      .kind = choose<OptimizerKind>(check, "optimizer", optimizer,
+                                    {{"sgd", OptimizerKind::sgd},
+                                     {"adagrad", OptimizerKind::adagrad},
+                                     {"rowwise_adagrad", OptimizerKind::rowwise_adagrad},
+                                     {"adam", OptimizerKind::adam}}),
+      .learning_rate = scalar_of<double>(check, "learning_rate", learning_rate),
+      .eps = eps,
+      .beta1 = beta1,
+      .beta2 = beta2,
+      .weight_decay = weight_decay,
+      .weight_decay_mode = choose<WeightDecayMode>(check, "weight_decay_mode", weight_decay_mode,
+                                                   {{"none", WeightDecayMode::none},
+                                                    {"l2", WeightDecayMode::l2},
+                                                    {"decoupled", WeightDecayMode::decoupled}}),
+      .max_norm = max_norm,
+      .rowwise_bias_correction = rowwise_bias_correction,
+      .max_gradient = limit_of(max_gradient),
+      .stochastic_rounding = rounding_seed.has_value(),
+      .seed = static_cast<uint64_t>(
+          rounding_seed ? scalar_of<int64_t>(check, "rounding_seed", *rounding_seed) : 0),
+      .step = scalar_of<int64_t>(check, "step", step) + 1};
+  embedding_update(torch_context(),
+                   zip_batches(check, gradients, indices, offsets, per_sample_weights, batch_sizes),
+                   tables, settings,
+                   parse_options(check, pooling, feature_tables, bounds_check, global_decay));
+  *mutable_view_of(step).as<int64_t>() = settings.step;
+}
+
+void initialize(const Tensor& weights, double low, double high, int64_t seed, int64_t table) {
+  embedding_initialize(torch_context(), mutable_view_of(weights), low, high, seed, table);
+}
+
+void check_bounds(const Tensor& rows_per_feature, const Tensor& indices, const Tensor& offsets,
+                  const std::string& bounds_check, const Tensor& warning,
+                  const OptionalTensor& feature_bag_offsets) {
+  const Check check("bounds_check_indices");
+  const BoundsCheck mode = parse_bounds_check(check, bounds_check);
+  const View counter = mutable_view_of(warning);
+  check.output("warning", counter, DType::int64, {1});
+  const BoundsReport report =
+      bounds_check_indices(torch_context(), view_of(rows_per_feature), mutable_view_of(indices),
+                           mutable_view_of(offsets), mode, view_of(feature_bag_offsets));
+  if (mode == BoundsCheck::warning) *counter.as<int64_t>() = report.violations;
+  warn_of(report);
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(opsmith, m) {
+  m.def(
+      "embedding_forward(Tensor[] weights, Tensor indices, Tensor offsets, "
+      "Tensor? per_sample_weights=None, SymInt[] batch_sizes=[], str pooling='sum', "
+      "int[] feature_tables=[], str bounds_check='fatal', str[]? names=None, "
+      "ScalarType? output_dtype=None, Tensor[]? row_steps=None, Tensor? global_decay=None) "
+      "-> Tensor");
+  m.def(
+      "embedding_sample_weights_gradient(Tensor gradient, Tensor[] weights, Tensor indices, "
+      "Tensor offsets, SymInt[] batch_sizes=[], str pooling='sum', int[] feature_tables=[], "
+      "str bounds_check='fatal', str[]? names=None, Tensor? feature_requires_grad=None, "
+      "float? max_gradient=None, Tensor[]? row_steps=None, Tensor? global_decay=None) -> Tensor");
+  m.def(
+      "embedding_dense_gradient(Tensor(a!)[] table_gradients, Tensor gradient, Tensor indices, "
+      "Tensor offsets, Tensor? per_sample_weights=None, SymInt[] batch_sizes=[], "
+      "str pooling='sum', int[] feature_tables=[], str bounds_check='fatal', str[]? names=None) "
+      "-> ()");
+  m.def(
+      "embedding_update(Tensor(a!)[] weights, Tensor(b!)[] squares, Tensor(c!)[] momentum, "
+      "Tensor(d!)[] row_steps, Tensor(e!) step, Tensor[] gradients, Tensor[] indices, "
+      "Tensor[] offsets, Tensor?[] per_sample_weights, Tensor?[] batch_sizes, str pooling, "
+      "int[] feature_tables, str bounds_check, str[]? names, str optimizer, Tensor learning_rate, "
+      "float eps=1e-08, float beta1=0.9, float beta2=0.999, float weight_decay=0.0, "
+      "str weight_decay_mode='none', float max_norm=0.0, bool rowwise_bias_correction=False, "
+      "float? max_gradient=None, Tensor? rounding_seed=None, Tensor? global_decay=None) -> ()");
+  m.def(
+      "embedding_initialize(Tensor(a!) weights, float low, float high, int seed, int table=0) "
+      "-> ()");
+  m.def(
+      "bounds_check_indices(Tensor rows_per_feature, Tensor(a!) indices, Tensor(b!) offsets, "
+      "str bounds_check, Tensor(c!) warning, Tensor? feature_bag_offsets=None) -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(opsmith, CPU, m) {
+  m.impl("embedding_forward", TORCH_BOX(&forward));
+  m.impl("embedding_sample_weights_gradient", TORCH_BOX(&sample_weights_gradient));
+  m.impl("embedding_dense_gradient", TORCH_BOX(&dense_gradient));
+  m.impl("embedding_update", TORCH_BOX(&update));
+  m.impl("embedding_initialize", TORCH_BOX(&initialize));
+  m.impl("bounds_check_indices", TORCH_BOX(&check_bounds));
+}
+
+}  // namespace opsmith::bindings

@@ -1,0 +1,33 @@
+# The instruction-set levels of this build, slowest first. Dispatch and tests follow this list.
+
+set(OPSMITH_ISAS "")
+
+macro(opsmith_define_isa name header vector)
+  set(OPSMITH_${name}_HEADER ${header})
+  set(OPSMITH_${name}_VECTOR ${vector})
+  set(OPSMITH_${name}_FLAGS ${ARGN})
+  list(APPEND OPSMITH_ISAS ${name})
+endmacro()
+
+opsmith_define_isa(scalar portable.h Portable<1>)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  opsmith_define_isa(avx2 avx2.h Avx2 -mavx2 -mfma -mf16c)
+  opsmith_define_isa(avx512 avx512.h Avx512 ${OPSMITH_avx2_FLAGS}
+    -mavx512f -mavx512cd -mavx512bw -mavx512dq -mavx512vl)
+endif()
+
+list(TRANSFORM OPSMITH_ISAS REPLACE ".+" "X(\\0, __VA_ARGS__)" OUTPUT_VARIABLE isa_calls)
+list(JOIN isa_calls " " isa_calls)
+file(CONFIGURE OUTPUT generated/built_isas.h
+  CONTENT "#pragma once\n#define OPSMITH_FOR_EACH_BUILT_ISA(X, ...) @isa_calls@\n")
+
+# Compiles sources for one level, in its namespace (see src/simd/target.h).
+function(opsmith_add_isa_objects target isa)
+  add_library(${target} OBJECT ${ARGN})
+  target_link_libraries(${target} PRIVATE opsmith_internal)
+  target_compile_options(${target} PRIVATE ${OPSMITH_${isa}_FLAGS})
+  target_compile_definitions(${target} PRIVATE
+    OPSMITH_TARGET=${isa}
+    OPSMITH_TARGET_HEADER="simd/${OPSMITH_${isa}_HEADER}"
+    OPSMITH_TARGET_VECTOR=${OPSMITH_${isa}_VECTOR})
+endfunction()

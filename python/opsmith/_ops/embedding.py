@@ -1,0 +1,124 @@
+"""Fake kernels of the embedding operators, and the lookup with ordinary gradients."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from opsmith._ops.library import library, ops, returns_nothing
+
+
+class LookupOptions(NamedTuple):
+    """The arguments that every embedding operator takes, in their order."""
+
+    pooling: str
+    feature_tables: Sequence[int]
+    bounds_check: str
+    names: Sequence[str] | None
+
+
+returns_nothing(
+    "embedding_update", "embedding_dense_gradient", "embedding_initialize", "bounds_check_indices"
+)
+
+
+@torch.library.register_fake("opsmith::embedding_forward")
+def _fake_forward(
+    weights: Sequence[Tensor],
+    indices: Tensor,
+    offsets: Tensor,
+    per_sample_weights: Tensor | None = None,
+    batch_sizes: Sequence[int] = (),
+    pooling: str = "sum",
+    feature_tables: Sequence[int] = (),
+    bounds_check: str = "fatal",
+    names: Sequence[str] | None = None,
+    output_dtype: torch.dtype | None = None,
+    row_steps: Sequence[Tensor] | None = None,
+    global_decay: Tensor | None = None,
+) -> Tensor:
+    widths = [weights[table].size(1) for table in feature_tables or range(len(weights))]
+    if pooling == "none":
+        shape = [indices.size(0), widths[0]]
+    elif batch_sizes:
+        ranks = len(batch_sizes) // len(widths)
+        shape = [sum(size * widths[i // ranks] for i, size in enumerate(batch_sizes))]
+    else:
+        shape = [(offsets.size(0) - 1) // len(widths), sum(widths)]
+    return weights[0].new_empty(shape, dtype=output_dtype or torch.float32)
+
+
+@torch.library.register_fake("opsmith::embedding_sample_weights_gradient")
+def _fake_sample_weights_gradient(
+    gradient: Tensor, weights: Sequence[Tensor], indices: Tensor, *_: Any, **__: Any
+) -> Tensor:
+    return gradient.new_empty(indices.shape, dtype=torch.float32)
+
+
+class _DenseLookup(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        arguments: tuple[Tensor, Tensor, Sequence[int], LookupOptions, torch.dtype | None],
+        feature_requires_grad: Tensor | None,
+        per_sample_weights: Tensor | None,
+        *weights: Tensor,
+    ) -> Tensor:
+        indices, offsets, ctx.batch_sizes, ctx.options, output_dtype = arguments
+        ctx.tables = [(table.shape, table.dtype) for table in weights]
+        # Only the per-sample weights' gradient reads the tables.
+        read = weights if ctx.needs_input_grad[2] else ()
+        ctx.save_for_backward(indices, offsets, feature_requires_grad, per_sample_weights, *read)
+        out: Tensor = ops.embedding_forward(
+            weights, indices, offsets, per_sample_weights, ctx.batch_sizes, *ctx.options, output_dtype
+        )
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        indices, offsets, feature_requires_grad, per_sample_weights, *weights = ctx.saved_tensors
+        lookup = (ctx.batch_sizes, *ctx.options)
+        sample_weights_gradient = None
+        if ctx.needs_input_grad[2]:
+            sample_weights_gradient = ops.embedding_sample_weights_gradient(
+                gradient, weights, indices, offsets, *lookup, feature_requires_grad
+            )
+        table_gradients = [None] * len(ctx.tables)
+        if any(ctx.needs_input_grad[3:]):
+            table_gradients = [gradient.new_zeros(shape, dtype=dtype) for shape, dtype in ctx.tables]
+            ops.embedding_dense_gradient(
+                table_gradients, gradient, indices, offsets, per_sample_weights, *lookup
+            )
+        return None, None, sample_weights_gradient, *table_gradients
+
+
+def _lookup(
+    weights: Sequence[Tensor],
+    indices: Tensor,
+    offsets: Tensor,
+    per_sample_weights: Tensor | None = None,
+    batch_sizes: Sequence[int] = (),
+    pooling: str = "sum",
+    feature_tables: Sequence[int] = (),
+    bounds_check: str = "fatal",
+    names: Sequence[str] | None = None,
+    output_dtype: torch.dtype | None = None,
+    feature_requires_grad: Tensor | None = None,
+) -> Tensor:
+    options = LookupOptions(pooling, feature_tables, bounds_check, names)
+    arguments = (indices, offsets, batch_sizes, options, output_dtype)
+    out: Tensor = _DenseLookup.apply(arguments, feature_requires_grad, per_sample_weights, *weights)
+    return out
+
+
+# A name of its own, so that fused training does not pay for a Python autograd kernel.
+library.define(
+    "embedding_lookup(Tensor[] weights, Tensor indices, Tensor offsets, "
+    "Tensor? per_sample_weights=None, SymInt[] batch_sizes=[], str pooling='sum', "
+    "int[] feature_tables=[], str bounds_check='fatal', str[]? names=None, "
+    "ScalarType? output_dtype=None, Tensor? feature_requires_grad=None) -> Tensor"
+)
+library.impl("embedding_lookup", _lookup, "CompositeImplicitAutograd")

@@ -1,0 +1,19 @@
+"""The compiled operators."""
+
+from importlib.resources import files
+
+import torch
+
+torch.ops.load_library(str(files("opsmith") / "libopsmith_torch.so"))
+
+ops = torch.ops.opsmith
+library = torch.library.Library("opsmith", "FRAGMENT")
+
+
+def returns_nothing(*names: str) -> None:
+    """Registers the fake kernels of operators that only work in place."""
+    for name in names:
+        torch.library.register_fake(f"opsmith::{name}", lambda *_, **__: None)
+
+
+returns_nothing("_use_huge_pages")

@@ -1,0 +1,5 @@
+"""PyTorch modules on opsmith's operators."""
+
+from opsmith.nn.embedding import TableBatchedEmbedding
+
+__all__ = ["TableBatchedEmbedding"]

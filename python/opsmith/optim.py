@@ -1,0 +1,237 @@
+"""Optimizers that run inside the backward pass of `opsmith.nn.TableBatchedEmbedding`.
+
+Each is a `torch.optim.Optimizer` with one parameter group, so learning-rate schedulers drive it.
+Per-row state lives in the module and its `state_dict`; an optimizer holds only its settings, and
+may serve several modules.
+"""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, overload
+
+import torch
+from torch import Tensor
+
+from opsmith._fused import Batch, Rule, Step
+
+__all__ = ["SGD", "Adagrad", "Adam", "EmbeddingOptimizer", "RowwiseAdagrad"]
+
+
+class StateSpec(NamedTuple):
+    """One state tensor of each table."""
+
+    key: str
+    per_row: bool
+    dtype: torch.dtype = torch.float32
+
+
+class StateSpecs(NamedTuple):
+    squares: StateSpec | None = None
+    momentum: StateSpec | None = None
+    row_steps: StateSpec | None = None
+
+
+class _Trainable(Protocol):
+    def _next_step(self, optimizer: "EmbeddingOptimizer") -> Step: ...
+
+
+class EmbeddingOptimizer(torch.optim.Optimizer):
+    """What the optimizers share. `max_gradient` clamps each element of the incoming gradient."""
+
+    _name: ClassVar[str]
+
+    def __init__(self, lr: float | Tensor, max_gradient: float | None, **settings: Any) -> None:
+        settings = {"lr": lr, "max_gradient": max_gradient, **settings}
+        for name in ("lr", "max_gradient", "eps", "weight_decay", "max_norm", "decay_lower_bound"):
+            value = settings.get(name)
+            if value is not None and not value >= 0:
+                raise ValueError(f"{type(self).__name__}: {name} must be 0 or more, got {value}")
+        super().__init__([{"params": []}], settings)
+        self._pending: dict[_Trainable, list[tuple[Batch, Tensor]]] = {}
+        # Fused updates need no call to step(), and schedulers warn unless they find this set.
+        self._opt_called = True
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.__dict__.setdefault("_pending", {})
+        self._opt_called = True
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        """Applies what deferred modules have accumulated, as one update each."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        for module, pending in list(self._pending.items()):
+            batches, gradients = zip(*pending, strict=True)
+            module._next_step(self).apply(batches, gradients)
+            del self._pending[module]
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Discards what deferred modules have accumulated."""
+        self._pending.clear()
+
+    def _defer(self, module: _Trainable, batch: Batch, gradient: Tensor) -> None:
+        # Copies, because loaders and autograd may reuse their buffers before step().
+        weights = batch.per_sample_weights
+        copy = Batch(
+            batch.indices.clone(),
+            batch.offsets.clone(),
+            None if weights is None else weights.detach().clone(),
+            batch.batch_sizes,
+        )
+        self._pending.setdefault(module, []).append((copy, gradient.detach().clone()))
+
+    def _rule(self) -> Rule:
+        group = self.param_groups[0]
+        lr = group["lr"]
+        # A copy: a scheduler may change a tensor between forward and backward.
+        rate = lr.clone() if isinstance(lr, Tensor) else torch.scalar_tensor(lr, device="cpu")
+        return Rule(self._name, rate, max_gradient=group["max_gradient"], **self._settings(group))
+
+    def _settings(self, group: dict[str, Any]) -> dict[str, Any]:
+        return {}
+
+    def _state_specs(self) -> StateSpecs:
+        return StateSpecs()
+
+    def _global_decay_bound(self) -> float | None:
+        return None
+
+
+class SGD(EmbeddingOptimizer):
+    """`w -= lr * g`."""
+
+    _name = "sgd"
+
+    def __init__(self, lr: float | Tensor = 0.01, *, max_gradient: float | None = None) -> None:
+        super().__init__(lr, max_gradient)
+
+
+class Adagrad(EmbeddingOptimizer):
+    """`sum += g**2; w -= lr * g / (sqrt(sum) + eps)`."""
+
+    _name = "adagrad"
+
+    def __init__(
+        self, lr: float | Tensor = 0.01, eps: float = 1e-8, *, max_gradient: float | None = None
+    ) -> None:
+        super().__init__(lr, max_gradient, eps=eps)
+
+    def _settings(self, group: dict[str, Any]) -> dict[str, Any]:
+        return {"eps": group["eps"]}
+
+    def _state_specs(self) -> StateSpecs:
+        return StateSpecs(squares=StateSpec("sum", per_row=False))
+
+
+class RowwiseAdagrad(EmbeddingOptimizer):
+    """Adagrad with one sum per row: the mean of the row's squared gradient.
+
+    `weight_decay_mode` is "l2" (added to the gradient), "decoupled", or "decoupled_global", where
+    rows also decay, lazily, over the steps that miss them, by no more than `decay_lower_bound`.
+    A positive `max_norm` scales an updated row down to that length.
+    """
+
+    _name = "rowwise_adagrad"
+
+    def __init__(
+        self,
+        lr: float | Tensor = 0.01,
+        eps: float = 1e-8,
+        *,
+        weight_decay: float = 0.0,
+        weight_decay_mode: Literal["l2", "decoupled", "decoupled_global"] = "l2",
+        decay_lower_bound: float = 0.0,
+        max_norm: float = 0.0,
+        max_gradient: float | None = None,
+    ) -> None:
+        if weight_decay_mode not in ("l2", "decoupled", "decoupled_global"):
+            raise ValueError(
+                "RowwiseAdagrad: weight_decay_mode must be 'l2', 'decoupled' or "
+                f"'decoupled_global', got {weight_decay_mode!r}"
+            )
+        super().__init__(
+            lr,
+            max_gradient,
+            eps=eps,
+            weight_decay=weight_decay,
+            weight_decay_mode=weight_decay_mode,
+            decay_lower_bound=decay_lower_bound,
+            max_norm=max_norm,
+        )
+
+    def _settings(self, group: dict[str, Any]) -> dict[str, Any]:
+        return {
+            "eps": group["eps"],
+            "weight_decay": group["weight_decay"],
+            "weight_decay_mode": "l2" if group["weight_decay_mode"] == "l2" else "decoupled",
+            "max_norm": group["max_norm"],
+        }
+
+    def _state_specs(self) -> StateSpecs:
+        last_step = StateSpec("last_step", per_row=True, dtype=torch.int64)
+        return StateSpecs(
+            squares=StateSpec("sum", per_row=True),
+            row_steps=None if self._global_decay_bound() is None else last_step,
+        )
+
+    def _global_decay_bound(self) -> float | None:
+        group = self.param_groups[0]
+        is_global = group["weight_decay_mode"] == "decoupled_global"
+        return group["decay_lower_bound"] if is_global else None
+
+
+class Adam(EmbeddingOptimizer):
+    """Adam with decoupled weight decay, on the rows that a step touches.
+
+    With `rowwise_bias_correction` each row counts its own updates. `state_dtype` is float32 or
+    bfloat16.
+    """
+
+    _name = "adam"
+
+    def __init__(
+        self,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        rowwise_bias_correction: bool = False,
+        state_dtype: torch.dtype = torch.float32,
+        max_gradient: float | None = None,
+    ) -> None:
+        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+            raise ValueError(f"Adam: betas must be two numbers in [0, 1), got {betas}")
+        if state_dtype not in (torch.float32, torch.bfloat16):
+            raise ValueError(f"Adam: state_dtype must be float32 or bfloat16, got {state_dtype}")
+        super().__init__(
+            lr,
+            max_gradient,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            rowwise_bias_correction=rowwise_bias_correction,
+            state_dtype=state_dtype,
+        )
+
+    def _settings(self, group: dict[str, Any]) -> dict[str, Any]:
+        return {
+            "eps": group["eps"],
+            "beta1": group["betas"][0],
+            "beta2": group["betas"][1],
+            "weight_decay": group["weight_decay"],
+            "rowwise_bias_correction": group["rowwise_bias_correction"],
+        }
+
+    def _state_specs(self) -> StateSpecs:
+        group = self.param_groups[0]
+        steps = StateSpec("steps", per_row=True, dtype=torch.int64)
+        return StateSpecs(
+            squares=StateSpec("exp_avg_sq", per_row=False, dtype=group["state_dtype"]),
+            momentum=StateSpec("exp_avg", per_row=False, dtype=group["state_dtype"]),
+            row_steps=steps if group["rowwise_bias_correction"] else None,
+        )

@@ -1,0 +1,40 @@
+#include "base/check.h"
+
+namespace opsmith {
+
+void Check::rank(std::string_view name, const ConstView& view, int rank) const {
+  that(view.present(), "{} is missing", name);
+  that(view.rank() == rank, "{} must be {}-dimensional, got shape {}", name, rank, view.shape());
+}
+
+void Check::shape(std::string_view name, const ConstView& view, const Dims& shape) const {
+  that(view.present(), "{} is missing", name);
+  that(view.shape() == shape, "{} must have shape {}, got {}", name, shape, view.shape());
+}
+
+void Check::dtype(std::string_view name, const ConstView& view, DType dtype) const {
+  that(view.dtype() == dtype, "{} must be {}, got {}", name, dtype, view.dtype());
+}
+
+void Check::kernel_float(std::string_view name, const ConstView& view) const {
+  that(is_kernel_float(view.dtype()), "{} must be float32, float16 or bfloat16, got {}", name,
+       view.dtype());
+}
+
+void Check::index_dtype(std::string_view name, const ConstView& view) const {
+  that(is_index(view.dtype()), "{} must be int32 or int64, got {}", name, view.dtype());
+}
+
+void Check::index_vector(std::string_view name, const ConstView& view) const {
+  rank(name, view, 1);
+  index_dtype(name, view);
+}
+
+void Check::output(std::string_view name, const ConstView& view, DType expected_dtype,
+                   const Dims& expected_shape) const {
+  shape(name, view, expected_shape);
+  dtype(name, view, expected_dtype);
+  that(view.contiguous(), "{} must be contiguous, got strides {}", name, view.strides());
+}
+
+}  // namespace opsmith

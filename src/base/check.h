@@ -1,0 +1,55 @@
+#pragma once
+
+#include <string_view>
+
+#include "base/format.h"
+#include "opsmith/error.h"
+#include "opsmith/view.h"
+
+namespace opsmith {
+
+inline bool is_index(DType dtype) { return dtype == DType::int32 || dtype == DType::int64; }
+
+/// Whether vector kernels can load the type as float32.
+inline bool is_kernel_float(DType dtype) {
+  return dtype == DType::float32 || dtype == DType::float16 || dtype == DType::bfloat16;
+}
+
+/// Validates the arguments of one operator. Text is built only on failure.
+class Check {
+ public:
+  explicit Check(std::string_view operator_name) : operator_name_(operator_name) {}
+
+  template <class... Values>
+  void that(bool condition, std::string_view pattern, const Values&... values) const {
+    if (!condition) [[unlikely]] {
+      fail(pattern, values...);
+    }
+  }
+
+  template <class... Values>
+  [[noreturn, gnu::cold, gnu::noinline]] void fail(std::string_view pattern,
+                                                   const Values&... values) const {
+    throw Error(message(pattern, values...));
+  }
+
+  template <class... Values>
+  std::string message(std::string_view pattern, const Values&... values) const {
+    return format_text("{}: {}", operator_name_, format_text(pattern, values...));
+  }
+
+  void rank(std::string_view name, const ConstView& view, int rank) const;
+  void shape(std::string_view name, const ConstView& view, const Dims& shape) const;
+  void dtype(std::string_view name, const ConstView& view, DType dtype) const;
+  void kernel_float(std::string_view name, const ConstView& view) const;
+  void index_dtype(std::string_view name, const ConstView& view) const;
+  /// One dimension of int32 or int64.
+  void index_vector(std::string_view name, const ConstView& view) const;
+  /// A contiguous array of this type and shape.
+  void output(std::string_view name, const ConstView& view, DType dtype, const Dims& shape) const;
+
+ private:
+  std::string_view operator_name_;
+};
+
+}  // namespace opsmith

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "base/index_array.h"
+#include "opsmith/context.h"
+#include "opsmith/memory.h"
+#include "opsmith/view.h"
+
+namespace opsmith {
+
+/// Copies between views of one shape and element size, whatever their strides.
+void copy_elements(const Context& context, const ConstView& from, const View& to);
+
+/// An input whose axes from `first_axis` on are contiguous: the caller's own memory if it already
+/// is, and otherwise a copy.
+class Contiguous : public ConstView {
+ public:
+  Contiguous() = default;
+  Contiguous(const Context& context, const ConstView& view, int first_axis = 0);
+
+  /// For an int32 or int64 input.
+  IndexArray indices() const { return {data(), dtype() == DType::int64}; }
+
+ private:
+  Buffer copy_;
+};
+
+}  // namespace opsmith

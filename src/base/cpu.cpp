@@ -1,0 +1,51 @@
+#include "base/cpu.h"
+
+#include <cstdint>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+namespace opsmith {
+
+#if defined(__x86_64__)
+namespace {
+
+struct Cpuid {
+  explicit Cpuid(unsigned leaf) { __get_cpuid_count(leaf, 0, &eax, &ebx, &ecx, &edx); }
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+};
+
+bool has_all(uint32_t value, uint32_t bits) { return (value & bits) == bits; }
+
+// XCR0. Only valid when CPUID reports OSXSAVE.
+uint32_t saved_registers() {
+  uint32_t low = 0;
+  uint32_t high = 0;
+  asm volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  return low;
+}
+
+}  // namespace
+
+bool cpu_runs(Isa isa) {
+  constexpr uint32_t ymm_state = 0x06;
+  constexpr uint32_t zmm_state = 0xe6;
+  switch (isa) {
+    case Isa::scalar:
+      return true;
+    case Isa::avx2:
+      return has_all(Cpuid(1).ecx, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C) &&
+             has_all(Cpuid(7).ebx, bit_AVX2) && has_all(saved_registers(), ymm_state);
+    case Isa::avx512:
+      return cpu_runs(Isa::avx2) && has_all(saved_registers(), zmm_state) &&
+             has_all(Cpuid(7).ebx,
+                     bit_AVX512F | bit_AVX512CD | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
+  }
+  return false;
+}
+#else
+bool cpu_runs(Isa isa) { return isa == Isa::scalar; }
+#endif
+
+}  // namespace opsmith

@@ -1,0 +1,26 @@
+#include "base/scratch.h"
+
+#include <utility>
+
+namespace opsmith {
+namespace {
+
+constexpr int64_t most_kept = int64_t{256} << 20;
+
+// Moved out while in use, so a nested call on the same thread gets memory of its own.
+thread_local Buffer kept;
+
+}  // namespace
+
+Scratch::Scratch(int64_t bytes) : buffer_(std::move(kept)) {
+  if (buffer_.bytes() >= bytes) return;
+  buffer_ = {};
+  // Headroom, so that batches of slightly varying size settle on one allocation.
+  buffer_ = Buffer(bytes + bytes / 8);
+}
+
+Scratch::~Scratch() {
+  if (buffer_.bytes() > kept.bytes() && buffer_.bytes() <= most_kept) kept = std::move(buffer_);
+}
+
+}  // namespace opsmith

@@ -1,0 +1,31 @@
+#pragma once
+
+// Dividing work among a context's threads. Cost is counted in bytes of memory touched.
+
+#include <cstdint>
+
+#include "opsmith/context.h"
+
+namespace opsmith {
+
+/// How many threads a job of this cost repays. Small jobs get one: the calling thread.
+int workers_for(const Context& context, int64_t cost);
+
+/// The cost that one task of such a job should have.
+int64_t task_cost_for(int64_t cost, int workers);
+
+/// Runs `body(task, worker)` for each task below `count`, where `worker` is below `workers`.
+/// Each worker starts on a contiguous share, which keeps neighbouring data on one core, and then
+/// helps the others. If tasks throw, the lowest one's exception is thrown after the join.
+void run_tasks(const Context& context, int workers, int64_t count,
+               FunctionRef<void(int64_t, int)> body);
+
+/// Runs `body(begin, end)` on ranges that cover [0, count) items of equal cost.
+void for_each_range(const Context& context, int64_t count, int64_t item_cost,
+                    FunctionRef<void(int64_t, int64_t)> body);
+
+/// Whether `test(begin, end)` holds on all of those ranges.
+bool all_ranges(const Context& context, int64_t count, int64_t item_cost,
+                FunctionRef<bool(int64_t, int64_t)> test);
+
+}  // namespace opsmith

@@ -1,0 +1,152 @@
+#pragma once
+
+// What the embedding microkernels take. They trust their caller, and never allocate or throw.
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/arithmetic.h"
+#include "base/index_array.h"
+#include "base/inline.h"
+#include "kernels/dispatch.h"
+#include "kernels/random/philox.h"
+#include "opsmith/embedding.h"
+
+namespace opsmith {
+
+/// A matrix whose rows are contiguous.
+struct Rows {
+  std::byte* data;
+  int64_t count;
+  int64_t width;
+  int64_t stride;  ///< In bytes.
+  DType dtype;
+
+  /// Wraps around instead of overflowing, so an unchecked id can be prefetched.
+  template <class T = std::byte>
+  OPSMITH_INLINE T* at(int64_t row) const {
+    return reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(data) +
+                                static_cast<uintptr_t>(row) * static_cast<uintptr_t>(stride));
+  }
+};
+
+inline constexpr int64_t no_row = -1;
+
+/// The row that `id` reads, or `no_row`. Repairs as `BoundsCheck` describes.
+OPSMITH_INLINE int64_t row_of(int64_t id, int64_t rows) {
+  if (below(id, rows)) [[likely]] {
+    return id;
+  }
+  return id == no_row || rows == 0 ? no_row : 0;
+}
+
+/// Bags [first, last) of one feature.
+struct Bags {
+  IndexArray ids;
+  IndexArray offsets;   ///< Null when each id is a bag of its own.
+  const float* scales;  ///< One per id, or null.
+  bool mean;
+  int64_t first;
+  int64_t last;
+
+  OPSMITH_INLINE int64_t start(int64_t bag) const {
+    return offsets.data != nullptr ? offsets[bag] : bag;
+  }
+  OPSMITH_INLINE float bag_scale(int64_t length) const {
+    return mean && length > 0 ? 1.0F / static_cast<float>(length) : 1.0F;
+  }
+};
+
+/// One occurrence's share of a row's gradient: `scale` times the row at `gradient`.
+struct GradientSource {
+  const std::byte* gradient;
+  float scale;
+};
+
+/// The occurrences of a table's rows in a step, sorted by row. A key is the row, above
+/// `source_bits` bits that index `sources`.
+struct Occurrences {
+  const uint64_t* keys;
+  int64_t count;
+  const GradientSource* sources;
+  int source_bits;
+  DType dtype;
+  float max_gradient;
+
+  OPSMITH_INLINE bool clipped() const { return max_gradient != __builtin_inff(); }
+  OPSMITH_INLINE int64_t row(int64_t i) const {
+    return static_cast<int64_t>(keys[i] >> source_bits);
+  }
+  OPSMITH_INLINE const GradientSource& source(int64_t i) const {
+    return sources[keys[i] & ((uint64_t{1} << source_bits) - 1)];
+  }
+};
+
+/// One step number per row, as int64 or, the way FBGEMM keeps them, as float32.
+struct RowSteps {
+  Rows rows;
+
+  OPSMITH_INLINE int64_t get(int64_t row) const {
+    return rows.dtype == DType::int64 ? *rows.at<int64_t>(row)
+                                      : static_cast<int64_t>(*rows.at<float>(row));
+  }
+  OPSMITH_INLINE void set(int64_t row, int64_t step) const {
+    if (rows.dtype == DType::int64) {
+      *rows.at<int64_t>(row) = step;
+    } else {
+      *rows.at<float>(row) = static_cast<float>(step);
+    }
+  }
+};
+
+OPSMITH_INLINE float decay_factor(const GlobalDecay& decay, int64_t last_step) {
+  const int64_t missed = decay.step - last_step - 1;
+  if (last_step == 0) return 1;
+  const double factor = missed > 0 ? __builtin_pow(1 - decay.rate, static_cast<double>(missed)) : 1;
+  return static_cast<float>(factor > decay.lower_bound ? factor : decay.lower_bound);
+}
+
+struct TrainedRows {
+  Rows weights;
+  Rows squares;
+  Rows momentum;
+  RowSteps steps;
+};
+
+/// One thread's working rows, for tables of up to some width.
+struct RowScratch {
+  float* values;
+  uint32_t* random;
+
+  OPSMITH_INLINE static int64_t words(int64_t width) {
+    return round_up(width + 4 * (2 * philox_group_limit + 1), 16);
+  }
+};
+
+struct UpdateTask {
+  TrainedRows table;
+  Occurrences occurrences;
+  const uint64_t* run_ends;  ///< Where each distinct row's occurrences end.
+  int64_t runs;
+  const EmbeddingOptimizer* optimizer;
+  const GlobalDecay* global_decay;  ///< Or null.
+  PhiloxKey rounding_key;
+  RowScratch scratch;
+};
+
+struct EmbeddingKernels {
+  /// Writes each bag's sum or mean to the next row of `out`.
+  void (*pool)(const Rows& table, const Bags& bags, const Rows& out);
+  /// For each id, writes to `out` the product of its row with its bag's row of `gradient`.
+  void (*dot)(const Rows& table, const Bags& bags, const Rows& gradient, float max_gradient,
+              RowScratch scratch, float* out);
+  /// Sums the gradient of each distinct row, and applies the optimizer to it.
+  void (*update)(const UpdateTask& task);
+  /// Fills rows [first, last) with `low + range * u`, for u uniform on [0, 1).
+  void (*fill_uniform)(const Rows& table, int64_t first, int64_t last, float low, float range,
+                       PhiloxKey key, RowScratch scratch);
+};
+
+OPSMITH_DISPATCH(EmbeddingKernels, embedding_kernels)
+
+}  // namespace opsmith

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cstdint>
+
+#include "base/half.h"
+#include "base/prefetch.h"
+#include "kernels/embedding/kernels.h"
+#include "kernels/embedding/row_sum.h"
+
+namespace opsmith::OPSMITH_TARGET {
+
+/// The table rows that a run of bags names, as terms for `sum_rows`.
+template <class V, class Element>
+class BagTerms {
+ public:
+  /// There must be a bag.
+  OPSMITH_INLINE BagTerms(const Rows& table, const Bags& bags)
+      : table_(table),
+        ids_(bags.ids),
+        scales_(bags.scales),
+        distance_(prefetch_distance(table.width * sizeof(Element))),
+        end_(bags.start(bags.last)) {
+    const int64_t begin = bags.start(bags.first);
+    for (int64_t i = begin; i < end_ && i < begin + distance_; ++i) {
+      prefetch(table_.at(ids_[i]), table_.width * sizeof(Element));
+    }
+  }
+
+  OPSMITH_INLINE const Element* upcoming(int64_t i) const {
+    return table_.at<Element>(ids_[i + distance_ < end_ ? i + distance_ : i]);
+  }
+  template <class Add>
+  OPSMITH_INLINE void visit(int64_t i, const Add& add) const {
+    const int64_t row = row_of(ids_[i], table_.count);
+    if (row != no_row) add(table_.at<Element>(row), V::splat(scales_ ? scales_[i] : 1.0F));
+  }
+  OPSMITH_INLINE static auto prepare(typename V::Float value) { return value; }
+
+ private:
+  Rows table_;
+  IndexArray ids_;
+  const float* scales_;
+  int64_t distance_;
+  int64_t end_;
+};
+
+// Arguments are copies, so that stores to `out` cannot alias them.
+template <class V, class Element, int last_tile>
+[[gnu::noinline]] void pool_bags(const Rows table, const Bags bags, const Rows out) {
+  const BagTerms<V, Element> terms(table, bags);
+  int64_t begin = bags.start(bags.first);
+  for (int64_t bag = bags.first; bag < bags.last; ++bag) {
+    const int64_t end = bags.start(bag + 1);
+    const auto scale = V::splat(bags.bag_scale(end - begin));
+    sum_rows<V, last_tile>(
+        terms, begin, end, table.width, [&](const auto& for_each) OPSMITH_INLINE_LAMBDA {
+          with_float_type(out.dtype, [&]<class Out>(Out) OPSMITH_INLINE_LAMBDA {
+            Out* row = out.at<Out>(bag - bags.first);
+            for_each([&](auto sum, int64_t column, auto... count) OPSMITH_INLINE_LAMBDA {
+              V::store(row + column, V::mul(sum, scale), count...);
+            });
+          });
+        });
+    begin = end;
+  }
+}
+
+template <class V>
+void pool(const Rows& table, const Bags& bags, const Rows& out) {
+  with_float_type(table.dtype, [&]<class Element>(Element) {
+    with_last_tile<V>(table.width,
+                      [&](auto last_tile) { pool_bags<V, Element, last_tile>(table, bags, out); });
+  });
+}
+
+}  // namespace opsmith::OPSMITH_TARGET

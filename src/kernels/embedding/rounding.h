@@ -1,0 +1,90 @@
+#pragma once
+
+// Stochastic rounding of 16-bit weights.
+
+#include <cstdint>
+#include <type_traits>
+
+#include "base/inline.h"
+#include "kernels/embedding/kernels.h"
+#include "kernels/random/philox.h"
+
+namespace opsmith::OPSMITH_TARGET {
+
+/// Adds to the magnitude of `value` a uniform fraction of one unit in Element's last place, so
+/// that rounding toward zero is unbiased. Each lane of `random` holds 16 random bits.
+template <class V, class Element, class Float, class Bits>
+OPSMITH_INLINE Float add_rounding_noise(Float value, Bits random) {
+  constexpr bool is_float16 = std::is_same_v<Element, Float16>;
+  constexpr int dropped_bits = is_float16 ? 13 : 16;
+  // The spacing of float16 stops shrinking at 2^-14, and small weights do live below that: noise
+  // that kept shrinking would drag them to zero. For bfloat16 this only keeps the step a number.
+  constexpr uint32_t least_exponent = is_float16 ? 127 - 14 : 23;
+  const Bits bits = V::as_bits(value);
+  const Bits exponent = V::max_bits(V::bit_and(bits, V::splat_bits(0x7f800000)),
+                                    V::splat_bits(least_exponent << 23));
+  const Bits step = V::bit_xor(V::sub_bits(exponent, V::splat_bits(23U << 23)),
+                               V::bit_and(bits, V::splat_bits(0x80000000)));
+  if constexpr (dropped_bits < 16) random = V::shift_right(random, 16 - dropped_bits);
+  return V::fma(V::convert(random), V::as_float(step), value);
+}
+
+/// One row of weights, read and written as floats.
+template <class V, class Element>
+struct WeightRow {
+  Element* data;
+  const uint8_t* noise;  ///< A random byte per column, or null to round to nearest.
+
+  OPSMITH_INLINE auto load(int64_t column, auto... count) const {
+    return V::load(data + column, count...);
+  }
+  OPSMITH_INLINE void store(typename V::Float value, int64_t column, auto... count) const {
+    if constexpr (!std::is_same_v<Element, float>) {
+      if (noise != nullptr) {
+        // A column's own byte leads and its neighbour's follows. Each draw is exactly uniform,
+        // neighbours are correlated only in their low bits, and Philox does half the work.
+        const auto noisy = add_rounding_noise<V, Element>(value, V::load_byte_pairs(noise, column));
+        return V::store_toward_zero(data + column, noisy, count...);
+      }
+    }
+    V::store(data + column, value, count...);
+  }
+};
+
+/// The random bytes of a task's distinct rows, in order. Made a few rows at a time, which fills
+/// the vectors when rows are narrow and still lets Philox run while later rows are being fetched.
+template <class V>
+class RoundingNoise {
+ public:
+  explicit RoundingNoise(const UpdateTask& task)
+      : task_(task),
+        blocks_(divide_up(task.table.weights.width, 16)),
+        runs_at_once_(blocks_ < 2 * V::lanes() ? 2 * V::lanes() / blocks_ : 1) {}
+
+  /// Call for each run in turn.
+  OPSMITH_INLINE const uint8_t* of_run(int64_t run) {
+    if (run == made_until_) make_from(run);
+    const uint8_t* noise = next_;
+    next_ += 16 * blocks_;
+    return noise;
+  }
+
+ private:
+  [[gnu::noinline]] void make_from(int64_t run) {
+    made_until_ = run + runs_at_once_ < task_.runs ? run + runs_at_once_ : task_.runs;
+    const auto row_at = [occurrences = task_.occurrences, ends = task_.run_ends + run](int64_t i) {
+      return occurrences.row(static_cast<int64_t>(ends[i]) - 1);
+    };
+    philox_subsequences<V>(task_.rounding_key, row_at, made_until_ - run, blocks_,
+                           task_.scratch.random);
+    next_ = reinterpret_cast<const uint8_t*>(task_.scratch.random);
+  }
+
+  const UpdateTask& task_;
+  int64_t blocks_;
+  int64_t runs_at_once_;
+  int64_t made_until_ = 0;
+  const uint8_t* next_ = nullptr;
+};
+
+}  // namespace opsmith::OPSMITH_TARGET

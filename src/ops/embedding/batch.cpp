@@ -1,0 +1,145 @@
+#include "ops/embedding/batch.h"
+
+#include <algorithm>
+
+#include "base/prefetch.h"
+#include "base/search.h"
+#include "base/tasks.h"
+#include "ops/embedding/bounds.h"
+
+namespace opsmith::embedding {
+
+CheckedBatch::CheckedBatch(const Check& check, const Context& context, Tables tables,
+                           const EmbeddingBatch& batch, const EmbeddingOptions& options)
+    : tables_(tables),
+      pooling_(options.pooling),
+      layout_(check, tables, batch, options),
+      ids_(context, batch.indices),
+      given_offsets_(context, batch.offsets),
+      sample_weights_(context, pooling_ == Pooling::none ? ConstView() : batch.per_sample_weights),
+      offsets_(given_offsets_.indices()) {
+  Violations violations(check, options.bounds_check);
+  const int64_t bag_count = batch.offsets.size(0) - 1;
+  if (!offsets_valid(context, offsets_, bag_count, id_count())) {
+    repaired_offsets_.resize(bag_count + 1);
+    repair_offsets(offsets_, bag_count, id_count(), violations, repaired_offsets_.data());
+    offsets_ = {repaired_offsets_.data()};
+  }
+  // Kernels repair ids as they read them, so this pass is only for saying what was wrong.
+  if (options.bounds_check == BoundsCheck::ignore) return;
+
+  std::vector<BagRange> ranges;
+  ranges.reserve(layout_.segments.size());
+  for (const Segment& segment : layout_.segments) {
+    ranges.push_back({segment.first_bag, segment.first_bag + segment.bags,
+                      tables[segment.table].weights.size(0)});
+  }
+  const int64_t least_id = options.bounds_check == BoundsCheck::fatal ? 0 : no_row;
+  find_bad_ids(context, ids_.indices(), offsets_, ranges, least_id,
+               [&](int64_t range, int64_t bag, int64_t i) {
+                 const Segment& segment = layout_.segments[range];
+                 violations.add(
+                     "id {} at indices[{}] (feature {}, sample {}) is outside the {} rows of {}",
+                     ids_.indices()[i], i, segment.feature,
+                     segment.first_sample + bag - segment.first_bag, ranges[range].rows,
+                     TableLabel{tables, segment.table});
+               });
+  report_ = violations.report();
+}
+
+Piece CheckedBatch::whole(const Segment& segment) const {
+  const int64_t last_bag = segment.first_bag + segment.bags;
+  if (pooling_ == Pooling::none) return {&segment, offsets_[segment.first_bag], offsets_[last_bag]};
+  return {&segment, segment.first_bag, last_bag};
+}
+
+Bags CheckedBatch::bags(const Piece& piece) const {
+  return {.ids = ids_.indices(),
+          .offsets = pooling_ == Pooling::none ? IndexArray{} : offsets_,
+          .scales = sample_weights_.as<float>(),
+          .mean = pooling_ == Pooling::mean,
+          .first = piece.first,
+          .last = piece.last};
+}
+
+int64_t CheckedBatch::id_count(const Piece& piece) const {
+  const Bags range = bags(piece);
+  return range.start(piece.last) - range.start(piece.first);
+}
+
+Rows CheckedBatch::output_rows(const Piece& piece, const ConstView& output) const {
+  const Segment& segment = *piece.segment;
+  const int64_t width = tables_[segment.table].weights.size(1);
+  const int64_t element_size = size_of(output.dtype());
+  const int64_t stride = (output.rank() == 1 ? width : output.stride(0)) * element_size;
+  const int64_t first_row = pooling_ == Pooling::none ? piece.first : piece.first - segment.first_bag;
+  // Rows has no read-only twin. Only the forward pass writes through it, to a writable view.
+  auto* data = const_cast<std::byte*>(output.as<std::byte>());
+  return {data + segment.output_start * element_size + first_row * stride, piece.last - piece.first,
+          width, stride, output.dtype()};
+}
+
+int64_t CheckedBatch::cost(const Piece& piece) const {
+  const View& weights = tables_[piece.segment->table].weights;
+  const int64_t row_cost = weights.size(1) * static_cast<int64_t>(sizeof(float)) + cache_line / 2;
+  return (id_count(piece) + piece.last - piece.first) * row_cost;
+}
+
+int64_t CheckedBatch::cost() const {
+  int64_t total = 0;
+  for (const Segment& segment : layout_.segments) total += cost(whole(segment));
+  return total;
+}
+
+void CheckedBatch::cut(const Piece& piece, int64_t task_cost, std::vector<Piece>& pieces) const {
+  Piece rest = piece;
+  for (int64_t parts = divide_up(cost(piece), task_cost); parts > 1; --parts) {
+    const int64_t share = cost(rest) / parts;
+    const int64_t end = first_position(rest.first, rest.last, [&](int64_t bag) {
+      return cost({rest.segment, rest.first, bag}) >= share;
+    });
+    if (end > rest.first) pieces.push_back({rest.segment, rest.first, end});
+    rest.first = end;
+  }
+  if (rest.first < rest.last) pieces.push_back(rest);
+}
+
+std::vector<Piece> CheckedBatch::pieces(int workers) const {
+  // Threads that wrote neighbouring features of the same samples would share cache lines, and
+  // would both fault in, and clear, each fresh page of the output.
+  const bool interleaved = pooling_ != Pooling::none && layout_.output_shape.rank() == 2;
+  constexpr int64_t least_samples = 32;
+  const int64_t stripes =
+      interleaved ? std::clamp<int64_t>(layout_.output_shape[0] / least_samples, 1, workers) : 1;
+  const int64_t task_cost = task_cost_for(cost(), workers);
+  std::vector<Piece> pieces;
+  for (int64_t stripe = 0; stripe < stripes; ++stripe) {
+    for (const Segment& segment : layout_.segments) {
+      const Piece all = whole(segment);
+      const int64_t count = all.last - all.first;
+      cut({&segment, all.first + part_start(count, stripes, stripe),
+           all.first + part_start(count, stripes, stripe + 1)},
+          task_cost, pieces);
+    }
+  }
+  return pieces;
+}
+
+void decayed_scales(const EmbeddingTable& table, const GlobalDecay& decay, const Bags& bags,
+                    float* scales) {
+  const RowSteps steps{rows_of(table.row_steps)};
+  for (int64_t i = bags.start(bags.first); i < bags.start(bags.last); ++i) {
+    const int64_t row = row_of(bags.ids[i], steps.rows.count);
+    const float factor = row == no_row ? 1.0F : decay_factor(decay, steps.get(row));
+    scales[i] = bags.scales != nullptr ? factor * bags.scales[i] : factor;
+  }
+}
+
+Contiguous checked_gradient(const Check& check, const Context& context, const CheckedBatch& batch,
+                            const ConstView& gradient) {
+  check.shape("gradient", gradient, batch.layout().output_shape);
+  check.kernel_float("gradient", gradient);
+  return {context, gradient, gradient.rank() - 1};
+}
+
+}  // namespace opsmith::embedding

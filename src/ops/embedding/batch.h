@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "base/contiguous.h"
+#include "kernels/embedding/kernels.h"
+#include "ops/embedding/layout.h"
+
+namespace opsmith::embedding {
+
+/// Bags [first, last) of a segment: one task's work. Without pooling, each id counts as a bag.
+struct Piece {
+  const Segment* segment;
+  int64_t first;
+  int64_t last;
+};
+
+/// A batch whose shapes, offsets and ids have been checked, ready to be cut into pieces.
+class CheckedBatch {
+ public:
+  CheckedBatch(const Check& check, const Context& context, Tables tables,
+               const EmbeddingBatch& batch, const EmbeddingOptions& options);
+
+  const Layout& layout() const { return layout_; }
+  const BoundsReport& report() const { return report_; }
+  int64_t id_count() const { return ids_.size(0); }
+  /// The ids before this position belong to no bag.
+  int64_t first_id() const { return offsets_[0]; }
+
+  Piece whole(const Segment& segment) const;
+  /// The piece, with the per-sample weights as its scales.
+  Bags bags(const Piece& piece) const;
+  int64_t id_count(const Piece& piece) const;
+  /// The piece's rows of `output`, which has the output's shape and contiguous rows.
+  Rows output_rows(const Piece& piece, const ConstView& output) const;
+
+  /// The bytes that looking up the piece, or the whole batch, touches.
+  int64_t cost(const Piece& piece) const;
+  int64_t cost() const;
+  /// Appends parts of `piece` that cost about `task_cost` each.
+  void cut(const Piece& piece, int64_t task_cost, std::vector<Piece>& pieces) const;
+  /// The batch in pieces, ordered so that each worker's share covers its own range of samples.
+  std::vector<Piece> pieces(int workers) const;
+
+ private:
+  Tables tables_;
+  Pooling pooling_;
+  Layout layout_;
+  Contiguous ids_;
+  Contiguous given_offsets_;
+  Contiguous sample_weights_;
+  std::vector<int64_t> repaired_offsets_;
+  IndexArray offsets_;
+  BoundsReport report_;
+};
+
+/// Writes to `scales`, for each id of `bags`, its global-decay factor times its present scale.
+void decayed_scales(const EmbeddingTable& table, const GlobalDecay& decay, const Bags& bags,
+                    float* scales);
+
+/// Checks an incoming gradient against the batch, and makes its rows contiguous.
+Contiguous checked_gradient(const Check& check, const Context& context, const CheckedBatch& batch,
+                            const ConstView& gradient);
+
+}  // namespace opsmith::embedding

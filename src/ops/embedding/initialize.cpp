@@ -1,0 +1,30 @@
+#include <cmath>
+
+#include "base/scratch.h"
+#include "base/tasks.h"
+#include "ops/embedding/tables.h"
+#include "opsmith/embedding.h"
+
+namespace opsmith {
+
+void embedding_initialize(const Context& context, View weights, double low, double high,
+                          uint64_t seed, int64_t table) {
+  const Check check("embedding_initialize");
+  const EmbeddingTable only{.weights = weights};
+  const embedding::Tables tables(&only, 1);
+  embedding::check_weights(check, tables, {});
+  const auto range = static_cast<float>(high - low);
+  check.that(std::isfinite(range) && range >= 0, "[{}, {}] is not a finite range", low, high);
+
+  const Rows rows = embedding::rows_of(weights);
+  const PhiloxKey key = embedding::table_key(seed, table, 0);
+  const auto fill = embedding_kernels(context.isa()).fill_uniform;
+  for_each_range(context, rows.count, rows.width * static_cast<int64_t>(sizeof(float)),
+                 [&](int64_t first, int64_t last) {
+                   Scratch scratch(embedding::RowScratches::bytes(tables, 1));
+                   fill(rows, first, last, static_cast<float>(low), range, key,
+                        embedding::RowScratches(tables, 1, scratch)[0]);
+                 });
+}
+
+}  // namespace opsmith

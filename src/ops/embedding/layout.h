@@ -1,0 +1,33 @@
+#pragma once
+
+// What a batch's shapes alone decide: whose bags are where, in the input and in the output.
+
+#include <cstdint>
+#include <vector>
+
+#include "base/check.h"
+#include "ops/embedding/tables.h"
+#include "opsmith/embedding.h"
+
+namespace opsmith::embedding {
+
+/// Consecutive bags of one feature whose output rows are evenly spaced: all of them, or one rank's.
+struct Segment {
+  int64_t feature;
+  int64_t table;
+  int64_t first_bag;
+  int64_t bags;
+  int64_t first_sample;  ///< Of the first bag, within its feature.
+  int64_t output_start;  ///< The first bag's column, or its position in a flat output.
+};
+
+struct Layout {
+  Layout(const Check& check, Tables tables, const EmbeddingBatch& batch,
+         const EmbeddingOptions& options);
+
+  int64_t features;
+  std::vector<Segment> segments;  ///< In bag order.
+  Dims output_shape;
+};
+
+}  // namespace opsmith::embedding

@@ -1,0 +1,57 @@
+#include <algorithm>
+
+#include "base/scratch.h"
+#include "base/tasks.h"
+#include "ops/embedding/batch.h"
+#include "opsmith/embedding.h"
+
+namespace opsmith {
+
+void embedding_sample_weights_gradient(const Context& context,
+                                       std::span<const EmbeddingTable> tables,
+                                       const BatchGradient& gradient, View out,
+                                       const EmbeddingOptions& options,
+                                       const SampleWeightsGradientOptions& gradient_options) {
+  const Check check("embedding_sample_weights_gradient");
+  embedding::check_weights(check, tables, options);
+  embedding::check_max_gradient(check, gradient_options.max_gradient);
+  const embedding::CheckedBatch batch(check, context, tables, gradient.batch, options);
+  const Contiguous incoming = checked_gradient(check, context, batch, gradient.gradient);
+  check.output("out", out, DType::float32, {batch.id_count()});
+  const Contiguous wanted(context, gradient_options.feature_requires_grad);
+  if (wanted.present()) {
+    check.shape("feature_requires_grad", wanted, {batch.layout().features});
+    check.index_dtype("feature_requires_grad", wanted);
+  }
+
+  auto* result = out.as<float>();
+  std::fill_n(result, batch.first_id(), 0.0F);
+  const int workers = workers_for(context, batch.cost());
+  const int64_t scale_count = options.global_decay ? batch.id_count() : 0;
+  Scratch scratch(embedding::RowScratches::bytes(tables, workers) +
+                  scale_count * static_cast<int64_t>(sizeof(float)));
+  const embedding::RowScratches row_scratches(tables, workers, scratch);
+  auto* scales = scratch.take<float>(scale_count);
+
+  const auto pieces = batch.pieces(workers);
+  const auto dot = embedding_kernels(context.isa()).dot;
+  run_tasks(context, workers, std::ssize(pieces), [&](int64_t task, int worker) {
+    const embedding::Piece& piece = pieces[task];
+    Bags bags = batch.bags(piece);
+    if (options.pooling == Pooling::none ||
+        (wanted.present() && wanted.indices()[piece.segment->feature] == 0)) {
+      std::fill_n(result + bags.start(bags.first), batch.id_count(piece), 0.0F);
+      return;
+    }
+    const EmbeddingTable& table = tables[piece.segment->table];
+    bags.scales = nullptr;
+    if (options.global_decay) {
+      embedding::decayed_scales(table, *options.global_decay, bags, scales);
+      bags.scales = scales;
+    }
+    dot(embedding::rows_of(table.weights), bags, batch.output_rows(piece, incoming),
+        static_cast<float>(gradient_options.max_gradient), row_scratches[worker], result);
+  });
+}
+
+}  // namespace opsmith

@@ -1,0 +1,164 @@
+#include "ops/embedding/tables.h"
+
+#include <algorithm>
+#include <cmath>
+#include <initializer_list>
+#include <utility>
+#include <vector>
+
+#include "simd/portable.h"
+
+namespace opsmith::embedding {
+namespace {
+
+void check_rows(const Check& check, std::string_view name, const TableLabel& table,
+                const View& view, const Dims& shape, std::initializer_list<DType> dtypes) {
+  check.that(view.present(), "{} needs {}", table, name);
+  check.that(view.shape() == shape, "{} of {} must have shape {}, got {}", name, table, shape,
+             view.shape());
+  if (std::ranges::count(dtypes, view.dtype()) == 0) {
+    std::string allowed;
+    for (const DType dtype : dtypes) allowed += format_text(allowed.empty() ? "{}" : " or {}", dtype);
+    check.fail("{} of {} must be {}, got {}", name, table, allowed, view.dtype());
+  }
+  const Rows rows = rows_of(view);
+  check.that(view.contiguous(1) && (rows.count <= 1 || view.stride(0) >= rows.width),
+             "{} of {} must have contiguous rows that do not overlap, got strides {}", name, table,
+             view.strides());
+}
+
+void check_row_steps(const Check& check, const TableLabel& label) {
+  const EmbeddingTable& table = label.tables[label.index];
+  check_rows(check, "row_steps", label, table.row_steps, {table.weights.size(0)},
+             {DType::int64, DType::float32});
+}
+
+void check_settings(const Check& check, const EmbeddingOptimizer& optimizer,
+                    const EmbeddingOptions& options) {
+  check.that(std::isfinite(optimizer.learning_rate), "learning_rate must be finite, got {}",
+             optimizer.learning_rate);
+  for (const auto& [name, value] : {std::pair{"eps", optimizer.eps},
+                                    {"weight_decay", optimizer.weight_decay},
+                                    {"max_norm", optimizer.max_norm}}) {
+    check.that(value >= 0, "{} must not be negative, got {}", name, value);
+  }
+  for (const double beta : {optimizer.beta1, optimizer.beta2}) {
+    check.that(beta >= 0 && beta < 1, "betas must be in [0, 1), got {}", beta);
+  }
+  check.that(optimizer.step >= 1, "step counts from 1, got {}", optimizer.step);
+  check_max_gradient(check, optimizer.max_gradient);
+
+  const bool rowwise = optimizer.kind == OptimizerKind::rowwise_adagrad;
+  const bool adam = optimizer.kind == OptimizerKind::adam;
+  check.that(rowwise || (optimizer.max_norm == 0 && !options.global_decay),
+             "only row-wise Adagrad has max_norm and global decay");
+  check.that(adam || !optimizer.rowwise_bias_correction, "only Adam has rowwise_bias_correction");
+  check.that(optimizer.weight_decay == 0 || adam ||
+                 (rowwise && optimizer.weight_decay_mode != WeightDecayMode::none),
+             "weight_decay needs Adam, or row-wise Adagrad with a weight_decay_mode");
+}
+
+void check_state(const Check& check, const TableLabel& label, const EmbeddingOptimizer& optimizer) {
+  const EmbeddingTable& table = label.tables[label.index];
+  const Dims& shape = table.weights.shape();
+  switch (optimizer.kind) {
+    case OptimizerKind::sgd:
+      return;
+    case OptimizerKind::adagrad:
+      return check_rows(check, "squares", label, table.squares, shape, {DType::float32});
+    case OptimizerKind::rowwise_adagrad:
+      return check_rows(check, "squares", label, table.squares, {shape[0]}, {DType::float32});
+    case OptimizerKind::adam:
+      check_rows(check, "squares", label, table.squares, shape, {DType::float32, DType::bfloat16});
+      check_rows(check, "momentum", label, table.momentum, shape,
+                 {DType::float32, DType::bfloat16});
+      if (optimizer.rowwise_bias_correction) check_row_steps(check, label);
+      return;
+  }
+}
+
+// Catches the likely kind of overlap, one array given twice, which two threads would race on.
+void check_distinct(const Check& check, Tables tables) {
+  std::vector<std::pair<const void*, int64_t>> starts;
+  for (int64_t t = 0; t < std::ssize(tables); ++t) {
+    for (const View* view : {&tables[t].weights, &tables[t].squares, &tables[t].momentum}) {
+      if (view->elements() > 0) starts.emplace_back(view->data(), t);
+    }
+  }
+  std::ranges::sort(starts);
+  for (size_t i = 1; i < starts.size(); ++i) {
+    check.that(starts[i - 1].first != starts[i].first,
+               "arrays of {} and {} share memory; to share a table, use feature_tables",
+               TableLabel{tables, starts[i - 1].second}, TableLabel{tables, starts[i].second});
+  }
+}
+
+int64_t scratch_words(Tables tables) {
+  int64_t widest = 0;
+  for (const EmbeddingTable& table : tables) widest = std::max(widest, table.weights.size(1));
+  return RowScratch::words(widest);
+}
+
+}  // namespace
+
+std::string to_text(const TableLabel& label) {
+  const std::string_view name = label.tables[label.index].name;
+  return name.empty() ? format_text("table {}", label.index) : format_text("table '{}'", name);
+}
+
+Rows rows_of(const View& view) {
+  if (view.rank() == 0) return {};
+  return {view.as<std::byte>(), view.size(0), view.rank() > 1 ? view.size(1) : 1,
+          view.byte_stride(0), view.dtype()};
+}
+
+void check_weights(const Check& check, Tables tables, const EmbeddingOptions& options) {
+  check.that(!tables.empty(), "there must be at least one table");
+  for (int64_t t = 0; t < std::ssize(tables); ++t) {
+    const TableLabel label{tables, t};
+    const View& weights = tables[t].weights;
+    check.that(weights.rank() == 2 && weights.size(1) > 0,
+               "weights of {} must have shape [rows, width] with a width of at least 1, got {}",
+               label, weights.shape());
+    check_rows(check, "weights", label, weights, weights.shape(),
+               {DType::float32, DType::float16, DType::bfloat16});
+    if (options.global_decay) check_row_steps(check, label);
+  }
+}
+
+void check_max_gradient(const Check& check, double max_gradient) {
+  check.that(max_gradient >= 0, "max_gradient must not be negative, got {}", max_gradient);
+}
+
+void check_trainable(const Check& check, Tables tables, const EmbeddingOptimizer& optimizer,
+                     const EmbeddingOptions& options) {
+  check_settings(check, optimizer, options);
+  for (int64_t t = 0; t < std::ssize(tables); ++t) check_state(check, {tables, t}, optimizer);
+  check_distinct(check, tables);
+}
+
+int64_t RowScratches::bytes(Tables tables, int workers) {
+  return scratch_words(tables) * workers * static_cast<int64_t>(sizeof(float) + sizeof(uint32_t));
+}
+
+RowScratches::RowScratches(Tables tables, int workers, Scratch& scratch)
+    : words_(scratch_words(tables)),
+      values_(scratch.take<float>(words_ * workers)),
+      random_(scratch.take<uint32_t>(words_ * workers)) {}
+
+RowScratch RowScratches::operator[](int worker) const {
+  return {values_ + worker * words_, random_ + worker * words_};
+}
+
+PhiloxKey table_key(uint64_t seed, int64_t table, int64_t step) {
+  using V = simd::Portable<1>;
+  const auto half = [](uint64_t value, int which) { return static_cast<uint32_t>(value >> (32 * which)); };
+  auto c0 = V::splat_bits(half(step, 0));
+  auto c1 = V::splat_bits(half(step, 1));
+  auto c2 = V::splat_bits(half(table, 0));
+  auto c3 = V::splat_bits(half(table, 1));
+  philox<V>({half(seed, 0), half(seed, 1)}, c0, c1, c2, c3);
+  return {c0.lane[0], c1.lane[0]};
+}
+
+}  // namespace opsmith::embedding

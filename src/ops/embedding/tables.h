@@ -1,0 +1,50 @@
+#pragma once
+
+// Checking tables and optimizers, and handing them to kernels.
+
+#include <cstdint>
+#include <span>
+#include <string>
+
+#include "base/check.h"
+#include "base/scratch.h"
+#include "kernels/embedding/kernels.h"
+#include "opsmith/embedding.h"
+
+namespace opsmith::embedding {
+
+using Tables = std::span<const EmbeddingTable>;
+
+/// A table in an error message: by name if it has one, and otherwise by number.
+struct TableLabel {
+  Tables tables;
+  int64_t index;
+};
+std::string to_text(const TableLabel& label);
+
+/// The view as rows. A vector has rows of one element, and an absent view has none.
+Rows rows_of(const View& view);
+
+void check_weights(const Check& check, Tables tables, const EmbeddingOptions& options);
+void check_max_gradient(const Check& check, double max_gradient);
+/// The optimizer's settings, and the state that it needs in each table.
+void check_trainable(const Check& check, Tables tables, const EmbeddingOptimizer& optimizer,
+                     const EmbeddingOptions& options);
+
+/// A RowScratch for each worker, wide enough for any of the tables.
+class RowScratches {
+ public:
+  static int64_t bytes(Tables tables, int workers);
+  RowScratches(Tables tables, int workers, Scratch& scratch);
+  RowScratch operator[](int worker) const;
+
+ private:
+  int64_t words_;
+  float* values_;
+  uint32_t* random_;
+};
+
+/// The Philox key of one table in one step. Step 0 is initialisation.
+PhiloxKey table_key(uint64_t seed, int64_t table, int64_t step);
+
+}  // namespace opsmith::embedding

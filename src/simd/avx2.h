@@ -1,0 +1,151 @@
+#pragma once
+
+// The interface of portable.h for AVX2 with FMA and F16C.
+
+#include <immintrin.h>
+
+#include <cstdint>
+
+#include "base/inline.h"
+#include "opsmith/dtype.h"
+
+namespace opsmith::simd {
+
+struct Avx2 {
+  using Float = __m256;
+  using Bits = __m256i;
+
+  OPSMITH_INLINE static constexpr int64_t lanes() { return 8; }
+
+  OPSMITH_INLINE static Float load(const float* from) { return _mm256_loadu_ps(from); }
+  OPSMITH_INLINE static Float load(const float* from, int64_t count) {
+    return _mm256_maskload_ps(from, first_lanes(count));
+  }
+  OPSMITH_INLINE static Float load(const Float16* from, auto... count) {
+    return _mm256_cvtph_ps(load_halves(from, count...));
+  }
+  OPSMITH_INLINE static Float load(const BFloat16* from, auto... count) {
+    return as_float(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_halves(from, count...)), 16));
+  }
+
+  OPSMITH_INLINE static void store(float* to, Float a) { _mm256_storeu_ps(to, a); }
+  OPSMITH_INLINE static void store(float* to, Float a, int64_t count) {
+    store_bytes(to, _mm256_castsi256_si128(as_bits(a)), count < 4 ? 4 * count : 16);
+    if (count > 4) store_bytes(to + 4, _mm256_extracti128_si256(as_bits(a), 1), 4 * (count - 4));
+  }
+  OPSMITH_INLINE static void store(Float16* to, Float a, auto... count) {
+    store_halves(to, _mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT), count...);
+  }
+  OPSMITH_INLINE static void store(BFloat16* to, Float a, auto... count) {
+    const Bits odd = bit_and(shift_right(as_bits(a), 16), splat_bits(1));
+    const Bits rounded = _mm256_add_epi32(as_bits(a), _mm256_add_epi32(odd, splat_bits(0x7fff)));
+    const Float quiet = _mm256_or_ps(a, as_float(splat_bits(0x400000)));
+    const Float is_nan = _mm256_cmp_ps(a, a, _CMP_UNORD_Q);
+    store_toward_zero(to, _mm256_blendv_ps(as_float(rounded), quiet, is_nan), count...);
+  }
+  OPSMITH_INLINE static void store_toward_zero(Float16* to, Float a, auto... count) {
+    store_halves(to, _mm256_cvtps_ph(a, _MM_FROUND_TO_ZERO), count...);
+  }
+  OPSMITH_INLINE static void store_toward_zero(BFloat16* to, Float a, auto... count) {
+    const Bits upper = shift_right(as_bits(a), 16);
+    store_halves(
+        to, _mm_packus_epi32(_mm256_castsi256_si128(upper), _mm256_extracti128_si256(upper, 1)),
+        count...);
+  }
+
+  OPSMITH_INLINE static Bits load_bits(const uint32_t* from) {
+    return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+  }
+  OPSMITH_INLINE static Bits load_byte_pairs(const uint8_t* bytes, int64_t first) {
+    const Bits pairs = _mm256_setr_epi8(1, 0, -1, -1, 0, 1, -1, -1, 3, 2, -1, -1, 2, 3, -1, -1,  //
+                                        5, 4, -1, -1, 4, 5, -1, -1, 7, 6, -1, -1, 6, 7, -1, -1);
+    return _mm256_shuffle_epi8(_mm256_broadcastq_epi64(_mm_loadu_si64(bytes + first)), pairs);
+  }
+  OPSMITH_INLINE static void store_interleaved(uint32_t* to, Bits a, Bits b, Bits c, Bits d) {
+    const Bits ab01 = _mm256_unpacklo_epi32(a, b);
+    const Bits ab23 = _mm256_unpackhi_epi32(a, b);
+    const Bits cd01 = _mm256_unpacklo_epi32(c, d);
+    const Bits cd23 = _mm256_unpackhi_epi32(c, d);
+    auto* out = reinterpret_cast<__m128i*>(to);
+    _mm256_storeu2_m128i(out + 4, out + 0, _mm256_unpacklo_epi64(ab01, cd01));
+    _mm256_storeu2_m128i(out + 5, out + 1, _mm256_unpackhi_epi64(ab01, cd01));
+    _mm256_storeu2_m128i(out + 6, out + 2, _mm256_unpacklo_epi64(ab23, cd23));
+    _mm256_storeu2_m128i(out + 7, out + 3, _mm256_unpackhi_epi64(ab23, cd23));
+  }
+
+  OPSMITH_INLINE static Float splat(float value) { return _mm256_set1_ps(value); }
+  OPSMITH_INLINE static Float add(Float a, Float b) { return _mm256_add_ps(a, b); }
+  OPSMITH_INLINE static Float mul(Float a, Float b) { return _mm256_mul_ps(a, b); }
+  OPSMITH_INLINE static Float div(Float a, Float b) { return _mm256_div_ps(a, b); }
+  OPSMITH_INLINE static Float sqrt(Float a) { return _mm256_sqrt_ps(a); }
+  OPSMITH_INLINE static Float fma(Float a, Float b, Float c) { return _mm256_fmadd_ps(a, b, c); }
+  OPSMITH_INLINE static Float clamp(Float a, Float low, Float high) {
+    // On a NaN these instructions return their second operand.
+    return _mm256_min_ps(high, _mm256_max_ps(low, a));
+  }
+  OPSMITH_INLINE static float sum(Float a) {
+    const __m128 four = _mm_add_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps(a, 1));
+    const __m128 two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+    return _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)));
+  }
+
+  OPSMITH_INLINE static Bits splat_bits(uint32_t value) {
+    return _mm256_set1_epi32(static_cast<int>(value));
+  }
+  OPSMITH_INLINE static Bits as_bits(Float a) { return _mm256_castps_si256(a); }
+  OPSMITH_INLINE static Float as_float(Bits a) { return _mm256_castsi256_ps(a); }
+  OPSMITH_INLINE static Float convert(Bits a) { return _mm256_cvtepi32_ps(a); }
+  OPSMITH_INLINE static Bits bit_and(Bits a, Bits b) { return _mm256_and_si256(a, b); }
+  OPSMITH_INLINE static Bits bit_xor(Bits a, Bits b) { return _mm256_xor_si256(a, b); }
+  OPSMITH_INLINE static Bits sub_bits(Bits a, Bits b) { return _mm256_sub_epi32(a, b); }
+  OPSMITH_INLINE static Bits max_bits(Bits a, Bits b) { return _mm256_max_epu32(a, b); }
+  OPSMITH_INLINE static Bits shift_right(Bits a, int count) { return _mm256_srli_epi32(a, count); }
+  OPSMITH_INLINE static void mul_wide(Bits a, uint32_t factor, Bits& high, Bits& low) {
+    const Bits even = _mm256_mul_epu32(a, splat_bits(factor));
+    const Bits odd = _mm256_mul_epu32(_mm256_srli_epi64(a, 32), splat_bits(factor));
+    high = _mm256_blend_epi32(_mm256_srli_epi64(even, 32), odd, 0xaa);
+    low = _mm256_blend_epi32(even, _mm256_slli_epi64(odd, 32), 0xaa);
+  }
+
+ private:
+  OPSMITH_INLINE static Bits first_lanes(int64_t count) {
+    return _mm256_cmpgt_epi32(splat_bits(static_cast<uint32_t>(count)),
+                              _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+  }
+
+  OPSMITH_INLINE static __m128i load_halves(const void* from) {
+    return _mm_loadu_si128(static_cast<const __m128i*>(from));
+  }
+  // There is no 16-bit masked load: take whole pairs, then blend in the last element.
+  template <class Half>
+  OPSMITH_INLINE static __m128i load_halves(const Half* from, int64_t count) {
+    const __m128i pairs = _mm_maskload_epi32(reinterpret_cast<const int*>(from),
+                                             _mm256_castsi256_si128(first_lanes(count / 2)));
+    const __m128i is_last = _mm_cmpeq_epi16(_mm_set1_epi16(static_cast<int16_t>(count - 1)),
+                                            _mm_setr_epi16(0, 1, 2, 3, 4, 5, 6, 7));
+    return _mm_blendv_epi8(pairs, _mm_set1_epi16(static_cast<int16_t>(from[count - 1].bits)),
+                           is_last);
+  }
+
+  OPSMITH_INLINE static void store_halves(void* to, __m128i a, int64_t count = 8) {
+    store_bytes(to, a, 2 * count);
+  }
+  // By pieces, because a masked store is microcoded on Zen 1 to 3. `count` is even, up to 16.
+  OPSMITH_INLINE static void store_bytes(void* to, __m128i a, int64_t count) {
+    if (count == 16) return _mm_storeu_si128(static_cast<__m128i*>(to), a);
+    auto* next = static_cast<char*>(to);
+    if ((count & 8) != 0) {
+      _mm_storeu_si64(next, a);
+      a = _mm_srli_si128(a, 8);
+      next += 8;
+    }
+    if ((count & 4) != 0) {
+      _mm_storeu_si32(next, a);
+      a = _mm_srli_si128(a, 4);
+      next += 4;
+    }
+    if ((count & 2) != 0) _mm_storeu_si16(next, a);
+  }
+};
+
+}  // namespace opsmith::simd

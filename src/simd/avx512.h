@@ -1,0 +1,140 @@
+#pragma once
+
+// The interface of portable.h for AVX-512 F, CD, BW, DQ and VL.
+
+// g++ 12 warns about the deliberately undefined vectors inside its own intrinsics (bug 105593).
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+#include <cstdint>
+
+#include "base/inline.h"
+#include "opsmith/dtype.h"
+
+namespace opsmith::simd {
+
+struct Avx512 {
+  using Float = __m512;
+  using Bits = __m512i;
+
+  OPSMITH_INLINE static constexpr int64_t lanes() { return 16; }
+
+  OPSMITH_INLINE static Float load(const float* from) { return _mm512_loadu_ps(from); }
+  OPSMITH_INLINE static Float load(const float* from, int64_t count) {
+    return _mm512_maskz_loadu_ps(first_lanes(count), from);
+  }
+  OPSMITH_INLINE static Float load(const Float16* from, auto... count) {
+    return _mm512_cvtph_ps(load_halves(from, count...));
+  }
+  OPSMITH_INLINE static Float load(const BFloat16* from, auto... count) {
+    return as_float(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_halves(from, count...)), 16));
+  }
+
+  OPSMITH_INLINE static void store(float* to, Float a) { _mm512_storeu_ps(to, a); }
+  OPSMITH_INLINE static void store(float* to, Float a, int64_t count) {
+    _mm512_mask_storeu_ps(to, first_lanes(count), a);
+  }
+  OPSMITH_INLINE static void store(Float16* to, Float a, auto... count) {
+    store_halves(to, to_float16<_MM_FROUND_TO_NEAREST_INT>(a), count...);
+  }
+  OPSMITH_INLINE static void store(BFloat16* to, Float a, auto... count) {
+    const Bits odd = bit_and(shift_right(as_bits(a), 16), splat_bits(1));
+    const Bits rounded = _mm512_add_epi32(as_bits(a), _mm512_add_epi32(odd, splat_bits(0x7fff)));
+    const __mmask16 is_nan = _mm512_cmp_ps_mask(a, a, _CMP_UNORD_Q);
+    const Bits result = _mm512_mask_or_epi32(rounded, is_nan, as_bits(a), splat_bits(0x400000));
+    store_toward_zero(to, as_float(result), count...);
+  }
+  OPSMITH_INLINE static void store_toward_zero(Float16* to, Float a, auto... count) {
+    store_halves(to, to_float16<_MM_FROUND_TO_ZERO>(a), count...);
+  }
+  OPSMITH_INLINE static void store_toward_zero(BFloat16* to, Float a, auto... count) {
+    store_halves(to, _mm512_cvtepi32_epi16(shift_right(as_bits(a), 16)), count...);
+  }
+
+  OPSMITH_INLINE static Bits load_bits(const uint32_t* from) { return _mm512_loadu_si512(from); }
+  OPSMITH_INLINE static Bits load_byte_pairs(const uint8_t* bytes, int64_t first) {
+    // In each lane, the two low bytes pick from the 16 loaded and 0xff gives zero.
+    const Bits picks =
+        _mm512_setr_epi32(0x0001, 0x0100, 0x0203, 0x0302, 0x0405, 0x0504, 0x0607, 0x0706, 0x0809,
+                          0x0908, 0x0a0b, 0x0b0a, 0x0c0d, 0x0d0c, 0x0e0f, 0x0f0e);
+    const __m128i loaded = _mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes + first));
+    return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(loaded),
+                               _mm512_or_si512(picks, splat_bits(0xffff0000)));
+  }
+  OPSMITH_INLINE static void store_interleaved(uint32_t* to, Bits a, Bits b, Bits c, Bits d) {
+    const Bits ac_low = zip_low(a, c);
+    const Bits ac_high = zip_high(a, c);
+    const Bits bd_low = zip_low(b, d);
+    const Bits bd_high = zip_high(b, d);
+    _mm512_storeu_si512(to, zip_low(ac_low, bd_low));
+    _mm512_storeu_si512(to + 16, zip_high(ac_low, bd_low));
+    _mm512_storeu_si512(to + 32, zip_low(ac_high, bd_high));
+    _mm512_storeu_si512(to + 48, zip_high(ac_high, bd_high));
+  }
+
+  OPSMITH_INLINE static Float splat(float value) { return _mm512_set1_ps(value); }
+  OPSMITH_INLINE static Float add(Float a, Float b) { return _mm512_add_ps(a, b); }
+  OPSMITH_INLINE static Float mul(Float a, Float b) { return _mm512_mul_ps(a, b); }
+  OPSMITH_INLINE static Float div(Float a, Float b) { return _mm512_div_ps(a, b); }
+  OPSMITH_INLINE static Float sqrt(Float a) { return _mm512_sqrt_ps(a); }
+  OPSMITH_INLINE static Float fma(Float a, Float b, Float c) { return _mm512_fmadd_ps(a, b, c); }
+  OPSMITH_INLINE static Float clamp(Float a, Float low, Float high) {
+    // On a NaN these instructions return their second operand.
+    return _mm512_min_ps(high, _mm512_max_ps(low, a));
+  }
+  OPSMITH_INLINE static float sum(Float a) { return _mm512_reduce_add_ps(a); }
+
+  OPSMITH_INLINE static Bits splat_bits(uint32_t value) {
+    return _mm512_set1_epi32(static_cast<int>(value));
+  }
+  OPSMITH_INLINE static Bits as_bits(Float a) { return _mm512_castps_si512(a); }
+  OPSMITH_INLINE static Float as_float(Bits a) { return _mm512_castsi512_ps(a); }
+  OPSMITH_INLINE static Float convert(Bits a) { return _mm512_cvtepi32_ps(a); }
+  OPSMITH_INLINE static Bits bit_and(Bits a, Bits b) { return _mm512_and_si512(a, b); }
+  OPSMITH_INLINE static Bits bit_xor(Bits a, Bits b) { return _mm512_xor_si512(a, b); }
+  OPSMITH_INLINE static Bits sub_bits(Bits a, Bits b) { return _mm512_sub_epi32(a, b); }
+  OPSMITH_INLINE static Bits max_bits(Bits a, Bits b) { return _mm512_max_epu32(a, b); }
+  OPSMITH_INLINE static Bits shift_right(Bits a, int count) { return _mm512_srli_epi32(a, count); }
+  OPSMITH_INLINE static void mul_wide(Bits a, uint32_t factor, Bits& high, Bits& low) {
+    const Bits even = _mm512_mul_epu32(a, splat_bits(factor));
+    const Bits odd = _mm512_mul_epu32(_mm512_srli_epi64(a, 32), splat_bits(factor));
+    high = _mm512_mask_shuffle_epi32(odd, 0x5555, even, _MM_PERM_CDAB);
+    low = _mm512_mask_shuffle_epi32(even, 0xaaaa, odd, _MM_PERM_CDAB);
+  }
+
+ private:
+  OPSMITH_INLINE static __mmask16 first_lanes(int64_t count) {
+    return static_cast<__mmask16>((1U << count) - 1);
+  }
+  template <int rounding>
+  OPSMITH_INLINE static __m256i to_float16(Float a) {
+    return _mm512_maskz_cvtps_ph(0xffff, a, rounding);
+  }
+  OPSMITH_INLINE static __m256i load_halves(const void* from) {
+    return _mm256_loadu_si256(static_cast<const __m256i*>(from));
+  }
+  OPSMITH_INLINE static __m256i load_halves(const void* from, int64_t count) {
+    return _mm256_maskz_loadu_epi16(first_lanes(count), from);
+  }
+  OPSMITH_INLINE static void store_halves(void* to, __m256i a) {
+    _mm256_storeu_si256(static_cast<__m256i*>(to), a);
+  }
+  OPSMITH_INLINE static void store_halves(void* to, __m256i a, int64_t count) {
+    _mm256_mask_storeu_epi16(to, first_lanes(count), a);
+  }
+  OPSMITH_INLINE static Bits zip_low(Bits a, Bits b) {
+    return _mm512_permutex2var_epi32(
+        a, _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23), b);
+  }
+  OPSMITH_INLINE static Bits zip_high(Bits a, Bits b) {
+    return _mm512_permutex2var_epi32(
+        a, _mm512_setr_epi32(8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31), b);
+  }
+};
+
+}  // namespace opsmith::simd

@@ -1,0 +1,139 @@
+#pragma once
+
+// The vector interface, in plain C++ at any width. Width 1 is the scalar level. Wider ones let
+// tests run the generic kernels at widths that the machine lacks, and are the reference that the
+// other headers are tested against.
+//
+// Kernels keep to what scalable vectors (RVV, SVE) allow: `lanes()` is a call, arithmetic is by
+// name, and vectors are never array elements or struct members.
+
+#include <cstdint>
+
+#include "base/half.h"
+#include "base/inline.h"
+
+namespace opsmith::simd {
+
+template <int width>
+struct Portable {
+  template <class T>
+  struct Lanes {
+    T lane[width];
+  };
+  using Float = Lanes<float>;
+  using Bits = Lanes<uint32_t>;
+
+  OPSMITH_INLINE static constexpr int64_t lanes() { return width; }
+
+  // Memory. Any alignment will do. With a `count`, from 1 to lanes(), nothing past that many
+  // elements is touched, and the other lanes load as zero.
+
+  /// Loads float, Float16 or BFloat16 elements as floats.
+  template <class T>
+  OPSMITH_INLINE static Float load(const T* from, int64_t count = width) {
+    return make<float>([&](int i) { return i < count ? to_float(from[i]) : 0.0F; });
+  }
+  /// Stores as float, Float16 or BFloat16, rounding to nearest even.
+  template <class T>
+  OPSMITH_INLINE static void store(T* to, Float a, int64_t count = width) {
+    for (int i = 0; i < width && i < count; ++i) to[i] = from_float<T>(a.lane[i]);
+  }
+  /// Stores as Float16 or BFloat16. A NaN must be quiet, as any result of arithmetic is.
+  template <class T>
+  OPSMITH_INLINE static void store_toward_zero(T* to, Float a, int64_t count = width) {
+    for (int i = 0; i < width && i < count; ++i) {
+      to[i] = from_float<T, Rounding::toward_zero>(a.lane[i]);
+    }
+  }
+  OPSMITH_INLINE static Bits load_bits(const uint32_t* from) {
+    return make<uint32_t>([&](int i) { return from[i]; });
+  }
+  /// Lane i is 256 * bytes[j] + bytes[j ^ 1], for j = first + i. `first` is a multiple of lanes().
+  OPSMITH_INLINE static Bits load_byte_pairs(const uint8_t* bytes, int64_t first) {
+    return make<uint32_t>([&](int i) { return 256U * bytes[first + i] + bytes[(first + i) ^ 1]; });
+  }
+  /// Stores a[0], b[0], c[0], d[0], a[1], and so on.
+  OPSMITH_INLINE static void store_interleaved(uint32_t* to, Bits a, Bits b, Bits c, Bits d) {
+    for (int i = 0; i < width; ++i) {
+      *to++ = a.lane[i];
+      *to++ = b.lane[i];
+      *to++ = c.lane[i];
+      *to++ = d.lane[i];
+    }
+  }
+
+  // Floats.
+
+  OPSMITH_INLINE static Float splat(float value) {
+    return make<float>([&](int) { return value; });
+  }
+  OPSMITH_INLINE static Float add(Float a, Float b) {
+    return make<float>([&](int i) { return a.lane[i] + b.lane[i]; });
+  }
+  OPSMITH_INLINE static Float mul(Float a, Float b) {
+    return make<float>([&](int i) { return a.lane[i] * b.lane[i]; });
+  }
+  OPSMITH_INLINE static Float div(Float a, Float b) {
+    return make<float>([&](int i) { return a.lane[i] / b.lane[i]; });
+  }
+  OPSMITH_INLINE static Float sqrt(Float a) {
+    return make<float>([&](int i) { return __builtin_sqrtf(a.lane[i]); });
+  }
+  /// a * b + c. It rounds once where the level has the instruction, and twice here.
+  OPSMITH_INLINE static Float fma(Float a, Float b, Float c) { return add(mul(a, b), c); }
+  /// A NaN in `a` stays.
+  OPSMITH_INLINE static Float clamp(Float a, Float low, Float high) {
+    return make<float>([&](int i) {
+      const float raised = a.lane[i] < low.lane[i] ? low.lane[i] : a.lane[i];
+      return raised > high.lane[i] ? high.lane[i] : raised;
+    });
+  }
+  /// The sum of the lanes, in an order that is fixed for each level.
+  OPSMITH_INLINE static float sum(Float a) {
+    float total = a.lane[0];
+    for (int i = 1; i < width; ++i) total += a.lane[i];
+    return total;
+  }
+
+  // Unsigned 32-bit integers.
+
+  OPSMITH_INLINE static Bits splat_bits(uint32_t value) {
+    return make<uint32_t>([&](int) { return value; });
+  }
+  OPSMITH_INLINE static Bits as_bits(Float a) { return __builtin_bit_cast(Bits, a); }
+  OPSMITH_INLINE static Float as_float(Bits a) { return __builtin_bit_cast(Float, a); }
+  /// The values, which are below 2^24, as floats.
+  OPSMITH_INLINE static Float convert(Bits a) {
+    return make<float>([&](int i) { return static_cast<float>(a.lane[i]); });
+  }
+  OPSMITH_INLINE static Bits bit_and(Bits a, Bits b) {
+    return make<uint32_t>([&](int i) { return a.lane[i] & b.lane[i]; });
+  }
+  OPSMITH_INLINE static Bits bit_xor(Bits a, Bits b) {
+    return make<uint32_t>([&](int i) { return a.lane[i] ^ b.lane[i]; });
+  }
+  OPSMITH_INLINE static Bits sub_bits(Bits a, Bits b) {
+    return make<uint32_t>([&](int i) { return a.lane[i] - b.lane[i]; });
+  }
+  OPSMITH_INLINE static Bits max_bits(Bits a, Bits b) {
+    return make<uint32_t>([&](int i) { return a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]; });
+  }
+  OPSMITH_INLINE static Bits shift_right(Bits a, int count) {
+    return make<uint32_t>([&](int i) { return a.lane[i] >> count; });
+  }
+  /// Both halves of the 64-bit products of `a` with `factor`.
+  OPSMITH_INLINE static void mul_wide(Bits a, uint32_t factor, Bits& high, Bits& low) {
+    high = make<uint32_t>([&](int i) { return uint64_t{a.lane[i]} * factor >> 32; });
+    low = make<uint32_t>([&](int i) { return a.lane[i] * factor; });
+  }
+
+ private:
+  template <class T, class Lane>
+  OPSMITH_INLINE static Lanes<T> make(const Lane& lane) {
+    Lanes<T> result;
+    for (int i = 0; i < width; ++i) result.lane[i] = static_cast<T>(lane(i));
+    return result;
+  }
+};
+
+}  // namespace opsmith::simd
