@@ -1,0 +1,89 @@
+"""Timing rivals fairly: in one run, taking turns, on inputs that rotate."""
+
+import contextlib
+import importlib.util
+import itertools
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+# A call takes a number that only grows, and picks its input by it.
+Call = Callable[[int], object]
+
+_TURN_SECONDS = 0.02
+_LEAST_ROUNDS = 7
+
+
+@dataclass(frozen=True)
+class Settings:
+    threads: int
+    seconds: float
+    only: Sequence[str] = ()
+
+    def select(self, workloads: Mapping[str, T]) -> dict[str, T]:
+        for name in self.only:
+            if name not in workloads:
+                raise ValueError(f"there is no workload {name!r}; choose from {list(workloads)}")
+        return {name: w for name, w in workloads.items() if not self.only or name in self.only}
+
+
+def median_seconds(calls: Sequence[Call], seconds: float) -> list[float]:
+    """The median time of each call. They take short turns, so drift hits all of them alike."""
+    numbers = itertools.count()
+    for call in calls:
+        call(next(numbers))
+    samples: list[list[float]] = [[] for _ in calls]
+    deadline = time.perf_counter() + seconds
+    rounds = 0
+    while rounds < _LEAST_ROUNDS or time.perf_counter() < deadline:
+        rounds += 1
+        for call, times in zip(calls, samples, strict=True):
+            end = time.perf_counter()
+            turn_end = end + min(_TURN_SECONDS, seconds / _LEAST_ROUNDS)
+            while not times or end <= turn_end:
+                number = next(numbers)
+                start = time.perf_counter()
+                call(number)
+                end = time.perf_counter()
+                times.append(end - start)
+    return [statistics.median(times) for times in samples]
+
+
+@contextlib.contextmanager
+def threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def ratio(numerator: float | None, denominator: float | None) -> float | None:
+    return None if numerator is None or denominator is None else numerator / denominator
+
+
+def geometric_mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.geometric_mean(known) if known else None
+
+
+def require_same(what: str, ours: torch.Tensor, theirs: torch.Tensor, tolerance: float = 0) -> None:
+    """Refuses to time two programs that disagree."""
+    if ours.shape != theirs.shape or not torch.allclose(ours, theirs, tolerance, tolerance):
+        raise RuntimeError(f"{what} differs from opsmith's, so their times cannot be compared")
+
+
+def has_package(name: str) -> bool:
+    return importlib.util.find_spec(name) is not None
+
+
+def progress(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

@@ -1,0 +1,58 @@
+"""Benchmark results, as tables or JSON."""
+
+import json
+import platform
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from importlib.metadata import distributions
+from pathlib import Path
+
+import rich.box
+import rich.console
+import rich.table
+
+from opsmith import info
+
+Row = dict[str, str | float | None]
+
+
+@dataclass
+class Table:
+    """Column names carry the units. None is a figure that could not be measured."""
+
+    title: str
+    rows: list[Row] = field(default_factory=list)
+
+
+def _machine() -> dict[str, object]:
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
+    peers = {d.name: d.version for d in distributions() if d.name.startswith(("fbgemm", "torchrec"))}
+    return {"cpu": model[1] if model else platform.machine(), **info(), **peers}
+
+
+def print_json(tables: Sequence[Table]) -> None:
+    print(json.dumps({"machine": _machine(), "tables": [asdict(t) for t in tables]}, indent=2))
+
+
+def _cell(value: str | float | None) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, str):
+        return value
+    return f"{value:.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def print_tables(tables: Sequence[Table]) -> None:
+    console = rich.console.Console(width=None if sys.stdout.isatty() else 200, markup=False)
+    console.print(", ".join(f"{key}: {value}" for key, value in _machine().items() if value))
+    for table in filter(lambda table: table.rows, tables):
+        console.print(f"\n{table.title}", style="bold")
+        shown = rich.table.Table(box=rich.box.MARKDOWN)
+        for column, value in table.rows[0].items():
+            shown.add_column(column, justify="left" if isinstance(value, str) else "right")
+        for row in table.rows:
+            shown.add_row(*map(_cell, row.values()))
+        console.print(shown)

@@ -1,0 +1,36 @@
+"""The `opsmith` command."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+
+from opsmith import bench, info
+
+
+def _print_info(arguments: argparse.Namespace) -> None:
+    facts = info()
+    if arguments.json:
+        print(json.dumps(facts, indent=2))
+        return
+    print(f"opsmith          {facts['version']}")
+    print(f"PyTorch          {facts['torch']}")
+    print(f"instruction set  {facts['isa']} (available: {', '.join(facts['available_isas'])})")
+    print(f"threads          {facts['threads']}")
+    print(f"GPU packs        {', '.join(facts['packs']) or 'none'}")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="opsmith")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    info_parser = commands.add_parser("info", help="show the version and the kernels in use")
+    info_parser.add_argument("--json", action="store_true", help="print JSON")
+    info_parser.set_defaults(run=_print_info)
+    bench.add_arguments(commands.add_parser("bench", help="measure speed beside other libraries"))
+    arguments = parser.parse_args(argv)
+    try:
+        arguments.run(arguments)
+    except (RuntimeError, ValueError) as error:
+        print(f"opsmith: {error}", file=sys.stderr)
+        return 1
+    return 0
