@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV := $(CURDIR)/.venv
 BUILD := build/dev
 export PATH := $(VENV)/bin:$(PATH)
-INSTALL := uv pip install --quiet --python $(VENV)/bin/python
+INSTALL := uv pip install --quiet --compile-bytecode --python $(VENV)/bin/python
 
 CXX_FILES = $(shell find include src bindings tests examples -name '*.cpp' -o -name '*.h')
 

@@ -1,13 +1,12 @@
 #include "opsmith/embedding.h"
 
+#include <algorithm>
 #include <limits>
 
 #include "bridge.h"
 
 namespace opsmith::bindings {
 namespace {
-
-using Names = std::optional<std::vector<std::string>>;
 
 BoundsCheck parse_bounds_check(const Check& check, std::string_view text) {
   return choose<BoundsCheck>(check, "bounds_check", text,
@@ -41,13 +40,15 @@ View borrowed_view_of(const Tensor& tensor) {
 
 class TableList : public std::vector<EmbeddingTable> {
  public:
+  /// `names` are joined with dots: a list of strings costs half a microsecond per table to unbox.
   TableList(const Check& check, View (*view)(const Tensor&), const Tensors& weights,
-            const Names& names)
+            std::string_view names)
       : vector(weights.size()), check_(check), view_(view) {
     fill("weights", &EmbeddingTable::weights, weights);
-    if (!names) return;
-    check.that(names->size() == size(), "there are {} names for {} tables", names->size(), size());
-    for (size_t t = 0; t < size(); ++t) (*this)[t].name = (*names)[t];
+    for (EmbeddingTable& table : *this) {
+      table.name = names.substr(0, names.find('.'));
+      names.remove_prefix(std::min(table.name.size() + 1, names.size()));
+    }
   }
 
   /// `tensors` has one entry per table, or none.
@@ -74,7 +75,7 @@ void warn_of(const BoundsReport& report) {
 Tensor forward(const Tensors& weights, const Tensor& indices, const Tensor& offsets,
                const OptionalTensor& per_sample_weights, const Ints& batch_sizes,
                const std::string& pooling, const Ints& feature_tables,
-               const std::string& bounds_check, const Names& names,
+               const std::string& bounds_check, const std::string& names,
                std::optional<ScalarType> output_dtype, const std::optional<Tensors>& row_steps,
                const OptionalTensor& global_decay) {
   const Check check("embedding_forward");
@@ -93,7 +94,7 @@ Tensor sample_weights_gradient(const Tensor& gradient, const Tensors& weights,
                                const Tensor& indices, const Tensor& offsets,
                                const Ints& batch_sizes, const std::string& pooling,
                                const Ints& feature_tables, const std::string& bounds_check,
-                               const Names& names, const OptionalTensor& feature_requires_grad,
+                               const std::string& names, const OptionalTensor& feature_requires_grad,
                                std::optional<double> max_gradient,
                                const std::optional<Tensors>& row_steps,
                                const OptionalTensor& global_decay) {
@@ -111,7 +112,7 @@ Tensor sample_weights_gradient(const Tensor& gradient, const Tensors& weights,
 void dense_gradient(const Tensors& table_gradients, const Tensor& gradient, const Tensor& indices,
                     const Tensor& offsets, const OptionalTensor& per_sample_weights,
                     const Ints& batch_sizes, const std::string& pooling, const Ints& feature_tables,
-                    const std::string& bounds_check, const Names& names) {
+                    const std::string& bounds_check, const std::string& names) {
   const Check check("embedding_dense_gradient");
   embedding_dense_gradient(
       torch_context(),
@@ -149,7 +150,7 @@ void update(const Tensors& weights, const Tensors& squares, const Tensors& momen
             const Tensors& indices, const Tensors& offsets,
             const std::vector<OptionalTensor>& per_sample_weights,
             const std::vector<OptionalTensor>& batch_sizes, const std::string& pooling,
-            const Ints& feature_tables, const std::string& bounds_check, const Names& names,
+            const Ints& feature_tables, const std::string& bounds_check, const std::string& names,
             const std::string& optimizer, const Tensor& learning_rate, double eps, double beta1,
             double beta2, double weight_decay, const std::string& weight_decay_mode,
             double max_norm, bool rowwise_bias_correction, std::optional<double> max_gradient,
@@ -212,24 +213,24 @@ STABLE_TORCH_LIBRARY_FRAGMENT(opsmith, m) {
   m.def(
       "embedding_forward(Tensor[] weights, Tensor indices, Tensor offsets, "
       "Tensor? per_sample_weights=None, SymInt[] batch_sizes=[], str pooling='sum', "
-      "int[] feature_tables=[], str bounds_check='fatal', str[]? names=None, "
+      "int[] feature_tables=[], str bounds_check='fatal', str names='', "
       "ScalarType? output_dtype=None, Tensor[]? row_steps=None, Tensor? global_decay=None) "
       "-> Tensor");
   m.def(
       "embedding_sample_weights_gradient(Tensor gradient, Tensor[] weights, Tensor indices, "
       "Tensor offsets, SymInt[] batch_sizes=[], str pooling='sum', int[] feature_tables=[], "
-      "str bounds_check='fatal', str[]? names=None, Tensor? feature_requires_grad=None, "
+      "str bounds_check='fatal', str names='', Tensor? feature_requires_grad=None, "
       "float? max_gradient=None, Tensor[]? row_steps=None, Tensor? global_decay=None) -> Tensor");
   m.def(
       "embedding_dense_gradient(Tensor(a!)[] table_gradients, Tensor gradient, Tensor indices, "
       "Tensor offsets, Tensor? per_sample_weights=None, SymInt[] batch_sizes=[], "
-      "str pooling='sum', int[] feature_tables=[], str bounds_check='fatal', str[]? names=None) "
+      "str pooling='sum', int[] feature_tables=[], str bounds_check='fatal', str names='') "
       "-> ()");
   m.def(
       "embedding_update(Tensor(a!)[] weights, Tensor(b!)[] squares, Tensor(c!)[] momentum, "
       "Tensor(d!)[] row_steps, Tensor(e!) step, Tensor[] gradients, Tensor[] indices, "
       "Tensor[] offsets, Tensor?[] per_sample_weights, Tensor?[] batch_sizes, str pooling, "
-      "int[] feature_tables, str bounds_check, str[]? names, str optimizer, Tensor learning_rate, "
+      "int[] feature_tables, str bounds_check, str names, str optimizer, Tensor learning_rate, "
       "float eps=1e-08, float beta1=0.9, float beta2=0.999, float weight_decay=0.0, "
       "str weight_decay_mode='none', float max_norm=0.0, bool rowwise_bias_correction=False, "
       "float? max_gradient=None, Tensor? rounding_seed=None, Tensor? global_decay=None) -> ()");

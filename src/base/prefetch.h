@@ -9,16 +9,18 @@ namespace opsmith {
 inline constexpr int64_t cache_line = 64;
 
 /// Starts loading every cache line of [data, data + bytes). The range need not be valid memory.
+/// The hint is for L2, which made skewed lookups about a tenth faster than L1 on Zen 3.
 OPSMITH_INLINE void prefetch(const void* data, int64_t bytes) {
   const auto* first = static_cast<const char*>(data);
-  for (int64_t offset = 0; offset < bytes; offset += cache_line) __builtin_prefetch(first + offset);
+  for (int64_t offset = 0; offset < bytes; offset += cache_line) __builtin_prefetch(first + offset, 0, 2);
   // A range that does not start on a line can end on one more.
-  __builtin_prefetch(first + bytes - 1);
+  __builtin_prefetch(first + bytes - 1, 0, 2);
 }
 
 /// How many rows ahead to prefetch so that enough lines are in flight to hide memory latency.
 OPSMITH_INLINE int64_t prefetch_distance(int64_t row_bytes) {
-  constexpr int64_t bytes_in_flight = 4096;
+  // Anything from 4 to 16 KiB measured the same on Zen 3; 2 KiB was slower.
+  constexpr int64_t bytes_in_flight = 6144;
   constexpr int64_t nearest = 4;
   constexpr int64_t furthest = 32;
   const int64_t rows = bytes_in_flight / (row_bytes > 0 ? row_bytes : 1);

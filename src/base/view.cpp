@@ -3,13 +3,22 @@
 #include "base/check.h"
 
 namespace opsmith {
+namespace {
 
-Dims::Dims(std::span<const int64_t> values) {
-  for (const int64_t value : values) push_back(value);
+void check_rank(size_t rank) {
+  Check("opsmith").that(rank <= max_rank, "an array can have at most {} dimensions, got {}",
+                        max_rank, rank);
+}
+
+}  // namespace
+
+Dims::Dims(std::span<const int64_t> values) : rank_(static_cast<int>(values.size())) {
+  check_rank(values.size());
+  for (int axis = 0; axis < rank_; ++axis) values_[axis] = values[axis];
 }
 
 void Dims::push_back(int64_t value) {
-  Check("opsmith").that(rank_ < max_rank, "an array can have at most {} dimensions", max_rank);
+  check_rank(rank_ + 1);
   values_[rank_++] = value;
 }
 

@@ -16,7 +16,8 @@ class LookupOptions(NamedTuple):
     pooling: str
     feature_tables: Sequence[int]
     bounds_check: str
-    names: Sequence[str] | None
+    names: str
+    """For error messages, joined with dots."""
 
 
 returns_nothing(
@@ -34,7 +35,7 @@ def _fake_forward(
     pooling: str = "sum",
     feature_tables: Sequence[int] = (),
     bounds_check: str = "fatal",
-    names: Sequence[str] | None = None,
+    names: str = "",
     output_dtype: torch.dtype | None = None,
     row_steps: Sequence[Tensor] | None = None,
     global_decay: Tensor | None = None,
@@ -104,7 +105,7 @@ def _lookup(
     pooling: str = "sum",
     feature_tables: Sequence[int] = (),
     bounds_check: str = "fatal",
-    names: Sequence[str] | None = None,
+    names: str = "",
     output_dtype: torch.dtype | None = None,
     feature_requires_grad: Tensor | None = None,
 ) -> Tensor:
@@ -118,7 +119,7 @@ def _lookup(
 library.define(
     "embedding_lookup(Tensor[] weights, Tensor indices, Tensor offsets, "
     "Tensor? per_sample_weights=None, SymInt[] batch_sizes=[], str pooling='sum', "
-    "int[] feature_tables=[], str bounds_check='fatal', str[]? names=None, "
+    "int[] feature_tables=[], str bounds_check='fatal', str names='', "
     "ScalarType? output_dtype=None, Tensor? feature_requires_grad=None) -> Tensor"
 )
 library.impl("embedding_lookup", _lookup, "CompositeImplicitAutograd")

@@ -11,8 +11,9 @@ library = torch.library.Library("opsmith", "FRAGMENT")
 
 
 def returns_nothing(*names: str) -> None:
-    """Registers the fake kernels of operators that only work in place."""
+    """For operators that only work in place: they have nothing to fake or to differentiate."""
     for name in names:
+        library.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"opsmith::{name}", lambda *_, **__: None)
 
 

@@ -73,10 +73,9 @@ class TableBatchedEmbedding(torch.nn.Module):
         self.features = tuple(tables if features is None else features)
         _check_tables(tables, self.features, pooling)
 
-        names = list(tables)
-        numbers = {name: number for number, name in enumerate(names)}
-        feature_tables = [numbers[name] for name in self.features]
-        self._options = LookupOptions(pooling, feature_tables, bounds_check, names)
+        numbers = {name: number for number, name in enumerate(tables)}
+        feature_tables = [] if features is None else [numbers[name] for name in features]
+        self._options = LookupOptions(pooling, feature_tables, bounds_check, ".".join(tables))
         self.optimizer = optimizer
         self.deferred = deferred
         self.output_dtype = output_dtype
@@ -208,12 +207,13 @@ class TableBatchedEmbedding(torch.nn.Module):
 
     def _next_step(self, optimizer: EmbeddingOptimizer) -> _fused.Step:
         # Through the dictionaries: Module.__getattr__ would cost a microsecond per tensor.
-        buffers = [cast(Table, table)._buffers for table in self._modules.values()]
+        tables: Any = self._modules.values()
+        buffers = [table._buffers for table in tables]
 
-        def state(spec: StateSpec | None) -> list[Any]:
+        def state(spec: StateSpec | None) -> list[Tensor]:
             return [] if spec is None else [table[spec.key] for table in buffers]
 
-        weights: list[Any] = [table["weight"] for table in buffers]
+        weights = [table["weight"] for table in buffers]
         rule = optimizer._rule()
         steps_taken = self.step
         decay_bound = optimizer._global_decay_bound()

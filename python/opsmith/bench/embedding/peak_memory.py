@@ -4,12 +4,14 @@ import os
 import re
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import torch
 
 from opsmith.bench.embedding.trainers import Opsmith
-from opsmith.bench.embedding.workloads import WORKLOADS, Batch
+from opsmith.bench.embedding.workloads import WORKLOADS
 
 _STATUS = Path("/proc/self/status")
 
@@ -20,7 +22,8 @@ def bytes_per_id(workload_name: str) -> float | None:
         return None
     # Every sizeable block gets pages of its own, so none can hide in memory freed earlier.
     environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "16384"}
-    command = [sys.executable, "-m", __name__, workload_name, str(torch.get_num_threads())]
+    program = f"import {__name__} as m; print(m._measure({workload_name!r}, {torch.get_num_threads()}))"
+    command = [sys.executable, "-c", program]
     return float(subprocess.check_output(command, env=environment, text=True))
 
 
@@ -28,22 +31,19 @@ def _status_bytes(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", _STATUS.read_text())[0])
 
 
-def _measure(workload_name: str) -> float:
+def _measure(workload_name: str, threads: int) -> float:
+    torch.set_num_threads(threads)
     workload = WORKLOADS[workload_name]
     trainer = Opsmith(workload, "rowwise_adagrad")
     batch = workload.batches("uniform", 1)[0]
     gradient = torch.ones(workload.output_shape(batch))
-    # One id per table loads the code, but leaves no scratch memory to reuse.
-    tables = len(workload.tables)
-    tiny = Batch(torch.zeros(tables, dtype=torch.int64), torch.arange(tables + 1))
-    trainer.step(tiny, torch.ones_like(trainer.module(*tiny)))
+    # Loads the code. Scratch memory belongs to the calling thread, and ends with it.
+    warm_up = threading.Thread(target=trainer.step, args=(batch, gradient))
+    warm_up.start()
+    warm_up.join()
+    time.sleep(0.2)
 
     Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
     before = _status_bytes("VmRSS")
     out = trainer.step(batch, gradient)
     return (_status_bytes("VmHWM") - before - out.nbytes) / len(batch.indices)
-
-
-if __name__ == "__main__":
-    torch.set_num_threads(int(sys.argv[2]))
-    print(_measure(sys.argv[1]))
