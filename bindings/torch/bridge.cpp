@@ -75,10 +75,10 @@ Tensor new_tensor(const Dims& shape, ScalarType dtype) {
   // The allocator's own message does not survive the stable ABI.
   const Check check("opsmith");
   AtenTensorHandle handle = nullptr;
-  check.that(aoti_torch_empty_strided(shape.rank(), shape.begin(),
-                                      shape.contiguous_strides().begin(), code,
-                                      aoti_torch_device_type_cpu(), -1, &handle) == 0,
-             "cannot allocate an output of shape {}", shape);
+  check.that(
+      aoti_torch_empty_strided(shape.rank(), shape.begin(), shape.contiguous_strides().begin(),
+                               code, aoti_torch_device_type_cpu(), -1, &handle) == 0,
+      "cannot allocate an output of shape {}", shape);
   Tensor tensor(handle);
   advise_huge_pages(tensor.mutable_data_ptr(),
                     shape.product() * static_cast<int64_t>(tensor.element_size()));

@@ -90,21 +90,21 @@ Tensor forward(const Tensors& weights, const Tensor& indices, const Tensor& offs
   return out;
 }
 
-Tensor sample_weights_gradient(const Tensor& gradient, const Tensors& weights,
-                               const Tensor& indices, const Tensor& offsets,
-                               const Ints& batch_sizes, const std::string& pooling,
-                               const Ints& feature_tables, const std::string& bounds_check,
-                               const std::string& names, const OptionalTensor& feature_requires_grad,
-                               std::optional<double> max_gradient,
-                               const std::optional<Tensors>& row_steps,
-                               const OptionalTensor& global_decay) {
+Tensor sample_weights_gradient(
+    const Tensor& gradient, const Tensors& weights, const Tensor& indices, const Tensor& offsets,
+    const Ints& batch_sizes, const std::string& pooling, const Ints& feature_tables,
+    const std::string& bounds_check, const std::string& names,
+    const OptionalTensor& feature_requires_grad, std::optional<double> max_gradient,
+    const std::optional<Tensors>& row_steps, const OptionalTensor& global_decay) {
   const Check check("embedding_sample_weights_gradient");
   TableList tables(check, borrowed_view_of, weights, names);
   if (row_steps) tables.fill("row_steps", &EmbeddingTable::row_steps, *row_steps);
   Tensor out = new_tensor({indices.numel()}, ScalarType::Float);
   embedding_sample_weights_gradient(
-      torch_context(), tables, {{view_of(indices), view_of(offsets), {}, batch_sizes}, view_of(gradient)},
-      mutable_view_of(out), parse_options(check, pooling, feature_tables, bounds_check, global_decay),
+      torch_context(), tables,
+      {{view_of(indices), view_of(offsets), {}, batch_sizes}, view_of(gradient)},
+      mutable_view_of(out),
+      parse_options(check, pooling, feature_tables, bounds_check, global_decay),
       {limit_of(max_gradient), view_of(feature_requires_grad)});
   return out;
 }

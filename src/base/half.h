@@ -13,7 +13,9 @@ OPSMITH_INLINE uint32_t bits_of(float value) { return __builtin_bit_cast(uint32_
 OPSMITH_INLINE float float_from_bits(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 
 OPSMITH_INLINE float to_float(float value) { return value; }
-OPSMITH_INLINE float to_float(BFloat16 value) { return float_from_bits(uint32_t{value.bits} << 16); }
+OPSMITH_INLINE float to_float(BFloat16 value) {
+  return float_from_bits(uint32_t{value.bits} << 16);
+}
 OPSMITH_INLINE float to_float(Float16 value) {
   const uint32_t sign = (value.bits & 0x8000U) << 16;
   const uint32_t magnitude = value.bits & 0x7fffU;

@@ -12,7 +12,8 @@ inline constexpr int64_t cache_line = 64;
 /// The hint is for L2, which made skewed lookups about a tenth faster than L1 on Zen 3.
 OPSMITH_INLINE void prefetch(const void* data, int64_t bytes) {
   const auto* first = static_cast<const char*>(data);
-  for (int64_t offset = 0; offset < bytes; offset += cache_line) __builtin_prefetch(first + offset, 0, 2);
+  for (int64_t offset = 0; offset < bytes; offset += cache_line)
+    __builtin_prefetch(first + offset, 0, 2);
   // A range that does not start on a line can end on one more.
   __builtin_prefetch(first + bytes - 1, 0, 2);
 }

@@ -86,7 +86,8 @@ void radix_sort(const Context& context, int workers, SortBuffers<Entry>& buffers
 /// How many threads sorting `count` entries repays. Each adds counters that one thread must sum.
 inline int sort_workers_for(const Context& context, int64_t count) {
   constexpr int64_t least_slice = 16384;
-  return static_cast<int>(std::clamp<int64_t>(count / least_slice, 1, std::max(context.threads(), 1)));
+  return static_cast<int>(
+      std::clamp<int64_t>(count / least_slice, 1, std::max(context.threads(), 1)));
 }
 
 }  // namespace opsmith

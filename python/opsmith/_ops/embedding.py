@@ -73,7 +73,13 @@ class _DenseLookup(torch.autograd.Function):
         read = weights if ctx.needs_input_grad[2] else ()
         ctx.save_for_backward(indices, offsets, feature_requires_grad, per_sample_weights, *read)
         out: Tensor = ops.embedding_forward(
-            weights, indices, offsets, per_sample_weights, ctx.batch_sizes, *ctx.options, output_dtype
+            weights,
+            indices,
+            offsets,
+            per_sample_weights,
+            ctx.batch_sizes,
+            *ctx.options,
+            output_dtype,
         )
         return out
 
@@ -89,7 +95,9 @@ class _DenseLookup(torch.autograd.Function):
             )
         table_gradients = [None] * len(ctx.tables)
         if any(ctx.needs_input_grad[3:]):
-            table_gradients = [gradient.new_zeros(shape, dtype=dtype) for shape, dtype in ctx.tables]
+            table_gradients = [
+                gradient.new_zeros(shape, dtype=dtype) for shape, dtype in ctx.tables
+            ]
             ops.embedding_dense_gradient(
                 table_gradients, gradient, indices, offsets, per_sample_weights, *lookup
             )

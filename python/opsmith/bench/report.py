@@ -29,7 +29,9 @@ class Table:
 def _machine() -> dict[str, object]:
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
-    peers = {d.name: d.version for d in distributions() if d.name.startswith(("fbgemm", "torchrec"))}
+    peers = {
+        d.name: d.version for d in distributions() if d.name.startswith(("fbgemm", "torchrec"))
+    }
     return {"cpu": model[1] if model else platform.machine(), **info(), **peers}
 
 

@@ -37,14 +37,12 @@ void dot(const Rows& table, const Bags& bags, const Rows& gradient, float max_gr
         prefetch(terms.upcoming(i), width * sizeof(Element));
         out[i] = 0;
         terms.visit(i, [&](const Element* row, auto scale) {
-          out[i] = bag_scale * simd::sum_of_products<V>(
-                                   width,
-                                   [&](int64_t d, auto... rest) {
-                                     return V::mul(V::load(row + d, rest...), scale);
-                                   },
-                                   [&](int64_t d, auto... rest) {
-                                     return V::load(scratch.values + d, rest...);
-                                   });
+          out[i] =
+              bag_scale *
+              simd::sum_of_products<V>(
+                  width,
+                  [&](int64_t d, auto... rest) { return V::mul(V::load(row + d, rest...), scale); },
+                  [&](int64_t d, auto... rest) { return V::load(scratch.values + d, rest...); });
         });
       }
     }

@@ -179,16 +179,15 @@ class Adam {
     const auto eps = splat(optimizer_.eps);
     const auto beta1 = splat(optimizer_.beta1), share1 = splat(1 - optimizer_.beta1);
     const auto beta2 = splat(optimizer_.beta2), share2 = splat(1 - optimizer_.beta2);
-    simd::for_each_vector<V>(
-        table_.weights.width, [&](int64_t d, auto... rest) OPSMITH_INLINE_LAMBDA {
-          const auto g = V::load(gradient + d, rest...);
-          const auto m = average(table_.momentum, row, beta1, V::mul(share1, g), d, rest...);
-          const auto v =
-              average(table_.squares, row, beta2, V::mul(V::mul(share2, g), g), d, rest...);
-          const auto direction = V::div(m, V::add(V::sqrt(V::mul(v, squares_scale)), eps));
-          const auto w = weights.load(d, rest...);
-          weights.store(V::fma(direction, minus_rate, V::fma(w, minus_decay, w)), d, rest...);
-        });
+    simd::for_each_vector<V>(table_.weights.width, [&](int64_t d,
+                                                       auto... rest) OPSMITH_INLINE_LAMBDA {
+      const auto g = V::load(gradient + d, rest...);
+      const auto m = average(table_.momentum, row, beta1, V::mul(share1, g), d, rest...);
+      const auto v = average(table_.squares, row, beta2, V::mul(V::mul(share2, g), g), d, rest...);
+      const auto direction = V::div(m, V::add(V::sqrt(V::mul(v, squares_scale)), eps));
+      const auto w = weights.load(d, rest...);
+      weights.store(V::fma(direction, minus_rate, V::fma(w, minus_decay, w)), d, rest...);
+    });
   }
 
  private:

@@ -21,8 +21,8 @@ OPSMITH_INLINE Float add_rounding_noise(Float value, Bits random) {
   // that kept shrinking would drag them to zero. For bfloat16 this only keeps the step a number.
   constexpr uint32_t least_exponent = is_float16 ? 127 - 14 : 23;
   const Bits bits = V::as_bits(value);
-  const Bits exponent = V::max_bits(V::bit_and(bits, V::splat_bits(0x7f800000)),
-                                    V::splat_bits(least_exponent << 23));
+  const Bits exponent =
+      V::max_bits(V::bit_and(bits, V::splat_bits(0x7f800000)), V::splat_bits(least_exponent << 23));
   const Bits step = V::bit_xor(V::sub_bits(exponent, V::splat_bits(23U << 23)),
                                V::bit_and(bits, V::splat_bits(0x80000000)));
   if constexpr (dropped_bits < 16) random = V::shift_right(random, 16 - dropped_bits);

@@ -47,9 +47,8 @@ OPSMITH_INLINE void sum_tile(const Terms& terms, int64_t begin, int64_t end, int
          ...);
       });
     }
-    finish([&](const auto& store) OPSMITH_INLINE_LAMBDA {
-      (store(sums, column_of(index), count...), ...);
-    });
+    finish([&](const auto& store)
+               OPSMITH_INLINE_LAMBDA { (store(sums, column_of(index), count...), ...); });
   }((void(index), V::splat(0.0F))...);
 }
 

@@ -72,7 +72,8 @@ Rows CheckedBatch::output_rows(const Piece& piece, const ConstView& output) cons
   const int64_t width = tables_[segment.table].weights.size(1);
   const int64_t element_size = size_of(output.dtype());
   const int64_t stride = (output.rank() == 1 ? width : output.stride(0)) * element_size;
-  const int64_t first_row = pooling_ == Pooling::none ? piece.first : piece.first - segment.first_bag;
+  const int64_t first_row =
+      pooling_ == Pooling::none ? piece.first : piece.first - segment.first_bag;
   // Rows has no read-only twin. Only the forward pass writes through it, to a writable view.
   auto* data = const_cast<std::byte*>(output.as<std::byte>());
   return {data + segment.output_start * element_size + first_row * stride, piece.last - piece.first,

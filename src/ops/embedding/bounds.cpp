@@ -17,8 +17,8 @@ bool ids_valid(const Context& context, IndexArray ids, IndexArray offsets,
     begin += first_id;
     end += first_id;
     const auto range_end = [&](int64_t r) { return offsets[ranges[r].last_bag]; };
-    for (int64_t r = first_position(0, std::ssize(ranges),
-                                    [&](int64_t i) { return range_end(i) > begin; });
+    for (int64_t r =
+             first_position(0, std::ssize(ranges), [&](int64_t i) { return range_end(i) > begin; });
          begin < end; ++r) {
       const int64_t stop = std::min(end, range_end(r));
       if (!all_within(ids, begin, stop, least_id, ranges[r].rows)) return false;

@@ -9,7 +9,8 @@ namespace {
 void check_batch(const Check& check, const EmbeddingBatch& batch, Pooling pooling) {
   check.index_vector("indices", batch.indices);
   check.index_vector("offsets", batch.offsets);
-  check.that(batch.offsets.size(0) > 0, "offsets must not be empty: it ends with the number of ids");
+  check.that(batch.offsets.size(0) > 0,
+             "offsets must not be empty: it ends with the number of ids");
   if (batch.per_sample_weights.present() && pooling != Pooling::none) {
     check.shape("per_sample_weights", batch.per_sample_weights, batch.indices.shape());
     check.dtype("per_sample_weights", batch.per_sample_weights, DType::float32);
@@ -33,9 +34,10 @@ std::vector<Segment> find_segments(const Check& check, Tables tables, const Embe
   segments.reserve(features * ranks);
   int64_t bag = 0;
   for (int64_t feature = 0; feature < features; ++feature) {
-    const int64_t table = options.feature_tables.empty() ? feature : options.feature_tables[feature];
-    check.that(below(table, std::ssize(tables)), "feature_tables[{}] is {}, but there are {} tables",
-               feature, table, tables.size());
+    const int64_t table =
+        options.feature_tables.empty() ? feature : options.feature_tables[feature];
+    check.that(below(table, std::ssize(tables)),
+               "feature_tables[{}] is {}, but there are {} tables", feature, table, tables.size());
     const int64_t feature_start = bag;
     for (int64_t rank = 0; rank < ranks; ++rank) {
       const int64_t size = variable ? batch.batch_sizes[feature * ranks + rank] : bags / features;

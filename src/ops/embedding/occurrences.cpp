@@ -78,9 +78,9 @@ void allocate(const Check& check, const TableLabel& label, Scratch& scratch,
   const int64_t rows = label.tables[label.index].weights.size(0);
   table.source_bits = static_cast<int>(std::bit_width(static_cast<uint64_t>(count)));
   table.row_bits = static_cast<int>(std::bit_width(static_cast<uint64_t>(rows)));
-  check.that(count <= std::numeric_limits<uint32_t>::max() &&
-                 table.source_bits + table.row_bits <= 64,
-             "{} ids in one step are too many for the {} rows of {}", count, rows, label);
+  check.that(
+      count <= std::numeric_limits<uint32_t>::max() && table.source_bits + table.row_bits <= 64,
+      "{} ids in one step are too many for the {} rows of {}", count, rows, label);
   table.keys.entries = scratch.take<uint64_t>(count);
   table.keys.spare = scratch.take<uint64_t>(count);
   table.sources = scratch.take<GradientSource>(count);
@@ -106,7 +106,8 @@ std::vector<TableOccurrences> sort_occurrences(const Check& check, const Context
   for (const CheckedGradient& gradient : gradients) {
     for (const Segment& segment : gradient.batch.layout().segments) {
       pieces.clear();
-      gradient.batch.cut(gradient.batch.whole(segment), task_cost_for(lookup_cost, workers), pieces);
+      gradient.batch.cut(gradient.batch.whole(segment), task_cost_for(lookup_cost, workers),
+                         pieces);
       int64_t& count = occurrences[segment.table].keys.count;
       for (const Piece& piece : pieces) {
         tasks.push_back({&gradient, piece, count});

@@ -18,7 +18,8 @@ void check_rows(const Check& check, std::string_view name, const TableLabel& tab
              view.shape());
   if (std::ranges::count(dtypes, view.dtype()) == 0) {
     std::string allowed;
-    for (const DType dtype : dtypes) allowed += format_text(allowed.empty() ? "{}" : " or {}", dtype);
+    for (const DType dtype : dtypes)
+      allowed += format_text(allowed.empty() ? "{}" : " or {}", dtype);
     check.fail("{} of {} must be {}, got {}", name, table, allowed, view.dtype());
   }
   const Rows rows = rows_of(view);
@@ -152,7 +153,9 @@ RowScratch RowScratches::operator[](int worker) const {
 
 PhiloxKey table_key(uint64_t seed, int64_t table, int64_t step) {
   using V = simd::Portable<1>;
-  const auto half = [](uint64_t value, int which) { return static_cast<uint32_t>(value >> (32 * which)); };
+  const auto half = [](uint64_t value, int which) {
+    return static_cast<uint32_t>(value >> (32 * which));
+  };
   auto c0 = V::splat_bits(half(step, 0));
   auto c1 = V::splat_bits(half(step, 1));
   auto c2 = V::splat_bits(half(table, 0));

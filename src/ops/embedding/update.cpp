@@ -36,11 +36,13 @@ std::vector<Slice> cut_between_rows(Tables tables, std::span<const TableOccurren
     const TableOccurrences& table = occurrences[t];
     const int64_t count = table.keys.count;
     const auto row = [&](int64_t i) { return table.keys.entries[i] >> table.source_bits; };
-    const int64_t parts = divide_up(count * occurrence_cost(tables[t]), task_cost_for(cost, workers));
+    const int64_t parts =
+        divide_up(count * occurrence_cost(tables[t]), task_cost_for(cost, workers));
     for (int64_t part = 1, begin = 0; begin < count; ++part) {
       const int64_t goal = part_start(count, parts, part);
       if (goal <= begin) continue;
-      const int64_t end = first_position(goal, count, [&](int64_t i) { return row(i) != row(goal - 1); });
+      const int64_t end =
+          first_position(goal, count, [&](int64_t i) { return row(i) != row(goal - 1); });
       slices.push_back({t, begin, end});
       begin = end;
     }

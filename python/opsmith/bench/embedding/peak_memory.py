@@ -22,7 +22,9 @@ def bytes_per_id(workload_name: str) -> float | None:
         return None
     # Every sizeable block gets pages of its own, so none can hide in memory freed earlier.
     environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "16384"}
-    program = f"import {__name__} as m; print(m._measure({workload_name!r}, {torch.get_num_threads()}))"
+    program = (
+        f"import {__name__} as m; print(m._measure({workload_name!r}, {torch.get_num_threads()}))"
+    )
     command = [sys.executable, "-c", program]
     return float(subprocess.check_output(command, env=environment, text=True))
 

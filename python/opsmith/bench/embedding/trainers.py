@@ -105,7 +105,9 @@ class Pytorch(Trainer):
         functional = torch.nn.functional
         inputs = zip(self.weights, self.inputs[id(batch)], strict=True)
         if self.workload.pooled:
-            bags = [functional.embedding_bag(i, w, o, mode="sum", sparse=True) for w, (i, o) in inputs]
+            bags = [
+                functional.embedding_bag(i, w, o, mode="sum", sparse=True) for w, (i, o) in inputs
+            ]
             out = torch.cat(bags, dim=1)
         else:
             out = torch.cat([functional.embedding(i, w, sparse=True) for w, (i, _) in inputs])

@@ -1,0 +1,48 @@
+include(FetchContent)
+set(INSTALL_GTEST OFF)
+FetchContent_Declare(GTest
+  GIT_REPOSITORY https://github.com/google/googletest.git GIT_TAG v1.15.2 GIT_SHALLOW ON
+  FIND_PACKAGE_ARGS 1.12 CONFIG)
+FetchContent_MakeAvailable(GTest)
+
+file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cpp support/*.cpp)
+add_library(opsmith_test_objects OBJECT ${test_sources})
+target_include_directories(opsmith_test_objects PRIVATE .)
+# Optimising the tests themselves would take longer than it saves.
+target_compile_options(opsmith_test_objects PRIVATE -O1)
+target_link_libraries(opsmith_test_objects PUBLIC opsmith_internal GTest::gtest_main OpenMP::OpenMP_CXX)
+foreach(isa IN LISTS OPSMITH_ISAS)
+  opsmith_add_isa_objects(opsmith_probe_${isa} ${isa} simd/probe.cpp)
+  list(APPEND probe_objects $<TARGET_OBJECTS:opsmith_probe_${isa}>)
+  if(NOT isa STREQUAL "scalar")
+    list(APPEND vector_objects $<TARGET_OBJECTS:opsmith_${isa}>)
+  endif()
+endforeach()
+
+add_executable(opsmith_tests ${probe_objects})
+target_link_libraries(opsmith_tests PRIVATE opsmith_test_objects opsmith)
+add_test(NAME core COMMAND opsmith_tests --gtest_brief=1)
+
+# The same tests, with the scalar level's kernels built on 16 portable lanes. That runs the generic
+# bodies at the width of AVX-512 on any machine.
+set(OPSMITH_scalar_VECTOR Portable<16>)
+opsmith_add_isa_objects(opsmith_wide scalar ${kernel_sources})
+target_compile_options(opsmith_wide PRIVATE -Og)
+add_executable(opsmith_wide_tests ${probe_objects} ${vector_objects})
+target_link_libraries(opsmith_wide_tests PRIVATE opsmith_test_objects opsmith_baseline opsmith_wide)
+add_test(NAME core_at_16_lanes COMMAND opsmith_wide_tests --gtest_brief=1 --gtest_filter=*/scalar)
+
+if(vector_objects)
+  add_test(NAME levels_share_no_code COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM}
+    "-DOBJECTS=${vector_objects}" "-DISAS=${OPSMITH_ISAS}"
+    -P ${CMAKE_CURRENT_SOURCE_DIR}/levels_share_no_code.cmake)
+endif()
+
+add_test(NAME installed_package COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR}
+  -DEXAMPLES=${PROJECT_SOURCE_DIR}/examples -DCOMPILER=${CMAKE_CXX_COMPILER}
+  "-DFLAGS=${CMAKE_CXX_FLAGS}" -P ${CMAKE_CURRENT_SOURCE_DIR}/installed_package.cmake)
+
+# So that the examples are linted with everything else.
+file(GLOB example_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/examples/*.cpp)
+add_library(opsmith_examples OBJECT EXCLUDE_FROM_ALL ${example_sources})
+target_link_libraries(opsmith_examples PRIVATE opsmith)

@@ -1,0 +1,75 @@
+#pragma once
+
+// Runs each operation of a vector header on memory, so that baseline tests can look at the result.
+
+#include <cstdint>
+
+#include "base/half.h"
+#include "kernels/dispatch.h"
+#include "kernels/random/philox.h"
+
+namespace opsmith {
+
+struct VectorProbe {
+  int64_t lanes;
+  /// Loads `count` elements of `dtype`, and stores a whole vector of floats.
+  void (*load)(DType dtype, const void* from, int64_t count, float* to);
+  /// Loads a whole vector of floats, and stores `count` elements of `dtype`.
+  void (*store)(const float* from, int64_t count, Rounding rounding, DType dtype, void* to);
+  /// Applies each other operation to three vectors, and returns how many vectors it wrote.
+  int64_t (*compute)(const float* a, const float* b, const float* c, float* out);
+  void (*philox_blocks)(PhiloxKey key, const uint32_t* counter, uint32_t* out);
+};
+
+template <class V>
+struct ProbeOf {
+  static void load(DType dtype, const void* from, int64_t count, float* to) {
+    with_float_type(dtype, [&]<class T>(T) {
+      const auto* typed = static_cast<const T*>(from);
+      V::store(to, count == V::lanes() ? V::load(typed) : V::load(typed, count));
+    });
+  }
+
+  static void store(const float* from, int64_t count, Rounding rounding, DType dtype, void* to) {
+    const auto store_as = [&]<class T>(T, auto... rest) {
+      if constexpr (sizeof(T) == 2) {
+        if (rounding == Rounding::toward_zero) {
+          return V::store_toward_zero(static_cast<T*>(to), V::load(from), rest...);
+        }
+      }
+      V::store(static_cast<T*>(to), V::load(from), rest...);
+    };
+    with_float_type(dtype, [&](auto t) { count == V::lanes() ? store_as(t) : store_as(t, count); });
+  }
+
+  static int64_t compute(const float* first, const float* second, const float* third, float* out) {
+    const auto a = V::load(first), b = V::load(second), c = V::load(third);
+    const auto x = V::as_bits(a), y = V::as_bits(b), z = V::as_bits(c);
+    typename V::Bits high, low;
+    V::mul_wide(x, 0xD2511F53U, high, low);
+    int64_t written = 0;
+    const auto put = [&](auto... value) { (V::store(out + V::lanes() * written++, value), ...); };
+    const auto put_bits = [&](auto... value) { put(V::as_float(value)...); };
+    put(V::add(a, b), V::mul(a, b), V::div(a, b), V::sqrt(V::mul(a, a)), V::fma(a, b, c),
+        V::splat(V::sum(a)), V::clamp(a, V::splat(-3), V::splat(5)),
+        V::clamp(V::splat(__builtin_nanf("")), a, b), V::convert(V::shift_right(x, 8)));
+    put_bits(
+        V::bit_and(x, y), V::bit_xor(x, y), V::sub_bits(x, y), V::max_bits(x, y), high, low,
+        V::load_byte_pairs(reinterpret_cast<const uint8_t*>(out + 2 * V::lanes()), V::lanes()));
+    V::store_interleaved(reinterpret_cast<uint32_t*>(out + V::lanes() * written), x, y, z, low);
+    return written + 4;
+  }
+
+  static void philox_blocks(PhiloxKey key, const uint32_t* counter, uint32_t* out) {
+    auto c0 = V::splat_bits(counter[0]), c1 = V::splat_bits(counter[1]);
+    auto c2 = V::splat_bits(counter[2]), c3 = V::splat_bits(counter[3]);
+    philox<V>(key, c0, c1, c2, c3);
+    V::store_interleaved(out, c0, c1, c2, c3);
+  }
+
+  static constexpr VectorProbe table{V::lanes(), load, store, compute, philox_blocks};
+};
+
+OPSMITH_DISPATCH(VectorProbe, vector_probe)
+
+}  // namespace opsmith

@@ -1,0 +1,251 @@
+#include "support/embedding_problem.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+namespace opsmith::test {
+namespace {
+
+// Where each bag starts in the flattened pooled output, in bag order.
+std::vector<int64_t> bag_outputs(const std::vector<int64_t>& widths,
+                                 const std::vector<int64_t>& sizes, bool flat, Dims& shape) {
+  const size_t ranks = sizes.size() / widths.size();
+  std::vector<std::vector<int64_t>> by_feature(widths.size());
+  int64_t position = 0;
+  // A fixed batch is laid out like one with a rank for each sample.
+  for (size_t rank = 0; rank < (flat ? ranks : sizes[0]); ++rank) {
+    for (size_t f = 0; f < widths.size(); ++f) {
+      for (int64_t bag = 0; bag < (flat ? sizes[f * ranks + rank] : 1); ++bag) {
+        by_feature[f].push_back(position);
+        position += widths[f];
+      }
+    }
+  }
+  int64_t total_width = 0;
+  for (const int64_t width : widths) total_width += width;
+  shape = flat ? Dims{position} : Dims{sizes[0], total_width};
+  std::vector<int64_t> outputs;
+  for (const auto& feature : by_feature)
+    outputs.insert(outputs.end(), feature.begin(), feature.end());
+  return outputs;
+}
+
+double decay_of(const Problem& problem, const OwnedTable& table, int64_t row) {
+  const auto& decay = problem.options.global_decay;
+  if (!decay || table.row_steps.get(row) == 0) return 1;
+  const double missed =
+      std::max(static_cast<double>(decay->step) - table.row_steps.get(row) - 1, 0.0);
+  return std::max(decay->lower_bound, std::pow(1 - decay->rate, missed));
+}
+
+double weight_of(const Problem& problem, int64_t table, int64_t row, int64_t column) {
+  const OwnedTable& owned = problem.tables[table];
+  return decay_of(problem, owned, row) * owned.weights.get(row * owned.weights.size(1) + column);
+}
+
+void rowwise_adagrad(const EmbeddingOptimizer& o, const Array& squares, int64_t row,
+                     const std::vector<double>& g, std::vector<double>& w) {
+  const double l2 = o.weight_decay_mode == WeightDecayMode::l2 ? o.weight_decay : 0;
+  double h = squares.get(row);
+  for (size_t d = 0; d < g.size(); ++d)
+    h += std::pow(g[d] + l2 * w[d], 2) / static_cast<double>(g.size());
+  squares.set(row, h);
+  const double k = o.learning_rate / (std::sqrt(h) + o.eps);
+  const double keep = 1 - (l2 > 0 ? k : o.learning_rate) * o.weight_decay;
+  double norm = 0;
+  for (size_t d = 0; d < g.size(); ++d) {
+    w[d] = keep * w[d] - k * g[d];
+    norm = std::hypot(norm, w[d]);
+  }
+  for (double& value : w) value *= o.max_norm > 0 && norm > o.max_norm ? o.max_norm / norm : 1;
+}
+
+void elementwise(const EmbeddingOptimizer& o, const OwnedTable& table, int64_t i, double step,
+                 double g, double& w) {
+  if (o.kind == OptimizerKind::sgd) {
+    w -= o.learning_rate * g;
+  } else if (o.kind == OptimizerKind::adagrad) {
+    const double h = table.squares.get(i) + g * g;
+    table.squares.set(i, h);
+    w -= o.learning_rate * g / (std::sqrt(h) + o.eps);
+  } else {
+    const double m = o.beta1 * table.momentum.get(i) + (1 - o.beta1) * g;
+    const double v = o.beta2 * table.squares.get(i) + (1 - o.beta2) * g * g;
+    table.momentum.set(i, m);
+    table.squares.set(i, v);
+    const double size = std::sqrt(v / (1 - std::pow(o.beta2, step))) + o.eps;
+    w -= o.learning_rate * (m / (1 - std::pow(o.beta1, step)) / size + o.weight_decay * w);
+  }
+}
+
+}  // namespace
+
+Problem::Problem(Random& random, int64_t size) {
+  options.pooling = random.pick({Pooling::sum, Pooling::mean, Pooling::none});
+  options.bounds_check =
+      random.pick({BoundsCheck::fatal, BoundsCheck::warning, BoundsCheck::ignore});
+  const bool pooled = options.pooling != Pooling::none;
+  const auto any_width = [&] { return random.integer(1, random.pick({4, 20, 70, 300})); };
+  const int64_t common_width = any_width();
+  tables.resize(random.integer(1, 4));
+  for (OwnedTable& table : tables) {
+    table.weights = random.uniform(
+        random.float_dtype(), {random.integer(1, 4 * size), pooled ? any_width() : common_width});
+  }
+  std::vector<int64_t> widths(random.integer(1, 5));
+  for (int64_t& width : widths) {
+    feature_tables.push_back(random.integer(0, std::ssize(tables) - 1));
+    width = tables[feature_tables.back()].weights.size(1);
+  }
+  options.feature_tables = feature_tables;
+
+  const bool variable = random.one_in(3);
+  const int64_t ranks = variable ? random.integer(1, 3) : 1;
+  std::vector<int64_t> sizes(widths.size() * ranks, random.integer(size / 20, size));
+  if (variable) {
+    for (int64_t& bags : sizes) bags = random.integer(0, size);
+    batch_sizes = sizes;
+  }
+  const auto outputs = bag_outputs(widths, sizes, variable, output_shape);
+
+  const bool weighted = pooled && random.one_in(2);
+  const int64_t longest = random.pick({1, 3, 12});
+  std::vector<int64_t> ids, starts{0};
+  std::vector<double> weights;
+  for (int64_t segment = 0; segment < std::ssize(sizes); ++segment) {
+    const int64_t table = feature_tables[segment / ranks];
+    const int64_t rows = tables[table].weights.size(0);
+    for (int64_t bag = 0; bag < sizes[segment]; ++bag) {
+      const int64_t length = random.integer(0, longest);
+      for (int64_t i = 0; i < length; ++i) {
+        const int64_t position = std::ssize(ids);
+        const bool bad = options.bounds_check != BoundsCheck::fatal && random.one_in(10);
+        ids.push_back(bad ? random.pick<int64_t>({-1, -1, -2, rows}) : random.integer(0, rows - 1));
+        weights.push_back(weighted ? static_cast<double>(random.integer(-8, 8)) / 4 : 1);
+        if (ids.back() == -1) continue;
+        lookups.push_back({position, table, bad ? 0 : ids.back(),
+                           pooled ? outputs[starts.size() - 1] : position * common_width,
+                           options.pooling == Pooling::mean ? 1.0 / static_cast<double>(length) : 1,
+                           weights.back()});
+      }
+      starts.push_back(std::ssize(ids));
+    }
+  }
+  if (!pooled) output_shape = {std::ssize(ids), common_width};
+  indices = Array(random.index_dtype(), ids);
+  offsets = Array(random.index_dtype(), starts);
+  if (weighted) sample_weights = Array(DType::float32, weights);
+}
+
+std::vector<EmbeddingTable> Problem::views() const {
+  std::vector<EmbeddingTable> views;
+  for (const OwnedTable& t : tables)
+    views.push_back({t.weights, t.squares, t.momentum, t.row_steps});
+  return views;
+}
+
+Problem Problem::clone() const {
+  Problem copy = *this;
+  copy.options.feature_tables = copy.feature_tables;
+  for (OwnedTable& t : copy.tables) {
+    t = {t.weights.clone(), t.squares.clone(), t.momentum.clone(), t.row_steps.clone()};
+  }
+  return copy;
+}
+
+EmbeddingOptimizer Problem::add_optimizer(Random& random) {
+  using enum OptimizerKind;
+  EmbeddingOptimizer o{.kind = random.pick({sgd, adagrad, rowwise_adagrad, rowwise_adagrad, adam}),
+                       .learning_rate = 0.1,
+                       .eps = 1e-3,
+                       .stochastic_rounding = random.one_in(2),
+                       .seed = 7,
+                       .step = random.integer(6, 9)};
+  if (random.one_in(3)) o.max_gradient = 0.5;
+  if (o.kind == rowwise_adagrad) {
+    o.weight_decay_mode =
+        random.pick({WeightDecayMode::none, WeightDecayMode::l2, WeightDecayMode::decoupled});
+    o.weight_decay = o.weight_decay_mode == WeightDecayMode::none ? 0 : 0.3;
+    o.max_norm = random.pick({0.0, 0.0, 2.0});
+    if (o.weight_decay_mode == WeightDecayMode::decoupled && random.one_in(2)) {
+      options.global_decay = {o.learning_rate * o.weight_decay, 0.88, o.step};
+    }
+  } else if (o.kind == adam) {
+    o.weight_decay = random.pick({0.0, 0.3});
+    o.rowwise_bias_correction = random.one_in(2);
+  }
+  for (OwnedTable& table : tables) {
+    const Dims shape = table.weights.shape();
+    const auto state_dtype = [&] {
+      return o.kind == adam && random.one_in(3) ? DType::bfloat16 : DType::float32;
+    };
+    if (o.kind != sgd) {
+      table.squares =
+          random.uniform(state_dtype(), o.kind == rowwise_adagrad ? Dims{shape[0]} : shape, 0.1, 1);
+    }
+    if (o.kind == adam) table.momentum = random.uniform(state_dtype(), shape);
+    if (options.global_decay || o.rowwise_bias_correction) {
+      table.row_steps = Array(random.pick({DType::int64, DType::float32}),
+                              random.uniform(DType::int64, {shape[0]}, 0, 6).values());
+    }
+  }
+  return o;
+}
+
+std::vector<double> reference_forward(const Problem& problem) {
+  std::vector<double> out(problem.output_shape.product());
+  for (const Lookup& id : problem.lookups) {
+    for (int64_t d = 0; d < problem.tables[id.table].weights.size(1); ++d) {
+      out[id.output + d] +=
+          id.bag_scale * id.sample_weight * weight_of(problem, id.table, id.row, d);
+    }
+  }
+  return out;
+}
+
+std::vector<double> reference_sample_weights_gradient(const Problem& problem, const Array& gradient,
+                                                      double max_gradient) {
+  std::vector<double> out(problem.indices.size(0));
+  if (problem.options.pooling == Pooling::none) return out;
+  for (const Lookup& id : problem.lookups) {
+    for (int64_t d = 0; d < problem.tables[id.table].weights.size(1); ++d) {
+      out[id.position] += id.bag_scale * weight_of(problem, id.table, id.row, d) *
+                          std::clamp(gradient.get(id.output + d), -max_gradient, max_gradient);
+    }
+  }
+  return out;
+}
+
+void reference_update(const Problem& problem, const std::vector<Array>& gradients,
+                      const EmbeddingOptimizer& o) {
+  std::map<std::pair<int64_t, int64_t>, std::vector<double>> sums;
+  for (const Array& gradient : gradients) {
+    for (const Lookup& id : problem.lookups) {
+      auto& g = sums[{id.table, id.row}];
+      g.resize(problem.tables[id.table].weights.size(1));
+      for (int64_t d = 0; d < std::ssize(g); ++d) {
+        g[d] += id.bag_scale * id.sample_weight *
+                std::clamp(gradient.get(id.output + d), -o.max_gradient, o.max_gradient);
+      }
+    }
+  }
+  for (const auto& [place, g] : sums) {
+    const auto [t, row] = place;
+    const OwnedTable& table = problem.tables[t];
+    const int64_t width = std::ssize(g);
+    std::vector<double> w(width);
+    for (int64_t d = 0; d < width; ++d) w[d] = weight_of(problem, t, row, d);
+    const double step =
+        o.rowwise_bias_correction ? table.row_steps.get(row) + 1 : static_cast<double>(o.step);
+    if (table.row_steps.present()) table.row_steps.set(row, step);
+    if (o.kind == OptimizerKind::rowwise_adagrad) {
+      rowwise_adagrad(o, table.squares, row, g, w);
+    } else {
+      for (int64_t d = 0; d < width; ++d) elementwise(o, table, row * width + d, step, g[d], w[d]);
+    }
+    for (int64_t d = 0; d < width; ++d) table.weights.set(row * width + d, w[d]);
+  }
+}
+
+}  // namespace opsmith::test

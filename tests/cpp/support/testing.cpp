@@ -1,0 +1,87 @@
+#include "support/testing.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstring>
+
+#include "base/arithmetic.h"
+#include "base/half.h"
+#include "opsmith/error.h"
+
+namespace opsmith::test {
+
+Array::Array(DType dtype, const Dims& shape) {
+  const int64_t page = sysconf(_SC_PAGESIZE);
+  const int64_t bytes = shape.product() * size_of(dtype);
+  const int64_t usable = round_up(bytes, page);
+  void* start =
+      mmap(nullptr, usable + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (start == MAP_FAILED) throw std::bad_alloc();
+  mapping_.reset(start, [=](void* mapping) { munmap(mapping, usable + page); });
+  std::byte* guard = static_cast<std::byte*>(start) + usable;
+  mprotect(guard, page, PROT_NONE);
+  std::memset(start, 0xff, usable);
+  View::operator=(View(static_cast<void*>(guard - bytes), dtype, shape));
+}
+
+double Array::get(int64_t i) const {
+  if (dtype() == DType::int32) return as<int32_t>()[i];
+  if (dtype() == DType::int64) return static_cast<double>(as<int64_t>()[i]);
+  if (dtype() == DType::float64) return as<double>()[i];
+  return with_float_type(dtype(), [&]<class T>(T) { return to_float(as<T>()[i]); });
+}
+
+void Array::set(int64_t i, double value) const {
+  if (dtype() == DType::int32) {
+    as<int32_t>()[i] = static_cast<int32_t>(value);
+  } else if (dtype() == DType::int64) {
+    as<int64_t>()[i] = static_cast<int64_t>(value);
+  } else if (dtype() == DType::float64) {
+    as<double>()[i] = value;
+  } else {
+    with_float_type(dtype(),
+                    [&]<class T>(T) { as<T>()[i] = from_float<T>(static_cast<float>(value)); });
+  }
+}
+
+std::vector<double> Array::values() const {
+  std::vector<double> values(elements());
+  for (int64_t i = 0; i < elements(); ++i) values[i] = get(i);
+  return values;
+}
+
+Array Array::clone() const {
+  if (!present()) return {};
+  Array copy(dtype(), shape());
+  std::memcpy(copy.data(), data(), bytes());
+  return copy;
+}
+
+bool Array::same_bits(const Array& other) const {
+  return shape() == other.shape() && dtype() == other.dtype() &&
+         (bytes() == 0 || std::memcmp(data(), other.data(), bytes()) == 0);
+}
+
+Array Random::uniform(DType dtype, const Dims& shape, double low, double high) {
+  Array array(dtype, shape);
+  for (int64_t i = 0; i < array.elements(); ++i) {
+    array.set(i, low + (high - low) * static_cast<double>(engine_() >> 11) * 0x1p-53);
+  }
+  return array;
+}
+
+double unit_roundoff(DType dtype) {
+  return dtype == DType::float16 ? 0x1p-11 : dtype == DType::bfloat16 ? 0x1p-8 : 0x1p-24;
+}
+
+std::string error_of(FunctionRef<void()> call) {
+  try {
+    call();
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return "";
+}
+
+}  // namespace opsmith::test

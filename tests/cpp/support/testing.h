@@ -1,0 +1,93 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <cstdint>
+#include <memory>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "opsmith/context.h"
+#include "opsmith/view.h"
+
+namespace opsmith::test {
+
+/// A contiguous array that ends at an unreadable page, so any overrun is a crash.
+/// It starts out filled with a pattern that is a NaN, or -1.
+class Array : public View {
+ public:
+  Array() = default;
+  Array(DType dtype, const Dims& shape);
+  template <class T>
+  Array(DType dtype, const std::vector<T>& values) : Array(dtype, Dims{std::ssize(values)}) {
+    for (int64_t i = 0; i < elements(); ++i) set(i, static_cast<double>(values[i]));
+  }
+
+  double get(int64_t i) const;
+  void set(int64_t i, double value) const;
+  std::vector<double> values() const;
+  Array clone() const;
+  bool same_bits(const Array& other) const;
+
+ private:
+  std::shared_ptr<void> mapping_;
+};
+
+class Random {
+ public:
+  explicit Random(uint64_t seed) : engine_(seed) {}
+  /// From `low` to `high`, both included.
+  int64_t integer(int64_t low, int64_t high) {
+    return low + static_cast<int64_t>(engine_() % (high - low + 1));
+  }
+  bool one_in(int64_t n) { return integer(1, n) == 1; }
+  template <class T>
+  T pick(std::initializer_list<T> choices) {
+    return choices.begin()[integer(0, std::ssize(choices) - 1)];
+  }
+  DType float_dtype() { return pick({DType::float32, DType::float16, DType::bfloat16}); }
+  DType index_dtype() { return pick({DType::int32, DType::int64}); }
+  Array uniform(DType dtype, const Dims& shape, double low = -1, double high = 1);
+
+ private:
+  std::mt19937_64 engine_;
+};
+
+/// The largest relative error of rounding to nearest in this type.
+double unit_roundoff(DType dtype);
+
+/// The message of the opsmith::Error that `call` throws, or "" if it throws none.
+std::string error_of(FunctionRef<void()> call);
+
+#define EXPECT_REFUSED(statement, text) \
+  EXPECT_PRED_FORMAT2(::testing::IsSubstring, text, ::opsmith::test::error_of([&] { statement; }))
+
+/// A suite whose tests run at each level that this machine has.
+class AtEachIsa : public ::testing::TestWithParam<Isa> {
+ protected:
+  OpenMpContext context_{2, GetParam()};
+};
+
+#define OPSMITH_TEST_EACH_ISA(Suite)                                                               \
+  using Suite = ::opsmith::test::AtEachIsa;                                                        \
+  INSTANTIATE_TEST_SUITE_P(, Suite,                                                                \
+                           ::testing::ValuesIn(available_isas().data(),                            \
+                                               available_isas().data() + available_isas().size()), \
+                           [](const auto& test) { return std::string(name_of(test.param)); })
+
+/// Claims any number of threads but runs their calls one by one, last first.
+class BackwardsContext final : public Context {
+ public:
+  BackwardsContext(int threads, Isa isa) : Context(isa), threads_(threads) {}
+  int threads() const override { return threads_; }
+  void parallel_for(int count, FunctionRef<void(int)> body) const override {
+    EXPECT_LE(count, threads_);
+    while (count-- > 0) body(count);
+  }
+
+ private:
+  int threads_;
+};
+
+}  // namespace opsmith::test

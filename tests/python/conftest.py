@@ -1,0 +1,24 @@
+from pathlib import Path
+
+import hypothesis
+import pytest
+import torch
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=40,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--movielens", type=Path, help="a MovieLens download to train the example on")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

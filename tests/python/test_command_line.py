@@ -1,0 +1,65 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import opsmith
+from opsmith.cli import main
+
+
+def run_info(isa):
+    command = [sys.executable, "-m", "opsmith", "info", "--json"]
+    return subprocess.run(
+        command, env={**os.environ, "OPSMITH_ISA": isa}, capture_output=True, text=True
+    )
+
+
+def test_info_shows_the_version_and_level(capsys):
+    assert main(["info"]) == 0
+    text = capsys.readouterr().out
+    assert opsmith.__version__ in text
+    assert f"instruction set  {opsmith.info()['isa']}" in text
+
+
+def test_the_environment_forces_a_level():
+    assert json.loads(run_info("scalar").stdout)["isa"] == "scalar"
+
+
+def test_an_unknown_level_is_an_error():
+    result = run_info("mmx")
+    assert result.returncode == 1
+    assert 'OPSMITH_ISA: "mmx" is not a known instruction set' in result.stderr
+
+
+def test_the_embedding_benchmark_reports_every_peer(capsys):
+    pytest.importorskip("fbgemm_gpu")
+    threads = str(torch.get_num_threads())
+    assert (
+        main(
+            [
+                "bench",
+                "embedding",
+                "--only",
+                "small",
+                "--seconds",
+                "0",
+                "--json",
+                "--threads",
+                threads,
+            ]
+        )
+        == 0
+    )
+    cases, summary = json.loads(capsys.readouterr().out)["tables"]
+    assert len(cases["rows"]) == 8
+    for column in ("opsmith ms", "FBGEMM ms", "PyTorch ms", "random-row GB/s"):
+        assert cases["rows"][0][column] > 0
+    assert summary["rows"][0]["workload"] == "small"
+
+
+def test_an_unknown_workload_is_an_error(capsys):
+    assert main(["bench", "embedding", "--only", "huge"]) == 1
+    assert "no workload 'huge'" in capsys.readouterr().err

@@ -1,0 +1,63 @@
+import pytest
+
+import movielens
+import train_recommender
+
+CLEAN = "userId,movieId,rating,timestamp\n1,10,4.5,99\n2,20,3.0,99\n"
+
+
+def check_training(frame):
+    results = train_recommender.train(frame, epochs=2)
+    assert results["opsmith"][0] >= 0.77
+    assert results["opsmith"][0] == pytest.approx(results["plain PyTorch"][0], abs=0.005)
+
+
+def test_the_recommender_learns_the_bundled_sample():
+    check_training(movielens.sample())
+
+
+def test_the_recommender_learns_a_download(request):
+    if (path := request.config.getoption("--movielens")) is None:
+        pytest.skip("needs --movielens PATH")
+    check_training(movielens.read(path))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace(",", ";").replace(".", ","),
+        "My ratings\n\n" + CLEAN.upper().replace("\n2", "\n\n,,,\n2"),
+        'Rating\t"Movie ID"\tuser_id\n4.5\t10\t1\n3\t 20 \t2\n',
+        "1::10::4.5::99\n2::20::3::99\n",
+    ],
+)
+def test_ratings_as_people_save_them(tmp_path, text):
+    (tmp_path / "Ratings.csv").write_text(text, newline="")
+    (tmp_path / "movies.csv").write_bytes(b'movieId,title,genres\n10,"Caf\xe9, The",Drama|War\n')
+    assert movielens.read(tmp_path).to_numpy().tolist() == [
+        [1, 10, 4.5, "Drama|War"],
+        [2, 20, 3, ""],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "found no UTF-8 header"),
+        ("userId,movieId,rating\n", "no rows"),
+        (CLEAN + "3,30,great,99\n", "line 4: rating must be a number from 0 to 5, got 'great'"),
+        (CLEAN + "\n3,,4,99\n", "line 5: film must be a whole number"),
+        (CLEAN + "3,30,4,5,99\n", "line 4: last field must be empty or absent"),
+    ],
+)
+def test_bad_ratings_name_the_cause(tmp_path, text, message):
+    (tmp_path / "ratings.csv").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        movielens.read(tmp_path / "ratings.csv")
+
+
+def test_training_works_without_genres():
+    frame = movielens.sample().head(3000).assign(genres="")
+    assert train_recommender.train(frame, epochs=3)["opsmith"][0] > 0.6
