@@ -1,7 +1,6 @@
 # Every target sets up .venv/ and builds what it needs.
 
 PYTHON ?= python3
-WERROR ?= OFF
 VENV := $(CURDIR)/.venv
 BUILD := build/dev
 export PATH := $(VENV)/bin:$(PATH)
@@ -21,7 +20,7 @@ $(VENV)/ready: requirements-dev.txt requirements-torchrec.txt
 
 build: $(VENV)/ready
 	$(INSTALL) --no-build-isolation --no-deps --reinstall --editable . -C build-dir=$(BUILD) \
-	  -C cmake.define.OPSMITH_WERROR=$(WERROR)
+	  $(if $(WERROR),-C cmake.define.OPSMITH_WERROR=$(WERROR))
 
 demo: build
 	$(VENV)/bin/python examples/train_recommender.py $(RATINGS)
@@ -47,14 +46,14 @@ test-full: test
 	OPSMITH_ISA=scalar $(VENV)/bin/pytest -q $(PYTEST_ARGS)
 
 lint: configure-tests
-	$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
+	@$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/mypy
 	$(VENV)/bin/python scripts/tidy.py $(BUILD)
 
 format: $(VENV)/ready
-	$(VENV)/bin/clang-format -i $(CXX_FILES)
+	@$(VENV)/bin/clang-format -i $(CXX_FILES)
 	$(VENV)/bin/ruff check --fix-only --quiet
 	$(VENV)/bin/ruff format
 

@@ -73,69 +73,69 @@ def global_decay(rule: Rule, lower_bound: float, steps_taken: Tensor) -> Tensor:
     return torch.stack([rate, torch.full_like(rate, lower_bound), steps_taken.double() + 1])
 
 
-def lookup(step: Step, batch: Batch, output_dtype: torch.dtype) -> Tensor:
-    """The forward pass alone."""
-    out: Tensor = ops.embedding_forward.default(
-        step.tables.weights,
-        *batch,
-        *step.options,
-        output_dtype,
-        step.tables.row_steps,
-        step.global_decay,
-    )
-    return out
+class Request(NamedTuple):
+    """The arguments of a fused lookup, bundled because autograd inspects each one it is given."""
+
+    batch: Batch
+    step: Step
+    output_dtype: torch.dtype
+    feature_requires_grad: Tensor | None = None
+    defer: Callable[[Batch, Tensor], None] | None = None
+    """Receives the batch and its gradient, in place of the update."""
 
 
-Deferral = Callable[[Batch, Tensor], None]
-
-
-class FusedLookup(torch.autograd.Function):
-    """`anchor` is an empty tensor that requires a gradient, so that backward runs at all.
-
-    With `defer`, backward hands the batch and its gradient to that instead of updating.
-    """
-
+class _FusedLookup(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        anchor: Tensor,
-        per_sample_weights: Tensor | None,
-        indices: Tensor,
-        offsets: Tensor,
-        batch_sizes: Sequence[int],
-        feature_requires_grad: Tensor | None,
-        output_dtype: torch.dtype,
-        step: Step,
-        defer: Deferral | None,
+        ctx: Any, anchor: Tensor, per_sample_weights: Tensor | None, request: Request
     ) -> Tensor:
-        ctx.save_for_backward(anchor, indices, offsets, per_sample_weights, feature_requires_grad)
-        ctx.batch_sizes, ctx.step, ctx.defer = batch_sizes, step, defer
-        return lookup(step, Batch(indices, offsets, per_sample_weights, batch_sizes), output_dtype)
+        indices, offsets, _, batch_sizes = request.batch
+        step = request.step
+        # Saved this way so that autograd notices if they are overwritten before backward.
+        ctx.save_for_backward(indices, offsets, per_sample_weights)
+        ctx.rest = (batch_sizes, step, request.feature_requires_grad, request.defer)
+        out: Tensor = ops.embedding_forward.default(
+            step.tables.weights,
+            indices,
+            offsets,
+            per_sample_weights,
+            batch_sizes,
+            *step.options,
+            request.output_dtype,
+            step.tables.row_steps,
+            step.global_decay,
+        )
+        return out
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        anchor, indices, offsets, per_sample_weights, feature_requires_grad = ctx.saved_tensors
-        step: Step = ctx.step
-        anchor_gradient = sample_weights_gradient = None
-        if ctx.needs_input_grad[1]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor | None, None]:
+        indices, offsets, per_sample_weights = ctx.saved_tensors
+        batch_sizes, step, feature_requires_grad, defer = ctx.rest
+        trains_tables, trains_sample_weights, _ = ctx.needs_input_grad
+        sample_weights_gradient = None
+        if trains_sample_weights:
             sample_weights_gradient = ops.embedding_sample_weights_gradient.default(
                 gradient,
                 step.tables.weights,
                 indices,
                 offsets,
-                ctx.batch_sizes,
+                batch_sizes,
                 *step.options,
                 feature_requires_grad,
                 step.rule.max_gradient,
                 step.tables.row_steps,
                 step.global_decay,
             )
-        if ctx.needs_input_grad[0]:
-            batch = Batch(indices, offsets, per_sample_weights, ctx.batch_sizes)
-            if ctx.defer is None:
+        if trains_tables:
+            batch = Batch(indices, offsets, per_sample_weights, batch_sizes)
+            if defer is None:
                 step.apply([batch], [gradient])
             else:
-                ctx.defer(batch, gradient)
-            # DistributedDataParallel waits for a gradient of every parameter.
-            anchor_gradient = torch.empty_like(anchor)
-        return anchor_gradient, sample_weights_gradient, None, None, None, None, None, None, None
+                defer(batch, gradient)
+        return None, sample_weights_gradient, None
+
+
+def lookup(anchor: Tensor, request: Request) -> Tensor:
+    """`anchor` is an empty tensor: the tables are trained if it requires a gradient."""
+    out: Tensor = _FusedLookup.apply(anchor, request.batch.per_sample_weights, request)
+    return out

@@ -87,8 +87,10 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
     def _rule(self) -> Rule:
         group = self.param_groups[0]
         lr = group["lr"]
-        # A copy: a scheduler may change a tensor between forward and backward.
-        rate = lr.clone() if isinstance(lr, Tensor) else torch.scalar_tensor(lr, device="cpu")
+        if isinstance(lr, Tensor):
+            rate = lr.clone()  # A scheduler may change it between forward and backward.
+        else:
+            rate = torch.scalar_tensor(lr, dtype=torch.float64, device="cpu")
         return Rule(self._name, rate, max_gradient=group["max_gradient"], **self._settings(group))
 
     def _settings(self, group: dict[str, Any]) -> dict[str, Any]:

@@ -170,26 +170,17 @@ class TableBatchedEmbedding(torch.nn.Module):
             per_sample_weights = per_sample_weights.float()
         batch = _fused.Batch(indices, offsets, per_sample_weights, sizes)
 
-        out: Tensor
         optimizer = self.optimizer
         if optimizer is None:
             weights = list(self.weights.values())
-            out = ops.embedding_lookup(
+            out: Tensor = ops.embedding_lookup(
                 weights, *batch, *self._options, self.output_dtype, feature_requires_grad
             )
-        else:
-            out = _fused.FusedLookup.apply(
-                self._anchor,
-                per_sample_weights,
-                indices,
-                offsets,
-                sizes,
-                feature_requires_grad,
-                self.output_dtype,
-                self._next_step(optimizer),
-                functools.partial(optimizer._defer, self) if self.deferred else None,
-            )
-        return out
+            return out
+        defer = functools.partial(optimizer._defer, self) if self.deferred else None
+        step = self._next_step(optimizer)
+        request = _fused.Request(batch, step, self.output_dtype, feature_requires_grad, defer)
+        return _fused.lookup(self._anchor, request)
 
     def extra_repr(self) -> str:
         optimizer = None if self.optimizer is None else type(self.optimizer).__name__
