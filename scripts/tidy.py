@@ -29,7 +29,13 @@ def main() -> int:
         Path(database, "compile_commands.json").write_text(json.dumps(commands))
 
         def passes(source: str) -> bool:
-            tidy = [Path(sys.executable).with_name("clang-tidy"), "--quiet", "-p", database, source]
+            tidy = [
+                str(Path(sys.executable).with_name("clang-tidy")),
+                "--quiet",
+                "-p",
+                database,
+                source,
+            ]
             result = subprocess.run(tidy, capture_output=True, text=True, cwd=ROOT)
             if result.returncode != 0:
                 print(result.stdout, result.stderr)

@@ -13,5 +13,7 @@ target_compile_definitions(opsmith_torch PRIVATE TORCH_TARGET_VERSION=0x020b0000
 target_link_libraries(opsmith_torch PRIVATE opsmith opsmith_internal ${torch_cpu})
 # Drops the OpenMP runtime: these operators run on PyTorch's threads.
 target_link_options(opsmith_torch PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--as-needed>)
+# PyTorch is loaded first, wherever it is installed.
+set_target_properties(opsmith_torch PROPERTIES SKIP_BUILD_RPATH ON)
 
 install(TARGETS opsmith_torch DESTINATION opsmith COMPONENT python EXCLUDE_FROM_ALL)

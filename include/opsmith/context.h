@@ -32,7 +32,7 @@ class OpenMpContext final : public Context {
   /// Zero threads means OpenMP's own setting (`OMP_NUM_THREADS`).
   explicit OpenMpContext(int threads = 0, Isa isa = default_isa());
 
-  int threads() const override;
+  int threads() const override { return threads_; }
   void parallel_for(int count, FunctionRef<void(int)> body) const override;
 
  private:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from opsmith._ops.library import library, ops, returns_nothing
+from opsmith._ops.library import fake, library, ops, returns_nothing
 
 
 class LookupOptions(NamedTuple):
@@ -25,7 +25,7 @@ returns_nothing(
 )
 
 
-@torch.library.register_fake("opsmith::embedding_forward")
+@fake("embedding_forward")
 def _fake_forward(
     weights: Sequence[Tensor],
     indices: Tensor,
@@ -51,7 +51,7 @@ def _fake_forward(
     return weights[0].new_empty(shape, dtype=output_dtype or torch.float32)
 
 
-@torch.library.register_fake("opsmith::embedding_sample_weights_gradient")
+@fake("embedding_sample_weights_gradient")
 def _fake_sample_weights_gradient(
     gradient: Tensor, weights: Sequence[Tensor], indices: Tensor, *_: Any, **__: Any
 ) -> Tensor:
@@ -93,7 +93,7 @@ class _DenseLookup(torch.autograd.Function):
             sample_weights_gradient = ops.embedding_sample_weights_gradient(
                 gradient, weights, indices, offsets, *lookup, feature_requires_grad
             )
-        table_gradients = [None] * len(ctx.tables)
+        table_gradients: list[Tensor | None] = [None] * len(ctx.tables)
         if any(ctx.needs_input_grad[3:]):
             table_gradients = [
                 gradient.new_zeros(shape, dtype=dtype) for shape, dtype in ctx.tables
