@@ -33,6 +33,12 @@ DType opaque_of_size(size_t bytes) {
   }
 }
 
+int32_t dtype_code(const Tensor& tensor) {
+  int32_t code = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
+  return code;
+}
+
 DType element_type(const Tensor& tensor) {
   static const std::pair<int32_t, DType> known[] = {
       {aoti_torch_dtype_float32(), DType::float32},   {aoti_torch_dtype_int64(), DType::int64},
@@ -41,8 +47,7 @@ DType element_type(const Tensor& tensor) {
       {aoti_torch_dtype_int8(), DType::int8},         {aoti_torch_dtype_int16(), DType::int16},
       {aoti_torch_dtype_uint8(), DType::uint8},       {aoti_torch_dtype_bool(), DType::boolean},
   };
-  int32_t code = 0;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
+  const int32_t code = dtype_code(tensor);
   for (const auto& [known_code, dtype] : known) {
     if (known_code == code) return dtype;
   }
@@ -53,6 +58,20 @@ template <class Void>
 BasicView<Void> view_at(Void* data, const Tensor& tensor) {
   const auto dims = [](auto values) { return Dims(std::span(values.data(), values.size())); };
   return {data, element_type(tensor), dims(tensor.sizes()), dims(tensor.strides())};
+}
+
+Tensor allocate(const Dims& shape, int32_t code) {
+  // The allocator's own message does not survive the stable ABI.
+  const Check check("opsmith");
+  AtenTensorHandle handle = nullptr;
+  check.that(
+      aoti_torch_empty_strided(shape.rank(), shape.begin(), shape.contiguous_strides().begin(),
+                               code, aoti_torch_device_type_cpu(), -1, &handle) == 0,
+      "cannot allocate an output of shape {}", shape);
+  Tensor tensor(handle);
+  advise_huge_pages(tensor.mutable_data_ptr(),
+                    shape.product() * static_cast<int64_t>(tensor.element_size()));
+  return tensor;
 }
 
 }  // namespace
@@ -70,19 +89,23 @@ ConstView view_of(const OptionalTensor& tensor) {
 
 View mutable_view_of(const Tensor& tensor) { return view_at(tensor.mutable_data_ptr(), tensor); }
 
+View mutable_view_of(const OptionalTensor& tensor) {
+  return tensor ? mutable_view_of(*tensor) : View();
+}
+
+std::vector<ConstView> views_of(const Tensors& tensors) {
+  std::vector<ConstView> views;
+  views.reserve(tensors.size());
+  for (const Tensor& tensor : tensors) views.push_back(view_of(tensor));
+  return views;
+}
+
 Tensor new_tensor(const Dims& shape, ScalarType dtype) {
-  const auto code = torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype));
-  // The allocator's own message does not survive the stable ABI.
-  const Check check("opsmith");
-  AtenTensorHandle handle = nullptr;
-  check.that(
-      aoti_torch_empty_strided(shape.rank(), shape.begin(), shape.contiguous_strides().begin(),
-                               code, aoti_torch_device_type_cpu(), -1, &handle) == 0,
-      "cannot allocate an output of shape {}", shape);
-  Tensor tensor(handle);
-  advise_huge_pages(tensor.mutable_data_ptr(),
-                    shape.product() * static_cast<int64_t>(tensor.element_size()));
-  return tensor;
+  return allocate(shape, torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype)));
+}
+
+Tensor new_tensor(const Dims& shape, const Tensor& like) {
+  return allocate(shape, dtype_code(like));
 }
 
 void warn(const std::string& message) { aoti_torch_warn("", "opsmith", 0, message.c_str()); }

@@ -30,10 +30,14 @@ const Context& torch_context();
 
 ConstView view_of(const Tensor& tensor);
 ConstView view_of(const OptionalTensor& tensor);
+std::vector<ConstView> views_of(const Tensors& tensors);
 View mutable_view_of(const Tensor& tensor);
+View mutable_view_of(const OptionalTensor& tensor);
 
 /// A new contiguous tensor, on huge pages if it is large.
 Tensor new_tensor(const Dims& shape, ScalarType dtype);
+/// The same, with the dtype of `like`.
+Tensor new_tensor(const Dims& shape, const Tensor& like);
 
 /// The value of a tensor of one int64, float32 or float64 element.
 template <class T>

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "bridge.h"
+#include "registry.h"
 
 namespace opsmith::bindings {
 namespace {
@@ -207,48 +208,38 @@ void check_bounds(const Tensor& rows_per_feature, const Tensor& indices, const T
   warn_of(report);
 }
 
+const Family family{
+    bind<forward>(
+        "embedding_forward(Tensor[] weights, Tensor indices, Tensor offsets, "
+        "Tensor? per_sample_weights=None, SymInt[] batch_sizes=[], str pooling='sum', "
+        "int[] feature_tables=[], str bounds_check='fatal', str names='', "
+        "ScalarType? output_dtype=None, Tensor[]? row_steps=None, Tensor? global_decay=None) "
+        "-> Tensor"),
+    bind<sample_weights_gradient>(
+        "embedding_sample_weights_gradient(Tensor gradient, Tensor[] weights, Tensor indices, "
+        "Tensor offsets, SymInt[] batch_sizes=[], str pooling='sum', int[] feature_tables=[], "
+        "str bounds_check='fatal', str names='', Tensor? feature_requires_grad=None, "
+        "float? max_gradient=None, Tensor[]? row_steps=None, Tensor? global_decay=None) -> Tensor"),
+    bind<dense_gradient>(
+        "embedding_dense_gradient(Tensor(a!)[] table_gradients, Tensor gradient, Tensor indices, "
+        "Tensor offsets, Tensor? per_sample_weights=None, SymInt[] batch_sizes=[], "
+        "str pooling='sum', int[] feature_tables=[], str bounds_check='fatal', str names='') "
+        "-> ()"),
+    bind<update>(
+        "embedding_update(Tensor(a!)[] weights, Tensor(b!)[] squares, Tensor(c!)[] momentum, "
+        "Tensor(d!)[] row_steps, Tensor(e!) step, Tensor[] gradients, Tensor[] indices, "
+        "Tensor[] offsets, Tensor?[] per_sample_weights, Tensor?[] batch_sizes, str pooling, "
+        "int[] feature_tables, str bounds_check, str names, str optimizer, Tensor learning_rate, "
+        "float eps=1e-08, float beta1=0.9, float beta2=0.999, float weight_decay=0.0, "
+        "str weight_decay_mode='none', float max_norm=0.0, bool rowwise_bias_correction=False, "
+        "float? max_gradient=None, Tensor? rounding_seed=None, Tensor? global_decay=None) -> ()"),
+    bind<initialize>(
+        "embedding_initialize(Tensor(a!) weights, float low, float high, int seed, int table=0) "
+        "-> ()"),
+    bind<check_bounds>(
+        "bounds_check_indices(Tensor rows_per_feature, Tensor(a!) indices, Tensor(b!) offsets, "
+        "str bounds_check, Tensor(c!) warning, Tensor? feature_bag_offsets=None) -> ()"),
+};
+
 }  // namespace
-
-STABLE_TORCH_LIBRARY_FRAGMENT(opsmith, m) {
-  m.def(
-      "embedding_forward(Tensor[] weights, Tensor indices, Tensor offsets, "
-      "Tensor? per_sample_weights=None, SymInt[] batch_sizes=[], str pooling='sum', "
-      "int[] feature_tables=[], str bounds_check='fatal', str names='', "
-      "ScalarType? output_dtype=None, Tensor[]? row_steps=None, Tensor? global_decay=None) "
-      "-> Tensor");
-  m.def(
-      "embedding_sample_weights_gradient(Tensor gradient, Tensor[] weights, Tensor indices, "
-      "Tensor offsets, SymInt[] batch_sizes=[], str pooling='sum', int[] feature_tables=[], "
-      "str bounds_check='fatal', str names='', Tensor? feature_requires_grad=None, "
-      "float? max_gradient=None, Tensor[]? row_steps=None, Tensor? global_decay=None) -> Tensor");
-  m.def(
-      "embedding_dense_gradient(Tensor(a!)[] table_gradients, Tensor gradient, Tensor indices, "
-      "Tensor offsets, Tensor? per_sample_weights=None, SymInt[] batch_sizes=[], "
-      "str pooling='sum', int[] feature_tables=[], str bounds_check='fatal', str names='') "
-      "-> ()");
-  m.def(
-      "embedding_update(Tensor(a!)[] weights, Tensor(b!)[] squares, Tensor(c!)[] momentum, "
-      "Tensor(d!)[] row_steps, Tensor(e!) step, Tensor[] gradients, Tensor[] indices, "
-      "Tensor[] offsets, Tensor?[] per_sample_weights, Tensor?[] batch_sizes, str pooling, "
-      "int[] feature_tables, str bounds_check, str names, str optimizer, Tensor learning_rate, "
-      "float eps=1e-08, float beta1=0.9, float beta2=0.999, float weight_decay=0.0, "
-      "str weight_decay_mode='none', float max_norm=0.0, bool rowwise_bias_correction=False, "
-      "float? max_gradient=None, Tensor? rounding_seed=None, Tensor? global_decay=None) -> ()");
-  m.def(
-      "embedding_initialize(Tensor(a!) weights, float low, float high, int seed, int table=0) "
-      "-> ()");
-  m.def(
-      "bounds_check_indices(Tensor rows_per_feature, Tensor(a!) indices, Tensor(b!) offsets, "
-      "str bounds_check, Tensor(c!) warning, Tensor? feature_bag_offsets=None) -> ()");
-}
-
-STABLE_TORCH_LIBRARY_IMPL(opsmith, CPU, m) {
-  m.impl("embedding_forward", TORCH_BOX(&forward));
-  m.impl("embedding_sample_weights_gradient", TORCH_BOX(&sample_weights_gradient));
-  m.impl("embedding_dense_gradient", TORCH_BOX(&dense_gradient));
-  m.impl("embedding_update", TORCH_BOX(&update));
-  m.impl("embedding_initialize", TORCH_BOX(&initialize));
-  m.impl("bounds_check_indices", TORCH_BOX(&check_bounds));
-}
-
 }  // namespace opsmith::bindings

@@ -26,6 +26,17 @@ class Context {
   Isa isa_;
 };
 
+/// Runs operators on the calling thread.
+class SerialContext final : public Context {
+ public:
+  using Context::Context;
+
+  int threads() const override { return 1; }
+  void parallel_for(int count, FunctionRef<void(int)> body) const override {
+    for (int i = 0; i < count; ++i) body(i);
+  }
+};
+
 /// Runs operators on OpenMP's threads.
 class OpenMpContext final : public Context {
  public:

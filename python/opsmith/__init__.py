@@ -1,9 +1,18 @@
 """Fast, checked CPU operators for recommendation and language models."""
 
+from importlib import import_module
 from importlib.metadata import version
+from types import ModuleType
 
-from opsmith import _ops, nn, optim
+from opsmith import _ops, fbgemm, nn, optim
 from opsmith._info import Info, info
 
 __version__ = version("opsmith")
-__all__ = ["Info", "__version__", "_ops", "info", "nn", "optim"]
+__all__ = ["Info", "__version__", "_ops", "fbgemm", "info", "nn", "optim"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # On first use, because it imports TorchRec, which is optional and slow to load.
+    if name == "torchrec":
+        return import_module("opsmith.torchrec")
+    raise AttributeError(f"module 'opsmith' has no attribute {name!r}")

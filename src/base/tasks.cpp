@@ -4,10 +4,12 @@
 #include <atomic>
 #include <exception>
 #include <mutex>
+#include <numeric>
 #include <vector>
 
 #include "base/arithmetic.h"
 #include "base/prefetch.h"
+#include "base/search.h"
 
 namespace opsmith {
 namespace {
@@ -101,6 +103,38 @@ bool all_ranges(const Context& context, int64_t count, int64_t item_cost,
     if (!test(begin, end)) all.store(false, std::memory_order_relaxed);
   });
   return all;
+}
+
+void for_each_segments(const Context& context, IndexArray starts, int64_t count, int64_t item_cost,
+                       FunctionRef<void(int64_t, int64_t)> body) {
+  constexpr int64_t segment_cost = 16;
+  const auto cost_before = [&](int64_t s) {
+    return (starts[s] - starts[0]) * item_cost + s * segment_cost;
+  };
+  for_each_range(context, cost_before(count), 1, [&](int64_t begin, int64_t end) {
+    const auto segment_at = [&](int64_t cost) {
+      return first_position(0, count, [&](int64_t s) { return cost_before(s) >= cost; });
+    };
+    body(segment_at(begin), segment_at(end));
+  });
+}
+
+void for_each_job(const Context& context, std::span<const int64_t> costs,
+                  FunctionRef<void(const Context&, int64_t)> body) {
+  const int64_t total = std::accumulate(costs.begin(), costs.end(), int64_t{0});
+  const int workers = workers_for(context, total);
+  const int64_t largest_alone = std::max(total / workers, 8 * least_worker_cost);
+  std::vector<int64_t> alone;
+  for (int64_t job = 0; job < std::ssize(costs); ++job) {
+    if (costs[job] > largest_alone || costs[job] == total) {
+      body(context, job);
+    } else {
+      alone.push_back(job);
+    }
+  }
+  const SerialContext serial(context.isa());
+  run_tasks(context, workers, std::ssize(alone),
+            [&](int64_t task, int) { body(serial, alone[task]); });
 }
 
 }  // namespace opsmith

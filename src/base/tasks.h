@@ -3,7 +3,9 @@
 // Dividing work among a context's threads. Cost is counted in bytes of memory touched.
 
 #include <cstdint>
+#include <span>
 
+#include "base/index_array.h"
 #include "opsmith/context.h"
 
 namespace opsmith {
@@ -27,5 +29,15 @@ void for_each_range(const Context& context, int64_t count, int64_t item_cost,
 /// Whether `test(begin, end)` holds on all of those ranges.
 bool all_ranges(const Context& context, int64_t count, int64_t item_cost,
                 FunctionRef<bool(int64_t, int64_t)> test);
+
+/// Runs `body(first, last)` on ranges that cover `count` segments of items of equal cost. Segment
+/// s holds the items from `starts[s]` to `starts[s + 1]`.
+void for_each_segments(const Context& context, IndexArray starts, int64_t count, int64_t item_cost,
+                       FunctionRef<void(int64_t, int64_t)> body);
+
+/// Runs `body(threads, job)` for jobs that can each use a context. One that costs more than a
+/// thread's share gets all of `context`; the others run side by side, which needs no barriers.
+void for_each_job(const Context& context, std::span<const int64_t> costs,
+                  FunctionRef<void(const Context&, int64_t)> body);
 
 }  // namespace opsmith

@@ -56,6 +56,9 @@ struct Avx2 {
   OPSMITH_INLINE static Bits load_bits(const uint32_t* from) {
     return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
   }
+  OPSMITH_INLINE static void store_bits(uint32_t* to, Bits a) {
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), a);
+  }
   OPSMITH_INLINE static Bits load_byte_pairs(const uint8_t* bytes, int64_t first) {
     const Bits pairs = _mm256_setr_epi8(1, 0, -1, -1, 0, 1, -1, -1, 3, 2, -1, -1, 2, 3, -1, -1,  //
                                         5, 4, -1, -1, 4, 5, -1, -1, 7, 6, -1, -1, 6, 7, -1, -1);
@@ -97,6 +100,17 @@ struct Avx2 {
   OPSMITH_INLINE static Float convert(Bits a) { return _mm256_cvtepi32_ps(a); }
   OPSMITH_INLINE static Bits bit_and(Bits a, Bits b) { return _mm256_and_si256(a, b); }
   OPSMITH_INLINE static Bits bit_xor(Bits a, Bits b) { return _mm256_xor_si256(a, b); }
+  OPSMITH_INLINE static Bits bit_or(Bits a, Bits b) { return _mm256_or_si256(a, b); }
+  OPSMITH_INLINE static Bits add_bits(Bits a, Bits b) { return _mm256_add_epi32(a, b); }
+  OPSMITH_INLINE static Bits running_sum(Bits a) {
+    a = add_bits(a, _mm256_slli_si256(a, 4));
+    a = add_bits(a, _mm256_slli_si256(a, 8));
+    const Bits half_totals = _mm256_shuffle_epi32(a, 0xff);
+    return add_bits(a, _mm256_permute2x128_si256(half_totals, half_totals, 0x08));
+  }
+  OPSMITH_INLINE static Bits splat_last(Bits a) {
+    return _mm256_permutevar8x32_epi32(a, splat_bits(7));
+  }
   OPSMITH_INLINE static Bits sub_bits(Bits a, Bits b) { return _mm256_sub_epi32(a, b); }
   OPSMITH_INLINE static Bits max_bits(Bits a, Bits b) { return _mm256_max_epu32(a, b); }
   OPSMITH_INLINE static Bits shift_right(Bits a, int count) { return _mm256_srli_epi32(a, count); }

@@ -57,6 +57,7 @@ struct Avx512 {
   }
 
   OPSMITH_INLINE static Bits load_bits(const uint32_t* from) { return _mm512_loadu_si512(from); }
+  OPSMITH_INLINE static void store_bits(uint32_t* to, Bits a) { _mm512_storeu_si512(to, a); }
   OPSMITH_INLINE static Bits load_byte_pairs(const uint8_t* bytes, int64_t first) {
     // In each lane, the two low bytes pick from the 16 loaded and 0xff gives zero.
     const Bits picks =
@@ -97,6 +98,18 @@ struct Avx512 {
   OPSMITH_INLINE static Float convert(Bits a) { return _mm512_cvtepi32_ps(a); }
   OPSMITH_INLINE static Bits bit_and(Bits a, Bits b) { return _mm512_and_si512(a, b); }
   OPSMITH_INLINE static Bits bit_xor(Bits a, Bits b) { return _mm512_xor_si512(a, b); }
+  OPSMITH_INLINE static Bits bit_or(Bits a, Bits b) { return _mm512_or_si512(a, b); }
+  OPSMITH_INLINE static Bits add_bits(Bits a, Bits b) { return _mm512_add_epi32(a, b); }
+  OPSMITH_INLINE static Bits running_sum(Bits a) {
+    // Aligning at 16 - n over zeros moves the lanes up by n.
+    a = add_bits(a, _mm512_alignr_epi32(a, splat_bits(0), 15));
+    a = add_bits(a, _mm512_alignr_epi32(a, splat_bits(0), 14));
+    a = add_bits(a, _mm512_alignr_epi32(a, splat_bits(0), 12));
+    return add_bits(a, _mm512_alignr_epi32(a, splat_bits(0), 8));
+  }
+  OPSMITH_INLINE static Bits splat_last(Bits a) {
+    return _mm512_permutexvar_epi32(splat_bits(15), a);
+  }
   OPSMITH_INLINE static Bits sub_bits(Bits a, Bits b) { return _mm512_sub_epi32(a, b); }
   OPSMITH_INLINE static Bits max_bits(Bits a, Bits b) { return _mm512_max_epu32(a, b); }
   OPSMITH_INLINE static Bits shift_right(Bits a, int count) { return _mm512_srli_epi32(a, count); }

@@ -6,6 +6,9 @@
 
 namespace opsmith::simd {
 
+/// No level has more 32-bit lanes. For sizing arrays, since `lanes()` need not be a constant.
+inline constexpr int64_t max_lanes = 32;
+
 /// Calls `body(i)` for each whole vector of `count` elements, then `body(i, rest)` if some are
 /// left. A body written as `(int64_t i, auto... rest)` hands `rest...` to its loads and stores.
 template <class V, class Body>

@@ -48,6 +48,9 @@ struct Portable {
   OPSMITH_INLINE static Bits load_bits(const uint32_t* from) {
     return make<uint32_t>([&](int i) { return from[i]; });
   }
+  OPSMITH_INLINE static void store_bits(uint32_t* to, Bits a) {
+    for (int i = 0; i < width; ++i) to[i] = a.lane[i];
+  }
   /// Lane i is 256 * bytes[j] + bytes[j ^ 1], for j = first + i. `first` is a multiple of lanes().
   OPSMITH_INLINE static Bits load_byte_pairs(const uint8_t* bytes, int64_t first) {
     return make<uint32_t>([&](int i) { return 256U * bytes[first + i] + bytes[(first + i) ^ 1]; });
@@ -112,6 +115,18 @@ struct Portable {
   OPSMITH_INLINE static Bits bit_xor(Bits a, Bits b) {
     return make<uint32_t>([&](int i) { return a.lane[i] ^ b.lane[i]; });
   }
+  OPSMITH_INLINE static Bits bit_or(Bits a, Bits b) {
+    return make<uint32_t>([&](int i) { return a.lane[i] | b.lane[i]; });
+  }
+  OPSMITH_INLINE static Bits add_bits(Bits a, Bits b) {
+    return make<uint32_t>([&](int i) { return a.lane[i] + b.lane[i]; });
+  }
+  /// Lane i is the sum of lanes 0 to i.
+  OPSMITH_INLINE static Bits running_sum(Bits a) {
+    for (int i = 1; i < width; ++i) a.lane[i] += a.lane[i - 1];
+    return a;
+  }
+  OPSMITH_INLINE static Bits splat_last(Bits a) { return splat_bits(a.lane[width - 1]); }
   OPSMITH_INLINE static Bits sub_bits(Bits a, Bits b) {
     return make<uint32_t>([&](int i) { return a.lane[i] - b.lane[i]; });
   }

@@ -25,6 +25,33 @@ def fake(*names: str) -> Callable[[Function], Function]:
     return register
 
 
+def differentiate(keep: Callable[..., None], *names: str) -> Callable[[Function], Function]:
+    """Registers a gradient formula that returns only the gradients there are, by input position."""
+
+    def register(formula: Function) -> Function:
+        def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+            found = formula(ctx, *gradients)
+            return tuple(
+                found.get(position, [None] * len(needed) if isinstance(needed, list) else None)
+                for position, needed in enumerate(ctx.needs_input_grad)
+            )
+
+        for name in names:
+            torch.library.register_autograd(f"opsmith::{name}", backward, setup_context=keep)
+        return formula
+
+    return register
+
+
+def known_or_dynamic(size: int | None) -> Any:
+    """In a fake kernel: the size that the caller gave, or one that depends on the data."""
+    return torch.library.get_ctx().new_dynamic_size() if size is None else size
+
+
+def with_rows(tensor: torch.Tensor, rows: int) -> torch.Tensor:
+    return tensor.new_empty((rows, *tensor.shape[1:]))
+
+
 def returns_nothing(*names: str) -> None:
     """For operators that only work in place: they have nothing to fake or to differentiate."""
     for name in names:

@@ -5,10 +5,10 @@ import importlib
 
 import torch
 
-from opsmith.bench import report
-from opsmith.bench.harness import Settings
+from opsmith.bench import harness, report
 
-FAMILIES = ("embedding",)
+# Each with the packages that it cannot do without.
+FAMILIES = {"embedding": [], "sparse": ["fbgemm_gpu"], "torchrec": ["fbgemm_gpu", "torchrec"]}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,8 +30,13 @@ def _run(arguments: argparse.Namespace) -> None:
     if arguments.only and arguments.family is None:
         raise ValueError("--only needs a family, such as: opsmith bench embedding --only small")
     torch.set_num_threads(arguments.threads)
-    settings = Settings(arguments.threads, arguments.seconds, tuple(arguments.only))
+    settings = harness.Settings(arguments.threads, arguments.seconds, tuple(arguments.only))
     tables: list[report.Table] = []
     for family in [arguments.family] if arguments.family else FAMILIES:
+        if missing := [name for name in FAMILIES[family] if not harness.has_package(name)]:
+            if arguments.family:
+                raise RuntimeError(f"bench {family} needs {' and '.join(missing)}, to compare with")
+            harness.progress(f"{family}: skipped, for want of {' and '.join(missing)}")
+            continue
         tables += importlib.import_module(f"opsmith.bench.{family}").run(settings)
     (report.print_json if arguments.json else report.print_tables)(tables)

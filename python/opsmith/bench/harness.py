@@ -12,10 +12,13 @@ from typing import TypeVar
 
 import torch
 
+from opsmith import fbgemm
+
 T = TypeVar("T")
 
 # A call takes a number that only grows, and picks its input by it.
 Call = Callable[[int], object]
+Condition = Callable[[], contextlib.AbstractContextManager[object]]
 
 _TURN_SECONDS = 0.02
 _LEAST_ROUNDS = 7
@@ -34,26 +37,46 @@ class Settings:
         return {name: w for name, w in workloads.items() if not self.only or name in self.only}
 
 
-def median_seconds(calls: Sequence[Call], seconds: float) -> list[float]:
-    """The median time of each call. They take short turns, so drift hits all of them alike."""
+def median_seconds(
+    calls: Sequence[Call], seconds: float, conditions: Sequence[Condition] = ()
+) -> list[float]:
+    """The median time of each call. They take short turns, so drift hits all of them alike.
+
+    Each call's turns run under its entry in `conditions`, if it has one.
+    """
     numbers = itertools.count()
-    for call in calls:
-        call(next(numbers))
     samples: list[list[float]] = [[] for _ in calls]
+    turn_seconds = min(_TURN_SECONDS, seconds / _LEAST_ROUNDS)
     deadline = time.perf_counter() + seconds
-    rounds = 0
-    while rounds < _LEAST_ROUNDS or time.perf_counter() < deadline:
-        rounds += 1
-        for call, times in zip(calls, samples, strict=True):
-            end = time.perf_counter()
-            turn_end = end + min(_TURN_SECONDS, seconds / _LEAST_ROUNDS)
-            while not times or end <= turn_end:
-                number = next(numbers)
-                start = time.perf_counter()
-                call(number)
-                end = time.perf_counter()
-                times.append(end - start)
+    for turn in itertools.count():
+        if turn > _LEAST_ROUNDS and time.perf_counter() > deadline:
+            break
+        for call, times, condition in itertools.zip_longest(calls, samples, conditions):
+            with (condition or contextlib.nullcontext)():
+                timed = _time_turn(call, numbers, turn_seconds)
+            if turn > 0:  # The first only warms up.
+                times += timed
     return [statistics.median(times) for times in samples]
+
+
+def _time_turn(call: Call, numbers: Iterator[int], seconds: float) -> list[float]:
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while not times or time.perf_counter() < deadline:
+        number = next(numbers)
+        start = time.perf_counter()
+        call(number)
+        times.append(time.perf_counter() - start)
+    return times
+
+
+@contextlib.contextmanager
+def plugged_in() -> Iterator[None]:
+    fbgemm.enable()
+    try:
+        yield
+    finally:
+        fbgemm.disable()
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "base/inline.h"
+#include "simd/loops.h"
 
 namespace opsmith {
 
@@ -39,7 +40,7 @@ OPSMITH_INLINE void philox(PhiloxKey key, Bits& c0, Bits& c1, Bits& c2, Bits& c3
 }
 
 /// The most blocks that `philox_subsequences` computes at once, on any level.
-inline constexpr int64_t philox_group_limit = 64;
+inline constexpr int64_t philox_group_limit = 2 * simd::max_lanes;
 
 /// Writes the first `blocks` blocks of each of `count` subsequences to `out`, one after another.
 /// Block j of subsequence s has the counter (j, 0, low half of s, high half of s).

@@ -44,31 +44,11 @@ void list_occurrences(const ListTask& task, int64_t rows, const TableOccurrences
   }
 }
 
-void sort_table(const Context& context, int workers, int64_t rows, TableOccurrences& table) {
+void sort_table(const Context& context, int64_t rows, TableOccurrences& table) {
   const auto row = [bits = table.source_bits](uint64_t key) { return key >> bits; };
-  radix_sort(context, workers, table.keys, table.row_bits, row);
+  radix_sort(context, sort_workers_for(context, table.keys.count), table.keys, table.row_bits, row);
   table.keys.count = first_position(0, table.keys.count, [&](int64_t i) {
     return row(table.keys.entries[i]) == static_cast<uint64_t>(rows);
-  });
-}
-
-// A table with more than a thread's share of the ids is sorted by several threads. The others
-// take one thread each, which needs no barriers.
-void sort_tables(const Context& context, int workers, Tables tables, int64_t total,
-                 std::vector<TableOccurrences>& occurrences) {
-  std::vector<int64_t> small;
-  for (int64_t t = 0; t < std::ssize(tables); ++t) {
-    const int64_t count = occurrences[t].keys.count;
-    const int sorters = sort_workers_for(context, count);
-    if (sorters > 1 && count > total / workers) {
-      sort_table(context, sorters, tables[t].weights.size(0), occurrences[t]);
-    } else {
-      small.push_back(t);
-    }
-  }
-  run_tasks(context, workers, std::ssize(small), [&](int64_t task, int) {
-    const int64_t t = small[task];
-    sort_table(context, 1, tables[t].weights.size(0), occurrences[t]);
   });
 }
 
@@ -115,14 +95,18 @@ std::vector<TableOccurrences> sort_occurrences(const Check& check, const Context
       }
     }
   }
+  std::vector<int64_t> costs;
   for (int64_t t = 0; t < std::ssize(tables); ++t) {
     allocate(check, {tables, t}, scratch, occurrences[t]);
+    costs.push_back(occurrences[t].keys.count * bytes_per_occurrence);
   }
   run_tasks(context, workers, std::ssize(tasks), [&](int64_t task, int) {
     const int64_t t = tasks[task].piece.segment->table;
     list_occurrences(tasks[task], tables[t].weights.size(0), occurrences[t]);
   });
-  sort_tables(context, workers, tables, total, occurrences);
+  for_each_job(context, costs, [&](const Context& threads, int64_t t) {
+    sort_table(threads, tables[t].weights.size(0), occurrences[t]);
+  });
   return occurrences;
 }
 

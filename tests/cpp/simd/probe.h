@@ -56,6 +56,8 @@ struct ProbeOf {
     put_bits(
         V::bit_and(x, y), V::bit_xor(x, y), V::sub_bits(x, y), V::max_bits(x, y), high, low,
         V::load_byte_pairs(reinterpret_cast<const uint8_t*>(out + 2 * V::lanes()), V::lanes()));
+    put_bits(V::bit_or(x, y), V::add_bits(x, y), V::running_sum(low), V::splat_last(low));
+    V::store_bits(reinterpret_cast<uint32_t*>(out + V::lanes() * written++), high);
     V::store_interleaved(reinterpret_cast<uint32_t*>(out + V::lanes() * written), x, y, z, low);
     return written + 4;
   }

@@ -1,5 +1,6 @@
 """`opsmith bench embedding`: a whole training step, beside FBGEMM, PyTorch and memory's limit."""
 
+import contextlib
 import gc
 import os
 from collections.abc import Callable, Sequence
@@ -32,20 +33,7 @@ def _race(contest: Contest, optimizer: str, rival: Callable[[], Trainer]) -> Rac
 def _race_one_thread(contest: Contest, optimizer: str) -> Race:
     gc.collect()
     trainer = Opsmith(contest.workload, optimizer)
-
-    def on_threads(count: int, distribution: str) -> harness.Call:
-        call = contest.call(trainer, distribution)
-
-        def limited(number: int) -> None:
-            if torch.get_num_threads() != count:
-                torch.set_num_threads(count)
-            call(number)
-
-        return limited
-
-    counts = (torch.get_num_threads(), 1)
-    with harness.threads(counts[0]):
-        return {d: contest.milliseconds([on_threads(n, d) for n in counts]) for d in DISTRIBUTIONS}
+    return contest.race([trainer, trainer], [contextlib.nullcontext, lambda: harness.threads(1)])
 
 
 def _cases(name: str, contest: Contest, optimizer: str, bandwidth: float) -> list[Row]:

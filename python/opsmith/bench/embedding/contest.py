@@ -1,5 +1,6 @@
 """Timing two trainers against each other on one workload."""
 
+import contextlib
 from collections.abc import Sequence
 
 import torch
@@ -22,14 +23,22 @@ class Contest:
         generator = torch.Generator().manual_seed(0)
         self.gradients = [0.01 * torch.randn(shape, generator=generator) for _ in range(_GRADIENTS)]
 
-    def require_agreement(self, ours: Trainer, peer: Trainer, tolerance: float = 1e-4) -> None:
+    def require_agreement(
+        self,
+        ours: Trainer,
+        peer: Trainer,
+        tolerance: float = 1e-4,
+        our_condition: harness.Condition = contextlib.nullcontext,
+    ) -> None:
         """Gives two untrained trainers the same weights, and compares one step of each."""
         with torch.no_grad():
             for target, source in zip(peer.weights, ours.weights, strict=True):
                 target.copy_(source)
         batch = self.batches["zipf"][0]
-        outputs = [trainer.step(batch, self.gradients[0]) for trainer in (ours, peer)]
-        harness.require_same(f"{peer.name}'s output", outputs[0], outputs[1], tolerance)
+        with our_condition():
+            out = ours.step(batch, self.gradients[0])
+        expected = peer.step(batch, self.gradients[0])
+        harness.require_same(f"{peer.name}'s output", out, expected, tolerance)
         touched = self.workload.ids_by_table(batch)
         for ids, mine, theirs in zip(touched, ours.weights, peer.weights, strict=True):
             harness.require_same(f"{peer.name}'s update", mine[ids], theirs[ids].float(), tolerance)
@@ -38,12 +47,13 @@ class Contest:
         batches = self.batches[distribution]
         return lambda n: trainer.step(batches[n % _BATCHES], self.gradients[n % _GRADIENTS])
 
-    def milliseconds(self, calls: Sequence[harness.Call]) -> list[float]:
-        return [1e3 * seconds for seconds in harness.median_seconds(calls, self.seconds)]
-
-    def race(self, trainers: Sequence[Trainer]) -> dict[str, list[float]]:
+    def race(
+        self, trainers: Sequence[Trainer], conditions: Sequence[harness.Condition] = ()
+    ) -> dict[str, list[float]]:
         """Each trainer's step time in milliseconds, by id distribution."""
-        return {
-            distribution: self.milliseconds([self.call(t, distribution) for t in trainers])
-            for distribution in DISTRIBUTIONS
-        }
+        times = {}
+        for distribution in DISTRIBUTIONS:
+            calls = [self.call(trainer, distribution) for trainer in trainers]
+            seconds = harness.median_seconds(calls, self.seconds, conditions)
+            times[distribution] = [1e3 * each for each in seconds]
+        return times

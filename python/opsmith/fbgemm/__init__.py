@@ -1,0 +1,69 @@
+"""Runs `torch.ops.fbgemm` on the CPU with opsmith's kernels. docs/fbgemm.md has the details."""
+
+import contextlib
+import importlib
+import threading
+import warnings
+
+import torch
+
+from opsmith._ops.library import ops
+from opsmith.fbgemm import _module, _routes
+
+__all__ = ["call_counts", "disable", "enable", "is_enabled", "operators"]
+
+_lock = threading.Lock()
+_undo: contextlib.ExitStack | None = None
+
+
+def enable() -> None:
+    """Routes FBGEMM's CPU operators to opsmith, and lets its module train with Adam."""
+    global _undo
+    with _lock:
+        if _undo is not None:
+            return
+        routes = _usable_routes()
+        with contextlib.ExitStack() as undo, warnings.catch_warnings():
+            # PyTorch warns of every replaced kernel, and FBGEMM of each module it cannot import.
+            warnings.simplefilter("ignore")
+            library = torch.library.Library("fbgemm", "IMPL")
+            undo.callback(library._destroy)
+            undo.callback(ops._lend_kernels, "fbgemm", [], [])
+            lent = {route.name: route.lent for route in routes if route.lent}
+            ops._lend_kernels("fbgemm", list(lent), list(lent.values()))
+            for route in routes:
+                route.register(library)
+            if _routes.ADAM_LOOKUP in (route.name for route in routes):
+                undo.enter_context(_module.patched())
+            _undo = undo.pop_all()
+
+
+def disable() -> None:
+    """Gives the operators back to FBGEMM."""
+    global _undo
+    with _lock:
+        if _undo is not None:
+            _undo.close()
+            _undo = None
+
+
+def is_enabled() -> bool:
+    return _undo is not None
+
+
+def operators() -> list[str]:
+    """The names in `torch.ops.fbgemm` that `enable()` takes over from the installed release."""
+    return sorted(route.name for route in _usable_routes())
+
+
+def call_counts() -> dict[str, int]:
+    """How often each of opsmith's kernels has run in this process, by its `torch.ops.opsmith` name."""
+    return {name: count for name, count in zip(*ops._call_counts(), strict=True) if count}
+
+
+def _usable_routes() -> list[_routes.Route]:
+    try:
+        importlib.import_module("fbgemm_gpu")
+    except ModuleNotFoundError as error:
+        raise ImportError("opsmith.fbgemm needs FBGEMM: pip install fbgemm-gpu-cpu") from error
+    return [route for route in _routes.ROUTES if route.matches_installed()]

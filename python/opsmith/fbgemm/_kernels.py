@@ -1,0 +1,112 @@
+"""FBGEMM's lookups and gradients, on opsmith's operators."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.utils.weak import WeakIdKeyDictionary
+
+from opsmith import _fused, _memory
+from opsmith._ops.embedding import LookupOptions
+from opsmith._ops.library import ops
+from opsmith.fbgemm import _packing
+from opsmith.fbgemm._packing import Flat, Lookup, TableLayout
+
+
+def differentiable(operator: Any, *arguments: Any) -> Any:
+    """Calls one of our operators, skipping its autograd layer when that has nothing to do."""
+    if torch.is_grad_enabled() and any(getattr(a, "requires_grad", False) for a in arguments):
+        return operator(*arguments)
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator(*arguments)
+
+
+class _Prepared(NamedTuple):
+    signature: object
+    layout: TableLayout
+    tables: _fused.Tables
+    calls: Iterator[int]
+
+
+# Splitting a hundred tables would take longer than a small step, so it is done once per module.
+_prepared = WeakIdKeyDictionary()
+
+
+def _prepare(lookup: Lookup, *states: Flat | None) -> _Prepared:
+    """`states` are the squares, the momentum and the row steps."""
+    flats = (lookup.weights, *states)
+    places = [f and (f.buffer.data_ptr(), f.buffer.numel(), f.buffer.dtype, f[1:]) for f in flats]
+    signature = (places, lookup.widths, lookup.rows_before)
+    known: _Prepared | None = _prepared.get(lookup.weights.buffer)
+    if known is None or known.signature != signature:
+        layout = TableLayout.of(lookup)
+        for flat in filter(None, flats):
+            _memory.use_huge_pages(flat.buffer.data)
+        calls = itertools.count() if known is None else known.calls
+        known = _Prepared(signature, layout, _fused.Tables(*map(layout.split, flats)), calls)
+        _prepared[lookup.weights.buffer] = known
+    return known
+
+
+def _options(lookup: Lookup, layout: TableLayout) -> LookupOptions:
+    # Repairing is the job of bounds_check_indices, which FBGEMM's module has called by now.
+    return LookupOptions(lookup.pooling, layout.feature_tables, "fatal", "")
+
+
+def fused_lookup(optimizer: str, *arguments: Any) -> Tensor:
+    lookup, training = _packing.fused_lookup(optimizer, *arguments)
+    prepared = _prepare(lookup, training.squares, training.momentum, training.row_steps)
+    taken = training.step - 1 if training.step > 0 else next(prepared.calls)
+    steps_taken = torch.scalar_tensor(taken, dtype=torch.int64, device="cpu")
+    seed = decay = None
+    if training.stochastic_rounding and lookup.weights.buffer.dtype != torch.float32:
+        # Reads the seed without drawing, which would shift the program's own random numbers.
+        seed = torch.tensor(torch.initial_seed() % 2**63, device="cpu")
+    if training.global_decay_bound is not None:
+        decay = _fused.global_decay(training.rule, training.global_decay_bound, steps_taken)
+    options = _options(lookup, prepared.layout)
+    step = _fused.Step(prepared.tables, options, training.rule, steps_taken, seed, decay)
+    request = _fused.Request(lookup.batch, step, lookup.output_dtype, lookup.feature_requires_grad)
+    return _fused.lookup(training.anchor, request)
+
+
+class _DenseLookup(torch.autograd.Function):
+    """`embedding_lookup` on slices would give each table a gradient as large as the whole buffer."""
+
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, scales: Tensor | None, lookup: Lookup) -> Tensor:
+        ctx.lookup, ctx.prepared = lookup, _prepare(lookup, None, None, None)
+        ctx.options = _options(lookup, ctx.prepared.layout)
+        ctx.save_for_backward(*lookup.batch[:3])
+        out: Tensor = ops.embedding_forward.default(
+            ctx.prepared.tables.weights, *lookup.batch, *ctx.options, lookup.output_dtype
+        )
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        indices, offsets, scales = ctx.saved_tensors
+        lookup: Lookup = ctx.lookup
+        rest = (lookup.batch.batch_sizes, *ctx.options)
+        weights_gradient = scales_gradient = None
+        if ctx.needs_input_grad[0]:
+            buffer = lookup.weights.buffer
+            weights_gradient = _memory.empty(buffer.shape, buffer.dtype).zero_()
+            parts = ctx.prepared.layout.split(lookup.weights._replace(buffer=weights_gradient))
+            ops.embedding_dense_gradient(parts, gradient, indices, offsets, scales, *rest)
+        if ctx.needs_input_grad[1]:
+            tables, wanted = ctx.prepared.tables.weights, lookup.feature_requires_grad
+            scales_gradient = ops.embedding_sample_weights_gradient(
+                gradient, tables, indices, offsets, *rest, wanted
+            )
+        return weights_gradient, scales_gradient, None
+
+
+def dense_lookup(*arguments: Any) -> Tensor:
+    lookup = _packing.dense_lookup(*arguments)
+    out: Tensor = _DenseLookup.apply(lookup.weights.buffer, lookup.batch.per_sample_weights, lookup)
+    return out

@@ -1,0 +1,128 @@
+"""Which of FBGEMM's operators are taken over, and by what."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from opsmith._ops.library import ops
+from opsmith.fbgemm import _kernels, _packing
+
+Kernel = Callable[..., Any]
+
+ADAM_LOOKUP = _packing.fused_lookup_name("adam")
+
+_warned: set[str] = set()
+
+
+def _warn_once(name: str, reason: str) -> None:
+    if name not in _warned:
+        _warned.add(name)
+        warnings.warn(f"opsmith leaves torch.ops.fbgemm.{name} to FBGEMM: {reason}", stacklevel=2)
+
+
+def _without_name(schema: object) -> str:
+    return "(" + str(schema).partition("(")[2]
+
+
+@dataclass(frozen=True)
+class Route:
+    name: str
+    lent: str | None = None
+    """The operator of ours, with the same schema, whose kernel serves this one directly."""
+    cpu: Kernel | None = None
+    """Otherwise, a kernel that unpacks FBGEMM's arguments."""
+    autograd: Kernel | None = None
+
+    @property
+    def theirs(self) -> Any:
+        return getattr(torch.ops.fbgemm, self.name).default
+
+    def matches_installed(self) -> bool:
+        if not hasattr(torch.ops.fbgemm, self.name):
+            _warn_once(self.name, "this release does not define it")
+            return False
+        expected = (
+            getattr(ops, self.lent).default._schema if self.lent else _packing.SCHEMAS[self.name]
+        )
+        if _without_name(self.theirs._schema) != _without_name(expected):
+            _warn_once(
+                self.name, f"this release's schema is not the known one: {self.theirs._schema}"
+            )
+            return False
+        return True
+
+    def register(self, library: torch.library.Library) -> None:
+        for key, kernel in (("AutogradCPU", self.autograd), ("CPU", self.cpu)):
+            if kernel is not None:
+                guarded = self._with_fallback(kernel, key)
+                library.impl(self.name, guarded, key, with_keyset=True, allow_override=True)
+
+    def _with_fallback(self, kernel: Kernel, key: str) -> Kernel:
+        try:
+            stock: Any = torch.library.get_kernel(self.theirs, key)
+        except RuntimeError:  # FBGEMM has no kernel under this key.
+            stock = None
+
+        def guarded(keyset: Any, *arguments: Any) -> Any:
+            try:
+                return kernel(*arguments)
+            except _packing.UnsupportedError as reason:
+                if stock is None:
+                    raise NotImplementedError(f"{self.name}: {reason}") from None
+                _warn_once(self.name, str(reason))
+            return stock.call_boxed(keyset, *arguments)
+
+        return guarded
+
+
+def _lent(name: str, ours: str | None = None, *, gradient: bool = False) -> Route:
+    ours = ours or name
+    autograd = functools.partial(_kernels.differentiable, getattr(ops, ours).default)
+    return Route(name, ours, autograd=autograd if gradient else None)
+
+
+def _fused(optimizer: str) -> Route:
+    kernel = functools.partial(_kernels.fused_lookup, optimizer)
+    return Route(_packing.fused_lookup_name(optimizer), cpu=kernel, autograd=kernel)
+
+
+ROUTES = (
+    _lent("asynchronous_complete_cumsum"),
+    _lent("asynchronous_inclusive_cumsum"),
+    _lent("asynchronous_exclusive_cumsum"),
+    _lent("offsets_range"),
+    _lent("segment_sum_csr"),
+    _lent("invert_permute"),
+    _lent("expand_into_jagged_permute"),
+    _lent("permute_1D_sparse_data"),
+    # FBGEMM's own gradient is wrong when segments repeat or are dropped.
+    _lent("permute_2D_sparse_data", gradient=True),
+    _lent("permute_2D_sparse_data_input1D"),
+    _lent("permute_sparse_data", "permute_2D_sparse_data"),
+    # FBGEMM's kernels for these two are differentiable by being made of PyTorch operations.
+    _lent("permute_pooled_embs", gradient=True),
+    _lent("permute_pooled_embs_split", "permute_pooled_embs", gradient=True),
+    _lent("permute_pooled_embs_auto_grad", "permute_pooled_embs"),
+    _lent("permute_pooled_embs_auto_grad_split", "permute_pooled_embs"),
+    _lent("block_bucketize_sparse_features"),
+    _lent("block_bucketize_sparse_features_inference"),
+    _lent("jagged_to_padded_dense_forward", "jagged_to_padded_dense"),
+    _lent("jagged_to_padded_dense_backward"),
+    _lent("dense_to_jagged_forward", "dense_to_jagged"),
+    _lent("keyed_jagged_index_select_dim1", gradient=True),
+    _lent("get_unique_indices"),
+    _lent("get_unique_indices_with_inverse"),
+    Route("group_index_select_dim0_gpu_impl", cpu=_packing.group_index_select),
+    Route("group_index_select_dim0_gpu_backward", cpu=_packing.group_index_select_backward),
+    Route("bounds_check_indices", cpu=_packing.bounds_check),
+    Route(
+        "dense_embedding_codegen_lookup_function",
+        cpu=_kernels.dense_lookup,
+        autograd=_kernels.dense_lookup,
+    ),
+    *map(_fused, ("sgd", "adagrad", "rowwise_adagrad", "adam")),
+)

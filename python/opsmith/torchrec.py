@@ -1,0 +1,150 @@
+"""Fused training for TorchRec models that are not sharded."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torchrec.modules.embedding_modules import EmbeddingBagCollection, reorder_inverse_indices
+from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
+from torchrec.sparse.tensor_dict import maybe_td_to_kjt
+
+from opsmith._ops.library import ops
+from opsmith.nn import TableBatchedEmbedding
+from opsmith.optim import EmbeddingOptimizer
+
+__all__ = ["FusedEmbeddingBagCollection", "fuse", "load_optimizer_state", "optimizer_state"]
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+
+def fuse(model: Model, optimizer: EmbeddingOptimizer, *, deferred: bool = False) -> Model:
+    """Turns each `EmbeddingBagCollection` in `model` into a fused one, in place.
+
+    Inputs, outputs and `state_dict` keys stay the same, and the weights are not copied. The tables
+    stop being parameters: `optimizer`, one of `opsmith.optim`, updates them during backward.
+    """
+    if not isinstance(optimizer, EmbeddingOptimizer):
+        raise TypeError(f"optimizer must be one of opsmith.optim, got {optimizer!r}")
+    # A subclass may have a forward of its own.
+    collections: list[Any] = [m for m in model.modules() if type(m) is EmbeddingBagCollection]
+    if not collections:
+        raise ValueError("the model has no unsharded, unfused EmbeddingBagCollection")
+    _check_tables(collections)
+    for collection in collections:
+        collection.__class__ = FusedEmbeddingBagCollection
+        collection._fuse(optimizer, deferred)
+    return model
+
+
+def optimizer_state(model: torch.nn.Module) -> dict[str, Tensor]:
+    """The fused tables' optimizer state, which the model's `state_dict` leaves out."""
+    return {
+        f"{path}.{key}".removeprefix("."): tensor
+        for path, module in model.named_modules()
+        if isinstance(module, _Lookups)
+        for key, tensor in module.named_buffers()
+        if not key.endswith(".weight")
+    }
+
+
+def load_optimizer_state(model: torch.nn.Module, state: Mapping[str, Tensor]) -> None:
+    """Copies in what `optimizer_state` returned. Nothing changes unless all of it fits."""
+    own = optimizer_state(model)
+    for key in sorted(own.keys() | state.keys()):
+        shapes = [tuple(side[key].shape) if key in side else None for side in (own, state)]
+        if shapes[0] != shapes[1]:
+            raise ValueError(
+                f"{key} has shape {shapes[0]} in the model, but {shapes[1]} in the state"
+            )
+    for key, tensor in own.items():
+        tensor.copy_(state[key])
+
+
+def _check_tables(collections: list[Any]) -> None:
+    seen: dict[int, str] = {}
+    for name, bag in itertools.chain(*(c.embedding_bags.items() for c in collections)):
+        if not bag.weight.is_cpu:
+            raise ValueError(f"table {name!r} is on {bag.weight.device}; fuse needs it on the CPU")
+        if not bag.weight.requires_grad:
+            raise ValueError(f"table {name!r} is frozen; fuse first, then freeze the collection")
+        if hasattr(bag.weight, "_in_backward_optimizers"):
+            raise ValueError(f"table {name!r} already has an optimizer in its backward pass")
+        if id(bag.weight) in seen:
+            raise ValueError(f"tables {seen[id(bag.weight)]!r} and {name!r} have tied weights")
+        seen[id(bag.weight)] = name
+
+
+class _Lookups(torch.nn.ModuleList):
+    """Absent from `state_dict`, which reaches the same weights by TorchRec's names."""
+
+    def state_dict(self, *_: Any, destination: Any = None, **__: Any) -> Any:
+        return {} if destination is None else destination
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *_: Any, **__: Any) -> None:
+        # Children are handed this dictionary next, and must find nothing missing.
+        state_dict.update(super().state_dict(prefix=prefix, keep_vars=True))
+
+
+class FusedEmbeddingBagCollection(EmbeddingBagCollection):  # type: ignore[misc]
+    """What `fuse` makes of an `EmbeddingBagCollection`."""
+
+    def _fuse(self, optimizer: EmbeddingOptimizer, deferred: bool) -> None:
+        # Neighbouring tables that pool alike share a lookup, so outputs only need concatenating.
+        lookups, self._lookup_features = [], []
+        configs = self.embedding_bag_configs()
+        for mode, run in itertools.groupby(configs, lambda c: self.embedding_bags[c.name].mode):
+            group = list(run)
+            lookup = TableBatchedEmbedding(
+                {c.name: self.embedding_bags[c.name].weight for c in group},
+                mode,
+                optimizer,
+                features=[c.name for c in group for _ in c.feature_names],
+                deferred=deferred,
+            )
+            for name, table in lookup._modules.items():
+                assert table is not None
+                table._non_persistent_buffers_set.update(table._buffers.keys() - {"weight"})
+                self.embedding_bags[name] = table
+            lookups.append(lookup)
+            self._lookup_features.append([name for c in group for name in c.feature_names])
+        self._lookups = _Lookups(lookups)
+
+    def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
+        features = maybe_td_to_kjt(features, None)
+        inverse = features.inverse_indices_or_none()
+        pooled: list[Tensor] = []
+        for lookup, names in zip(self._lookups, self._lookup_features, strict=True):
+            pooled += self._pool(lookup, _select(features, names), inverse is not None)
+        if inverse is not None:
+            samples = reorder_inverse_indices(
+                inverse, list(itertools.chain(*self._lookup_features))
+            )
+            pooled = ops.group_index_select_dim0(pooled, samples.unbind())
+        return KeyedTensor(
+            keys=self._embedding_names,
+            values=pooled[0] if len(pooled) == 1 else torch.cat(pooled, dim=1),
+            length_per_key=self._lengths_per_embedding,
+        )
+
+    def _pool(self, lookup: Any, features: KeyedJaggedTensor, by_feature: bool) -> list[Tensor]:
+        batch = (
+            features.values(),
+            features.offsets(),
+            features.weights() if self._is_weighted else None,
+        )
+        if not by_feature and not features.variable_stride_per_key():
+            return [lookup(*batch)]
+        sizes, weights = features.stride_per_key(), lookup.weights
+        shapes = [(n, weights[t].size(1)) for n, t in zip(sizes, lookup.features, strict=True)]
+        parts = lookup(*batch, batch_sizes=sizes).split([n * width for n, width in shapes])
+        return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def _select(features: KeyedJaggedTensor, names: list[str]) -> KeyedJaggedTensor:
+    keys = features.keys()
+    if keys == names:
+        return features
+    positions = {key: position for position, key in enumerate(keys)}
+    return features.permute([positions[name] for name in names])

@@ -1,0 +1,86 @@
+import copy
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import opsmith
+from support.bags import random_bags
+
+torchrec = pytest.importorskip("torchrec")
+
+KEYS = ["unused", "c", "a", "b"]
+
+
+def make_model(weighted=False):
+    mean = torchrec.PoolingType.SUM if weighted else torchrec.PoolingType.MEAN
+    tables = [
+        torchrec.EmbeddingBagConfig(9, 4, "first", feature_names=["a", "b"]),
+        torchrec.EmbeddingBagConfig(9, 7, "second", feature_names=["c"], pooling=mean),
+        torchrec.EmbeddingBagConfig(9, 3, "third", feature_names=["a"]),
+    ]
+    return torch.nn.ModuleDict({"bags": torchrec.EmbeddingBagCollection(tables, weighted)})
+
+
+def make_batch(variable=False):
+    sizes = [2, 3, 1, 4] if variable else [5] * 4
+    ids, offsets = random_bags([9] * 4, sizes)
+    options = {}
+    if variable:
+        samples = torch.stack([torch.randint(size, (6,)) for size in sizes])
+        options = {
+            "stride_per_key_per_rank": [[size] for size in sizes],
+            "inverse_indices": (KEYS, samples),
+        }
+    return torchrec.KeyedJaggedTensor(KEYS, ids, torch.rand(len(ids)), offsets.diff(), **options)
+
+
+def step(model, batch):
+    out = model["bags"](batch)
+    out.values().square().sum().backward()
+    return out
+
+
+@pytest.mark.parametrize("variable", [False, True])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_fused_model_trains_like_the_original(weighted, variable):
+    original = make_model(weighted)
+    optimizer = torch.optim.Adagrad(original.parameters(), 0.1, eps=1e-4)
+    fused = opsmith.torchrec.fuse(copy.deepcopy(original), opsmith.optim.Adagrad(0.1, 1e-4))
+    for _ in range(3):
+        batch = make_batch(variable)
+        out, expected = step(fused, batch), step(original, batch)
+        optimizer.step()
+        optimizer.zero_grad()
+        assert (out.keys(), out.length_per_key()) == (expected.keys(), expected.length_per_key())
+        assert_close(out.values(), expected.values())
+    assert list(fused.state_dict()) == list(original.state_dict())
+    assert_close(fused.state_dict(), original.state_dict())
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_fused_run_resumes_exactly(assign):
+    model, resumed = (opsmith.torchrec.fuse(make_model(), opsmith.optim.Adam(0.1)) for _ in "ab")
+    step(model, make_batch())
+    resumed.load_state_dict(copy.deepcopy(model.state_dict()), assign=assign)
+    opsmith.torchrec.load_optimizer_state(resumed, opsmith.torchrec.optimizer_state(model))
+    batch = make_batch()
+    step(model, batch), step(resumed, batch)
+    assert_close(resumed.state_dict(), model.state_dict(), rtol=0, atol=0)
+    make_model().load_state_dict(model.state_dict())
+    with pytest.raises(ValueError, match="None in the state"):
+        opsmith.torchrec.load_optimizer_state(resumed, {})
+
+
+def test_a_fused_collection_can_be_frozen():
+    model = opsmith.torchrec.fuse(make_model(), opsmith.optim.SGD()).requires_grad_(False)
+    assert not model["bags"](make_batch()).values().requires_grad
+
+
+def test_what_cannot_be_fused_is_refused_whole():
+    with pytest.raises(ValueError, match="no unsharded"):
+        opsmith.torchrec.fuse(torch.nn.Linear(1, 1), opsmith.optim.SGD())
+    model = torch.nn.ModuleList([make_model(), make_model().requires_grad_(False)])
+    with pytest.raises(ValueError, match="'first' is frozen"):
+        opsmith.torchrec.fuse(model, opsmith.optim.SGD())
+    assert type(model[0]["bags"]) is torchrec.EmbeddingBagCollection

@@ -1,0 +1,72 @@
+"""TorchRec on two gloo ranks."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("torchrec")
+
+TESTS = Path(__file__).parents[1]
+FUSED = {"embedding_forward", "embedding_update", "bounds_check_indices"}
+DENSE = {"embedding_forward", "embedding_dense_gradient"}
+KERNELS = {
+    "pooled table_wise": FUSED | {"permute_2D_sparse_data", "asynchronous_complete_cumsum"},
+    "pooled one_rank_empty": FUSED,
+    "pooled column_wise": FUSED | {"permute_pooled_embs"},
+    "pooled row_wise": FUSED | {"block_bucketize_sparse_features"},
+    "pooled data_parallel": DENSE,
+    "sequence table_wise": FUSED | {"invert_permute"},
+    "sequence one_rank_empty": FUSED,
+    "sequence column_wise": FUSED,
+    "sequence row_wise": FUSED | {"block_bucketize_sparse_features"},
+    "sequence data_parallel": DENSE,
+    "variable table_wise": FUSED | {"permute_1D_sparse_data"},
+    "variable column_wise": FUSED,
+    "variable row_wise": FUSED,
+    "adam table_wise": FUSED,
+    "adam column_wise": FUSED,
+    "adam row_wise": FUSED,
+}
+
+
+def on_two_ranks(*arguments):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    environment = {**os.environ, "PYTHONPATH": str(TESTS), "GLOO_SOCKET_IFNAME": "lo"}
+    result = subprocess.run(
+        [*launcher, *map(str, arguments)],
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert result.returncode == 0, result.stderr[-6000:]
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sharded")
+    on_two_ranks("-m", "support.sharded_scenarios", folder)
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+
+
+@pytest.mark.parametrize("scenario", KERNELS)
+def test_losses_and_weights_match_on_opsmiths_kernels(outcomes, scenario):
+    assert [rank[scenario]["mismatch"] for rank in outcomes] == [None, None]
+    assert KERNELS[scenario] <= outcomes[0][scenario]["ran"].keys()
+
+
+def test_the_dlrm_example_learns_with_adam():
+    example = TESTS.parents[1] / "examples" / "torchrec_dlrm.py"
+    output = on_two_ranks(
+        example, "--optimizer=adam", "--steps=60", "--rows=20000", "--batch-size=256"
+    )
+    losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)]
+    assert losses[-1] < 0.9 * losses[0]
+    assert "'embedding_update': 60" in output
