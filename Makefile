@@ -6,16 +6,18 @@ BUILD := build/dev
 export PATH := $(VENV)/bin:$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 INSTALL := $(VENV)/bin/uv pip install --quiet --compile-bytecode --python $(VENV)/bin/python
+NEWEST := $(CURDIR)/.venv-newest
+INSTALL_NEWEST := $(subst $(VENV)/bin/python,$(NEWEST)/bin/python,$(INSTALL))
 
 CXX_FILES = $(shell find include src bindings tests examples -name '*.cpp' -o -name '*.h')
 
-.PHONY: build demo test test-full bench lint format clean configure-tests
+.PHONY: build demo test test-full test-sanitizers test-newest bench lint format clean configure-tests
 
-$(VENV)/ready: requirements-dev.txt requirements-torchrec.txt
+$(VENV)/ready: requirements/common.txt requirements/dev.txt requirements/dev-torchrec.txt
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet uv
-	$(INSTALL) -r requirements-dev.txt
-	$(INSTALL) --no-deps -r requirements-torchrec.txt
+	$(INSTALL) -r requirements/common.txt -r requirements/dev.txt
+	$(INSTALL) --no-deps -r requirements/dev-torchrec.txt
 	touch $@
 
 build: $(VENV)/ready
@@ -36,14 +38,27 @@ test: configure-tests
 	$(VENV)/bin/ctest --test-dir $(BUILD) --output-on-failure --parallel 2
 	$(VENV)/bin/pytest -q $(PYTEST_ARGS)
 
-# Also builds the core with no PyTorch in sight, and runs it under the sanitizers.
-test-full: test
+test-full: test test-sanitizers test-newest
+	OPSMITH_ISA=scalar $(VENV)/bin/pytest -q $(PYTEST_ARGS)
+
+# This build of the core has no PyTorch in sight.
+test-sanitizers: $(VENV)/ready
 	$(VENV)/bin/cmake -S . -B build/sanitize -G Ninja --log-level=WARNING -DOPSMITH_BUILD_TESTS=ON \
 	  -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG="-Og" \
 	  -DCMAKE_CXX_FLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all"
 	$(VENV)/bin/cmake --build build/sanitize
 	$(VENV)/bin/ctest --test-dir build/sanitize --output-on-failure --parallel 2
-	OPSMITH_ISA=scalar $(VENV)/bin/pytest -q $(PYTEST_ARGS)
+
+# The wheel built against the pinned PyTorch, unchanged, under the next releases of all three.
+test-newest: build
+	test -d $(NEWEST) || $(VENV)/bin/uv venv --quiet --python $(VENV)/bin/python $(NEWEST)
+	$(INSTALL_NEWEST) -r requirements/common.txt -r requirements/newest.txt
+	$(INSTALL_NEWEST) --no-deps -r requirements/newest-torchrec.txt
+	rm -rf build/wheel
+	$(VENV)/bin/uv build --quiet --wheel --no-build-isolation -o build/wheel -C build-dir=$(BUILD) \
+	  --python $(VENV)/bin/python
+	$(INSTALL_NEWEST) --no-deps --reinstall build/wheel/*.whl
+	$(NEWEST)/bin/pytest -q $(PYTEST_ARGS)
 
 lint: configure-tests
 	@$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)

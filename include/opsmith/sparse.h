@@ -63,6 +63,8 @@ class SegmentPermutation {
  private:
   int64_t* input_starts() const { return starts_.data<int64_t>(); }
   int64_t* output_starts() const { return input_starts() + lengths_.size(0) + 1; }
+  /// Where each output segment starts in the input.
+  int64_t* sources() const { return output_starts() + permute_.size(0) + 1; }
 
   ConstView permute_;
   ConstView lengths_;

@@ -30,6 +30,11 @@ void Check::index_vector(std::string_view name, const ConstView& view) const {
   index_dtype(name, view);
 }
 
+void Check::addresses(DType dtype, int64_t count) const {
+  that(dtype == DType::int64 || count - 1 <= INT32_MAX,
+       "positions among {} elements overflow int32", count);
+}
+
 void Check::output(std::string_view name, const ConstView& view, DType expected_dtype,
                    const Dims& expected_shape) const {
   shape(name, view, expected_shape);

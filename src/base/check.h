@@ -45,6 +45,8 @@ class Check {
   void index_dtype(std::string_view name, const ConstView& view) const;
   /// One dimension of int32 or int64.
   void index_vector(std::string_view name, const ConstView& view) const;
+  /// An index type that can hold every position among `count` elements.
+  void addresses(DType dtype, int64_t count) const;
   /// A contiguous array of this type and shape.
   void output(std::string_view name, const ConstView& view, DType dtype, const Dims& shape) const;
 

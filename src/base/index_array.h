@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "base/inline.h"
+#include "opsmith/dtype.h"
 
 namespace opsmith {
 
@@ -16,11 +17,21 @@ struct IndexArray {
     return wide ? static_cast<const int64_t*>(data)[i] : static_cast<const int32_t*>(data)[i];
   }
 
+  OPSMITH_INLINE const void* address(int64_t i) const {
+    return static_cast<const char*>(data) + i * (wide ? 8 : 4);
+  }
+
   /// Calls `body` with a typed pointer, for loops that should vectorise.
   template <class Body>
   OPSMITH_INLINE auto visit(const Body& body) const {
     return wide ? body(static_cast<const int64_t*>(data)) : body(static_cast<const int32_t*>(data));
   }
 };
+
+/// Calls `body(T{})` with the element type of `dtype`, which is int32 or int64.
+template <class Body>
+OPSMITH_INLINE auto with_index_type(DType dtype, const Body& body) {
+  return dtype == DType::int64 ? body(int64_t{}) : body(int32_t{});
+}
 
 }  // namespace opsmith

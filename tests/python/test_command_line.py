@@ -60,6 +60,21 @@ def test_the_embedding_benchmark_reports_every_peer(capsys):
     assert summary["rows"][0]["workload"] == "small"
 
 
+def test_the_sparse_benchmark_checks_and_times_every_operator(capsys):
+    pytest.importorskip("fbgemm_gpu")
+    assert main(["bench", "sparse", "--only", "small", "--seconds", "0"]) == 0
+    assert capsys.readouterr().out.count("| small ") == 17
+    assert not opsmith.fbgemm.is_enabled()
+
+
+def test_the_torchrec_benchmark_times_the_plugged_in_module(capsys):
+    pytest.importorskip("torchrec")
+    updates = opsmith.fbgemm.call_counts().get("embedding_update", 0)
+    assert main(["bench", "torchrec", "--only", "small", "--seconds", "0", "--json"]) == 0
+    assert len(json.loads(capsys.readouterr().out)["tables"][0]["rows"]) == 6
+    assert opsmith.fbgemm.call_counts()["embedding_update"] > updates
+
+
 def test_an_unknown_workload_is_an_error(capsys):
     assert main(["bench", "embedding", "--only", "huge"]) == 1
     assert "no workload 'huge'" in capsys.readouterr().err

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <vector>
 
+#include "base/arithmetic.h"
 #include "base/bytes.h"
 #include "base/checked_indices.h"
 #include "opsmith/jagged.h"
@@ -81,21 +82,48 @@ class Lines {
 class Padding {
  public:
   static constexpr int64_t block = 1024;
+  static constexpr int64_t short_line = 512;
+  static constexpr int64_t step = 16;
 
   explicit Padding(const ConstView& value) : zero_(!value.present()) {
     for (int64_t i = 0; !zero_ && i < block; i += value.bytes()) {
       std::memcpy(&bytes_[i], value.data(), value.bytes());
     }
   }
+
   void fill(std::byte* to, int64_t count) const {
     if (zero_) return void(std::memset(to, 0, count));
-    for (int64_t i = 0; i < count; i += block)
+    for (int64_t i = 0; i < count; i += block) {
       std::memcpy(to + i, bytes_.data(), std::min(block, count - i));
+    }
+  }
+
+  /// Writes `used` bytes of `from` and then padding, with no branch on `used`. It reads and writes
+  /// `count` bytes, at most `short_line`, rounded up to `step`.
+  void blend(std::byte* to, const std::byte* from, int64_t used, int64_t count) const {
+    using Bytes = uint8_t __attribute__((vector_size(step)));
+    const auto load = [](const void* address) {
+      Bytes value;
+      std::memcpy(&value, address, step);
+      return value;
+    };
+    const Bytes padding = load(bytes_.data());
+    for (int64_t i = 0; i < count; i += step) {
+      const Bytes blended =
+          padding ^ ((load(from + i) ^ padding) & load(&masks[short_line - used + i]));
+      std::memcpy(to + i, &blended, step);
+    }
   }
 
  private:
+  static constexpr auto masks = [] {
+    std::array<uint8_t, 2 * short_line> ones_then_zeros{};
+    std::fill_n(ones_then_zeros.begin(), short_line, 0xff);
+    return ones_then_zeros;
+  }();
+
   bool zero_;
-  std::array<std::byte, block> bytes_;
+  std::array<std::byte, block> bytes_{};
 };
 
 }  // namespace
@@ -112,6 +140,7 @@ void jagged_to_padded_dense(const Context& context, ConstView values,
   const Padding pad(padding);
   const int64_t bytes = row_bytes(values);
   const int64_t line_bytes = lines.length() * bytes;
+  const int64_t blended_bytes = round_up(line_bytes, Padding::step);
   const int64_t value_bytes = values.bytes();
 
   for_each_range(context, lines.count(), 2 * line_bytes, [&](int64_t first, int64_t last) {
@@ -121,12 +150,13 @@ void jagged_to_padded_dense(const Context& context, ConstView values,
       const auto [begin, end] = lines.rows(line);
       const std::byte* from = input.as<std::byte>() + begin * bytes;
       const int64_t used = std::min((end - begin) * bytes, line_bytes);
-      // A short line copies and pads a whole line's worth, the excess landing in the next line.
-      // Sizes that never change cost less than the branches on ones that do.
-      const bool fixed =
-          line_bytes <= 256 && line + 1 < last && begin * bytes + line_bytes <= value_bytes;
-      std::memcpy(to, from, fixed ? line_bytes : used);
-      pad.fill(to + used, fixed ? line_bytes : line_bytes - used);
+      if (line_bytes <= Padding::short_line && (last - line) * line_bytes >= blended_bytes &&
+          begin * bytes + blended_bytes <= value_bytes) {
+        pad.blend(to, from, used, line_bytes);
+      } else {
+        std::memcpy(to, from, used);
+        pad.fill(to + used, line_bytes - used);
+      }
     }
   });
 }

@@ -2,7 +2,6 @@
 // ids from the positions that those counts give.
 
 #include <cstring>
-#include <limits>
 #include <utility>
 #include <vector>
 
@@ -131,8 +130,7 @@ void check_outputs(const Check& check, const ConstView& lengths, const ConstView
   for (const View* view : {&out.positions, &out.destinations, &out.ranks}) {
     if (!view->present()) continue;
     check.output("each output per id", *view, ids.dtype(), ids.shape());
-    check.that(ids.dtype() == DType::int64 || ids.size(0) <= std::numeric_limits<int32_t>::max(),
-               "positions among {} ids overflow int32", ids.size(0));
+    check.addresses(ids.dtype(), ids.size(0));
   }
   if (!weights.present() && !out.weights.present()) return;
   check.shape("weights", weights, with_trailing(ids.shape(), weights));

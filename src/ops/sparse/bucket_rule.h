@@ -3,6 +3,7 @@
 // Which rank an id goes to, and what it is called there.
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <vector>
 
@@ -11,21 +12,23 @@
 
 namespace opsmith::sparse {
 
-/// Divides by multiplying, which is several times faster than a 64-bit division.
+/// Divides numbers below 2^31 with a multiplication and a shift (Granlund and Montgomery, 1994).
 class Divisor {
  public:
-  explicit Divisor(uint64_t value = 1) : value_(value), inverse_(1 / static_cast<double>(value)) {}
+  explicit Divisor(uint64_t value) : value_(value) {
+    if (value >> 31 != 0) return;
+    shift_ = 31 + static_cast<int>(std::bit_width(value - 1));
+    multiplier_ = (uint64_t{1} << shift_) / value + 1;
+  }
   uint64_t value() const { return value_; }
-
   uint64_t quotient(uint64_t x) const {
-    if (x >> 48 != 0) return x / value_;
-    // (x + 0.5) / value is further from any integer than the two roundings can move it.
-    return static_cast<int64_t>((static_cast<double>(static_cast<int64_t>(x)) + 0.5) * inverse_);
+    return x >> 31 == 0 ? x * multiplier_ >> shift_ : x / value_;
   }
 
  private:
   uint64_t value_;
-  double inverse_;
+  uint64_t multiplier_ = 0;
+  int shift_ = 0;
 };
 
 struct Placement {

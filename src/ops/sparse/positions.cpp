@@ -1,9 +1,7 @@
 // Operators whose results are positions.
 
-#include <atomic>
+#include <algorithm>
 #include <cstring>
-#include <limits>
-#include <vector>
 
 #include "base/arithmetic.h"
 #include "base/checked_indices.h"
@@ -14,66 +12,18 @@
 namespace opsmith {
 namespace {
 
-template <class Body>
-void with_index_type(DType dtype, const Body& body) {
-  dtype == DType::int64 ? body(int64_t{}) : body(int32_t{});
-}
-
-void check_fits(const Check& check, DType dtype, int64_t count) {
-  check.that(dtype == DType::int64 || count - 1 <= std::numeric_limits<int32_t>::max(),
-             "positions among {} elements overflow int32", count);
-}
-
 // Writes first, first + 1, ... to [to, end). A short ramp is written as a fixed block where that
 // stays below `limit`: it spares a mispredicted branch, and the next ramp overwrites the excess.
 template <class T>
 void write_ramp(T* to, const T* end, const T* limit, int64_t first) {
   using Unsigned = std::make_unsigned_t<T>;
-  constexpr int block = 64 / sizeof(T);
+  constexpr int block = 128 / sizeof(T);
   auto value = static_cast<Unsigned>(first);
   for (; limit - to >= block; to += block, value += block) {
     for (Unsigned i = 0; i < block; ++i) to[i] = static_cast<T>(value + i);
     if (end - to <= block) return;
   }
   while (to < end) *to++ = static_cast<T>(value++);
-}
-
-[[noreturn]] void refuse_permutation(const Check& check, IndexArray permute, int64_t count) {
-  std::vector<bool> seen(count);
-  for (int64_t i = 0; i < count; ++i) {
-    check.that(below(permute[i], count), "permute[{}] is {}, outside [0, {})", i, permute[i],
-               count);
-    check.that(!seen[permute[i]], "permute[{}] repeats {}", i, permute[i]);
-    seen[permute[i]] = true;
-  }
-  check.fail("permute changed while it was being read");
-}
-
-template <class T>
-bool invert(const Context& context, const T* permute, int64_t count, T* out) {
-  for_each_range(context, count, sizeof(T), [&](int64_t begin, int64_t end) {
-    std::memset(out + begin, 0xff, (end - begin) * sizeof(T));
-  });
-  const auto scatter = [permute, count, out](int64_t begin, int64_t end) {
-    constexpr int64_t distance = 32;
-    const bool beyond_cache = count > (1 << 17);
-    for (int64_t i = begin; i < end; ++i) {
-      if (beyond_cache && i + distance < end && below(permute[i + distance], count)) {
-        __builtin_prefetch(out + permute[i + distance], 1);
-      }
-      if (!below(permute[i], count)) return false;
-      // Atomic only because a repeated entry would otherwise be a data race.
-      std::atomic_ref(out[permute[i]]).store(static_cast<T>(i), std::memory_order_relaxed);
-    }
-    return true;
-  };
-  // With every entry in range, a repeat leaves some other element at -1.
-  return all_ranges(context, count, 2 * sizeof(T), scatter) &&
-         all_ranges(context, count, sizeof(T), [&](int64_t begin, int64_t end) {
-           T signs = 0;
-           for (int64_t i = begin; i < end; ++i) signs |= out[i];
-           return signs >= 0;
-         });
 }
 
 }  // namespace
@@ -83,7 +33,7 @@ void offsets_range(const Context& context, ConstView starts, View out) {
   check.index_vector("offsets", starts);
   const int64_t size = out.elements();
   check.output("out", out, starts.dtype(), {size});
-  check_fits(check, out.dtype(), size);
+  check.addresses(out.dtype(), size);
   const int64_t count = starts.size(0);
   if (count == 0) {
     if (size > 0) std::memset(out.data(), 0, out.bytes());
@@ -105,20 +55,6 @@ void offsets_range(const Context& context, ConstView starts, View out) {
   });
 }
 
-void invert_permute(const Context& context, ConstView permute, View out) {
-  const Check check("invert_permute");
-  check.index_vector("permute", permute);
-  check.output("out", out, permute.dtype(), permute.shape());
-  const int64_t count = permute.size(0);
-  check_fits(check, out.dtype(), count);
-  const Contiguous input(context, permute);
-  with_index_type(out.dtype(), [&]<class T>(T) {
-    if (!invert(context, input.as<T>(), count, out.as<T>())) {
-      refuse_permutation(check, input.indices(), count);
-    }
-  });
-}
-
 void expand_into_jagged_permute(const Context& context, ConstView permute, ConstView input_offsets,
                                 ConstView output_offsets, View out) {
   const Check check("expand_into_jagged_permute");
@@ -136,7 +72,7 @@ void expand_into_jagged_permute(const Context& context, ConstView permute, Const
   check.that(to[0] == 0 && to[count] == out.size(0),
              "output_offset must run from 0 to output_size, {}, but runs from {} to {}",
              out.size(0), to[0], to[count]);
-  check_fits(check, out.dtype(), from[inputs.size(0) - 1]);
+  check.addresses(out.dtype(), from[inputs.size(0) - 1]);
 
   with_index_type(out.dtype(), [&]<class T>(T) {
     for_each_segments(context, to, count, sizeof(T), [&](int64_t first, int64_t last) {
@@ -144,6 +80,7 @@ void expand_into_jagged_permute(const Context& context, ConstView permute, Const
       T* positions = out.as<T>();
       const T* limit = positions + to[last];
       for (int64_t s = first; s < last; ++s) {
+        if (s + 16 < last) __builtin_prefetch(from.address(source[s + 16]));
         const int64_t start = from[source[s]];
         const int64_t length = from[source[s] + 1] - start;
         if (to[s + 1] - to[s] > length) [[unlikely]] {

@@ -31,7 +31,7 @@ SegmentPermutation::SegmentPermutation(const Context& context, ConstView permute
   const int64_t segments = lengths.size(0);
   const Contiguous order = checked_indices(check, context, "permute", permute, segments);
   const int64_t count = permute.size(0);
-  starts_ = Buffer((segments + count + 2) * static_cast<int64_t>(sizeof(int64_t)));
+  starts_ = Buffer((segments + 2 * count + 2) * static_cast<int64_t>(sizeof(int64_t)));
   const int64_t* from = input_starts();
   int64_t* to = output_starts();
   sparse::starts_of_lengths(check, context, Contiguous(context, lengths).indices(), segments,
@@ -39,7 +39,11 @@ SegmentPermutation::SegmentPermutation(const Context& context, ConstView permute
 
   for_each_range(context, count, cache_line / 2, [&](int64_t begin, int64_t end) {
     order.indices().visit([&](const auto* source) {
-      for (int64_t i = begin; i < end; ++i) to[i + 1] = from[source[i] + 1] - from[source[i]];
+      int64_t* start = sources();
+      for (int64_t i = begin; i < end; ++i) {
+        start[i] = from[source[i]];
+        to[i + 1] = from[source[i] + 1] - start[i];
+      }
     });
   });
   sparse::starts_of_lengths(check, context, {to + 1}, count, 1, INT64_MAX, to);
@@ -48,8 +52,16 @@ SegmentPermutation::SegmentPermutation(const Context& context, ConstView permute
 void SegmentPermutation::move_lengths(const Context& context, View out) const {
   check.output("the permuted lengths", out, lengths_.dtype(),
                with_trailing(permute_.shape(), lengths_));
-  const RowSelection selection{lengths_, permute_, out};
-  group_index_select(context, {&selection, 1});
+  if (lengths_.rank() == 2) {
+    const RowSelection selection{lengths_, permute_, out};
+    return group_index_select(context, {&selection, 1});
+  }
+  const auto write = [&, to = output_starts()]<class T>(T* lengths) {
+    for_each_range(context, out.size(0), 16, [=](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) lengths[i] = static_cast<T>(to[i + 1] - to[i]);
+    });
+  };
+  out.dtype() == DType::int64 ? write(out.as<int64_t>()) : write(out.as<int32_t>());
 }
 
 void SegmentPermutation::move(const Context& context, ConstView values, View out) const {
@@ -59,27 +71,21 @@ void SegmentPermutation::move(const Context& context, ConstView values, View out
   check_rows("the output", out, output_size());
   check.output("the output", out, values.dtype(), with_trailing({out.size(0)}, values));
   const Contiguous input(context, values);
-  const Contiguous order(context, permute_);
   const int64_t bytes = row_bytes(values);
   const int64_t count = permute_.size(0);
 
   // Divided by output row, so that one long segment is shared too.
   for_each_range(context, bytes > 0 ? output_size() : 0, 2 * bytes, [&](int64_t row, int64_t end) {
-    const int64_t* from = input_starts();
+    const int64_t* from = sources();
     const int64_t* to = output_starts();
-    const IndexArray source = order.indices();
     const auto* in = input.as<std::byte>();
     auto* result = out.as<std::byte>();
     const int64_t rows = input_size_;
     for (int64_t s = first_position(0, count, [&](int64_t i) { return to[i + 1] > row; });
          row < end; ++s) {
-      // A segment's start is itself a cache miss, so it is fetched earlier still.
-      constexpr int64_t distance = 12;
-      if (s + 2 * distance < count) {
-        __builtin_prefetch(from + source[s + 2 * distance]);
-        prefetch(in + from[source[s + distance]] * bytes, 2 * cache_line);
-      }
-      const int64_t start = from[source[s]] + row - to[s];
+      constexpr int64_t distance = 24;
+      if (s + distance < count) prefetch(in + from[s + distance] * bytes, 2 * cache_line);
+      const int64_t start = from[s] + row - to[s];
       const int64_t length = std::min(to[s + 1], end) - row;
       copy_piece(result + row * bytes, in + start * bytes, length * bytes,
                  std::min(end - row, rows - start) * bytes);

@@ -41,9 +41,12 @@ std::pair<int64_t, int64_t> least_and_greatest(const Context& context, IndexArra
   for_each_range(context, count, sizeof(int64_t), [&](int64_t begin, int64_t end) {
     int64_t least = ids[begin];
     int64_t greatest = least;
+    // A new extreme is rare, so a branch is cheaper than two chains of selections.
     for (int64_t i = begin; i < end; ++i) {
-      least = std::min(least, ids[i]);
-      greatest = std::max(greatest, ids[i]);
+      if (static_cast<uint64_t>(ids[i]) - least > static_cast<uint64_t>(greatest) - least) {
+        least = std::min(least, ids[i]);
+        greatest = std::max(greatest, ids[i]);
+      }
     }
     const std::scoped_lock lock(mutex);
     range = {std::min(range.first, least), std::max(range.second, greatest)};

@@ -71,6 +71,18 @@ Array Random::uniform(DType dtype, const Dims& shape, double low, double high) {
   return array;
 }
 
+std::vector<int64_t> Random::integers(int64_t count, int64_t highest) {
+  std::vector<int64_t> values(count);
+  for (int64_t& value : values) value = integer(0, highest);
+  return values;
+}
+
+std::vector<int64_t> offsets_of(const std::vector<int64_t>& lengths) {
+  std::vector<int64_t> offsets{0};
+  for (const int64_t length : lengths) offsets.push_back(offsets.back() + length);
+  return offsets;
+}
+
 double unit_roundoff(DType dtype) {
   return dtype == DType::float16 ? 0x1p-11 : dtype == DType::bfloat16 ? 0x1p-8 : 0x1p-24;
 }
@@ -82,6 +94,16 @@ std::string error_of(FunctionRef<void()> call) {
     return error.what();
   }
   return "";
+}
+
+void for_each_trial(Isa isa, FunctionRef<void(Random&, const Context&, int64_t)> trial) {
+  for (int seed = 0; seed < 106 && !testing::Test::HasFailure(); ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    Random random(seed);
+    const int64_t size = seed < 100 ? random.integer(0, 40) : random.integer(20'000, 30'000);
+    seed % 2 == 0 ? trial(random, OpenMpContext(3, isa), size)
+                  : trial(random, BackwardsContext(64, isa), size);
+  }
 }
 
 }  // namespace opsmith::test

@@ -48,11 +48,19 @@ class Random {
   }
   DType float_dtype() { return pick({DType::float32, DType::float16, DType::bfloat16}); }
   DType index_dtype() { return pick({DType::int32, DType::int64}); }
+  /// Each from 0 to `highest`.
+  std::vector<int64_t> integers(int64_t count, int64_t highest);
   Array uniform(DType dtype, const Dims& shape, double low = -1, double high = 1);
 
  private:
   std::mt19937_64 engine_;
 };
+
+std::vector<int64_t> offsets_of(const std::vector<int64_t>& lengths);
+
+/// Expects the array to hold exactly these values.
+#define ASSERT_HOLDS(array, expected) \
+  ASSERT_TRUE((array).values() == std::vector<double>((expected).begin(), (expected).end()))
 
 /// The largest relative error of rounding to nearest in this type.
 double unit_roundoff(DType dtype);
@@ -89,5 +97,9 @@ class BackwardsContext final : public Context {
  private:
   int threads_;
 };
+
+/// Calls `trial(random, context, size)` with small sizes, then with some that many threads share.
+/// Shares that run last first show whether any writes past its own end.
+void for_each_trial(Isa isa, FunctionRef<void(Random&, const Context&, int64_t)> trial);
 
 }  // namespace opsmith::test
