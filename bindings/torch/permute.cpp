@@ -3,6 +3,7 @@
 #include <tuple>
 
 #include "base/bytes.h"
+#include "base/contiguous.h"
 #include "bridge.h"
 #include "opsmith/sparse.h"
 #include "registry.h"
@@ -15,14 +16,13 @@ using Permuted = std::tuple<Tensor, Tensor, OptionalTensor>;
 const Check check("permute_sparse_data");
 
 // Flat lengths as rows of `stride`.
-template <class Void>
-BasicView<Void> as_rows(const BasicView<Void>& flat, int64_t rows, int64_t stride) {
+ConstView as_rows(const ConstView& flat, int64_t rows, int64_t stride) {
   return {flat.data(), flat.dtype(), {rows, stride}, {stride * flat.stride(0), flat.stride(0)}};
 }
 
-// `segments` is `lengths` with one row or entry per segment. Flat lengths stay flat.
+// `segments` is `lengths` with one row or entry per segment. `flat` flattens the new lengths.
 Permuted permute_segments(const ConstView& permute, const Tensor& lengths,
-                          const ConstView& segments, const Tensor& values,
+                          const ConstView& segments, bool flat, const Tensor& values,
                           const OptionalTensor& weights, std::optional<int64_t> size) {
   const Context& context = torch_context();
   const ConstView input = view_of(values);
@@ -38,8 +38,7 @@ Permuted permute_segments(const ConstView& permute, const Tensor& lengths,
     return out;
   };
   const Dims shape = with_trailing(permute.shape(), segments);
-  const Tensor new_lengths =
-      new_tensor(lengths.dim() == 1 ? Dims{shape.product()} : shape, lengths);
+  const Tensor new_lengths = new_tensor(flat ? Dims{shape.product()} : shape, lengths);
   const View written = mutable_view_of(new_lengths);
   permutation.move_lengths(context, {written.data(), written.dtype(), shape});
   const ConstView weight_view = view_of(weights);
@@ -47,12 +46,17 @@ Permuted permute_segments(const ConstView& permute, const Tensor& lengths,
           weight_view.present() ? moved(*weights, weight_view) : OptionalTensor()};
 }
 
-template <int rank>
-Permuted permute_data(const Tensor& permute, const Tensor& lengths, const Tensor& values,
+Permuted permute_entries(const Tensor& permute, const Tensor& lengths, const Tensor& values,
+                         const OptionalTensor& weights, std::optional<int64_t> size) {
+  const Contiguous entries(torch_context(), view_of(lengths));
+  return permute_segments(view_of(permute), lengths, entries.flat(), true, values, weights, size);
+}
+
+Permuted permute_rows(const Tensor& permute, const Tensor& lengths, const Tensor& values,
                       const OptionalTensor& weights, std::optional<int64_t> size) {
-  const ConstView segments = view_of(lengths);
-  check.rank("lengths", segments, rank);
-  return permute_segments(view_of(permute), lengths, segments, values, weights, size);
+  const ConstView rows = view_of(lengths);
+  check.rank("lengths", rows, 2);
+  return permute_segments(view_of(permute), lengths, rows, false, values, weights, size);
 }
 
 Permuted permute_flat_rows(const Tensor& permute, const Tensor& lengths, const Tensor& values,
@@ -65,8 +69,8 @@ Permuted permute_flat_rows(const Tensor& permute, const Tensor& lengths, const T
   // An empty batch does not say how many features it has, so any entry of permute will do.
   const ConstView order = stride > 0 ? view_of(permute) : ConstView(nullptr, DType::int32, {0});
   return permute_segments(order, lengths,
-                          as_rows(flat, stride > 0 ? flat.size(0) / stride : 0, stride), values,
-                          weights, size);
+                          as_rows(flat, stride > 0 ? flat.size(0) / stride : 0, stride), true,
+                          values, weights, size);
 }
 
 Tensor permute_backward(const Tensor& gradient, const Tensor& permute, const Tensor& lengths,
@@ -91,7 +95,7 @@ Tensor samples_to_permute(const Tensor& lengths, const Tensor& offsets, const Te
 Tensors select_from_keys(const Tensor& values, const Tensor& lengths, const Tensor& offsets,
                          const Tensor& indices, int64_t batch_size, const OptionalTensor& weights,
                          std::optional<int64_t> size) {
-  auto [new_lengths, new_values, new_weights] = permute_data<1>(
+  auto [new_lengths, new_values, new_weights] = permute_entries(
       samples_to_permute(lengths, offsets, indices, batch_size), lengths, values, weights, size);
   if (new_weights) return {new_values, new_lengths, *new_weights};
   return {new_values, new_lengths};
@@ -136,10 +140,10 @@ Tensors select_rows_backward(const Tensors& gradients, const Tensors& indices, c
 }
 
 const Family family{
-    bind<permute_data<1>>(
+    bind<permute_entries>(
         "permute_1D_sparse_data(Tensor permute, Tensor lengths, Tensor values, Tensor? "
         "weights=None, SymInt? permuted_lengths_sum=None) -> (Tensor, Tensor, Tensor?)"),
-    bind<permute_data<2>>(
+    bind<permute_rows>(
         "permute_2D_sparse_data(Tensor permute, Tensor lengths, Tensor values, Tensor? "
         "weights=None, SymInt? permuted_lengths_sum=None) -> (Tensor, Tensor, Tensor?)"),
     bind<permute_flat_rows>("permute_2D_sparse_data_input1D(Tensor permute, Tensor lengths, Tensor "

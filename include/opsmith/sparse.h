@@ -24,7 +24,8 @@ enum class Scan : uint8_t {
 /// Running sums, from left to right in the input's dtype. Integer overflow throws.
 void cumulative_sum(const Context& context, ConstView values, Scan scan, View out);
 
-/// out[i] sums values[segments[i] * scale, segments[i + 1] * scale), as `cumulative_sum` would.
+/// out[i] sums [segments[i] * scale, segments[i + 1] * scale) of the flattened values, as
+/// `cumulative_sum` would.
 void segment_sum_csr(const Context& context, int64_t scale, ConstView segments, ConstView values,
                      View out);
 

@@ -17,6 +17,9 @@ class Contiguous : public ConstView {
   Contiguous() = default;
   Contiguous(const Context& context, const ConstView& view, int first_axis = 0);
 
+  /// All the elements as a vector. Needs `first_axis` to have been 0.
+  ConstView flat() const { return {data(), dtype(), {elements()}}; }
+
   /// For an int32 or int64 input.
   IndexArray indices() const { return {data(), dtype() == DType::int64}; }
 

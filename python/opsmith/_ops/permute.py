@@ -11,7 +11,7 @@ from opsmith._ops.library import differentiate, fake, known_or_dynamic, ops, wit
 Permuted = tuple[Tensor, Tensor, Tensor | None]
 
 
-@fake("permute_1D_sparse_data", "permute_2D_sparse_data")
+@fake("permute_2D_sparse_data")
 def _permute(
     permute: Tensor,
     lengths: Tensor,
@@ -25,6 +25,11 @@ def _permute(
         with_rows(values, rows),
         None if weights is None else with_rows(weights, rows),
     )
+
+
+@fake("permute_1D_sparse_data")
+def _permute_entries(permute: Tensor, lengths: Tensor, *rest: Any) -> Permuted:
+    return _permute(permute, lengths.flatten(), *rest)
 
 
 @fake("permute_2D_sparse_data_input1D")
@@ -79,6 +84,8 @@ def _keep_segments(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         permute, lengths = (
             (permute, lengths.view(-1, rest[0])) if rest[0] else (permute[:0], lengths)
         )
+    elif output[0].dim() == 1:
+        lengths = lengths.flatten()
     ctx.save_for_backward(permute, lengths)
     ctx.size, ctx.weights_position = values.size(0), len(inputs) - 2
 

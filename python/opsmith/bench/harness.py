@@ -89,6 +89,9 @@ def threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+ALL_AND_ONE_THREAD: Sequence[Condition] = (contextlib.nullcontext, lambda: threads(1))
+
+
 def ratio(numerator: float | None, denominator: float | None) -> float | None:
     return None if numerator is None or denominator is None else numerator / denominator
 

@@ -1,4 +1,4 @@
-"""`opsmith bench torchrec`: FBGEMM's training module and a whole DLRM, with the plug-in on and off."""
+"""`opsmith bench torchrec`: FBGEMM's training module and a DLRM, with the plug-in on and off."""
 
 import gc
 import tempfile
@@ -31,7 +31,7 @@ def _module_rows(name: str, workload: Workload, seconds: float) -> list[Row]:
         harness.progress(f"{name}, {optimizer}")
         # Two modules, because the plug-in moves its tables to huge pages.
         modules = [Fbgemm(workload, optimizer) for _ in range(2)]
-        contest.require_agreement(*modules, our_condition=harness.plugged_in)
+        contest.require_agreement(modules[0], modules[1], our_condition=harness.plugged_in)
         for ids, times in contest.race(modules, [harness.plugged_in]).items():
             rows.append(_row({"workload": name, "optimizer": optimizer, "ids": ids}, *times))
         del modules
@@ -42,7 +42,7 @@ def _module_rows(name: str, workload: Workload, seconds: float) -> list[Row]:
 class _Dlrm:
     def __init__(self) -> None:
         import torchrec
-        from torch.distributed.optim import _apply_optimizer_in_backward
+        from torch.distributed.optim.apply_optimizer_in_backward import _apply_optimizer_in_backward
         from torchrec.distributed import embeddingbag, sharding_plan, types
         from torchrec.models.dlrm import DLRM
         from torchrec.optim.optimizers import in_backward_optimizer_filter

@@ -57,7 +57,7 @@ def operators() -> list[str]:
 
 
 def call_counts() -> dict[str, int]:
-    """How often each of opsmith's kernels has run in this process, by its `torch.ops.opsmith` name."""
+    """How often each kernel has run in this process, by its name in `torch.ops.opsmith`."""
     return {name: count for name, count in zip(*ops._call_counts(), strict=True) if count}
 
 

@@ -74,7 +74,7 @@ def fused_lookup(optimizer: str, *arguments: Any) -> Tensor:
 
 
 class _DenseLookup(torch.autograd.Function):
-    """`embedding_lookup` on slices would give each table a gradient as large as the whole buffer."""
+    """`embedding_lookup` on slices would give each table a gradient the size of the buffer."""
 
     @staticmethod
     def forward(ctx: Any, weights: Tensor, scales: Tensor | None, lookup: Lookup) -> Tensor:

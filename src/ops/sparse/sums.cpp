@@ -123,9 +123,8 @@ void segment_sum_csr(const Context& context, int64_t scale, ConstView segments, 
                      View out) {
   const Check check("segment_sum_csr");
   check.that(scale >= 0, "batch_size must not be negative, got {}", scale);
-  check.rank("values", values, 1);
   const Contiguous starts = checked_offsets(check, context, "csr_seg", segments,
-                                            scale == 0 ? INT64_MAX : values.size(0) / scale);
+                                            scale == 0 ? INT64_MAX : values.elements() / scale);
   const int64_t count = segments.size(0) - 1;
   check.output("out", out, values.dtype(), {count});
   const Contiguous input(context, values);

@@ -184,6 +184,15 @@ def test_new_buffers_are_noticed_and_old_ones_freed():
         assert (old(), current()) == (None, None)
 
 
+def test_a_module_first_used_for_inference_still_trains():
+    expected = train(split_module())
+    with plugged_in():
+        module = split_module()
+        with torch.inference_mode():
+            module(*random_bags([30, 11], 2))
+        assert_close(train(module), expected)
+
+
 def test_bad_ids_raise_when_nothing_repairs_them():
     with plugged_in(), pytest.raises(RuntimeError, match="id 30"):
         split_module(bounds_check_mode=tbe.BoundsCheckMode.NONE)(
@@ -195,11 +204,13 @@ def test_a_repacked_list_goes_to_fbgemm(monkeypatch):
     name = "split_embedding_codegen_lookup_sgd_function_pt2"
     operator = getattr(torch.ops.fbgemm, name)
     expected = train(split_module())
-    with plugged_in() as ran, pytest.warns(UserWarning, match=f"{name} to FBGEMM: aux_int has 4"):
-        with monkeypatch.context() as patch:
-            patch.setattr(
-                torch.ops.fbgemm, name, lambda **k: operator(**{**k, "aux_int": [*k["aux_int"], 0]})
-            )
+
+    def repacked(aux_int, **others):
+        return operator(aux_int=[*aux_int, 0], **others)
+
+    with plugged_in() as ran:
+        monkeypatch.setattr(torch.ops.fbgemm, name, repacked)
+        with pytest.warns(UserWarning, match=f"{name} to FBGEMM: aux_int has 4"):
             assert_close(train(split_module()), expected)
     assert "embedding_forward" not in ran
 

@@ -53,7 +53,11 @@ def _offsets_range(rng, size):
 @case("segment_sum_csr")
 def _segment_sum(rng, size):
     segments, scale = offsets_of(_lengths(rng, rng.randint(1, size))), rng.randint(1, 4)
-    return scale, segments, rng.choice([_values, _lengths])(rng, scale * int(segments[-1]))
+    return (
+        scale,
+        segments,
+        rng.choice([_values, _lengths])(rng, *rng.choice([[], [1]]), scale * int(segments[-1])),
+    )
 
 
 @case("invert_permute")
@@ -77,7 +81,8 @@ def _permuting(rng, lengths):
 
 @case("permute_1D_sparse_data")
 def _permute_1d(rng, size):
-    return _permuting(rng, _lengths(rng, rng.randint(1, size)))
+    permute, lengths, *rest = _permuting(rng, _lengths(rng, rng.randint(1, size)))
+    return permute, rng.choice([lengths, lengths[None]]), *rest
 
 
 @case("permute_2D_sparse_data", "permute_sparse_data")

@@ -1,6 +1,5 @@
 """`opsmith bench embedding`: a whole training step, beside FBGEMM, PyTorch and memory's limit."""
 
-import contextlib
 import gc
 import os
 from collections.abc import Callable, Sequence
@@ -33,7 +32,7 @@ def _race(contest: Contest, optimizer: str, rival: Callable[[], Trainer]) -> Rac
 def _race_one_thread(contest: Contest, optimizer: str) -> Race:
     gc.collect()
     trainer = Opsmith(contest.workload, optimizer)
-    return contest.race([trainer, trainer], [contextlib.nullcontext, lambda: harness.threads(1)])
+    return contest.race([trainer, trainer], harness.ALL_AND_ONE_THREAD)
 
 
 def _cases(name: str, contest: Contest, optimizer: str, bandwidth: float) -> list[Row]:
@@ -85,11 +84,11 @@ def _summary(name: str, workload: Workload, cases: Sequence[dict[str, Any]]) -> 
     }
 
 
-def _bandwidth(workload: Workload, seconds: float) -> float:
+def _bandwidth(workload: Workload, seconds: float) -> list[float]:
     weights = Opsmith(workload, "sgd").weights
     largest = max(len(table) for table in weights)
     busiest = [table for table in weights if len(table) == largest]
-    return limits.random_row_bandwidth(busiest, 2**20 // len(busiest), seconds / 4)
+    return limits.random_row_bandwidth(busiest, 2**20 // len(busiest), seconds)
 
 
 def run(settings: harness.Settings) -> list[Table]:
@@ -97,9 +96,10 @@ def run(settings: harness.Settings) -> list[Table]:
     summary = Table("Geometric means over SGD, both Adagrads, and both id distributions.")
     for name, workload in settings.select(WORKLOADS).items():
         contest = Contest(workload, settings.seconds)
-        bandwidth = _bandwidth(workload, settings.seconds)
+        bandwidth, on_one_thread = _bandwidth(workload, settings.seconds)
         rows = [row for o in STATE_PER_WEIGHT for row in _cases(name, contest, o, bandwidth)]
         cases.rows += rows
         gc.collect()
-        summary.rows.append(_summary(name, workload, rows))
+        scaling = {"random rows x 1 thread": bandwidth / on_one_thread}
+        summary.rows.append({**_summary(name, workload, rows), **scaling})
     return [cases, summary]

@@ -19,8 +19,9 @@ def step_bytes(workload: Workload, batch: Batch, optimizer: str) -> int:
     return 4 * (passes * rows + 2 * samples * width)
 
 
-def random_row_bandwidth(tables: list[Tensor], ids_per_table: int, seconds: float) -> float:
-    """Bytes a second at which a loop that does nothing else reads random rows of these tables."""
+def random_row_bandwidth(tables: list[Tensor], ids_per_table: int, seconds: float) -> list[float]:
+    """Bytes a second at which a loop that does nothing else reads random rows of these tables:
+    on all threads, and on one."""
     generator = torch.Generator().manual_seed(0)
     rounds = [
         [torch.randint(len(table), (ids_per_table,), generator=generator) for table in tables]
@@ -32,4 +33,7 @@ def random_row_bandwidth(tables: list[Tensor], ids_per_table: int, seconds: floa
             ops._probe_rows(table, ids)
 
     total = sum(ids_per_table * table[0].nbytes for table in tables)
-    return total / harness.median_seconds([read], seconds)[0]
+    return [
+        total / time
+        for time in harness.median_seconds([read, read], seconds, harness.ALL_AND_ONE_THREAD)
+    ]
