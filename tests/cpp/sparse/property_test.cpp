@@ -83,7 +83,7 @@ TEST_P(Sparse, InvertingAndDeduplicating) {
     const int64_t count = 7 * size;
     const Ints ids = random.integers(count, random.pick<int64_t>({0, 3, 50'000, int64_t{1} << 50}));
     Ints order = iota(count), inverse(count), unique, counts;
-    std::ranges::stable_sort(order, {}, [&](int64_t i) { return ids[i]; });
+    std::ranges::sort(order, {}, [&](int64_t i) { return std::pair(ids[i], i); });
     for (int64_t i = 0; i < count; ++i) {
       inverse[order[i]] = i;
       if (unique.empty() || unique.back() != ids[order[i]])
