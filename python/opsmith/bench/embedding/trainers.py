@@ -26,7 +26,18 @@ class Trainer(abc.ABC):
         """Forward, backward and update. Returns the forward pass's output."""
 
 
-class Opsmith(Trainer):
+class _Fused(Trainer):
+    """A module whose backward pass updates its tables."""
+
+    module: torch.nn.Module
+
+    def step(self, batch: Batch, gradient: Tensor) -> Tensor:
+        out: Tensor = self.module(*batch)
+        out.backward(gradient)
+        return out
+
+
+class Opsmith(_Fused):
     name = "opsmith"
 
     def __init__(self, workload: Workload, optimizer: str, dtype: torch.dtype = torch.float32):
@@ -36,7 +47,7 @@ class Opsmith(Trainer):
             "rowwise_adagrad": opsmith.optim.RowwiseAdagrad(LEARNING_RATE, EPS),
             "adam": opsmith.optim.Adam(LEARNING_RATE, eps=EPS),
         }
-        self.module = opsmith.nn.TableBatchedEmbedding(
+        self.module = module = opsmith.nn.TableBatchedEmbedding(
             {str(i): (table.rows, table.width) for i, table in enumerate(workload.tables)},
             "sum" if workload.pooled else "none",
             optimizers[optimizer],
@@ -44,15 +55,10 @@ class Opsmith(Trainer):
             init_range=0.1,
             seed=0,
         )
-        self.weights = list(self.module.weights.values())
-
-    def step(self, batch: Batch, gradient: Tensor) -> Tensor:
-        out: Tensor = self.module(*batch)
-        out.backward(gradient)
-        return out
+        self.weights = list(module.weights.values())
 
 
-class Fbgemm(Trainer):
+class Fbgemm(_Fused):
     name = "FBGEMM"
 
     def __init__(self, workload: Workload, optimizer: str):
@@ -60,19 +66,14 @@ class Fbgemm(Trainer):
 
         logging.disable(logging.INFO)
         host = (tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU)
-        self.module = tbe.SplitTableBatchedEmbeddingBagsCodegen(
+        self.module = module = tbe.SplitTableBatchedEmbeddingBagsCodegen(
             [(table.rows, table.width, *host) for table in workload.tables],
             optimizer=tbe.OptimType[f"EXACT_{optimizer.upper()}"],
             learning_rate=LEARNING_RATE,
             eps=EPS,
             pooling_mode=tbe.PoolingMode.SUM if workload.pooled else tbe.PoolingMode.NONE,
         )
-        self.weights = self.module.split_embedding_weights()
-
-    def step(self, batch: Batch, gradient: Tensor) -> Tensor:
-        out: Tensor = self.module(*batch)
-        out.backward(gradient)
-        return out
+        self.weights = module.split_embedding_weights()
 
 
 class Pytorch(Trainer):
