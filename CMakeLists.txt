@@ -21,6 +21,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 include(GNUInstallDirs)
 include(cmake/Isas.cmake)
+include(cmake/Json.cmake)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 # What all of the project's own code is compiled with. Without contraction, a multiply-add is
@@ -33,6 +34,7 @@ target_compile_options(opsmith_internal INTERFACE
 file(GLOB_RECURSE baseline_sources CONFIGURE_DEPENDS src/base/*.cpp src/ops/*.cpp)
 add_library(opsmith_baseline OBJECT ${baseline_sources})
 target_link_libraries(opsmith_baseline PRIVATE opsmith_internal OpenMP::OpenMP_CXX)
+target_include_directories(opsmith_baseline SYSTEM PRIVATE ${json_include_directory})
 
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS src/kernels/*.cpp)
 add_library(opsmith STATIC $<TARGET_OBJECTS:opsmith_baseline>)

@@ -87,10 +87,14 @@ ConstView view_of(const OptionalTensor& tensor) {
   return tensor && tensor->defined() ? view_of(*tensor) : ConstView();
 }
 
+View borrowed_view_of(const Tensor& tensor) {
+  return view_at(const_cast<void*>(tensor.const_data_ptr()), tensor);
+}
+
 View mutable_view_of(const Tensor& tensor) { return view_at(tensor.mutable_data_ptr(), tensor); }
 
 View mutable_view_of(const OptionalTensor& tensor) {
-  return tensor ? mutable_view_of(*tensor) : View();
+  return tensor && tensor->defined() ? mutable_view_of(*tensor) : View();
 }
 
 std::vector<ConstView> views_of(const Tensors& tensors) {
@@ -106,6 +110,16 @@ Tensor new_tensor(const Dims& shape, ScalarType dtype) {
 
 Tensor new_tensor(const Dims& shape, const Tensor& like) {
   return allocate(shape, dtype_code(like));
+}
+
+Tensor tensor_over(const ConstView& view, ScalarType dtype, std::shared_ptr<const void> owner) {
+  const auto array = [](const Dims& dims) {
+    return torch::headeronly::IntHeaderOnlyArrayRef(dims.begin(), dims.end());
+  };
+  return torch::stable::from_blob(const_cast<void*>(view.data()), array(view.shape()),
+                                  array(view.strides()),
+                                  torch::stable::Device(torch::headeronly::DeviceType::CPU), dtype,
+                                  [owner = std::move(owner)](void*) {});
 }
 
 void warn(const std::string& message) { aoti_torch_warn("", "opsmith", 0, message.c_str()); }

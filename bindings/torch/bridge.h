@@ -7,6 +7,7 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -31,6 +32,8 @@ const Context& torch_context();
 ConstView view_of(const Tensor& tensor);
 ConstView view_of(const OptionalTensor& tensor);
 std::vector<ConstView> views_of(const Tensors& tensors);
+/// For a writable view that is only read. Asking for a mutable pointer would copy a lazy clone.
+View borrowed_view_of(const Tensor& tensor);
 View mutable_view_of(const Tensor& tensor);
 View mutable_view_of(const OptionalTensor& tensor);
 
@@ -38,6 +41,9 @@ View mutable_view_of(const OptionalTensor& tensor);
 Tensor new_tensor(const Dims& shape, ScalarType dtype);
 /// The same, with the dtype of `like`.
 Tensor new_tensor(const Dims& shape, const Tensor& like);
+
+/// A tensor over somebody else's memory, which `owner` keeps alive for as long as it is in use.
+Tensor tensor_over(const ConstView& view, ScalarType dtype, std::shared_ptr<const void> owner);
 
 /// The value of a tensor of one int64, float32 or float64 element.
 template <class T>

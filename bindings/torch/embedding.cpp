@@ -1,30 +1,20 @@
 #include "opsmith/embedding.h"
 
-#include <algorithm>
 #include <limits>
 
 #include "bridge.h"
+#include "lookup_arguments.h"
 #include "registry.h"
 
 namespace opsmith::bindings {
 namespace {
 
-BoundsCheck parse_bounds_check(const Check& check, std::string_view text) {
-  return choose<BoundsCheck>(check, "bounds_check", text,
-                             {{"fatal", BoundsCheck::fatal},
-                              {"warning", BoundsCheck::warning},
-                              {"ignore", BoundsCheck::ignore}});
-}
-
 EmbeddingOptions parse_options(const Check& check, std::string_view pooling,
                                const Ints& feature_tables, std::string_view bounds_check,
                                const OptionalTensor& global_decay) {
-  EmbeddingOptions options{
-      .pooling = choose<Pooling>(
-          check, "pooling", pooling,
-          {{"sum", Pooling::sum}, {"mean", Pooling::mean}, {"none", Pooling::none}}),
-      .feature_tables = feature_tables,
-      .bounds_check = parse_bounds_check(check, bounds_check)};
+  EmbeddingOptions options{.pooling = parse_pooling(check, pooling),
+                           .feature_tables = feature_tables,
+                           .bounds_check = parse_bounds_check(check, bounds_check)};
   if (const ConstView decay = view_of(global_decay); decay.present()) {
     check.output("global_decay", decay, DType::float64, {3});
     const auto* values = decay.as<double>();
@@ -33,23 +23,13 @@ EmbeddingOptions parse_options(const Check& check, std::string_view pooling,
   return options;
 }
 
-// For operators that only read a table. Asking for a mutable pointer would copy a lazy clone.
-View borrowed_view_of(const Tensor& tensor) {
-  const ConstView view = view_of(tensor);
-  return {const_cast<void*>(view.data()), view.dtype(), view.shape(), view.strides()};
-}
-
 class TableList : public std::vector<EmbeddingTable> {
  public:
-  /// `names` are joined with dots: a list of strings costs half a microsecond per table to unbox.
   TableList(const Check& check, View (*view)(const Tensor&), const Tensors& weights,
             std::string_view names)
       : vector(weights.size()), check_(check), view_(view) {
     fill("weights", &EmbeddingTable::weights, weights);
-    for (EmbeddingTable& table : *this) {
-      table.name = names.substr(0, names.find('.'));
-      names.remove_prefix(std::min(table.name.size() + 1, names.size()));
-    }
+    for (EmbeddingTable& table : *this) table.name = take_word(names);
   }
 
   /// `tensors` has one entry per table, or none.
@@ -66,11 +46,6 @@ class TableList : public std::vector<EmbeddingTable> {
 
 double limit_of(std::optional<double> max_gradient) {
   return max_gradient.value_or(std::numeric_limits<double>::infinity());
-}
-
-void warn_of(const BoundsReport& report) {
-  if (report.violations == 0) return;
-  warn(format_text("{}. Violations repaired in this call: {}.", report.first, report.violations));
 }
 
 Tensor forward(const Tensors& weights, const Tensor& indices, const Tensor& offsets,

@@ -40,6 +40,7 @@ struct EmbeddingBatch {
 };
 
 enum class Pooling : uint8_t { sum, mean, none };
+std::string_view name_of(Pooling pooling);
 
 /// What happens to ids outside their table, and to offsets that decrease or leave [0, N].
 /// The two repairing modes read a bad id as 0 and clamp a bad offset. In them id -1 is no fault:

@@ -35,6 +35,11 @@ void Check::addresses(DType dtype, int64_t count) const {
        "positions among {} elements overflow int32", count);
 }
 
+void Check::contiguous_rows(std::string_view name, const ConstView& view) const {
+  that(view.contiguous(view.rank() - 1), "{} must have contiguous rows, got strides {}", name,
+       view.strides());
+}
+
 void Check::output(std::string_view name, const ConstView& view, DType expected_dtype,
                    const Dims& expected_shape) const {
   shape(name, view, expected_shape);

@@ -47,6 +47,7 @@ class Check {
   void index_vector(std::string_view name, const ConstView& view) const;
   /// An index type that can hold every position among `count` elements.
   void addresses(DType dtype, int64_t count) const;
+  void contiguous_rows(std::string_view name, const ConstView& view) const;
   /// A contiguous array of this type and shape.
   void output(std::string_view name, const ConstView& view, DType dtype, const Dims& shape) const;
 

@@ -2,12 +2,13 @@
 
 // The interface of portable.h for AVX2 with FMA and F16C.
 
-#include <immintrin.h>
-
 #include <cstdint>
 
+#include "base/arithmetic.h"
 #include "base/inline.h"
+#include "base/unaligned.h"
 #include "opsmith/dtype.h"
+#include "simd/x86.h"
 
 namespace opsmith::simd {
 
@@ -30,8 +31,9 @@ struct Avx2 {
 
   OPSMITH_INLINE static void store(float* to, Float a) { _mm256_storeu_ps(to, a); }
   OPSMITH_INLINE static void store(float* to, Float a, int64_t count) {
-    store_bytes(to, _mm256_castsi256_si128(as_bits(a)), count < 4 ? 4 * count : 16);
-    if (count > 4) store_bytes(to + 4, _mm256_extracti128_si256(as_bits(a), 1), 4 * (count - 4));
+    x86::store_bytes(to, _mm256_castsi256_si128(as_bits(a)), count < 4 ? 4 * count : 16);
+    if (count > 4)
+      x86::store_bytes(to + 4, _mm256_extracti128_si256(as_bits(a), 1), 4 * (count - 4));
   }
   OPSMITH_INLINE static void store(Float16* to, Float a, auto... count) {
     store_halves(to, _mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT), count...);
@@ -59,6 +61,29 @@ struct Avx2 {
   OPSMITH_INLINE static void store_bits(uint32_t* to, Bits a) {
     _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), a);
   }
+  template <int bits>
+  OPSMITH_INLINE static Bits load_codes(const uint8_t* bytes, int64_t first) {
+    bytes += (first * bits) >> 3;
+    if constexpr (bits == 8) return spread_codes<8>(_mm_loadu_si64(bytes));
+    if constexpr (bits == 2) return spread_codes<2>(_mm_set1_epi16(read_unaligned<int16_t>(bytes)));
+    // As a float, so that the broadcast is part of the load.
+    const Bits all = as_bits(_mm256_set1_ps(read_unaligned<float>(bytes)));
+    return bit_and(_mm256_srlv_epi32(all, _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28)),
+                   splat_bits(15));
+  }
+  template <int bits>
+  OPSMITH_INLINE static Bits load_codes(const uint8_t* bytes, int64_t first, int64_t count) {
+    return spread_codes<bits>(
+        load_bytes(bytes + ((first * bits) >> 3), divide_up(count * bits, 8)));
+  }
+  template <int bits>
+  OPSMITH_INLINE static void store_codes(uint8_t* bytes, int64_t first, Bits a, int64_t count = 8) {
+    const __m128i words =
+        _mm_packus_epi32(_mm256_castsi256_si128(a), _mm256_extracti128_si256(a, 1));
+    x86::store_bytes(bytes + ((first * bits) >> 3),
+                     x86::pack_codes<bits>(_mm_packus_epi16(words, words)),
+                     divide_up(count * bits, 8));
+  }
   OPSMITH_INLINE static Bits load_byte_pairs(const uint8_t* bytes, int64_t first) {
     const Bits pairs = _mm256_setr_epi8(1, 0, -1, -1, 0, 1, -1, -1, 3, 2, -1, -1, 2, 3, -1, -1,  //
                                         5, 4, -1, -1, 4, 5, -1, -1, 7, 6, -1, -1, 6, 7, -1, -1);
@@ -77,6 +102,15 @@ struct Avx2 {
   }
 
   OPSMITH_INLINE static Float splat(float value) { return _mm256_set1_ps(value); }
+  OPSMITH_INLINE static Float splat(Float16 value) {
+    return _mm256_cvtph_ps(_mm_set1_epi16(static_cast<int16_t>(value.bits)));
+  }
+  OPSMITH_INLINE static Float sub(Float a, Float b) { return _mm256_sub_ps(a, b); }
+  OPSMITH_INLINE static Float min(Float a, Float b) { return _mm256_min_ps(a, b); }
+  OPSMITH_INLINE static Float max(Float a, Float b) { return _mm256_max_ps(a, b); }
+  OPSMITH_INLINE static Float first_from(Float a, int64_t count, Float b) {
+    return _mm256_blendv_ps(b, a, as_float(first_lanes(count)));
+  }
   OPSMITH_INLINE static Float add(Float a, Float b) { return _mm256_add_ps(a, b); }
   OPSMITH_INLINE static Float mul(Float a, Float b) { return _mm256_mul_ps(a, b); }
   OPSMITH_INLINE static Float div(Float a, Float b) { return _mm256_div_ps(a, b); }
@@ -91,6 +125,12 @@ struct Avx2 {
     const __m128 two = _mm_add_ps(four, _mm_movehl_ps(four, four));
     return _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)));
   }
+  OPSMITH_INLINE static float least(Float a) {
+    return fold(a, [](Float x, Float y) OPSMITH_INLINE_LAMBDA { return min(x, y); });
+  }
+  OPSMITH_INLINE static float greatest(Float a) {
+    return fold(a, [](Float x, Float y) OPSMITH_INLINE_LAMBDA { return max(x, y); });
+  }
 
   OPSMITH_INLINE static Bits splat_bits(uint32_t value) {
     return _mm256_set1_epi32(static_cast<int>(value));
@@ -98,6 +138,8 @@ struct Avx2 {
   OPSMITH_INLINE static Bits as_bits(Float a) { return _mm256_castps_si256(a); }
   OPSMITH_INLINE static Float as_float(Bits a) { return _mm256_castsi256_ps(a); }
   OPSMITH_INLINE static Float convert(Bits a) { return _mm256_cvtepi32_ps(a); }
+  OPSMITH_INLINE static Bits round(Float a) { return _mm256_cvtps_epi32(a); }
+  OPSMITH_INLINE static Bits shift_left(Bits a, int count) { return _mm256_slli_epi32(a, count); }
   OPSMITH_INLINE static Bits bit_and(Bits a, Bits b) { return _mm256_and_si256(a, b); }
   OPSMITH_INLINE static Bits bit_xor(Bits a, Bits b) { return _mm256_xor_si256(a, b); }
   OPSMITH_INLINE static Bits bit_or(Bits a, Bits b) { return _mm256_or_si256(a, b); }
@@ -137,28 +179,33 @@ struct Avx2 {
                                              _mm256_castsi256_si128(first_lanes(count / 2)));
     const __m128i is_last = _mm_cmpeq_epi16(_mm_set1_epi16(static_cast<int16_t>(count - 1)),
                                             _mm_setr_epi16(0, 1, 2, 3, 4, 5, 6, 7));
-    return _mm_blendv_epi8(pairs, _mm_set1_epi16(static_cast<int16_t>(from[count - 1].bits)),
+    return _mm_blendv_epi8(pairs, _mm_set1_epi16(read_unaligned<int16_t>(from + count - 1)),
                            is_last);
   }
 
   OPSMITH_INLINE static void store_halves(void* to, __m128i a, int64_t count = 8) {
-    store_bytes(to, a, 2 * count);
+    x86::store_bytes(to, a, 2 * count);
   }
-  // By pieces, because a masked store is microcoded on Zen 1 to 3. `count` is even, up to 16.
-  OPSMITH_INLINE static void store_bytes(void* to, __m128i a, int64_t count) {
-    if (count == 16) return _mm_storeu_si128(static_cast<__m128i*>(to), a);
-    auto* next = static_cast<char*>(to);
-    if ((count & 8) != 0) {
-      _mm_storeu_si64(next, a);
-      a = _mm_srli_si128(a, 8);
-      next += 8;
-    }
-    if ((count & 4) != 0) {
-      _mm_storeu_si32(next, a);
-      a = _mm_srli_si128(a, 4);
-      next += 4;
-    }
-    if ((count & 2) != 0) _mm_storeu_si16(next, a);
+
+  // `count` is from 1 to 8.
+  OPSMITH_INLINE static __m128i load_bytes(const uint8_t* from, int64_t count) {
+    uint64_t bytes = 0;
+    while (count-- > 0) bytes = bytes << 8 | from[count];
+    return _mm_cvtsi64_si128(static_cast<int64_t>(bytes));
+  }
+  template <int bits>
+  OPSMITH_INLINE static Bits spread_codes(__m128i bytes) {
+    if constexpr (bits == 8) return _mm256_cvtepu8_epi32(bytes);
+    const Bits all = bits == 4 ? _mm256_broadcastd_epi32(bytes) : _mm256_broadcastw_epi16(bytes);
+    const Bits shifts =
+        _mm256_setr_epi32(0, bits, 2 * bits, 3 * bits, 4 * bits, 5 * bits, 6 * bits, 7 * bits);
+    return bit_and(_mm256_srlv_epi32(all, shifts), splat_bits((1 << bits) - 1));
+  }
+
+  OPSMITH_INLINE static float fold(Float a, const auto& combine) {
+    a = combine(a, _mm256_permute2f128_ps(a, a, 1));
+    a = combine(a, _mm256_shuffle_ps(a, a, 0x4e));
+    return _mm256_cvtss_f32(combine(a, _mm256_movehdup_ps(a)));
   }
 };
 

@@ -2,19 +2,13 @@
 
 // The interface of portable.h for AVX-512 F, CD, BW, DQ and VL.
 
-// g++ 12 warns about the deliberately undefined vectors inside its own intrinsics (bug 105593).
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#ifndef __clang__
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
-#include <immintrin.h>
-#pragma GCC diagnostic pop
-
 #include <cstdint>
 
+#include "base/arithmetic.h"
 #include "base/inline.h"
+#include "base/unaligned.h"
 #include "opsmith/dtype.h"
+#include "simd/x86.h"
 
 namespace opsmith::simd {
 
@@ -58,6 +52,24 @@ struct Avx512 {
 
   OPSMITH_INLINE static Bits load_bits(const uint32_t* from) { return _mm512_loadu_si512(from); }
   OPSMITH_INLINE static void store_bits(uint32_t* to, Bits a) { _mm512_storeu_si512(to, a); }
+  template <int bits>
+  OPSMITH_INLINE static Bits load_codes(const uint8_t* bytes, int64_t first) {
+    bytes += (first * bits) >> 3;
+    if constexpr (bits == 4) return spread_codes<4>(_mm_loadu_si64(bytes));
+    if constexpr (bits == 2) return spread_codes<2>(_mm_set1_epi32(read_unaligned<int32_t>(bytes)));
+    return spread_codes<8>(_mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes)));
+  }
+  template <int bits>
+  OPSMITH_INLINE static Bits load_codes(const uint8_t* bytes, int64_t first, int64_t count) {
+    return spread_codes<bits>(_mm_maskz_loadu_epi8(first_lanes(divide_up(count * bits, 8)),
+                                                   bytes + ((first * bits) >> 3)));
+  }
+  template <int bits>
+  OPSMITH_INLINE static void store_codes(uint8_t* bytes, int64_t first, Bits a,
+                                         int64_t count = 16) {
+    x86::store_bytes(bytes + ((first * bits) >> 3), x86::pack_codes<bits>(_mm512_cvtepi32_epi8(a)),
+                     divide_up(count * bits, 8));
+  }
   OPSMITH_INLINE static Bits load_byte_pairs(const uint8_t* bytes, int64_t first) {
     // In each lane, the two low bytes pick from the 16 loaded and 0xff gives zero.
     const Bits picks =
@@ -79,6 +91,15 @@ struct Avx512 {
   }
 
   OPSMITH_INLINE static Float splat(float value) { return _mm512_set1_ps(value); }
+  OPSMITH_INLINE static Float splat(Float16 value) {
+    return _mm512_cvtph_ps(_mm256_set1_epi16(static_cast<int16_t>(value.bits)));
+  }
+  OPSMITH_INLINE static Float sub(Float a, Float b) { return _mm512_sub_ps(a, b); }
+  OPSMITH_INLINE static Float min(Float a, Float b) { return _mm512_min_ps(a, b); }
+  OPSMITH_INLINE static Float max(Float a, Float b) { return _mm512_max_ps(a, b); }
+  OPSMITH_INLINE static Float first_from(Float a, int64_t count, Float b) {
+    return _mm512_mask_mov_ps(b, first_lanes(count), a);
+  }
   OPSMITH_INLINE static Float add(Float a, Float b) { return _mm512_add_ps(a, b); }
   OPSMITH_INLINE static Float mul(Float a, Float b) { return _mm512_mul_ps(a, b); }
   OPSMITH_INLINE static Float div(Float a, Float b) { return _mm512_div_ps(a, b); }
@@ -89,6 +110,8 @@ struct Avx512 {
     return _mm512_min_ps(high, _mm512_max_ps(low, a));
   }
   OPSMITH_INLINE static float sum(Float a) { return _mm512_reduce_add_ps(a); }
+  OPSMITH_INLINE static float least(Float a) { return _mm512_reduce_min_ps(a); }
+  OPSMITH_INLINE static float greatest(Float a) { return _mm512_reduce_max_ps(a); }
 
   OPSMITH_INLINE static Bits splat_bits(uint32_t value) {
     return _mm512_set1_epi32(static_cast<int>(value));
@@ -96,6 +119,8 @@ struct Avx512 {
   OPSMITH_INLINE static Bits as_bits(Float a) { return _mm512_castps_si512(a); }
   OPSMITH_INLINE static Float as_float(Bits a) { return _mm512_castsi512_ps(a); }
   OPSMITH_INLINE static Float convert(Bits a) { return _mm512_cvtepi32_ps(a); }
+  OPSMITH_INLINE static Bits round(Float a) { return _mm512_cvtps_epi32(a); }
+  OPSMITH_INLINE static Bits shift_left(Bits a, int count) { return _mm512_slli_epi32(a, count); }
   OPSMITH_INLINE static Bits bit_and(Bits a, Bits b) { return _mm512_and_si512(a, b); }
   OPSMITH_INLINE static Bits bit_xor(Bits a, Bits b) { return _mm512_xor_si512(a, b); }
   OPSMITH_INLINE static Bits bit_or(Bits a, Bits b) { return _mm512_or_si512(a, b); }
@@ -123,6 +148,18 @@ struct Avx512 {
  private:
   OPSMITH_INLINE static __mmask16 first_lanes(int64_t count) {
     return static_cast<__mmask16>((1U << count) - 1);
+  }
+  template <int bits>
+  OPSMITH_INLINE static Bits spread_codes(__m128i bytes) {
+    if constexpr (bits == 8) return _mm512_cvtepu8_epi32(bytes);
+    if constexpr (bits == 4) {
+      // A byte to each pair of lanes; the shift moves its upper half into the second.
+      const Bits pairs = _mm512_cvtepu8_epi64(bytes);
+      return bit_and(bit_or(pairs, _mm512_slli_epi64(pairs, 28)), splat_bits(15));
+    }
+    const Bits shifts =
+        _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+    return bit_and(_mm512_srlv_epi32(_mm512_broadcastd_epi32(bytes), shifts), splat_bits(3));
   }
   template <int rounding>
   OPSMITH_INLINE static __m256i to_float16(Float a) {

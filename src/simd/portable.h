@@ -11,6 +11,7 @@
 
 #include "base/half.h"
 #include "base/inline.h"
+#include "base/unaligned.h"
 
 namespace opsmith::simd {
 
@@ -31,12 +32,13 @@ struct Portable {
   /// Loads float, Float16 or BFloat16 elements as floats.
   template <class T>
   OPSMITH_INLINE static Float load(const T* from, int64_t count = width) {
-    return make<float>([&](int i) { return i < count ? to_float(from[i]) : 0.0F; });
+    return make<float>(
+        [&](int i) { return i < count ? to_float(read_unaligned<T>(from + i)) : 0.0F; });
   }
   /// Stores as float, Float16 or BFloat16, rounding to nearest even.
   template <class T>
   OPSMITH_INLINE static void store(T* to, Float a, int64_t count = width) {
-    for (int i = 0; i < width && i < count; ++i) to[i] = from_float<T>(a.lane[i]);
+    for (int i = 0; i < width && i < count; ++i) write_unaligned(to + i, from_float<T>(a.lane[i]));
   }
   /// Stores as Float16 or BFloat16. A NaN must be quiet, as any result of arithmetic is.
   template <class T>
@@ -50,6 +52,26 @@ struct Portable {
   }
   OPSMITH_INLINE static void store_bits(uint32_t* to, Bits a) {
     for (int i = 0; i < width; ++i) to[i] = a.lane[i];
+  }
+  /// Loads the unsigned codes of 8, 4 or 2 `bits` from number `first` on. Earlier codes are in a
+  /// byte's lower bits. Unless there is one lane, code `first` starts a byte. Lanes past `count`
+  /// hold any code.
+  template <int bits>
+  OPSMITH_INLINE static Bits load_codes(const uint8_t* bytes, int64_t first,
+                                        int64_t count = width) {
+    return make<uint32_t>([&](int i) {
+      const int64_t bit = (first + i) * bits;
+      return i < count ? (bytes[bit >> 3] >> (bit & 7)) & ((1 << bits) - 1) : 0;
+    });
+  }
+  /// The reverse, for a row that is written in order. Lanes past `count` must be zero.
+  template <int bits>
+  OPSMITH_INLINE static void store_codes(uint8_t* bytes, int64_t first, Bits a,
+                                         int64_t count = width) {
+    for (int i = 0; i < width && i < count; ++i) {
+      const int64_t bit = (first + i) * bits;
+      bytes[bit >> 3] = ((bit & 7) != 0 ? bytes[bit >> 3] : 0) | a.lane[i] << (bit & 7);
+    }
   }
   /// Lane i is 256 * bytes[j] + bytes[j ^ 1], for j = first + i. `first` is a multiple of lanes().
   OPSMITH_INLINE static Bits load_byte_pairs(const uint8_t* bytes, int64_t first) {
@@ -69,6 +91,21 @@ struct Portable {
 
   OPSMITH_INLINE static Float splat(float value) {
     return make<float>([&](int) { return value; });
+  }
+  OPSMITH_INLINE static Float splat(Float16 value) { return splat(to_float(value)); }
+  OPSMITH_INLINE static Float sub(Float a, Float b) {
+    return make<float>([&](int i) { return a.lane[i] - b.lane[i]; });
+  }
+  /// Both give `b` if either is a NaN, or if they are equal.
+  OPSMITH_INLINE static Float min(Float a, Float b) {
+    return make<float>([&](int i) { return a.lane[i] < b.lane[i] ? a.lane[i] : b.lane[i]; });
+  }
+  OPSMITH_INLINE static Float max(Float a, Float b) {
+    return make<float>([&](int i) { return a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]; });
+  }
+  /// The first `count` lanes of `a`, and the others of `b`.
+  OPSMITH_INLINE static Float first_from(Float a, int64_t count, Float b) {
+    return make<float>([&](int i) { return i < count ? a.lane[i] : b.lane[i]; });
   }
   OPSMITH_INLINE static Float add(Float a, Float b) {
     return make<float>([&](int i) { return a.lane[i] + b.lane[i]; });
@@ -97,6 +134,12 @@ struct Portable {
     for (int i = 1; i < width; ++i) total += a.lane[i];
     return total;
   }
+  /// Of lanes that are not NaN.
+  OPSMITH_INLINE static float least(Float a) {
+    for (int i = 1; i < width; ++i) a.lane[0] = a.lane[i] < a.lane[0] ? a.lane[i] : a.lane[0];
+    return a.lane[0];
+  }
+  OPSMITH_INLINE static float greatest(Float a) { return -least(mul(a, splat(-1.0F))); }
 
   // Unsigned 32-bit integers.
 
@@ -105,9 +148,17 @@ struct Portable {
   }
   OPSMITH_INLINE static Bits as_bits(Float a) { return __builtin_bit_cast(Bits, a); }
   OPSMITH_INLINE static Float as_float(Bits a) { return __builtin_bit_cast(Float, a); }
-  /// The values, which are below 2^24, as floats.
+  /// The values, taken as signed, as floats.
   OPSMITH_INLINE static Float convert(Bits a) {
-    return make<float>([&](int i) { return static_cast<float>(a.lane[i]); });
+    return make<float>([&](int i) { return static_cast<int32_t>(a.lane[i]); });
+  }
+  /// The nearest signed integers, with ties to even. Magnitudes are below 2^22.
+  OPSMITH_INLINE static Bits round(Float a) {
+    const Float shifter = splat(0x1.8p23F);
+    return sub_bits(as_bits(add(a, shifter)), as_bits(shifter));
+  }
+  OPSMITH_INLINE static Bits shift_left(Bits a, int count) {
+    return make<uint32_t>([&](int i) { return a.lane[i] << count; });
   }
   OPSMITH_INLINE static Bits bit_and(Bits a, Bits b) {
     return make<uint32_t>([&](int i) { return a.lane[i] & b.lane[i]; });

@@ -25,6 +25,22 @@ returns_nothing(
 )
 
 
+def output_shape(
+    widths: Sequence[int],
+    indices: Tensor,
+    offsets: Tensor,
+    batch_sizes: Sequence[int],
+    pooling: str,
+) -> list[int]:
+    """Of a lookup whose features have these widths."""
+    if pooling == "none":
+        return [indices.size(0), widths[0]]
+    if batch_sizes:
+        ranks = len(batch_sizes) // len(widths)
+        return [sum(size * widths[i // ranks] for i, size in enumerate(batch_sizes))]
+    return [(offsets.size(0) - 1) // len(widths), sum(widths)]
+
+
 @fake("embedding_forward")
 def _fake_forward(
     weights: Sequence[Tensor],
@@ -41,13 +57,7 @@ def _fake_forward(
     global_decay: Tensor | None = None,
 ) -> Tensor:
     widths = [weights[table].size(1) for table in feature_tables or range(len(weights))]
-    if pooling == "none":
-        shape = [indices.size(0), widths[0]]
-    elif batch_sizes:
-        ranks = len(batch_sizes) // len(widths)
-        shape = [sum(size * widths[i // ranks] for i, size in enumerate(batch_sizes))]
-    else:
-        shape = [(offsets.size(0) - 1) // len(widths), sum(widths)]
+    shape = output_shape(widths, indices, offsets, batch_sizes, pooling)
     return weights[0].new_empty(shape, dtype=output_dtype or torch.float32)
 
 

@@ -52,11 +52,16 @@ def with_rows(tensor: torch.Tensor, rows: int) -> torch.Tensor:
     return tensor.new_empty((rows, *tensor.shape[1:]))
 
 
-def returns_nothing(*names: str) -> None:
-    """For operators that only work in place: they have nothing to fake or to differentiate."""
+def without_gradient(*names: str) -> Callable[[Function], Function]:
+    """Like `fake`, for operators whose results never require a gradient."""
     for name in names:
         library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    fake(*names)(lambda *_, **__: None)
+    return fake(*names)
+
+
+def returns_nothing(*names: str) -> None:
+    """For operators that only work in place: they have nothing to fake or to differentiate."""
+    without_gradient(*names)(lambda *_, **__: None)
 
 
 returns_nothing("_use_huge_pages")

@@ -8,7 +8,12 @@ import torch
 from opsmith.bench import harness, report
 
 # Each with the packages that it cannot do without.
-FAMILIES = {"embedding": [], "sparse": ["fbgemm_gpu"], "torchrec": ["fbgemm_gpu", "torchrec"]}
+FAMILIES = {
+    "embedding": [],
+    "serving": ["fbgemm_gpu"],
+    "sparse": ["fbgemm_gpu"],
+    "torchrec": ["fbgemm_gpu", "torchrec"],
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

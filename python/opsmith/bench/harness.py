@@ -3,11 +3,13 @@
 import contextlib
 import importlib.util
 import itertools
+import re
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -40,7 +42,13 @@ class Settings:
 def median_seconds(
     calls: Sequence[Call], seconds: float, conditions: Sequence[Condition] = ()
 ) -> list[float]:
-    """The median time of each call. They take short turns, so drift hits all of them alike.
+    return [statistics.median(times) for times in all_seconds(calls, seconds, conditions)]
+
+
+def all_seconds(
+    calls: Sequence[Call], seconds: float, conditions: Sequence[Condition] = ()
+) -> list[list[float]]:
+    """The times of each call. They take short turns, so drift hits all of them alike.
 
     Each call's turns run under its entry in `conditions`, if it has one.
     """
@@ -56,7 +64,7 @@ def median_seconds(
                 timed = _time_turn(call, numbers, turn_seconds)
             if turn > 0:  # The first only warms up.
                 times += timed
-    return [statistics.median(times) for times in samples]
+    return samples
 
 
 def _time_turn(call: Call, numbers: Iterator[int], seconds: float) -> list[float]:
@@ -105,6 +113,20 @@ def require_same(what: str, ours: torch.Tensor, theirs: torch.Tensor, tolerance:
     """Refuses to time two programs that disagree."""
     if ours.shape != theirs.shape or not torch.allclose(ours, theirs, tolerance, tolerance):
         raise RuntimeError(f"{what} differs from opsmith's, so their times cannot be compared")
+
+
+def reset_peak_memory() -> int:
+    """Returns the resident bytes, and starts `peak_memory` again from there. Needs Linux."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return _status_bytes("VmRSS")
+
+
+def peak_memory() -> int:
+    return _status_bytes("VmHWM")
+
+
+def _status_bytes(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def has_package(name: str) -> bool:

@@ -8,7 +8,7 @@ import warnings
 import torch
 
 from opsmith._ops.library import ops
-from opsmith.fbgemm import _module, _routes
+from opsmith.fbgemm import _module, _packing, _routes
 
 __all__ = ["call_counts", "disable", "enable", "is_enabled", "operators"]
 
@@ -63,7 +63,8 @@ def call_counts() -> dict[str, int]:
 
 def _usable_routes() -> list[_routes.Route]:
     try:
-        importlib.import_module("fbgemm_gpu")
+        package = importlib.import_module("fbgemm_gpu")
     except ModuleNotFoundError as error:
         raise ImportError("opsmith.fbgemm needs FBGEMM: pip install fbgemm-gpu-cpu") from error
+    _packing.define_missing_operators(package)
     return [route for route in _routes.ROUTES if route.matches_installed()]

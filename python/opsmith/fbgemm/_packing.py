@@ -3,6 +3,8 @@
 import itertools
 import math
 from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +16,19 @@ from opsmith._ops.library import ops
 
 class UnsupportedError(Exception):
     """The call asks for something that opsmith does not implement."""
+
+
+def define_missing_operators(package: ModuleType) -> None:
+    """Definitions last for the process, like FBGEMM's own."""
+    # 1.8 ships this library, and its module calls it, but nothing loads it.
+    updates = Path(package.__path__[0], "fbgemm_gpu_embedding_inplace_ops.so")
+    if not hasattr(torch.ops.fbgemm, "emb_inplace_update") and updates.exists():
+        torch.ops.load_library(str(updates))
+    if not hasattr(torch.ops.fbgemm, "init_address_lookup"):
+        torch.library.define(
+            "fbgemm::init_address_lookup",
+            "(Tensor address_lookups, Tensor buffer_offsets, Tensor emb_sizes) -> ()",
+        )
 
 
 def fused_lookup_name(optimizer: str) -> str:

@@ -1,6 +1,7 @@
 """Which of FBGEMM's operators are taken over, and by what."""
 
 import functools
+import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,8 +25,9 @@ def _warn_once(name: str, reason: str) -> None:
         warnings.warn(f"opsmith leaves torch.ops.fbgemm.{name} to FBGEMM: {reason}", stacklevel=2)
 
 
-def _without_name(schema: object) -> str:
-    return "(" + str(schema).partition("(")[2]
+def _calling_convention(schema: object) -> str:
+    """A schema without its name, and without marks of aliasing, which releases add and drop."""
+    return re.sub(r"\([a-z]!?\)", "", "(" + str(schema).partition("(")[2])
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Route:
         expected = (
             getattr(ops, self.lent).default._schema if self.lent else _packing.SCHEMAS[self.name]
         )
-        if _without_name(self.theirs._schema) != _without_name(expected):
+        if _calling_convention(self.theirs._schema) != _calling_convention(expected):
             _warn_once(
                 self.name, f"this release's schema is not the known one: {self.theirs._schema}"
             )
@@ -116,6 +118,27 @@ ROUTES = (
     _lent("keyed_jagged_index_select_dim1", gradient=True),
     _lent("get_unique_indices"),
     _lent("get_unique_indices_with_inverse"),
+    _lent("int_nbit_split_embedding_codegen_lookup_function"),
+    *(
+        _lent(f"{source}ToFusedNBitRowwiseQuantizedSBHalf", "float_or_half_to_fused_nbit_rowwise")
+        for source in ("Float", "Half", "FloatOrHalf")
+    ),
+    _lent("FusedNBitRowwiseQuantizedSBHalfToFloat", "fused_nbit_rowwise_to_float"),
+    _lent("FusedNBitRowwiseQuantizedSBHalfToHalf", "fused_nbit_rowwise_to_half"),
+    _lent("FusedNBitRowwiseQuantizedSBHalfToFloatOrHalf", "fused_nbit_rowwise_to_float_or_half"),
+    _lent("pruned_array_lookup"),
+    _lent("pruned_array_lookup_from_row_idx"),
+    _lent("pruned_hashmap_lookup"),
+    _lent("pruned_hashmap_insert"),
+    _lent("emb_inplace_update"),
+    _lent("init_address_lookup"),
+    _lent("linearize_cache_indices"),
+    _lent("linearize_cache_indices_from_row_idx"),
+    _lent("lru_cache_populate_byte"),
+    _lent("lfu_cache_populate_byte"),
+    _lent("direct_mapped_lru_cache_populate_byte"),
+    _lent("lxu_cache_lookup"),
+    _lent("direct_mapped_lxu_cache_lookup"),
     Route("group_index_select_dim0_gpu_impl", cpu=_packing.group_index_select),
     Route("group_index_select_dim0_gpu_backward", cpu=_packing.group_index_select_backward),
     Route("bounds_check_indices", cpu=_packing.bounds_check),

@@ -1,5 +1,14 @@
 """PyTorch modules on opsmith's operators."""
 
+from opsmith.nn.disk_embedding import DiskEmbedding, DiskStatistics
 from opsmith.nn.embedding import TableBatchedEmbedding
+from opsmith.nn.quantized_embedding import QuantizedTableBatchedEmbedding
+from opsmith.nn.quantized_table import QuantizedTable
 
-__all__ = ["TableBatchedEmbedding"]
+__all__ = [
+    "DiskEmbedding",
+    "DiskStatistics",
+    "QuantizedTable",
+    "QuantizedTableBatchedEmbedding",
+    "TableBatchedEmbedding",
+]

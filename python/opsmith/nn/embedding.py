@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, cast, get_args
+from typing import Any, cast, get_args
 
 import torch
 from torch import Tensor
@@ -12,13 +12,10 @@ from torch import Tensor
 from opsmith import _fused, _memory
 from opsmith._ops.embedding import LookupOptions
 from opsmith._ops.library import ops
+from opsmith.nn import _batched
+from opsmith.nn._batched import FLOAT_DTYPES, BatchSizes, BoundsCheck, Pooling, check_choice
 from opsmith.nn._table import Table
 from opsmith.optim import EmbeddingOptimizer, StateSpec
-
-Pooling = Literal["sum", "mean", "none"]
-BoundsCheck = Literal["fatal", "warning", "ignore"]
-
-_FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class TableBatchedEmbedding(torch.nn.Module):
@@ -59,10 +56,10 @@ class TableBatchedEmbedding(torch.nn.Module):
         seed: int | None = None,
     ) -> None:
         super().__init__()
-        _check_choice("pooling", pooling, get_args(Pooling))
-        _check_choice("bounds_check", bounds_check, get_args(BoundsCheck))
-        _check_choice("dtype", dtype, _FLOAT_DTYPES)
-        _check_choice("output_dtype", output_dtype, _FLOAT_DTYPES)
+        check_choice("pooling", pooling, get_args(Pooling))
+        check_choice("bounds_check", bounds_check, get_args(BoundsCheck))
+        check_choice("dtype", dtype, FLOAT_DTYPES)
+        check_choice("output_dtype", output_dtype, FLOAT_DTYPES)
         if optimizer is not None and not isinstance(optimizer, EmbeddingOptimizer):
             raise TypeError(
                 f"optimizer must be one of opsmith.optim, got {optimizer!r}. To use a torch.optim "
@@ -146,7 +143,7 @@ class TableBatchedEmbedding(torch.nn.Module):
         offsets: Tensor,
         per_sample_weights: Tensor | None = None,
         *,
-        batch_sizes: Sequence[int] | Sequence[Sequence[int]] | None = None,
+        batch_sizes: BatchSizes | None = None,
         feature_requires_grad: Tensor | None = None,
     ) -> Tensor:
         """Looks up a batch.
@@ -163,11 +160,8 @@ class TableBatchedEmbedding(torch.nn.Module):
             `[samples, sum of the features' widths]`. With `batch_sizes` it is flat, by rank, then
             feature, then bag. Without pooling it is `[len(indices), width]`.
         """
-        sizes = () if batch_sizes is None else self._flatten(batch_sizes)
-        if per_sample_weights is not None:
-            if self.pooling == "none":
-                raise ValueError("per_sample_weights need pooling 'sum' or 'mean'")
-            per_sample_weights = per_sample_weights.float()
+        sizes = _batched.flat_batch_sizes(batch_sizes, len(self.features))
+        per_sample_weights = _batched.float_sample_weights(per_sample_weights, self.pooling)
         batch = _fused.Batch(indices, offsets, per_sample_weights, sizes)
 
         optimizer = self.optimizer
@@ -186,15 +180,23 @@ class TableBatchedEmbedding(torch.nn.Module):
         optimizer = None if self.optimizer is None else type(self.optimizer).__name__
         return f"pooling={self.pooling!r}, optimizer={optimizer}, deferred={self.deferred}"
 
-    def _flatten(self, batch_sizes: Sequence[int] | Sequence[Sequence[int]]) -> list[int]:
-        per_rank = [size if isinstance(size, Sequence) else [size] for size in batch_sizes]
-        ranks = {len(sizes) for sizes in per_rank}
-        if len(per_rank) != len(self.features) or len(ranks) != 1 or 0 in ranks:
-            raise ValueError(
-                f"batch_sizes must give each of the {len(self.features)} features a size, or "
-                f"equally many sizes, got {batch_sizes}"
-            )
-        return [size for sizes in per_rank for size in sizes]
+    def _weight_as_read(self, name: str) -> Tensor:
+        """What the next lookup would give for each row, which under global decay is not stored."""
+        weight = self.weights[name]
+        if self.optimizer is None or self.optimizer._global_decay_bound() is None:
+            return weight
+        step = self._next_step(self.optimizer)
+        row_steps = [step.tables.row_steps[list(self._modules).index(name)]]
+        ids, offsets = torch.arange(len(weight)), torch.tensor([0, len(weight)])
+        decayed: Tensor = ops.embedding_forward(
+            [weight],
+            ids,
+            offsets,
+            pooling="none",
+            row_steps=row_steps,
+            global_decay=step.global_decay,
+        )
+        return decayed
 
     def _next_step(self, optimizer: EmbeddingOptimizer) -> _fused.Step:
         # Through the dictionaries: Module.__getattr__ would cost a microsecond per tensor.
@@ -229,29 +231,15 @@ class TableBatchedEmbedding(torch.nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *rest, **more)
 
 
-def _check_choice(name: str, value: object, choices: Sequence[object]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {list(choices)}, got {value!r}")
-
-
 def _check_tables(
     tables: Mapping[str, tuple[int, int] | Tensor], features: Sequence[str], pooling: Pooling
 ) -> None:
-    if not tables or not features:
-        raise ValueError("there must be at least one table and one feature")
     widths = {}
     for name, table in tables.items():
-        if not isinstance(name, str) or not name or "." in name:
-            raise ValueError(f"a table's name must be text without '.', got {name!r}")
         shape = tuple(table.shape if isinstance(table, Tensor) else map(operator.index, table))
         if len(shape) != 2 or shape[0] < 0 or shape[1] < 1:
             raise ValueError(f"table {name!r} must be (rows >= 0, width >= 1), got {shape}")
         if isinstance(table, Tensor):
-            _check_choice(f"the dtype of table {name!r}", table.dtype, _FLOAT_DTYPES)
+            check_choice(f"the dtype of table {name!r}", table.dtype, FLOAT_DTYPES)
         widths[name] = shape[1]
-    for name in features:
-        if name not in tables:
-            raise ValueError(f"features names {name!r}, which is not one of the tables")
-    used = {name: widths[name] for name in features}
-    if pooling == "none" and len(set(used.values())) > 1:
-        raise ValueError(f"pooling 'none' needs tables of one width, got {used}")
+    _batched.check_features(widths, features, pooling)

@@ -6,6 +6,7 @@
 #include "base/prefetch.h"
 #include "kernels/embedding/kernels.h"
 #include "kernels/embedding/pool.h"
+#include "kernels/quantize/decoders.h"
 #include "simd/loops.h"
 
 namespace opsmith::OPSMITH_TARGET {
@@ -25,7 +26,7 @@ template <class V>
 void dot(const Rows& table, const Bags& bags, const Rows& gradient, float max_gradient,
          RowScratch scratch, float* out) {
   with_float_type(table.dtype, [&]<class Element>(Element) {
-    const BagTerms<V, Element> terms(table, bags);
+    const BagTerms<V, FloatDecoder<V, Element>> terms(table, {}, bags);
     const int64_t width = table.width;
     for (int64_t bag = bags.first; bag < bags.last; ++bag) {
       const int64_t begin = bags.start(bag);
@@ -34,14 +35,13 @@ void dot(const Rows& table, const Bags& bags, const Rows& gradient, float max_gr
       clip_row<V>(gradient, bag - bags.first, max_gradient, scratch.values);
       const float bag_scale = bags.bag_scale(end - begin);
       for (int64_t i = begin; i < end; ++i) {
-        prefetch(terms.upcoming(i), width * sizeof(Element));
+        terms.prefetch_ahead(i, 0, width);
         out[i] = 0;
-        terms.visit(i, [&](const Element* row, auto scale) {
+        terms.visit(i, [&](const auto& load, auto scale) {
           out[i] =
               bag_scale *
               simd::sum_of_products<V>(
-                  width,
-                  [&](int64_t d, auto... rest) { return V::mul(V::load(row + d, rest...), scale); },
+                  width, [&](int64_t d, auto... rest) { return V::mul(load(d, rest...), scale); },
                   [&](int64_t d, auto... rest) { return V::load(scratch.values + d, rest...); });
         });
       }

@@ -15,16 +15,19 @@ struct GradientTerms {
   Occurrences occurrences;
   int64_t distance;
 
-  OPSMITH_INLINE const Element* upcoming(int64_t i) const {
-    return row(i + distance < occurrences.count ? i + distance : i);
+  OPSMITH_INLINE void prefetch_ahead(int64_t i, int64_t column, int64_t columns) const {
+    prefetch(row(i + distance < occurrences.count ? i + distance : i) + column,
+             columns * sizeof(Element));
   }
   template <class Add>
   OPSMITH_INLINE void visit(int64_t i, const Add& add) const {
-    add(row(i), V::splat(occurrences.source(i).scale));
-  }
-  OPSMITH_INLINE auto prepare(typename V::Float value) const {
+    const Element* values = row(i);
     const float limit = occurrences.max_gradient;
-    return clip ? V::clamp(value, V::splat(-limit), V::splat(limit)) : value;
+    const auto load = [&](int64_t column, auto... count) OPSMITH_INLINE_LAMBDA {
+      const auto value = V::load(values + column, count...);
+      return clip ? V::clamp(value, V::splat(-limit), V::splat(limit)) : value;
+    };
+    add(load, V::splat(occurrences.source(i).scale));
   }
   OPSMITH_INLINE const Element* row(int64_t i) const {
     return reinterpret_cast<const Element*>(occurrences.source(i).gradient);

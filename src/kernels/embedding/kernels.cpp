@@ -5,11 +5,21 @@
 #include "kernels/embedding/kernels.h"
 #include "kernels/embedding/pool.h"
 #include "kernels/embedding/update.h"
+#include "kernels/quantize/decoders.h"
 
 namespace opsmith::OPSMITH_TARGET {
+namespace {
+
+void pool(const Rows& table, const Bags& bags, const Rows& out) {
+  with_float_type(table.dtype, [&]<class Element>(Element) {
+    pool_decoded<Vector>(table, FloatDecoder<Vector, Element>{}, bags, out);
+  });
+}
+
+}  // namespace
 
 constinit const EmbeddingKernels embedding_kernels_table{
-    .pool = pool<Vector>,
+    .pool = pool,
     .dot = dot<Vector>,
     .update = update<Vector>,
     .fill_uniform = fill_uniform<Vector>,

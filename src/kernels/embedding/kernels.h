@@ -8,27 +8,12 @@
 #include "base/arithmetic.h"
 #include "base/index_array.h"
 #include "base/inline.h"
+#include "base/rows.h"
 #include "kernels/dispatch.h"
 #include "kernels/random/philox.h"
 #include "opsmith/embedding.h"
 
 namespace opsmith {
-
-/// A matrix whose rows are contiguous.
-struct Rows {
-  std::byte* data;
-  int64_t count;
-  int64_t width;
-  int64_t stride;  ///< In bytes.
-  DType dtype;
-
-  /// Wraps around instead of overflowing, so an unchecked id can be prefetched.
-  template <class T = std::byte>
-  OPSMITH_INLINE T* at(int64_t row) const {
-    return reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(data) +
-                                static_cast<uintptr_t>(row) * static_cast<uintptr_t>(stride));
-  }
-};
 
 inline constexpr int64_t no_row = -1;
 

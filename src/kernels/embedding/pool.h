@@ -10,34 +10,40 @@
 namespace opsmith::OPSMITH_TARGET {
 
 /// The table rows that a run of bags names, as terms for `sum_rows`.
-template <class V, class Element>
+template <class V, class Decoder>
 class BagTerms {
  public:
   /// There must be a bag.
-  OPSMITH_INLINE BagTerms(const Rows& table, const Bags& bags)
+  OPSMITH_INLINE BagTerms(const Rows& table, const Decoder& decoder, const Bags& bags)
       : table_(table),
+        decoder_(decoder),
         ids_(bags.ids),
         scales_(bags.scales),
-        distance_(prefetch_distance(table.width * sizeof(Element))),
+        distance_(prefetch_distance(Decoder::bytes(table.width))),
         end_(bags.start(bags.last)) {
     const int64_t begin = bags.start(bags.first);
     for (int64_t i = begin; i < end_ && i < begin + distance_; ++i) {
-      prefetch(table_.at(ids_[i]), table_.width * sizeof(Element));
+      prefetch(table_.at(ids_[i]), Decoder::header_bytes + Decoder::bytes(table.width));
     }
   }
 
-  OPSMITH_INLINE const Element* upcoming(int64_t i) const {
-    return table_.at<Element>(ids_[i + distance_ < end_ ? i + distance_ : i]);
+  OPSMITH_INLINE void prefetch_ahead(int64_t i, int64_t column, int64_t columns) const {
+    prefetch(table_.at(ids_[i + distance_ < end_ ? i + distance_ : i]) + Decoder::bytes(column),
+             Decoder::header_bytes + Decoder::bytes(columns));
   }
   template <class Add>
   OPSMITH_INLINE void visit(int64_t i, const Add& add) const {
     const int64_t row = row_of(ids_[i], table_.count);
-    if (row != no_row) add(table_.at<Element>(row), V::splat(scales_ ? scales_[i] : 1.0F));
+    if (row == no_row) return;
+    const std::byte* header = table_.at(row);
+    decoder_.open(header, header + Decoder::header_bytes,
+                  [&](const auto& load)
+                      OPSMITH_INLINE_LAMBDA { add(load, V::splat(scales_ ? scales_[i] : 1.0F)); });
   }
-  OPSMITH_INLINE static auto prepare(typename V::Float value) { return value; }
 
  private:
   Rows table_;
+  Decoder decoder_;
   IndexArray ids_;
   const float* scales_;
   int64_t distance_;
@@ -45,9 +51,10 @@ class BagTerms {
 };
 
 // Arguments are copies, so that stores to `out` cannot alias them.
-template <class V, class Element, int last_tile>
-[[gnu::noinline]] void pool_bags(const Rows table, const Bags bags, const Rows out) {
-  const BagTerms<V, Element> terms(table, bags);
+template <class V, class Decoder, int last_tile>
+[[gnu::noinline]] void pool_bags(const Rows table, const Decoder decoder, const Bags bags,
+                                 const Rows out) {
+  const BagTerms<V, Decoder> terms(table, decoder, bags);
   int64_t begin = bags.start(bags.first);
   for (int64_t bag = bags.first; bag < bags.last; ++bag) {
     const int64_t end = bags.start(bag + 1);
@@ -65,11 +72,10 @@ template <class V, class Element, int last_tile>
   }
 }
 
-template <class V>
-void pool(const Rows& table, const Bags& bags, const Rows& out) {
-  with_float_type(table.dtype, [&]<class Element>(Element) {
-    with_last_tile<V>(table.width,
-                      [&](auto last_tile) { pool_bags<V, Element, last_tile>(table, bags, out); });
+template <class V, class Decoder>
+void pool_decoded(const Rows& table, const Decoder& decoder, const Bags& bags, const Rows& out) {
+  with_last_tile<V>(table.width, [&](auto last_tile) {
+    pool_bags<V, Decoder, last_tile>(table, decoder, bags, out);
   });
 }
 

@@ -9,7 +9,6 @@
 
 #include "base/arithmetic.h"
 #include "base/inline.h"
-#include "base/prefetch.h"
 
 namespace opsmith::OPSMITH_TARGET {
 
@@ -40,11 +39,9 @@ OPSMITH_INLINE void sum_tile(const Terms& terms, int64_t begin, int64_t end, int
   // The sums are a parameter pack because scalable vectors cannot form an array.
   [&](auto... sums) OPSMITH_INLINE_LAMBDA {
     for (int64_t i = begin; i < end; ++i) {
-      const auto* upcoming = terms.upcoming(i);
-      prefetch(upcoming + column, vectors * V::lanes() * sizeof(*upcoming));
-      terms.visit(i, [&](const auto* row, auto scale) OPSMITH_INLINE_LAMBDA {
-        ((sums = V::fma(terms.prepare(V::load(row + column_of(index), count...)), scale, sums)),
-         ...);
+      terms.prefetch_ahead(i, column, vectors * V::lanes());
+      terms.visit(i, [&](const auto& load, auto scale) OPSMITH_INLINE_LAMBDA {
+        ((sums = V::fma(load(column_of(index), count...), scale, sums)), ...);
       });
     }
     finish([&](const auto& store)
@@ -54,8 +51,9 @@ OPSMITH_INLINE void sum_tile(const Terms& terms, int64_t begin, int64_t end, int
 
 /// Sums terms [begin, end) over `width` columns. `last_tile` comes from `with_last_tile`.
 ///
-/// `terms.visit(i, add)` calls `add(row, scale)` unless term i is skipped, `terms.prepare` maps
-/// each loaded vector, and `terms.upcoming(i)` is a row to prefetch. For each tile,
+/// Unless term i is skipped, `terms.visit(i, add)` calls `add(load, scale)`, where
+/// `load(column, count...)` gives a vector of its row. `terms.prefetch_ahead(i, column, columns)`
+/// prefetches that part of a later term. For each tile,
 /// `finish(for_each)` runs, and `for_each(store)` calls `store(sum, column, count...)` per vector.
 template <class V, int last_tile, class Terms, class Finish>
 OPSMITH_INLINE void sum_rows(const Terms& terms, int64_t begin, int64_t end, int64_t width,

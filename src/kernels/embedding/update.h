@@ -42,7 +42,7 @@ template <class V, class Element, class Optimizer>
     const float* gradient = task.scratch.values;
     // Most rows of a large table occur once, and then their gradient can be read where it is.
     if (plain && end == begin + 1 && occurrences.source(begin).scale == 1.0F) {
-      prefetch(plain_terms.upcoming(begin), weights.width * sizeof(float));
+      plain_terms.prefetch_ahead(begin, 0, weights.width);
       gradient = plain_terms.row(begin);
     } else {
       sum(task.occurrences, distance, begin, end, weights.width, task.scratch.values);

@@ -1,6 +1,8 @@
 #include "ops/embedding/batch.h"
 
 #include <algorithm>
+#include <cstring>
+#include <utility>
 
 #include "base/prefetch.h"
 #include "base/search.h"
@@ -9,11 +11,12 @@
 
 namespace opsmith::embedding {
 
-CheckedBatch::CheckedBatch(const Check& check, const Context& context, Tables tables,
-                           const EmbeddingBatch& batch, const EmbeddingOptions& options)
-    : tables_(tables),
+CheckedBatch::CheckedBatch(const Check& check, const Context& context, Shapes tables,
+                           const EmbeddingBatch& batch, const EmbeddingOptions& options,
+                           Pruning pruning)
+    : tables_(std::move(tables)),
       pooling_(options.pooling),
-      layout_(check, tables, batch, options),
+      layout_(check, tables_, batch, options),
       ids_(context, batch.indices),
       given_offsets_(context, batch.offsets),
       sample_weights_(context, pooling_ == Pooling::none ? ConstView() : batch.per_sample_weights),
@@ -31,10 +34,11 @@ CheckedBatch::CheckedBatch(const Check& check, const Context& context, Tables ta
   std::vector<BagRange> ranges;
   ranges.reserve(layout_.segments.size());
   for (const Segment& segment : layout_.segments) {
-    ranges.push_back({segment.first_bag, segment.first_bag + segment.bags,
-                      tables[segment.table].weights.size(0)});
+    ranges.push_back(
+        {segment.first_bag, segment.first_bag + segment.bags, tables_[segment.table].rows});
   }
-  const int64_t least_id = options.bounds_check == BoundsCheck::fatal ? 0 : no_row;
+  const int64_t least_id =
+      options.bounds_check == BoundsCheck::fatal && pruning == Pruning::refused ? 0 : no_row;
   find_bad_ids(context, ids_.indices(), offsets_, ranges, least_id,
                [&](int64_t range, int64_t bag, int64_t i) {
                  const Segment& segment = layout_.segments[range];
@@ -42,7 +46,7 @@ CheckedBatch::CheckedBatch(const Check& check, const Context& context, Tables ta
                      "id {} at indices[{}] (feature {}, sample {}) is outside the {} rows of {}",
                      ids_.indices()[i], i, segment.feature,
                      segment.first_sample + bag - segment.first_bag, ranges[range].rows,
-                     TableLabel{tables, segment.table});
+                     TableLabel{tables_, segment.table});
                });
   report_ = violations.report();
 }
@@ -67,9 +71,19 @@ int64_t CheckedBatch::id_count(const Piece& piece) const {
   return range.start(piece.last) - range.start(piece.first);
 }
 
+void CheckedBatch::prepare_output(const Check& check, const View& out) const {
+  check.shape("out", out, layout_.output_shape);
+  check.kernel_float("out", out);
+  check.contiguous_rows("out", out);
+  if (pooling_ != Pooling::none) return;
+  const Rows rows = rows_of(out);
+  for (int64_t i = 0; i < first_id(); ++i)
+    std::memset(rows.at(i), 0, rows.width * size_of(rows.dtype));
+}
+
 Rows CheckedBatch::output_rows(const Piece& piece, const ConstView& output) const {
   const Segment& segment = *piece.segment;
-  const int64_t width = tables_[segment.table].weights.size(1);
+  const int64_t width = tables_[segment.table].width;
   const int64_t element_size = size_of(output.dtype());
   const int64_t stride = (output.rank() == 1 ? width : output.stride(0)) * element_size;
   const int64_t first_row =
@@ -81,8 +95,8 @@ Rows CheckedBatch::output_rows(const Piece& piece, const ConstView& output) cons
 }
 
 int64_t CheckedBatch::cost(const Piece& piece) const {
-  const View& weights = tables_[piece.segment->table].weights;
-  const int64_t row_cost = weights.size(1) * static_cast<int64_t>(sizeof(float)) + cache_line / 2;
+  const int64_t width = tables_[piece.segment->table].width;
+  const int64_t row_cost = width * static_cast<int64_t>(sizeof(float)) + cache_line / 2;
   return (id_count(piece) + piece.last - piece.first) * row_cost;
 }
 

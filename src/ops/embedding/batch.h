@@ -16,11 +16,15 @@ struct Piece {
   int64_t last;
 };
 
+/// Whether id -1 is allowed even under `BoundsCheck::fatal`.
+enum class Pruning : uint8_t { refused, allowed };
+
 /// A batch whose shapes, offsets and ids have been checked, ready to be cut into pieces.
 class CheckedBatch {
  public:
-  CheckedBatch(const Check& check, const Context& context, Tables tables,
-               const EmbeddingBatch& batch, const EmbeddingOptions& options);
+  CheckedBatch(const Check& check, const Context& context, Shapes tables,
+               const EmbeddingBatch& batch, const EmbeddingOptions& options,
+               Pruning pruning = Pruning::refused);
 
   const Layout& layout() const { return layout_; }
   const BoundsReport& report() const { return report_; }
@@ -32,6 +36,8 @@ class CheckedBatch {
   /// The piece, with the per-sample weights as its scales.
   Bags bags(const Piece& piece) const;
   int64_t id_count(const Piece& piece) const;
+  /// Checks `out`, and zeroes the rows of ids that belong to no bag.
+  void prepare_output(const Check& check, const View& out) const;
   /// The piece's rows of `output`, which has the output's shape and contiguous rows.
   Rows output_rows(const Piece& piece, const ConstView& output) const;
 
@@ -44,7 +50,7 @@ class CheckedBatch {
   std::vector<Piece> pieces(int workers) const;
 
  private:
-  Tables tables_;
+  Shapes tables_;
   Pooling pooling_;
   Layout layout_;
   Contiguous ids_;

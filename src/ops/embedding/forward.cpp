@@ -1,5 +1,3 @@
-#include <cstring>
-
 #include "base/scratch.h"
 #include "base/tasks.h"
 #include "ops/embedding/batch.h"
@@ -12,18 +10,9 @@ BoundsReport embedding_forward(const Context& context, std::span<const Embedding
                                const EmbeddingOptions& options) {
   const Check check("embedding_forward");
   embedding::check_weights(check, tables, options);
-  const embedding::CheckedBatch checked(check, context, tables, batch, options);
-  check.shape("out", out, checked.layout().output_shape);
-  check.kernel_float("out", out);
-  check.that(out.contiguous(out.rank() - 1), "out must have contiguous rows, got strides {}",
-             out.strides());
-
-  if (options.pooling == Pooling::none) {
-    const Rows rows = embedding::rows_of(out);
-    for (int64_t i = 0; i < checked.first_id(); ++i) {
-      std::memset(rows.at(i), 0, rows.width * size_of(rows.dtype));
-    }
-  }
+  const embedding::CheckedBatch checked(check, context, embedding::shapes_of(tables), batch,
+                                        options);
+  checked.prepare_output(check, out);
 
   const int64_t scale_count = options.global_decay ? checked.id_count() : 0;
   Scratch scratch(scale_count * static_cast<int64_t>(sizeof(float)));
@@ -40,7 +29,7 @@ BoundsReport embedding_forward(const Context& context, std::span<const Embedding
       embedding::decayed_scales(table, *options.global_decay, bags, scales);
       bags.scales = scales;
     }
-    pool(embedding::rows_of(table.weights), bags, checked.output_rows(piece, out));
+    pool(rows_of(table.weights), bags, checked.output_rows(piece, out));
   });
   return checked.report();
 }

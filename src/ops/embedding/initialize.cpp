@@ -16,7 +16,7 @@ void embedding_initialize(const Context& context, View weights, double low, doub
   const auto range = static_cast<float>(high - low);
   check.that(std::isfinite(range) && range >= 0, "[{}, {}] is not a finite range", low, high);
 
-  const Rows rows = embedding::rows_of(weights);
+  const Rows rows = rows_of(weights);
   const PhiloxKey key = embedding::table_key(seed, table, 0);
   const auto fill = embedding_kernels(context.isa()).fill_uniform;
   for_each_range(context, rows.count, rows.width * static_cast<int64_t>(sizeof(float)),

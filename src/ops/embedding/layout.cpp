@@ -18,8 +18,9 @@ void check_batch(const Check& check, const EmbeddingBatch& batch, Pooling poolin
 }
 
 // Segments without their place in the output.
-std::vector<Segment> find_segments(const Check& check, Tables tables, const EmbeddingBatch& batch,
-                                   const EmbeddingOptions& options, int64_t features) {
+std::vector<Segment> find_segments(const Check& check, const Shapes& tables,
+                                   const EmbeddingBatch& batch, const EmbeddingOptions& options,
+                                   int64_t features) {
   const int64_t bags = batch.offsets.size(0) - 1;
   const bool variable = !batch.batch_sizes.empty();
   check.that(variable || bags % features == 0,
@@ -54,13 +55,13 @@ std::vector<Segment> find_segments(const Check& check, Tables tables, const Embe
 
 }  // namespace
 
-Layout::Layout(const Check& check, Tables tables, const EmbeddingBatch& batch,
+Layout::Layout(const Check& check, const Shapes& tables, const EmbeddingBatch& batch,
                const EmbeddingOptions& options)
     : features(options.feature_tables.empty() ? std::ssize(tables)
                                               : std::ssize(options.feature_tables)) {
   check_batch(check, batch, options.pooling);
   segments = find_segments(check, tables, batch, options, features);
-  const auto width = [&](const Segment& segment) { return tables[segment.table].weights.size(1); };
+  const auto width = [&](const Segment& segment) { return tables[segment.table].width; };
 
   if (options.pooling == Pooling::none) {
     for (const Segment& segment : segments) {
@@ -87,11 +88,15 @@ Layout::Layout(const Check& check, Tables tables, const EmbeddingBatch& batch,
 
 }  // namespace embedding
 
+std::string_view name_of(Pooling pooling) {
+  return pooling == Pooling::sum ? "sum" : pooling == Pooling::mean ? "mean" : "none";
+}
+
 Dims embedding_output_shape(std::span<const EmbeddingTable> tables, const EmbeddingBatch& batch,
                             const EmbeddingOptions& options) {
   const Check check("embedding_forward");
   embedding::check_weights(check, tables, options);
-  return embedding::Layout(check, tables, batch, options).output_shape;
+  return embedding::Layout(check, embedding::shapes_of(tables), batch, options).output_shape;
 }
 
 }  // namespace opsmith

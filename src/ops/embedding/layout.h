@@ -22,7 +22,7 @@ struct Segment {
 };
 
 struct Layout {
-  Layout(const Check& check, Tables tables, const EmbeddingBatch& batch,
+  Layout(const Check& check, const Shapes& tables, const EmbeddingBatch& batch,
          const EmbeddingOptions& options);
 
   int64_t features;

@@ -52,10 +52,9 @@ void sort_table(const Context& context, int64_t rows, TableOccurrences& table) {
   });
 }
 
-void allocate(const Check& check, const TableLabel& label, Scratch& scratch,
+void allocate(const Check& check, const TableLabel& label, int64_t rows, Scratch& scratch,
               TableOccurrences& table) {
   const int64_t count = table.keys.count;
-  const int64_t rows = label.tables[label.index].weights.size(0);
   table.source_bits = static_cast<int>(std::bit_width(static_cast<uint64_t>(count)));
   table.row_bits = static_cast<int>(std::bit_width(static_cast<uint64_t>(rows)));
   check.that(
@@ -97,7 +96,7 @@ std::vector<TableOccurrences> sort_occurrences(const Check& check, const Context
   }
   std::vector<int64_t> costs;
   for (int64_t t = 0; t < std::ssize(tables); ++t) {
-    allocate(check, {tables, t}, scratch, occurrences[t]);
+    allocate(check, {tables, t}, tables[t].weights.size(0), scratch, occurrences[t]);
     costs.push_back(occurrences[t].keys.count * bytes_per_occurrence);
   }
   run_tasks(context, workers, std::ssize(tasks), [&](int64_t task, int) {

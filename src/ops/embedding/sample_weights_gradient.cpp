@@ -15,7 +15,8 @@ void embedding_sample_weights_gradient(const Context& context,
   const Check check("embedding_sample_weights_gradient");
   embedding::check_weights(check, tables, options);
   embedding::check_max_gradient(check, gradient_options.max_gradient);
-  const embedding::CheckedBatch batch(check, context, tables, gradient.batch, options);
+  const embedding::CheckedBatch batch(check, context, embedding::shapes_of(tables), gradient.batch,
+                                      options);
   const Contiguous incoming = checked_gradient(check, context, batch, gradient.gradient);
   check.output("out", out, DType::float32, {batch.id_count()});
   const Contiguous wanted(context, gradient_options.feature_requires_grad);
@@ -49,7 +50,7 @@ void embedding_sample_weights_gradient(const Context& context,
       embedding::decayed_scales(table, *options.global_decay, bags, scales);
       bags.scales = scales;
     }
-    dot(embedding::rows_of(table.weights), bags, batch.output_rows(piece, incoming),
+    dot(rows_of(table.weights), bags, batch.output_rows(piece, incoming),
         static_cast<float>(gradient_options.max_gradient), row_scratches[worker], result);
   });
 }

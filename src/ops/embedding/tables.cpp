@@ -28,8 +28,7 @@ void check_rows(const Check& check, std::string_view name, const TableLabel& tab
              view.strides());
 }
 
-void check_row_steps(const Check& check, const TableLabel& label) {
-  const EmbeddingTable& table = label.tables[label.index];
+void check_row_steps(const Check& check, const TableLabel& label, const EmbeddingTable& table) {
   check_rows(check, "row_steps", label, table.row_steps, {table.weights.size(0)},
              {DType::int64, DType::float32});
 }
@@ -59,8 +58,8 @@ void check_settings(const Check& check, const EmbeddingOptimizer& optimizer,
              "weight_decay needs Adam, or row-wise Adagrad with a weight_decay_mode");
 }
 
-void check_state(const Check& check, const TableLabel& label, const EmbeddingOptimizer& optimizer) {
-  const EmbeddingTable& table = label.tables[label.index];
+void check_state(const Check& check, const TableLabel& label, const EmbeddingTable& table,
+                 const EmbeddingOptimizer& optimizer) {
   const Dims& shape = table.weights.shape();
   switch (optimizer.kind) {
     case OptimizerKind::sgd:
@@ -73,7 +72,7 @@ void check_state(const Check& check, const TableLabel& label, const EmbeddingOpt
       check_rows(check, "squares", label, table.squares, shape, {DType::float32, DType::bfloat16});
       check_rows(check, "momentum", label, table.momentum, shape,
                  {DType::float32, DType::bfloat16});
-      if (optimizer.rowwise_bias_correction) check_row_steps(check, label);
+      if (optimizer.rowwise_bias_correction) check_row_steps(check, label, table);
       return;
   }
 }
@@ -103,14 +102,17 @@ int64_t scratch_words(Tables tables) {
 }  // namespace
 
 std::string to_text(const TableLabel& label) {
-  const std::string_view name = label.tables[label.index].name;
-  return name.empty() ? format_text("table {}", label.index) : format_text("table '{}'", name);
+  return label.name.empty() ? format_text("table {}", label.index)
+                            : format_text("table '{}'", label.name);
 }
 
-Rows rows_of(const View& view) {
-  if (view.rank() == 0) return {};
-  return {view.as<std::byte>(), view.size(0), view.rank() > 1 ? view.size(1) : 1,
-          view.byte_stride(0), view.dtype()};
+Shapes shapes_of(Tables tables) {
+  Shapes shapes;
+  shapes.reserve(tables.size());
+  for (const EmbeddingTable& table : tables) {
+    shapes.push_back({table.weights.size(0), table.weights.size(1), table.name});
+  }
+  return shapes;
 }
 
 void check_weights(const Check& check, Tables tables, const EmbeddingOptions& options) {
@@ -123,7 +125,7 @@ void check_weights(const Check& check, Tables tables, const EmbeddingOptions& op
                label, weights.shape());
     check_rows(check, "weights", label, weights, weights.shape(),
                {DType::float32, DType::float16, DType::bfloat16});
-    if (options.global_decay) check_row_steps(check, label);
+    if (options.global_decay) check_row_steps(check, label, tables[t]);
   }
 }
 
@@ -134,7 +136,9 @@ void check_max_gradient(const Check& check, double max_gradient) {
 void check_trainable(const Check& check, Tables tables, const EmbeddingOptimizer& optimizer,
                      const EmbeddingOptions& options) {
   check_settings(check, optimizer, options);
-  for (int64_t t = 0; t < std::ssize(tables); ++t) check_state(check, {tables, t}, optimizer);
+  for (int64_t t = 0; t < std::ssize(tables); ++t) {
+    check_state(check, {tables, t}, tables[t], optimizer);
+  }
   check_distinct(check, tables);
 }
 

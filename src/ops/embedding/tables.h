@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "base/check.h"
 #include "base/scratch.h"
@@ -17,13 +18,22 @@ using Tables = std::span<const EmbeddingTable>;
 
 /// A table in an error message: by name if it has one, and otherwise by number.
 struct TableLabel {
-  Tables tables;
+  template <class List>
+  TableLabel(const List& tables, int64_t number) : name(tables[number].name), index(number) {}
+
+  std::string_view name;
   int64_t index;
 };
 std::string to_text(const TableLabel& label);
 
-/// The view as rows. A vector has rows of one element, and an absent view has none.
-Rows rows_of(const View& view);
+/// All that checking and dividing a batch needs to know of a table.
+struct TableShape {
+  int64_t rows;
+  int64_t width;
+  std::string_view name;
+};
+using Shapes = std::vector<TableShape>;
+Shapes shapes_of(Tables tables);
 
 void check_weights(const Check& check, Tables tables, const EmbeddingOptions& options);
 void check_max_gradient(const Check& check, double max_gradient);

@@ -69,7 +69,7 @@ std::vector<CheckedGradient> check_gradients(const Check& check, const Context& 
   std::vector<CheckedGradient> checked;
   checked.reserve(gradients.size());
   for (const BatchGradient& given : gradients) {
-    CheckedBatch batch(check, context, tables, given.batch, options);
+    CheckedBatch batch(check, context, shapes_of(tables), given.batch, options);
     Contiguous gradient = checked_gradient(check, context, batch, given.gradient);
     check.dtype("every gradient", gradient, gradients.front().gradient.dtype());
     checked.push_back({std::move(batch), std::move(gradient)});

@@ -7,6 +7,7 @@
 #include "base/half.h"
 #include "kernels/dispatch.h"
 #include "kernels/random/philox.h"
+#include "simd/loops.h"
 
 namespace opsmith {
 
@@ -18,6 +19,8 @@ struct VectorProbe {
   void (*store)(const float* from, int64_t count, Rounding rounding, DType dtype, void* to);
   /// Applies each other operation to three vectors, and returns how many vectors it wrote.
   int64_t (*compute)(const float* a, const float* b, const float* c, float* out);
+  /// Loads `count` codes of `bits` bits, and stores each with its bits inverted.
+  void (*invert_codes)(int bits, const uint8_t* from, int64_t count, uint8_t* to);
   void (*philox_blocks)(PhiloxKey key, const uint32_t* counter, uint32_t* out);
 };
 
@@ -56,10 +59,28 @@ struct ProbeOf {
     put_bits(
         V::bit_and(x, y), V::bit_xor(x, y), V::sub_bits(x, y), V::max_bits(x, y), high, low,
         V::load_byte_pairs(reinterpret_cast<const uint8_t*>(out + 2 * V::lanes()), V::lanes()));
+    put(V::sub(a, b), V::min(a, b), V::max(a, b), V::splat(V::least(a)), V::splat(V::greatest(a)),
+        V::first_from(a, (V::lanes() + 1) / 2, b), V::splat(Float16{0x3555}), V::convert(low),
+        V::min(V::splat(__builtin_nanf("")), a), V::max(V::splat(__builtin_nanf("")), a));
+    put_bits(V::round(V::mul(a, V::splat(0.5F))), V::shift_left(x, 3));
     put_bits(V::bit_or(x, y), V::add_bits(x, y), V::running_sum(low), V::splat_last(low));
     V::store_bits(reinterpret_cast<uint32_t*>(out + V::lanes() * written++), high);
     V::store_interleaved(reinterpret_cast<uint32_t*>(out + V::lanes() * written), x, y, z, low);
     return written + 4;
+  }
+
+  template <int bits>
+  static void invert(const uint8_t* from, int64_t count, uint8_t* to) {
+    simd::for_each_vector<V>(count, [&](int64_t i, auto... rest) {
+      auto mask = V::as_float(V::splat_bits((1 << bits) - 1));
+      ((mask = V::first_from(mask, rest, V::splat(0.0F))), ...);
+      const auto codes =
+          V::bit_and(V::template load_codes<bits>(from, i, rest...), V::as_bits(mask));
+      V::template store_codes<bits>(to, i, V::bit_xor(codes, V::as_bits(mask)), rest...);
+    });
+  }
+  static void invert_codes(int bits, const uint8_t* from, int64_t count, uint8_t* to) {
+    (bits == 8 ? invert<8> : bits == 4 ? invert<4> : invert<2>)(from, count, to);
   }
 
   static void philox_blocks(PhiloxKey key, const uint32_t* counter, uint32_t* out) {
@@ -69,7 +90,7 @@ struct ProbeOf {
     V::store_interleaved(out, c0, c1, c2, c3);
   }
 
-  static constexpr VectorProbe table{V::lanes(), load, store, compute, philox_blocks};
+  static constexpr VectorProbe table{V::lanes(), load, store, compute, invert_codes, philox_blocks};
 };
 
 OPSMITH_DISPATCH(VectorProbe, vector_probe)

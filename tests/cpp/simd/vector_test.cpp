@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "base/arithmetic.h"
 #include "probe.h"
 #include "simd/portable.h"
 #include "support/testing.h"
@@ -52,13 +53,28 @@ TEST_P(Vector, StoresRoundLikeTheScalarCode) {
   }
 }
 
+TEST_P(Vector, CodesArePackedLowBitsFirstAndStayInBounds) {
+  Random random(4);
+  for (const int bits : {8, 4, 2}) {
+    for (int64_t count = 1; count <= 40; ++count) {
+      auto bytes = random.integers(divide_up(count * bits, 8), 255);
+      const Array from(DType::uint8, bytes);
+      const Array to(DType::uint8, from.shape());
+      vector_probe(GetParam()).invert_codes(bits, from.as<uint8_t>(), count, to.as<uint8_t>());
+      for (int64_t& byte : bytes) byte ^= 255;
+      bytes.back() &= 255 >> (8 * std::ssize(bytes) - count * bits);
+      ASSERT_HOLDS(to, bytes) << bits << " bits, " << count << " codes";
+    }
+  }
+}
+
 TEST_P(Vector, ArithmeticMatchesThePortableHeader) {
   const VectorProbe& probe = vector_probe(GetParam());
   Random random(3);
   // Small odd integers, so that neither fusing nor the order of a sum changes a result.
   std::vector<float> in(3 * probe.lanes);
   const auto run = [&](const VectorProbe& level) {
-    std::vector<float> out(32 * probe.lanes);
+    std::vector<float> out(64 * probe.lanes);
     const float* a = in.data();
     out.resize(probe.lanes * level.compute(a, a + probe.lanes, a + 2 * probe.lanes, out.data()));
     std::vector<uint32_t> bits;

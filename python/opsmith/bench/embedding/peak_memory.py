@@ -1,7 +1,6 @@
 """How far a step raises the resident memory of a fresh process, on Linux."""
 
 import os
-import re
 import subprocess
 import sys
 import threading
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from opsmith.bench import harness
 from opsmith.bench.embedding.trainers import Opsmith
 from opsmith.bench.embedding.workloads import WORKLOADS
 
@@ -29,10 +29,6 @@ def bytes_per_id(workload_name: str) -> float | None:
     return float(subprocess.check_output(command, env=environment, text=True))
 
 
-def _status_bytes(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", _STATUS.read_text())[0])
-
-
 def _measure(workload_name: str, threads: int) -> float:
     torch.set_num_threads(threads)
     workload = WORKLOADS[workload_name]
@@ -45,7 +41,6 @@ def _measure(workload_name: str, threads: int) -> float:
     warm_up.join()
     time.sleep(0.2)
 
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
-    before = _status_bytes("VmRSS")
+    before = harness.reset_peak_memory()
     out = trainer.step(batch, gradient)
-    return (_status_bytes("VmHWM") - before - out.nbytes) / len(batch.indices)
+    return (harness.peak_memory() - before - out.nbytes) / len(batch.indices)

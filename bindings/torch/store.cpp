@@ -1,0 +1,144 @@
+// Opening files of quantized tables.
+//
+// Tables on disk own a file, locks and a growing set of updates, so they cannot be plain bytes.
+// They cross the ABI as a tensor that holds their number, and they close when it is freed.
+
+#include "opsmith/store.h"
+
+#include <map>
+#include <mutex>
+#include <tuple>
+
+#include "lookup_arguments.h"
+#include "registry.h"
+
+namespace opsmith::bindings {
+namespace {
+
+using Words = std::vector<std::string>;
+/// Names, types, widths, each feature's table, and the pooling.
+using Description = std::tuple<Words, Words, Ints, Ints, std::string>;
+
+Description describe(std::span<const QuantizedTable> tables, const EmbeddingOptions& options) {
+  Words names, types;
+  Ints widths;
+  for (const QuantizedTable& table : tables) {
+    names.emplace_back(table.name);
+    types.push_back(name_of(table.type));
+    widths.push_back(table.width);
+  }
+  return {names, types, widths, Ints(options.feature_tables.begin(), options.feature_tables.end()),
+          std::string(name_of(options.pooling))};
+}
+
+// A table that is not pruned gets an empty uint8 tensor for its remapping.
+std::tuple<Tensors, Tensors, Words, Words, Ints, Ints, std::string> map_file(
+    const std::string& path) {
+  const auto file = std::make_shared<MappedEmbeddings>(path);
+  Tensors weights, remappings;
+  for (const QuantizedTable& table : file->tables()) {
+    weights.push_back(tensor_over(table.rows, ScalarType::Byte, file));
+    const ScalarType index =
+        table.remapping.dtype() == DType::int64 ? ScalarType::Long : ScalarType::Int;
+    remappings.push_back(table.remapping.present() ? tensor_over(table.remapping, index, file)
+                                                   : new_tensor({0}, ScalarType::Byte));
+  }
+  return std::tuple_cat(std::tuple(weights, remappings), describe(file->tables(), file->options()));
+}
+
+class OpenFiles {
+ public:
+  Tensor add(DiskEmbeddings tables) {
+    const auto entry = std::make_shared<Entry>(Entry{0, std::move(tables)});
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(entries_, [](const auto& known) { return known.second.expired(); });
+    entry->number = ++opened_;
+    entries_[entry->number] = entry;
+    return tensor_over({&entry->number, {1}}, ScalarType::Long, entry);
+  }
+
+  std::shared_ptr<DiskEmbeddings> operator[](const Tensor& handle) {
+    const Check check("opsmith");
+    const auto number = scalar_of<int64_t>(check, "handle", handle);
+    const std::scoped_lock lock(mutex_);
+    const auto found = entries_.find(number);
+    const auto entry = found == entries_.end() ? nullptr : found->second.lock();
+    check.that(entry != nullptr, "handle {} is not an open file of embeddings", number);
+    return {entry, &entry->tables};
+  }
+
+ private:
+  struct Entry {
+    int64_t number;
+    DiskEmbeddings tables;
+  };
+  std::mutex mutex_;
+  std::map<int64_t, std::weak_ptr<Entry>> entries_;
+  int64_t opened_ = 0;
+} open_files;
+
+std::tuple<Tensor, Words, Words, Ints, Ints, std::string> open_disk(const std::string& path,
+                                                                    int64_t cache_bytes) {
+  const Tensor handle = open_files.add({path, cache_bytes});
+  const auto tables = open_files[handle];
+  return std::tuple_cat(std::tuple(handle), describe(tables->tables(), tables->options()));
+}
+
+// The last two arguments repeat what the file says, for the fake kernel.
+Tensor forward(const Tensor& handle, const Tensor& indices, const Tensor& offsets,
+               const OptionalTensor& per_sample_weights, const Ints& batch_sizes,
+               const std::string& bounds_check, ScalarType output_dtype,
+               const std::string& /*pooling*/, const Ints& /*feature_widths*/) {
+  const auto tables = open_files[handle];
+  const EmbeddingBatch batch{view_of(indices), view_of(offsets), view_of(per_sample_weights),
+                             batch_sizes};
+  Tensor out = new_tensor(
+      quantized_embedding_output_shape(tables->tables(), batch, tables->options()), output_dtype);
+  warn_of(tables->forward(torch_context(), batch, mutable_view_of(out),
+                          parse_bounds_check(Check("disk_embedding_forward"), bounds_check)));
+  return out;
+}
+
+int64_t update(const Tensor& handle, int64_t table, const Tensor& ids, const Tensor& values) {
+  return open_files[handle]->update(torch_context(), table, view_of(ids), view_of(values));
+}
+
+std::tuple<Tensor, Tensor> unsaved_updates(const Tensor& handle, int64_t table) {
+  const auto tables = open_files[handle];
+  const auto updates = std::make_shared<DiskEmbeddings::Updates>(tables->unsaved_updates(table));
+  const QuantizedTable& model = tables->tables()[table];
+  const Dims shape{std::ssize(updates->ids), bytes_per_row(model.type.format, model.width)};
+  return {tensor_over(updates->ids, ScalarType::Long, updates),
+          tensor_over({updates->rows.data(), shape}, ScalarType::Byte, updates)};
+}
+
+void save(const Tensor& handle, const std::string& path) { open_files[handle]->save(path); }
+
+Ints statistics(const Tensor& handle) {
+  const auto [hits, misses, reads, cache_bytes, updated_rows] = open_files[handle]->statistics();
+  return {hits, misses, reads, cache_bytes, updated_rows};
+}
+
+const Family family{
+    bind<forward>("disk_embedding_forward(Tensor handle, Tensor indices, Tensor offsets, Tensor? "
+                  "per_sample_weights, SymInt[] batch_sizes, str bounds_check, ScalarType "
+                  "output_dtype, str pooling, int[] feature_widths) -> Tensor"),
+    bind<update>("_disk_update(Tensor(a!) handle, int table, Tensor ids, Tensor values) -> int"),
+    bind<unsaved_updates>("_disk_unsaved_updates(Tensor handle, int table) -> (Tensor, Tensor)"),
+    bind<save>("_disk_save(Tensor handle, str path) -> ()"),
+    bind<statistics>("_disk_statistics(Tensor handle) -> int[]"),
+};
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(opsmith, m) {
+  m.def("_map_embeddings(str path) -> (Tensor[], Tensor[], str[], str[], int[], int[], str)");
+  m.def("_disk_open(str path, int cache_bytes) -> (Tensor, str[], str[], int[], int[], str)");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(opsmith, CompositeExplicitAutograd, m) {
+  m.impl("_map_embeddings", TORCH_BOX(&map_file));
+  m.impl("_disk_open", TORCH_BOX(&open_disk));
+}
+
+}  // namespace opsmith::bindings

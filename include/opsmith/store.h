@@ -1,0 +1,84 @@
+#pragma once
+
+// Quantized embedding tables in a safetensors file. docs/serving.md gives the format.
+// An opened file is never written. Replace it only by renaming another over it, as saving does.
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "opsmith/serving.h"
+
+namespace opsmith {
+
+/// Writes a temporary file, syncs it, and renames it to `path`, so a failure leaves `path` as it
+/// was. Tables need distinct names without a dot. Of `options`, it keeps the pooling and the
+/// features. Lookups and updates may go on meanwhile.
+void save_embeddings(const std::string& path, std::span<const QuantizedTable> tables,
+                     const EmbeddingOptions& options = {});
+
+/// A file's tables, mapped into memory for the functions of serving.h. Opening reads only the
+/// header. An update copies the pages that it changes. Copies of this object share the mapping.
+class MappedEmbeddings {
+ public:
+  explicit MappedEmbeddings(const std::string& path);
+
+  std::span<const QuantizedTable> tables() const;
+  /// The pooling and the features that were saved.
+  EmbeddingOptions options() const;
+
+ private:
+  struct State;
+  std::shared_ptr<const State> state_;
+};
+
+struct DiskStatistics {
+  int64_t hits = 0;          ///< Ids whose row was in memory when their lookup began.
+  int64_t misses = 0;        ///< The other ids, except pruned ones.
+  int64_t reads = 0;         ///< Ranges read from the file. One can serve many misses.
+  int64_t cache_bytes = 0;   ///< What the cache occupies when full, its index included.
+  int64_t updated_rows = 0;  ///< Held in memory, beside the cache, until the next save.
+
+  double hit_rate() const {
+    return hits == 0 ? 0 : static_cast<double>(hits) / static_cast<double>(hits + misses);
+  }
+};
+
+/// A file's tables, read with `pread` through a cache of the rows in most use. Beyond the cache,
+/// memory grows with a batch and with unsaved updates, never with the tables.
+/// Any number of threads may call any of its functions at once.
+class DiskEmbeddings {
+ public:
+  DiskEmbeddings(const std::string& path, int64_t cache_bytes);
+  DiskEmbeddings(DiskEmbeddings&&) noexcept;
+  DiskEmbeddings& operator=(DiskEmbeddings&&) noexcept;
+  ~DiskEmbeddings();
+
+  /// Names, shapes and types. The views have no data.
+  std::span<const QuantizedTable> tables() const;
+  EmbeddingOptions options() const;
+
+  /// As `quantized_embedding_forward`, to the bit.
+  BoundsReport forward(const Context& context, const EmbeddingBatch& batch, View out,
+                       BoundsCheck bounds_check = BoundsCheck::fatal) const;
+  /// As `quantized_embedding_update`.
+  int64_t update(const Context& context, int64_t table, ConstView ids, ConstView values);
+  /// As `save_embeddings`. It then serves from the new file, and frees the updates' memory.
+  /// Lookups go on meanwhile, and updates wait.
+  void save(const std::string& path);
+
+  struct Updates {
+    std::vector<int64_t> ids;
+    std::vector<uint8_t> rows;  ///< In the table's format, one after another.
+  };
+  Updates unsaved_updates(int64_t table) const;
+  DiskStatistics statistics() const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace opsmith

@@ -1,0 +1,143 @@
+"""Fake kernels of the operators for quantized tables. None of them has a gradient."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opsmith._ops.embedding import output_shape
+from opsmith._ops.library import fake, library, returns_nothing, without_gradient
+
+_FLOAT_DTYPES = {0: torch.float32, 1: torch.float16, 5: torch.bfloat16}
+_INT8, _INT4 = 2, 3
+_UNPOOLED = 2
+_HEADER_BYTES = 4
+
+returns_nothing(
+    "emb_inplace_update",
+    "pruned_hashmap_insert",
+    "init_address_lookup",
+    "lru_cache_populate_byte",
+    "lfu_cache_populate_byte",
+    "direct_mapped_lru_cache_populate_byte",
+)
+
+
+def _empty_int4(rows: int, columns: int) -> Tensor:
+    return torch._empty_affine_quantized((rows, columns), dtype=torch.quint4x2, device="cpu")
+
+
+library.define("_empty_int4(int rows, int columns) -> Tensor")
+library.impl("_empty_int4", _empty_int4, "CompositeExplicitAutograd")
+
+
+def bytes_per_row(row_type: str, width: int) -> int:
+    if row_type.startswith("int"):
+        return _HEADER_BYTES + (width * int(row_type.removeprefix("int")) + 7) // 8
+    return width * {"float32": 4, "float16": 2}.get(row_type, 1)
+
+
+@without_gradient("quantize_rows")
+def _quantize(values: Tensor, type: str) -> Tensor:
+    shape = (values.size(0), bytes_per_row(type, values.size(1)))
+    return values.new_empty(shape, dtype=torch.uint8)
+
+
+@without_gradient("dequantize_rows")
+def _dequantize(rows: Tensor, type: str, width: int, dtype: torch.dtype | None = None) -> Tensor:
+    return rows.new_empty((rows.size(0), width), dtype=dtype or torch.float32)
+
+
+@without_gradient("float_or_half_to_fused_nbit_rowwise")
+def _to_fused(input: Tensor, bit_rate: int) -> Tensor:
+    return _quantize(input, f"int{bit_rate}")
+
+
+@without_gradient("fused_nbit_rowwise_to_float_or_half", "fused_nbit_rowwise_to_float")
+def _from_fused(input: Tensor, bit_rate: int, output_dtype: int = 0, *_: Any) -> Tensor:
+    width = (input.size(1) - _HEADER_BYTES) * 8 // bit_rate
+    return _dequantize(input, f"int{bit_rate}", width, _FLOAT_DTYPES[output_dtype])
+
+
+@without_gradient("fused_nbit_rowwise_to_half")
+def _from_fused_to_half(input: Tensor, bit_rate: int) -> Tensor:
+    return _from_fused(input, bit_rate, 1)
+
+
+@without_gradient("quantized_embedding_forward")
+def _forward(
+    weights: Sequence[Tensor],
+    remappings: Sequence[Tensor | None],
+    widths: Sequence[int],
+    types: str,
+    indices: Tensor,
+    offsets: Tensor,
+    per_sample_weights: Tensor | None = None,
+    batch_sizes: Sequence[int] = (),
+    pooling: str = "sum",
+    feature_tables: Sequence[int] = (),
+    bounds_check: str = "fatal",
+    names: str = "",
+    output_dtype: torch.dtype | None = None,
+) -> Tensor:
+    by_feature = [widths[table] for table in feature_tables] or widths
+    shape = output_shape(by_feature, indices, offsets, batch_sizes, pooling)
+    return indices.new_empty(shape, dtype=output_dtype or torch.float32)
+
+
+@without_gradient("disk_embedding_forward")
+def _disk_forward(
+    handle: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    per_sample_weights: Tensor | None,
+    batch_sizes: Sequence[int],
+    bounds_check: str,
+    output_dtype: torch.dtype,
+    pooling: str,
+    feature_widths: Sequence[int],
+) -> Tensor:
+    shape = output_shape(feature_widths, indices, offsets, batch_sizes, pooling)
+    return indices.new_empty(shape, dtype=output_dtype)
+
+
+@without_gradient("int_nbit_split_embedding_codegen_lookup_function")
+def _packed_forward(*arguments: Any) -> Tensor:
+    starts, total_width, widest = arguments[3], arguments[6], arguments[7:12]
+    indices, offsets, pooling_mode = arguments[12:15]
+    output_dtype = arguments[16] if len(arguments) > 16 else 1
+    if pooling_mode == _UNPOOLED:
+        rows, width = indices.size(0), max(*widest, *(w or 0 for w in arguments[20:21]))
+        extra_bytes = _HEADER_BYTES
+    else:
+        rows, width = (offsets.size(0) - 1) // starts.size(0), total_width
+        extra_bytes = 8 * starts.size(0)
+    if output_dtype == _INT4:
+        raise NotImplementedError("a quint4x2 output cannot be traced")
+    if output_dtype == _INT8:
+        width += extra_bytes
+    out: Tensor = indices.new_empty(
+        (rows, width), dtype=_FLOAT_DTYPES.get(output_dtype, torch.uint8)
+    )
+    return out
+
+
+@fake("pruned_array_lookup", "pruned_array_lookup_from_row_idx", "pruned_hashmap_lookup")
+def _rows_of_ids(ids: Tensor, *_: Any) -> Tensor:
+    return ids.new_empty(ids.shape)
+
+
+@fake("linearize_cache_indices")
+def _linearize(first_rows: Tensor, ids: Tensor, *_: Any) -> Tensor:
+    return ids.new_empty(ids.shape, dtype=torch.int64)
+
+
+@fake("linearize_cache_indices_from_row_idx")
+def _linearize_rows(first_rows: Tensor, features: Tensor, ids: Tensor) -> Tensor:
+    return ids.new_empty(ids.shape)
+
+
+@fake("lxu_cache_lookup", "direct_mapped_lxu_cache_lookup")
+def _locations(linear_indices: Tensor, *_: Any) -> Tensor:
+    return linear_indices.new_empty(linear_indices.shape, dtype=torch.int32)

@@ -1,0 +1,168 @@
+"""Many quantized embedding tables in memory, looked up in one call."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, cast, get_args
+
+import torch
+from torch import Tensor
+
+from opsmith._ops.embedding import LookupOptions
+from opsmith._ops.library import ops
+from opsmith.nn import _batched
+from opsmith.nn._batched import BatchSizes, BoundsCheck, Pooling
+from opsmith.nn.embedding import TableBatchedEmbedding
+from opsmith.nn.quantized_table import QuantizedTable
+
+Keep = float | Tensor | None
+
+
+class QuantizedTableBatchedEmbedding(torch.nn.Module):
+    """Quantized tables for serving. Build one with `from_float` or `open`.
+
+    The arguments are those of `TableBatchedEmbedding`, except that id -1 is always allowed: like
+    a pruned id, it adds nothing. Any number of threads may look up, update and save at once.
+    """
+
+    def __init__(
+        self,
+        tables: Mapping[str, QuantizedTable],
+        pooling: Pooling = "sum",
+        *,
+        features: Sequence[str] | None = None,
+        output_dtype: torch.dtype = torch.float32,
+        bounds_check: BoundsCheck = "fatal",
+    ) -> None:
+        super().__init__()
+        _batched.check_choice("pooling", pooling, get_args(Pooling))
+        _batched.check_choice("bounds_check", bounds_check, get_args(BoundsCheck))
+        _batched.check_choice("output_dtype", output_dtype, _batched.FLOAT_DTYPES)
+        self.features = tuple(tables if features is None else features)
+        widths = {name: table.width for name, table in tables.items()}
+        _batched.check_features(widths, self.features, pooling)
+
+        numbers = {name: number for number, name in enumerate(tables)}
+        in_order = self.features == tuple(tables)
+        feature_tables = [] if in_order else [numbers[name] for name in self.features]
+        self._options = LookupOptions(pooling, feature_tables, bounds_check, ".".join(tables))
+        self._formats = (list(widths.values()), ".".join(t.row_type for t in tables.values()))
+        self._pruned = any(table.remapping is not None for table in tables.values())
+        self.output_dtype = output_dtype
+        # Not add_module, which would refuse names such as "type" and "save".
+        self._modules.update(tables)
+
+    @classmethod
+    def from_float(
+        cls,
+        module: TableBatchedEmbedding,
+        row_type: str | Mapping[str, str] = "int8",
+        *,
+        keep: Keep | Mapping[str, Keep] = None,
+        **options: Any,
+    ) -> "QuantizedTableBatchedEmbedding":
+        """Quantizes a trained module, and keeps its pooling, features and options.
+
+        Args:
+            row_type: One of `QuantizedTable`'s types, or one for each table by name.
+            keep: Prunes, as in `QuantizedTable.from_float`. A mapping may leave tables out.
+            options: `output_dtype` or `bounds_check`, to change them.
+        """
+        if not isinstance(module, TableBatchedEmbedding):
+            raise TypeError(
+                f"from_float takes a TableBatchedEmbedding, got {type(module).__name__}. "
+                "TableBatchedEmbedding.from_embedding_bags makes one of nn.EmbeddingBags."
+            )
+        weights = module.weights
+        types = row_type if isinstance(row_type, Mapping) else dict.fromkeys(weights, row_type)
+        keeps = keep if isinstance(keep, Mapping) else dict.fromkeys(weights, keep)
+        if set(types) != set(weights) or not set(keeps) <= set(weights):
+            raise ValueError(
+                f"the tables are {list(weights)}, but row_type names {list(types)} "
+                f"and keep names {list(keeps)}"
+            )
+        tables = {}
+        for name in weights:
+            try:
+                weight = module._weight_as_read(name)
+                tables[name] = QuantizedTable.from_float(weight, types[name], keeps.get(name))
+            except (RuntimeError, ValueError) as error:
+                raise ValueError(f"table {name!r}: {error}") from None
+        inherited = {
+            "output_dtype": module.output_dtype,
+            "bounds_check": module._options.bounds_check,
+        }
+        pooling = cast(Pooling, module.pooling)
+        return cls(tables, pooling, features=module.features, **{**inherited, **options})
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str], **options: Any) -> "QuantizedTableBatchedEmbedding":
+        """Maps a saved file into memory, reading only its header. The file is never written.
+
+        `options` are `output_dtype` and `bounds_check`. `DiskEmbedding` opens the same file
+        within a memory budget.
+        """
+        *columns, feature_tables, pooling = ops._map_embeddings(os.fsencode(path))
+        tables = {
+            name: QuantizedTable(weight, width, row_type, None if ids.dtype == torch.uint8 else ids)
+            for weight, ids, name, row_type, width in zip(*columns, strict=True)
+        }
+        names = list(tables)
+        return cls(tables, pooling, features=[names[t] for t in feature_tables], **options)
+
+    @property
+    def pooling(self) -> str:
+        return self._options.pooling
+
+    @property
+    def tables(self) -> dict[str, QuantizedTable]:
+        return cast(dict[str, QuantizedTable], dict(self._modules))
+
+    def forward(
+        self,
+        indices: Tensor,
+        offsets: Tensor,
+        per_sample_weights: Tensor | None = None,
+        *,
+        batch_sizes: BatchSizes | None = None,
+    ) -> Tensor:
+        """As `TableBatchedEmbedding.forward`. The result has no gradient."""
+        out: Tensor = ops.quantized_embedding_forward.default(
+            *self._tensors(),
+            *self._formats,
+            indices,
+            offsets,
+            _batched.float_sample_weights(per_sample_weights, self._options.pooling),
+            _batched.flat_batch_sizes(batch_sizes, len(self.features)),
+            *self._options,
+            self.output_dtype,
+        )
+        return out
+
+    def update(self, name: str, ids: Tensor, values: Tensor) -> int:
+        """Replaces rows of a table with `values`: floats `[len(ids), width]`, or encoded rows.
+
+        A lookup on another thread sees each row's old value or its new one. The last of equal ids
+        wins. Pruned ids are skipped; the result is the number that were not.
+        """
+        _batched.check_choice("name", name, list(self._modules))
+        table = self.tables[name]
+        written: int = ops._quantized_embedding_update(
+            table.weight, table.remapping, table.width, table.row_type, ids, values.detach()
+        )
+        return written
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a safetensors file. If that fails, `path` is left as it was."""
+        pooling, feature_tables, _, names = self._options
+        ops._save_embeddings(
+            *self._tensors(), *self._formats, pooling, feature_tables, names, os.fsencode(path)
+        )
+
+    def extra_repr(self) -> str:
+        return f"pooling={self.pooling!r}"
+
+    def _tensors(self) -> tuple[list[Tensor], list[Tensor | None]]:
+        # Through the dictionaries: Module.__getattr__ would cost a microsecond per tensor.
+        tables: Any = self._modules.values()
+        remappings = [table._buffers["remapping"] for table in tables] if self._pruned else []
+        return [table._buffers["weight"] for table in tables], remappings

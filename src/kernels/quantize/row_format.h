@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+
+#include "base/inline.h"
+#include "opsmith/quantize.h"
+
+namespace opsmith {
+
+/// What the codes of an integer row are relative to.
+struct RowHeader {
+  Float16 scale;
+  Float16 bias;
+};
+
+OPSMITH_INLINE constexpr bool has_header(RowFormat format) {
+  return format == RowFormat::int8 || format == RowFormat::int4 || format == RowFormat::int2;
+}
+
+OPSMITH_INLINE constexpr int bits_per_value(RowFormat format) {
+  constexpr int bits[] = {32, 16, 8, 4, 2, 8};
+  return bits[static_cast<int>(format)];
+}
+
+}  // namespace opsmith

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "kernels/embedding/kernels.h"
+#include "opsmith/quantize.h"
+
+namespace opsmith {
+
+struct ServingKernels {
+  /// `EmbeddingKernels::pool` for integer and fp8 rows whose codes fill whole bytes.
+  void (*pool)(const Rows& table, const RowType& type, const Bags& bags, const Rows& out);
+};
+
+OPSMITH_DISPATCH(ServingKernels, serving_kernels)
+
+}  // namespace opsmith

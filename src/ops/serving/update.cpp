@@ -1,0 +1,125 @@
+#include "ops/serving/update.h"
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "base/checked_indices.h"
+#include "ops/quantize/rows.h"
+
+namespace opsmith {
+namespace serving {
+namespace {
+
+struct RowCopy {
+  std::byte* to;
+  const std::byte* from;
+  int64_t bytes;
+};
+
+// On one thread and in order, so the last of equal rows wins. Lookups get a turn between blocks.
+void copy_rows(std::span<const RowCopy> copies) {
+  constexpr int64_t block = 4096;
+  constexpr int64_t distance = 16;
+  for (int64_t first = 0; first < std::ssize(copies); first += block) {
+    const int64_t last = std::min(first + block, std::ssize(copies));
+    const std::scoped_lock lock(rows_lock());
+    for (int64_t i = first; i < last; ++i) {
+      const RowCopy& later = copies[std::min(i + distance, last - 1)];
+      prefetch(later.to, later.bytes);
+      std::memmove(copies[i].to, copies[i].from, copies[i].bytes);
+    }
+  }
+}
+
+}  // namespace
+
+NewRows::NewRows(const Check& check, const Context& context, const QuantizedTable& table,
+                 const ConstView& ids, const ConstView& values) {
+  check.index_vector("ids", ids);
+  ids_ = Contiguous(context, ids);
+  const int64_t count = ids.size(0);
+  for (int64_t i = 0; i < count; ++i) {
+    check.that(id(i) == no_row || below(id(i), id_count(table)), "ids[{}] is {}, outside [0, {})",
+               i, id(i), id_count(table));
+  }
+  const Dims shape{count, row_bytes(table)};
+  if (values.dtype() == DType::uint8) {
+    check.shape("uint8 values", values, shape);
+    given_ = Contiguous(context, values, 1);
+    rows_ = rows_of(given_);
+    return;
+  }
+  check.shape("values", values, {count, table.width});
+  encoded_ = Buffer(shape.product());
+  const View encoded(encoded_.data<uint8_t>(), shape);
+  quantize_rows(check, context, values, table.type, encoded, {});
+  rows_ = rows_of(encoded);
+}
+
+}  // namespace serving
+
+int64_t quantized_embedding_update(const Context& context, const QuantizedTable& table,
+                                   ConstView ids, ConstView values) {
+  const Check check("quantized_embedding_update");
+  const serving::Tables tables(&table, 1);
+  serving::check_tables(check, tables);
+  const serving::NewRows updates(check, context, table, ids, values);
+  const Rows rows = rows_of(table.rows);
+  std::vector<serving::RowCopy> copies;
+  copies.reserve(updates.count());
+  for (int64_t i = 0; i < updates.count(); ++i) {
+    int64_t row = updates.id(i);
+    if (row != no_row && table.remapping.present()) {
+      row = serving::checked_row(check, {tables, 0}, rows.count, row,
+                                 serving::remapping_of(table)[row]);
+    }
+    if (row != no_row)
+      copies.push_back({rows.at(row), updates.bytes(i), serving::row_bytes(table)});
+  }
+  serving::copy_rows(copies);
+  return std::ssize(copies);
+}
+
+void emb_inplace_update(const Context& context, const PackedUpdates& updates,
+                        std::span<const QuantizedTable> tables, const CachedRows& cache) {
+  const Check check("emb_inplace_update");
+  serving::check_tables(check, tables);
+  check.rank("update_weights", updates.bytes, 1);
+  check.dtype("update_weights", updates.bytes, DType::uint8);
+  const auto numbers =
+      checked_indices(check, context, "update_table_indices", updates.tables, std::ssize(tables));
+  const int64_t count = numbers.size(0);
+  check.index_vector("update_row_indices", updates.rows);
+  check.shape("update_row_indices", updates.rows, {count});
+  check.index_vector("update_offsets", updates.offsets);
+  check.that(updates.offsets.size(0) >= count, "update_offsets has {} entries for {} updates",
+             updates.offsets.size(0), count);
+  const bool caching = serving::check_cache(check, tables, cache, count);
+
+  const Contiguous bytes(context, updates.bytes), rows(context, updates.rows),
+      offsets(context, updates.offsets);
+  std::vector<serving::RowCopy> copies;
+  copies.reserve(count);
+  for (int64_t i = 0; i < count; ++i) {
+    const QuantizedTable& table = tables[numbers.indices()[i]];
+    const Rows target = rows_of(table.rows);
+    const int64_t row = rows.indices()[i];
+    const int64_t offset = offsets.indices()[i];
+    if (row == no_row) continue;
+    check.that(below(row, target.count), "update_row_indices[{}] is {}, outside the {} rows of {}",
+               i, row, target.count, serving::TableLabel{tables, numbers.indices()[i]});
+    check.that(offset >= 0 && offset <= bytes.size(0) - target.width,
+               "update_offsets[{}] is {}, but the row has {} bytes and update_weights {}", i,
+               offset, target.width, bytes.size(0));
+    const std::byte* from = bytes.as<std::byte>() + offset;
+    copies.push_back({target.at(row), from, target.width});
+    if (!caching || !table.cached) continue;
+    const int64_t location = cache.locations.as<int32_t>()[i * cache.locations.stride(0)];
+    if (location != no_row)
+      copies.push_back({rows_of(cache.rows).at(location), from, target.width});
+  }
+  serving::copy_rows(copies);
+}
+
+}  // namespace opsmith
