@@ -6,6 +6,7 @@ project(opsmith VERSION ${version} LANGUAGES CXX)
 
 option(OPSMITH_BUILD_TORCH "Build the PyTorch operators" OFF)
 option(OPSMITH_BUILD_TESTS "Build the C++ tests and examples" OFF)
+option(OPSMITH_SCALAR_ONLY "Build no vector kernels" OFF)
 option(OPSMITH_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -23,6 +24,7 @@ include(GNUInstallDirs)
 include(cmake/Isas.cmake)
 include(cmake/Json.cmake)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(Threads REQUIRED)
 
 # What all of the project's own code is compiled with. Without contraction, a multiply-add is
 # fused only where a kernel asks for it.
@@ -46,7 +48,7 @@ endforeach()
 target_compile_features(opsmith PUBLIC cxx_std_20)
 target_include_directories(opsmith PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_link_libraries(opsmith PRIVATE OpenMP::OpenMP_CXX)
+target_link_libraries(opsmith PRIVATE OpenMP::OpenMP_CXX PUBLIC Threads::Threads)
 include(cmake/Install.cmake)
 
 if(OPSMITH_BUILD_TORCH)

@@ -11,7 +11,7 @@ INSTALL_NEWEST := $(subst $(VENV)/bin/python,$(NEWEST)/bin/python,$(INSTALL))
 
 CXX_FILES = $(shell find include src bindings tests examples -name '*.cpp' -o -name '*.h')
 
-.PHONY: build demo test test-full test-sanitizers test-newest bench lint format clean configure-tests
+.PHONY: build demo test test-full test-sanitizers test-threads test-newest bench lint format clean configure-tests
 
 $(VENV)/ready: requirements/common.txt requirements/dev.txt requirements/dev-torchrec.txt
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
@@ -38,14 +38,23 @@ test: configure-tests
 	$(VENV)/bin/ctest --test-dir $(BUILD) --output-on-failure --parallel 2
 	$(VENV)/bin/pytest -q $(PYTEST_ARGS)
 
-test-full: test test-sanitizers test-newest
+test-full: test test-sanitizers test-threads test-newest
 	OPSMITH_ISA=scalar $(VENV)/bin/pytest -q $(PYTEST_ARGS)
 
-# This build of the core has no PyTorch in sight.
+# These builds of the core have no PyTorch in sight.
+CONFIGURE_CORE = $(VENV)/bin/cmake -S . -G Ninja --log-level=WARNING -DOPSMITH_BUILD_TESTS=ON \
+  -DCMAKE_PREFIX_PATH=$(wildcard $(VENV)/lib/*/site-packages) \
+  -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG="-Og"
+
+test-threads: $(VENV)/ready
+	$(CONFIGURE_CORE) -B build/threads -DOPSMITH_SCALAR_ONLY=ON -DCMAKE_CXX_FLAGS="-fsanitize=thread"
+	$(VENV)/bin/cmake --build build/threads --target opsmith_thread_tests
+	setarch -R build/threads/tests/cpp/opsmith_thread_tests
+
+# Watching the scope of every inlined vector would multiply the compile time.
 test-sanitizers: $(VENV)/ready
-	$(VENV)/bin/cmake -S . -B build/sanitize -G Ninja --log-level=WARNING -DOPSMITH_BUILD_TESTS=ON \
-	  -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG="-Og" \
-	  -DCMAKE_CXX_FLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all"
+	$(CONFIGURE_CORE) -B build/sanitize -DCMAKE_CXX_FLAGS="-fsanitize=address,undefined \
+	  -fno-sanitize-recover=all -fno-sanitize-address-use-after-scope"
 	$(VENV)/bin/cmake --build build/sanitize
 	$(VENV)/bin/ctest --test-dir build/sanitize --output-on-failure --parallel 2
 

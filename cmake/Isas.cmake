@@ -10,7 +10,7 @@ macro(opsmith_define_isa name header vector)
 endmacro()
 
 opsmith_define_isa(scalar portable.h Portable<1>)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT OPSMITH_SCALAR_ONLY)
   opsmith_define_isa(avx2 avx2.h Avx2 -mavx2 -mfma -mf16c)
   opsmith_define_isa(avx512 avx512.h Avx512 ${OPSMITH_avx2_FLAGS}
     -mavx512f -mavx512cd -mavx512bw -mavx512dq -mavx512vl)

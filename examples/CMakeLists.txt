@@ -5,5 +5,7 @@ project(opsmith_examples LANGUAGES CXX)
 
 find_package(opsmith REQUIRED)
 
-add_executable(train_embeddings train_embeddings.cpp)
-target_link_libraries(train_embeddings PRIVATE opsmith::opsmith)
+foreach(example train_embeddings serve_embeddings)
+  add_executable(${example} ${example}.cpp)
+  target_link_libraries(${example} PRIVATE opsmith::opsmith)
+endforeach()

@@ -1,16 +1,22 @@
 """Trains a small DLRM to predict whether a user rates a film 4 or more.
 
-The same model is trained twice from the same weights: on opsmith, and on plain PyTorch.
+The same model is trained twice from the same weights: on opsmith, and on plain PyTorch. Its tables
+are then quantized, saved, opened again and served.
 Needs `pip install opsmith[examples]`.
 """
 
 import argparse
+import copy
 import statistics
 import sys
+import tempfile
 import time
+import timeit
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import torch
@@ -22,6 +28,7 @@ import opsmith
 
 WIDTH = 32
 BATCH_SIZE = 512
+REQUEST_SIZE = 32
 EMBEDDING_RATE = 0.05
 EPS = 1e-6
 
@@ -74,6 +81,17 @@ class Head(nn.Module):
         return logits.squeeze(1)
 
 
+class Lookup:
+    """Feeds a batch to one of opsmith's modules."""
+
+    def __init__(self, tables: nn.Module) -> None:
+        self.tables = tables
+
+    def __call__(self, batch: Batch) -> Tensor:
+        pooled: Tensor = self.tables(batch.indices, batch.offsets)
+        return pooled
+
+
 class Model:
     def __init__(
         self, embed: Callable[[Batch], Tensor], optimizers: Sequence[torch.optim.Optimizer] = ()
@@ -121,13 +139,13 @@ def make_models(rows: dict[str, int]) -> dict[str, Model]:
 
     sparse_adagrad = torch.optim.Adagrad([b.weight for b in bags.values()], EMBEDDING_RATE, eps=EPS)
     return {
-        "opsmith": Model(lambda batch: tables(batch.indices, batch.offsets)),
+        "opsmith": Model(Lookup(tables)),
         "plain PyTorch": Model(embed_with_pytorch, [sparse_adagrad]),
     }
 
 
-def train(frame: pd.DataFrame, epochs: int) -> dict[str, tuple[float, float]]:
-    """Each model's AUC on a random tenth that it never saw, and its median seconds per step."""
+def fit(frame: pd.DataFrame, epochs: int) -> tuple[dict[str, Model], list[Batch]]:
+    """The trained models, and a random tenth of the ratings that they never saw."""
     torch.manual_seed(0)
     ratings = Ratings(frame)
     held_out, training = torch.randperm(len(frame)).tensor_split([len(frame) // 10])
@@ -141,8 +159,28 @@ def train(frame: pd.DataFrame, epochs: int) -> dict[str, tuple[float, float]]:
             batch = ratings.batch(samples)
             for model in models.values():
                 model.train_on(batch)
-    tests = [ratings.batch(samples) for samples in held_out.split(16 * BATCH_SIZE)]
+    return models, [ratings.batch(samples) for samples in held_out.split(REQUEST_SIZE)]
+
+
+def score(models: dict[str, Model], tests: Sequence[Batch]) -> dict[str, tuple[float, float]]:
+    """Each model's AUC, and its median seconds per step."""
     return {name: (m.auc(tests), statistics.median(m.step_seconds)) for name, m in models.items()}
+
+
+def train(frame: pd.DataFrame, epochs: int) -> dict[str, tuple[float, float]]:
+    return score(*fit(frame, epochs))
+
+
+def serve(model: Model, tests: Sequence[Batch], row_type: str) -> tuple[int, float, float]:
+    """The file's size, the AUC, and the median seconds per lookup, with tables of this type."""
+    trained: Any = model.embed
+    served = copy.copy(model)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "tables.safetensors")
+        opsmith.nn.QuantizedTableBatchedEmbedding.from_float(trained.tables, row_type).save(path)
+        served.embed = Lookup(opsmith.nn.QuantizedTableBatchedEmbedding.open(path))
+        seconds = [timeit.timeit(partial(served.embed, batch), number=1) for batch in tests]
+        return path.stat().st_size, served.auc(tests), statistics.median(seconds)
 
 
 def main() -> None:
@@ -163,12 +201,16 @@ def main() -> None:
         print(f"{len(frame):,} MovieLens ratings by {users:,} users of {films:,} films")
         if (frame["genres"] == "").all():
             print("No movies.csv or movies.dat gives their genres, so the model does without.")
-        results = train(frame, arguments.epochs)
+        models, tests = fit(frame, arguments.epochs)
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
     print(f"\n{'':14}{'held-out AUC':>14}{'step time':>12}")
-    for name, (auc, seconds) in results.items():
+    for name, (auc, seconds) in score(models, tests).items():
         print(f"{name:14}{auc:14.4f}{seconds * 1e3:9.2f} ms")
+    print(f"\n{'served from':14}{'held-out AUC':>14}{'file size':>12}   lookup of {REQUEST_SIZE}")
+    for row_type in ("float32", "int8", "int4"):
+        size, auc, seconds = serve(models["opsmith"], tests, row_type)
+        print(f"{row_type:14}{auc:14.4f}{size / 1e3:9.0f} kB{seconds * 1e6:12.0f} µs")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 #include "base/cpu.h"
 
+#include <unistd.h>
+
 #include <cstdint>
 
 #if defined(__x86_64__)
@@ -47,5 +49,23 @@ bool cpu_runs(Isa isa) {
 #else
 bool cpu_runs(Isa isa) { return isa == Isa::scalar; }
 #endif
+
+const CacheSizes& cache_sizes() {
+  static const CacheSizes sizes = [] {
+    CacheSizes found{32 << 10, 512 << 10, 32 << 20};
+#ifdef _SC_LEVEL1_DCACHE_SIZE
+    const auto ask = [](int name, int64_t& size) {
+      if (const int64_t answer = sysconf(name); answer > 0) size = answer;
+    };
+    ask(_SC_LEVEL1_DCACHE_SIZE, found.first);
+    ask(_SC_LEVEL2_CACHE_SIZE, found.second);
+    ask(_SC_LEVEL3_CACHE_SIZE, found.shared);
+#endif
+    // The system reports a whole socket's, of which a core can count on only so much.
+    found.shared = found.shared < (32 << 20) ? found.shared : 32 << 20;
+    return found;
+  }();
+  return sizes;
+}
 
 }  // namespace opsmith

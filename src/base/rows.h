@@ -15,6 +15,8 @@ struct Rows {
   int64_t width;
   int64_t stride;  ///< In bytes.
   DType dtype;
+  /// Whether to write them past the caches. Only for float32 rows that fill whole cache lines.
+  bool streamed = false;
 
   /// Wraps around instead of overflowing, so an unchecked id can be prefetched.
   template <class T = std::byte>

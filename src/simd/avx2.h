@@ -45,6 +45,8 @@ struct Avx2 {
     const Float is_nan = _mm256_cmp_ps(a, a, _CMP_UNORD_Q);
     store_toward_zero(to, _mm256_blendv_ps(as_float(rounded), quiet, is_nan), count...);
   }
+  OPSMITH_INLINE static void stream(float* to, Float a) { _mm256_stream_ps(to, a); }
+  OPSMITH_INLINE static void finish_streams() { _mm_sfence(); }
   OPSMITH_INLINE static void store_toward_zero(Float16* to, Float a, auto... count) {
     store_halves(to, _mm256_cvtps_ph(a, _MM_FROUND_TO_ZERO), count...);
   }

@@ -43,6 +43,8 @@ struct Avx512 {
     const Bits result = _mm512_mask_or_epi32(rounded, is_nan, as_bits(a), splat_bits(0x400000));
     store_toward_zero(to, as_float(result), count...);
   }
+  OPSMITH_INLINE static void stream(float* to, Float a) { _mm512_stream_ps(to, a); }
+  OPSMITH_INLINE static void finish_streams() { _mm_sfence(); }
   OPSMITH_INLINE static void store_toward_zero(Float16* to, Float a, auto... count) {
     store_halves(to, to_float16<_MM_FROUND_TO_ZERO>(a), count...);
   }

@@ -40,6 +40,10 @@ struct Portable {
   OPSMITH_INLINE static void store(T* to, Float a, int64_t count = width) {
     for (int i = 0; i < width && i < count; ++i) write_unaligned(to + i, from_float<T>(a.lane[i]));
   }
+  /// Stores past the caches, to an address aligned to the vector. `finish_streams` must follow
+  /// before another thread reads it.
+  OPSMITH_INLINE static void stream(float* to, Float a) { store(to, a); }
+  OPSMITH_INLINE static void finish_streams() {}
   /// Stores as Float16 or BFloat16. A NaN must be quiet, as any result of arithmetic is.
   template <class T>
   OPSMITH_INLINE static void store_toward_zero(T* to, Float a, int64_t count = width) {

@@ -23,6 +23,11 @@ add_executable(opsmith_tests ${probe_objects})
 target_link_libraries(opsmith_tests PRIVATE opsmith_test_objects opsmith)
 add_test(NAME core COMMAND opsmith_tests --gtest_brief=1)
 
+# A program of its own, so that ThreadSanitizer need not build the other tests, or meet OpenMP.
+add_executable(opsmith_thread_tests serving/threads.cpp)
+target_link_libraries(opsmith_thread_tests PRIVATE opsmith GTest::gtest_main)
+add_test(NAME threads COMMAND opsmith_thread_tests --gtest_brief=1)
+
 # The same tests, with the scalar level's kernels built on 16 portable lanes. That runs the generic
 # bodies at the width of AVX-512 on any machine.
 set(OPSMITH_scalar_VECTOR Portable<16>)

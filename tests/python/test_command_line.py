@@ -75,6 +75,13 @@ def test_the_torchrec_benchmark_times_the_plugged_in_module(capsys):
     assert opsmith.fbgemm.call_counts()["embedding_update"] > updates
 
 
+def test_the_serving_benchmark_checks_and_times_every_type(capsys):
+    pytest.importorskip("fbgemm_gpu")
+    assert main(["bench", "serving", "--only", "small", "--seconds", "0", "--json"]) == 0
+    cases, _, latency = json.loads(capsys.readouterr().out)["tables"]
+    assert (len(cases["rows"]), len(latency["rows"])) == (12, 4)
+
+
 def test_an_unknown_workload_is_an_error(capsys):
     assert main(["bench", "embedding", "--only", "huge"]) == 1
     assert "no workload 'huge'" in capsys.readouterr().err

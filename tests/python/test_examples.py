@@ -7,9 +7,13 @@ CLEAN = "userId,movieId,rating,timestamp\n1,10,4.5,99\n2,20,3.0,99\n"
 
 
 def check_training(frame):
-    results = train_recommender.train(frame, epochs=2)
+    models, tests = train_recommender.fit(frame, epochs=2)
+    results = train_recommender.score(models, tests)
     assert results["opsmith"][0] >= 0.77
     assert results["opsmith"][0] == pytest.approx(results["plain PyTorch"][0], abs=0.005)
+    served = [train_recommender.serve(models["opsmith"], tests, t) for t in ("float32", "int4")]
+    assert served[1][0] < served[0][0] / 6
+    assert served[1][1] == pytest.approx(results["opsmith"][0], abs=0.002)
 
 
 def test_the_recommender_learns_the_bundled_sample():

@@ -61,6 +61,11 @@ template <class V, class Decoder, int last_tile>
     const auto scale = V::splat(bags.bag_scale(end - begin));
     sum_rows<V, last_tile>(
         terms, begin, end, table.width, [&](const auto& for_each) OPSMITH_INLINE_LAMBDA {
+          if (out.streamed) {
+            return for_each([&](auto sum, int64_t column, auto...) OPSMITH_INLINE_LAMBDA {
+              V::stream(out.at<float>(bag - bags.first) + column, V::mul(sum, scale));
+            });
+          }
           with_float_type(out.dtype, [&]<class Out>(Out) OPSMITH_INLINE_LAMBDA {
             Out* row = out.at<Out>(bag - bags.first);
             for_each([&](auto sum, int64_t column, auto... count) OPSMITH_INLINE_LAMBDA {
@@ -70,6 +75,7 @@ template <class V, class Decoder, int last_tile>
         });
     begin = end;
   }
+  if (out.streamed) V::finish_streams();
 }
 
 template <class V, class Decoder>

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <utility>
 
+#include "base/cpu.h"
 #include "base/prefetch.h"
 #include "base/search.h"
 #include "base/tasks.h"
@@ -90,8 +91,14 @@ Rows CheckedBatch::output_rows(const Piece& piece, const ConstView& output) cons
       pooling_ == Pooling::none ? piece.first : piece.first - segment.first_bag;
   // Rows has no read-only twin. Only the forward pass writes through it, to a writable view.
   auto* data = const_cast<std::byte*>(output.as<std::byte>());
-  return {data + segment.output_start * element_size + first_row * stride, piece.last - piece.first,
-          width, stride, output.dtype()};
+  data += segment.output_start * element_size + first_row * stride;
+  // An output that would not stay cached beside the rows that pass through is better not read
+  // before it is written. That made one-hot lookups a quarter faster on Zen 3.
+  const bool whole_lines =
+      (reinterpret_cast<intptr_t>(data) | stride | width * element_size) % cache_line == 0;
+  const bool streamed =
+      whole_lines && output.dtype() == DType::float32 && output.bytes() >= cache_sizes().shared / 4;
+  return {data, piece.last - piece.first, width, stride, output.dtype(), streamed};
 }
 
 int64_t CheckedBatch::cost(const Piece& piece) const {

@@ -101,11 +101,8 @@ def test_known_answers():
     direct = Cache("direct", 4, 1)
     direct.populate([4, 5, 2, 12], 1)
     direct.populate([7, 4, 6], 2)
-    assert [sum(s, []) for s in state_of(direct)[:3]] == [
-        [-1, 4, -1, 6],
-        [0, 2, 0, 2],
-        [0, 3, 0, 3],
-    ]
+    state = torch.cat([direct.residents, direct.last_used, direct.last_missed], dim=1).T
+    assert state.tolist() == [[-1, 4, -1, 6], [0, 2, 0, 2], [0, 3, 0, 3]]
     assert direct.lookup([4, 7, 6]).tolist() == [1, -1, 3]
 
 
@@ -173,8 +170,8 @@ def test_a_bad_call_leaves_the_cache_as_it_was(policy):
     with pytest.raises(RuntimeError, match=r"linear_cache_indices\[1\] is 13"):
         cache.populate([1, 13], 2)
     cache.feature_of_row[9] = 0
+    cache.packed.starts[2] = cache.packed.starts[1]
     with pytest.raises(RuntimeError, match="linear index 9 is outside the"):
-        cache.packed.starts[2] = cache.packed.starts[1]
         cache.populate([1, 2, 9], 2)
     assert state_of(cache) == before
     torch.library.opcheck(*cache.call([1, 2], 2))

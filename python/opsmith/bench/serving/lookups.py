@@ -76,7 +76,7 @@ def _latency(modules: Sequence[Module], workload: Workload, samples: int, second
     small = dataclasses.replace(workload, samples=samples)
     batches = small.batches("uniform", min(_LATENCY_SAMPLES // samples, 1024))
     row: Row = {}
-    times = harness.all_seconds(_calls(modules, batches), seconds)
+    times = harness.all_seconds(_calls(modules, batches), max(seconds, 0.05))
     for name, each in zip(("opsmith", "FBGEMM"), times, strict=True):
         percentiles = statistics.quantiles(each, n=100)
         row |= {f"{name} median µs": 1e6 * percentiles[49], f"{name} p99 µs": 1e6 * percentiles[98]}
