@@ -3,7 +3,7 @@
 include(CMakePackageConfigHelpers)
 set(config_directory ${CMAKE_INSTALL_LIBDIR}/cmake/opsmith)
 
-install(TARGETS opsmith EXPORT opsmith-targets)
+install(TARGETS opsmith opsmith_blas EXPORT opsmith-targets)
 install(DIRECTORY include/opsmith TYPE INCLUDE)
 install(EXPORT opsmith-targets NAMESPACE opsmith:: DESTINATION ${config_directory})
 write_basic_package_version_file(opsmith-config-version.cmake COMPATIBILITY AnyNewerVersion)

@@ -6,7 +6,14 @@ macro(opsmith_define_isa name header vector)
   set(OPSMITH_${name}_HEADER ${header})
   set(OPSMITH_${name}_VECTOR ${vector})
   set(OPSMITH_${name}_FLAGS ${ARGN})
+  set(OPSMITH_${name}_BASE ${name})
   list(APPEND OPSMITH_ISAS ${name})
+endmacro()
+
+# A level that adds instructions for matrix products. Other families use its base's kernels.
+macro(opsmith_extend_isa name base header vector)
+  opsmith_define_isa(${name} ${header} ${vector} ${OPSMITH_${base}_FLAGS} ${ARGN})
+  set(OPSMITH_${name}_BASE ${base})
 endmacro()
 
 opsmith_define_isa(scalar portable.h Portable<1>)
@@ -14,12 +21,15 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT OPSMITH_SCALAR_ONLY)
   opsmith_define_isa(avx2 avx2.h Avx2 -mavx2 -mfma -mf16c)
   opsmith_define_isa(avx512 avx512.h Avx512 ${OPSMITH_avx2_FLAGS}
     -mavx512f -mavx512cd -mavx512bw -mavx512dq -mavx512vl)
+  opsmith_extend_isa(avx512vnni avx512 avx512vnni.h Avx512Vnni -mavx512vnni)
 endif()
 
-list(TRANSFORM OPSMITH_ISAS REPLACE ".+" "X(\\0, __VA_ARGS__)" OUTPUT_VARIABLE isa_calls)
-list(JOIN isa_calls " " isa_calls)
+set(isa_calls "")
+foreach(isa IN LISTS OPSMITH_ISAS)
+  string(APPEND isa_calls " X(${isa}, ${OPSMITH_${isa}_BASE}, __VA_ARGS__)")
+endforeach()
 file(CONFIGURE OUTPUT generated/built_isas.h
-  CONTENT "#pragma once\n#define OPSMITH_FOR_EACH_BUILT_ISA(X, ...) @isa_calls@\n")
+  CONTENT "#pragma once\n#define OPSMITH_FOR_EACH_BUILT_ISA(X, ...)@isa_calls@\n")
 
 # Compiles sources for one level, in its namespace (see src/simd/target.h).
 function(opsmith_add_isa_objects target isa)

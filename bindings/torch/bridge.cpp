@@ -46,6 +46,7 @@ DType element_type(const Tensor& tensor) {
       {aoti_torch_dtype_bfloat16(), DType::bfloat16}, {aoti_torch_dtype_float64(), DType::float64},
       {aoti_torch_dtype_int8(), DType::int8},         {aoti_torch_dtype_int16(), DType::int16},
       {aoti_torch_dtype_uint8(), DType::uint8},       {aoti_torch_dtype_bool(), DType::boolean},
+ {aoti_torch_dtype_complex64(), DType::complex64}, {aoti_torch_dtype_complex128(), DType::complex128},
   };
   const int32_t code = dtype_code(tensor);
   for (const auto& [known_code, dtype] : known) {

@@ -23,6 +23,8 @@ enum class DType : uint8_t {
   opaque4,
   opaque8,
   opaque16,
+  complex64,
+  complex128,
 };
 
 /// IEEE binary16, held as bits because compilers disagree about `_Float16`.

@@ -7,7 +7,7 @@
 namespace opsmith {
 
 /// The instruction-set levels that kernels are built for.
-enum class Isa : uint8_t { scalar, avx2, avx512 };
+enum class Isa : uint8_t { scalar, avx2, avx512, avx512vnni };
 
 std::string_view name_of(Isa isa);
 

@@ -4,11 +4,13 @@ from importlib import import_module
 from importlib.metadata import version
 from types import ModuleType
 
-from opsmith import _ops, fbgemm, nn, optim
+from opsmith import _ops, fbgemm, formats, nn, optim
 from opsmith._info import Info, info
+from opsmith._products import gemm, gemm_batch, linear
+from opsmith._quantize_model import quantize_
 
 __version__ = version("opsmith")
-__all__ = ["Info", "__version__", "_ops", "fbgemm", "info", "nn", "optim"]
+__all__ = ["Info", "__version__", "_ops", "fbgemm", "formats", "gemm", "gemm_batch", "info", "linear", "nn", "optim", "quantize_"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -43,6 +43,8 @@ bool cpu_runs(Isa isa) {
       return cpu_runs(Isa::avx2) && has_all(saved_registers(), zmm_state) &&
              has_all(Cpuid(7).ebx,
                      bit_AVX512F | bit_AVX512CD | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
+    case Isa::avx512vnni:
+      return cpu_runs(Isa::avx512) && has_all(Cpuid(7).ecx, bit_AVX512VNNI);
   }
   return false;
 }

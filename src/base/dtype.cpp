@@ -27,8 +27,10 @@ constexpr auto descriptions = std::to_array<Description>({
     {"another 4-byte type", 4},
     {"another 8-byte type", 8},
     {"another 16-byte type", 16},
+    {"complex64", 8},
+    {"complex128", 16},
 });
-static_assert(descriptions.size() == static_cast<size_t>(DType::opaque16) + 1);
+static_assert(descriptions.size() == static_cast<size_t>(DType::complex128) + 1);
 
 }  // namespace
 

@@ -14,9 +14,9 @@ namespace opsmith {
 namespace {
 
 // In the order of the enumeration.
-constexpr auto names = std::to_array<std::string_view>({"scalar", "avx2", "avx512"});
+constexpr auto names = std::to_array<std::string_view>({"scalar", "avx2", "avx512", "avx512vnni"});
 
-#define OPSMITH_ENUMERATOR(level, unused) Isa::level,
+#define OPSMITH_ENUMERATOR(level, ...) Isa::level,
 constexpr std::array built_isas{OPSMITH_FOR_EACH_BUILT_ISA(OPSMITH_ENUMERATOR, )};
 
 Isa parse(const Check& check, std::string_view name) {

@@ -5,18 +5,22 @@
 
 // Each family fills one table of function pointers per level, in its kernels.cpp.
 // OPSMITH_DISPATCH(Table, name) declares those tables, and `name(isa)` to choose among them.
+// A level that extends another has tables of its own only under OPSMITH_DISPATCH_EXTENDED.
 
-#define OPSMITH_DECLARE_TABLE(level, Table, name) \
-  namespace level {                               \
-  extern const Table name##_table;                \
+#define OPSMITH_DECLARE_TABLE(level, base, Table, name) \
+  namespace level { \
+  extern const Table name##_table; \
   }
 
-#define OPSMITH_CHOOSE_TABLE(level, name) \
-  if (isa == Isa::level) return level::name##_table;
+#define OPSMITH_CHOOSE_BASE(level, base, name) \
+  if (isa == Isa::level) return base::name##_table;
+#define OPSMITH_CHOOSE_LEVEL(level, base, name) OPSMITH_CHOOSE_BASE(level, level, name)
 
-#define OPSMITH_DISPATCH(Table, name)                            \
+#define OPSMITH_DISPATCH_BY(choose, Table, name) \
   OPSMITH_FOR_EACH_BUILT_ISA(OPSMITH_DECLARE_TABLE, Table, name) \
-  inline const Table& name(Isa isa) {                            \
-    OPSMITH_FOR_EACH_BUILT_ISA(OPSMITH_CHOOSE_TABLE, name)       \
-    return scalar::name##_table;                                 \
+  inline const Table& name([[maybe_unused]] Isa isa) { \
+    OPSMITH_FOR_EACH_BUILT_ISA(choose, name) \
+    return scalar::name##_table; \
   }
+#define OPSMITH_DISPATCH(Table, name) OPSMITH_DISPATCH_BY(OPSMITH_CHOOSE_BASE, Table, name)
+#define OPSMITH_DISPATCH_EXTENDED(Table, name) OPSMITH_DISPATCH_BY(OPSMITH_CHOOSE_LEVEL, Table, name)

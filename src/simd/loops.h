@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 #include "base/inline.h"
 
@@ -9,6 +10,12 @@ namespace opsmith::simd {
 /// No level has more 32-bit lanes. For sizing arrays, since `lanes()` need not be a constant.
 inline constexpr int64_t max_lanes = 32;
 
+/// std::integral_constant, with no function that two levels could share.
+template <int number>
+struct Constant {
+  OPSMITH_INLINE constexpr operator int() const { return number; }
+};
+
 /// Calls `body(i)` for each whole vector of `count` elements, then `body(i, rest)` if some are
 /// left. A body written as `(int64_t i, auto... rest)` hands `rest...` to its loads and stores.
 template <class V, class Body>
@@ -16,6 +23,14 @@ OPSMITH_INLINE void for_each_vector(int64_t count, const Body& body) {
   int64_t i = 0;
   for (; i + V::lanes() <= count; i += V::lanes()) body(i);
   if (i < count) body(i, count - i);
+}
+
+/// Calls `body` with each of the constants 0 to `count` - 1.
+template <int count, class Body>
+OPSMITH_INLINE void unrolled(const Body& body) {
+  [&]<int... i>(std::integer_sequence<int, i...>) OPSMITH_INLINE_LAMBDA {
+    (body(Constant<i>{}), ...);
+  }(std::make_integer_sequence<int, count>{});
 }
 
 /// The sum of `term(i) * other(i)` over `count` elements; both are called like a body above.

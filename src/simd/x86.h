@@ -17,6 +17,13 @@
 
 namespace opsmith::simd::x86 {
 
+/// The same value, hidden from the optimiser, which would reorder a chain of integer sums until
+/// its terms no longer fit in registers.
+OPSMITH_INLINE auto pinned(auto vector) {
+  asm("" : "+v"(vector));
+  return vector;
+}
+
 /// Packs sixteen codes, one to a byte, into the first 2 * `bits` bytes.
 template <int bits>
 OPSMITH_INLINE __m128i pack_codes(__m128i codes) {

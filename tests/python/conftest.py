@@ -17,6 +17,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--movielens", type=Path, help="a MovieLens download to train the example on")
+    parser.addoption("--hifloat8-table", type=Path, help="a CSV file of each code's value")
 
 
 @pytest.fixture(autouse=True)

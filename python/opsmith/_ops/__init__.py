@@ -1,5 +1,5 @@
 """Loads `torch.ops.opsmith`, and adds each operator's fake kernel and gradient."""
 
-from opsmith._ops import embedding, jagged, permute, serving, sparse
+from opsmith._ops import embedding, gemm, jagged, permute, serving, sparse
 
-__all__ = ["embedding", "jagged", "permute", "serving", "sparse"]
+__all__ = ["embedding", "gemm", "jagged", "permute", "serving", "sparse"]

@@ -3,11 +3,13 @@
 from opsmith.nn.disk_embedding import DiskEmbedding, DiskStatistics
 from opsmith.nn.embedding import TableBatchedEmbedding
 from opsmith.nn.quantized_embedding import QuantizedTableBatchedEmbedding
+from opsmith.nn.quantized_linear import QuantizedLinear
 from opsmith.nn.quantized_table import QuantizedTable
 
 __all__ = [
     "DiskEmbedding",
     "DiskStatistics",
+    "QuantizedLinear",
     "QuantizedTable",
     "QuantizedTableBatchedEmbedding",
     "TableBatchedEmbedding",

@@ -100,10 +100,10 @@ class DiskEmbedding(torch.nn.Module):
 
     def _remember(self, path: str | os.PathLike[str]) -> None:
         self.path = os.path.abspath(path)
-        self._version = _version_of(self.path)
+        self._file_version = _version_of(self.path)
 
     def _unchanged_path(self) -> str:
-        if _version_of(self.path) != self._version:
+        if _version_of(self.path) != self._file_version:
             raise RuntimeError(
                 f"{self.path} is no longer the file that these tables were read from"
             )

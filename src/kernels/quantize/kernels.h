@@ -4,6 +4,7 @@
 
 #include "base/rows.h"
 #include "kernels/dispatch.h"
+#include "opsmith/number_formats.h"
 #include "opsmith/quantize.h"
 
 namespace opsmith {
@@ -22,6 +23,15 @@ struct QuantizeKernels {
   void (*decode_rows)(const CodedRows& coded, const Rows& values, int64_t first, int64_t last);
   /// Whether no magnitude in those rows is above `limit`, or NaN.
   bool (*rows_within)(const Rows& values, int64_t first, int64_t last, float limit);
+
+  /// Between any two of float32, float16 and bfloat16.
+  void (*convert)(const void* from, DType from_dtype, int64_t count, void* to, DType to_dtype);
+  /// Widens [low, high], which holds zero, to hold the values. A NaN or an infinity makes both NaN.
+  void (*widen_range)(const float* values, int64_t count, float& low, float& high);
+  /// To a format of 8 or 4 bits.
+  void (*encode_values)(const float* values, int64_t count, NumberFormat format, bool saturate, std::byte* out);
+  /// One row of `quantize_rows_dynamically`.
+  void (*quantize_row)(const Rows& values, int64_t row, int8_t* codes, float* scale, int32_t* zero_point);
 };
 
 OPSMITH_DISPATCH(QuantizeKernels, quantize_kernels)

@@ -63,6 +63,18 @@ struct ProbeOf {
         V::first_from(a, (V::lanes() + 1) / 2, b), V::splat(Float16{0x3555}), V::convert(low),
         V::min(V::splat(__builtin_nanf("")), a), V::max(V::splat(__builtin_nanf("")), a));
     put_bits(V::round(V::mul(a, V::splat(0.5F))), V::shift_left(x, 3));
+    const auto small = V::bit_and(low, V::splat_bits(0x7f7f7f7f));
+    const auto finite_halves = V::bit_and(low, V::splat_bits(0xbfffbfff));
+    put(V::look_up(first, V::bit_and(high, V::splat_bits(V::lanes() - 1))),
+        V::template widen_halves<0>(finite_halves), V::template widen_halves<1>(finite_halves));
+    put_bits(V::shift_right_signed(low, 5), V::shift_halves_right_signed(low, 3),
+             V::look_up_bytes(reinterpret_cast<const uint8_t*>(out), low),
+             V::add_byte_pairs(x, small, high), V::add_half_pairs(x, low, high));
+    if constexpr (V::has_byte_quads) {
+      put_bits(V::add_byte_quads(x, small, high));
+    } else {
+      put_bits(V::add_half_pairs(x, V::add_byte_pairs(V::splat_bits(0), small, high), V::splat_bits(0x10001)));
+    }
     put_bits(V::bit_or(x, y), V::add_bits(x, y), V::running_sum(low), V::splat_last(low));
     V::store_bits(reinterpret_cast<uint32_t*>(out + V::lanes() * written++), high);
     V::store_interleaved(reinterpret_cast<uint32_t*>(out + V::lanes() * written), x, y, z, low);
@@ -93,6 +105,6 @@ struct ProbeOf {
   static constexpr VectorProbe table{V::lanes(), load, store, compute, invert_codes, philox_blocks};
 };
 
-OPSMITH_DISPATCH(VectorProbe, vector_probe)
+OPSMITH_DISPATCH_EXTENDED(VectorProbe, vector_probe)
 
 }  // namespace opsmith

@@ -1,6 +1,5 @@
 """Lookups in quantized tables: throughput on the embedding workloads, and latency."""
 
-import contextlib
 import dataclasses
 import gc
 import statistics
@@ -62,8 +61,8 @@ def _calls(modules: Sequence[Module], batches: Sequence[Batch]) -> list[harness.
 
 def _throughput(modules: Sequence[Module], batches: Sequence[Batch], seconds: float) -> Row:
     ours, theirs = _calls(modules, batches)
-    conditions = (*harness.ALL_AND_ONE_THREAD, contextlib.nullcontext)
-    all_threads, one, peer = harness.median_seconds([ours, ours, theirs], seconds, conditions)
+    calls = [ours, ours, theirs]
+    all_threads, one, peer = harness.median_seconds(calls, seconds, harness.ALL_AND_ONE_THREAD)
     return {
         "opsmith ms": 1e3 * all_threads,
         "FBGEMM ms": 1e3 * peer,

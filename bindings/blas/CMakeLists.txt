@@ -1,0 +1,5 @@
+add_library(opsmith_blas SHARED blas.cpp)
+add_library(opsmith::blas ALIAS opsmith_blas)
+set_target_properties(opsmith_blas PROPERTIES EXPORT_NAME blas)
+target_link_libraries(opsmith_blas PRIVATE opsmith $<BUILD_INTERFACE:opsmith_internal>)
+target_link_options(opsmith_blas PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)

@@ -1,0 +1,63 @@
+#pragma once
+
+// Linear layers: out[m, n] = the sum over k of x[m, k] * weights[n, k], and what follows, fused.
+// No result depends on the number of threads. Integer results are the same on every level.
+
+#include <cstdint>
+#include <limits>
+
+#include "opsmith/number_formats.h"
+
+namespace opsmith {
+
+/// Packed weights are bytes in a layout that is private to one instruction set and one release.
+/// They take little more room than the codes. Store what `unpack_weights` gives, never them.
+/// Along k, a block of scales covers a multiple of 8 codes, or all of them.
+int64_t packed_weights_bytes(Isa isa, const ConstScaledMatrix& weights);
+/// `weights` is [n, k], and `packed` is contiguous uint8 of that size.
+void pack_weights(const Context& context, const ConstScaledMatrix& weights, View packed);
+/// Gives back the same bits. `out` is described as the weights were, and its arrays are contiguous.
+void unpack_weights(const Context& context, ConstView packed, const ScaledMatrix& out);
+
+struct LinearOptions {
+  /// [n]. Floats are added to the scaled sums. int32, for integer products, is added before.
+  ConstView bias{};
+  ConstView residual{};  ///< Floats [m, n]. It may be `out` itself.
+  float min = -std::numeric_limits<float>::infinity();  ///< The clamp comes last. NaN passes it.
+  float max = std::numeric_limits<float>::infinity();
+  /// Quantizes float rows of `x` to int8 first, for weights in an integer format or e2m1.
+  bool quantize_input = false;
+};
+
+/// `x` is [m, k] in any format, and `out` [m, n] is float32, float16 or bfloat16 with contiguous
+/// rows. Sums are float32, except in an integer product: weights in an integer format or e2m1,
+/// times `x` that is quantized here, or is int8 or uint8 with at most a scale per row.
+/// Those are exact in int32 within each block of the weights.
+void linear(const Context& context, const ConstScaledMatrix& x, ConstView packed_weights, View out, const LinearOptions& options = {});
+
+/// The same for float weights [n, k] that change too often to be packed.
+void linear_unpacked(const Context& context, ConstView x, ConstView weights, View out, const LinearOptions& options = {});
+
+/// How an int32 sum is scaled to 8 bits. XNNPACK has both; they differ by at most 1.
+enum class Requantization : uint8_t {
+  fp32,   ///< In float32, with ties to even.
+  rndnu,  ///< In 64-bit integers, with ties upward.
+};
+
+struct StaticQuantization {
+  float input_scale = 1;
+  int64_t input_zero_point = 0;
+  float output_scale = 1;
+  int64_t output_zero_point = 0;
+  int64_t min = -128;  ///< Both are also clamped to the output's type.
+  int64_t max = 255;
+  Requantization requantization = Requantization::fp32;
+};
+
+/// A layer from 8 bits to 8 bits. `x` and `out` are each int8 or uint8, and `bias` is optional
+/// [n]: int32 in the sums' units, or float32, which is rounded to them. The weights are integers, with no offsets and at most a scale per row. Each
+/// input_scale * weight scale / output_scale must be in [2^-32, 256).
+void linear_static(const Context& context, ConstView x, ConstView packed_weights, ConstView bias, View out,
+                   const StaticQuantization& quantization);
+
+}  // namespace opsmith

@@ -1,0 +1,79 @@
+#pragma once
+
+// Matrices of low-precision codes with scales. docs/gemm.md describes each format.
+
+#include <cstdint>
+#include <string_view>
+
+#include "opsmith/context.h"
+#include "opsmith/view.h"
+
+namespace opsmith {
+
+/// Of two 4-bit codes in a byte, the earlier is in the low half. int4 is two's complement.
+enum class NumberFormat : uint8_t {
+  float32,
+  float16,
+  bfloat16,
+  int8,
+  uint8,
+  int4,
+  uint4,
+  fp8_e4m3,  ///< e4m3fn: NaN, but no infinity.
+  fp8_e5m2,
+  hifloat8,
+  fp4_e2m1,
+};
+
+std::string_view name_of(NumberFormat format);
+/// Throws unless `name` is one of the enumerators.
+NumberFormat parse_number_format(std::string_view name);
+int64_t code_bits(NumberFormat format);
+
+/// The value at (r, c) is (code - zero_point + offset) * scale, with the offset and the scale of
+/// block (r / block_rows, c / block_columns).
+template <class Void>
+struct BasicScaledMatrix {
+  /// [rows, columns] of the format's own type, or for 8 and 4 bits [rows, bytes] of any 1-byte type.
+  BasicView<Void> codes;
+  NumberFormat format = NumberFormat::float32;
+  int64_t columns = 0;  ///< Needed only for an odd number of 4-bit codes.
+  /// Optional, for 8 and 4 bits: one per block, float32, float16, bfloat16, or uint8 for e8m0.
+  BasicView<Void> scales{};
+  BasicView<Void> offsets{};  ///< Optional, for the integer formats: like `scales`.
+  int64_t block_rows = 1;     ///< For both, zero means all.
+  int64_t block_columns = 0;
+  int64_t zero_point = 0;  ///< A code of an integer format.
+
+  operator BasicScaledMatrix<const void>() const
+    requires(!std::is_const_v<Void>)
+  {
+    return {codes, format, columns, scales, offsets, block_rows, block_columns, zero_point};
+  }
+};
+using ScaledMatrix = BasicScaledMatrix<void>;
+using ConstScaledMatrix = BasicScaledMatrix<const void>;
+
+/// Chooses each block's scale, and its offset if `out` has those, and encodes `values` [rows,
+/// columns] to nearest. Values must be finite. The arrays of `out` are contiguous.
+/// - e8m0 scales follow OCP MX: 2^(floor(log2 of the largest magnitude) - the largest exponent).
+/// - With offsets, a block's range, widened to hold zero, spans the codes.
+/// - Without, its largest magnitude gets the largest code. In int4 that is -8, so a scale may be
+///   negative. In hifloat8 it is 15, above which that format loses precision.
+/// Without scales, values are only rounded, may be anything, and overflow as `saturate` says:
+/// to the largest finite value, or else to infinity, or NaN in e4m3. Integers and e2m1 saturate.
+void quantize(const Context& context, ConstView values, const ScaledMatrix& out, bool saturate = true);
+
+/// `out` [rows, columns] is float32, float16 or bfloat16, with contiguous rows.
+void dequantize(const Context& context, const ConstScaledMatrix& matrix, View out);
+
+/// XNNPACK's dynamic quantization, as `linear` applies it. Row r of `values` becomes
+/// (codes[r] - zero_points[r]) * scales[r], in int8, int32 and float32. A row that is not finite
+/// gets a scale of NaN.
+void quantize_rows_dynamically(const Context& context, ConstView values, View codes, View scales, View zero_points);
+
+/// int16 with a zero point of 0 to int8. `input_scale / output_scale` is in [2^-16, 2^8].
+void convert_qs16_to_qs8(const Context& context, ConstView values, float input_scale, float output_scale,
+                         int64_t output_zero_point, View out);
+
+}  // namespace opsmith

@@ -1,0 +1,110 @@
+"""Products of plain tensors."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from opsmith._ops.library import ops
+
+Clamp = tuple[float | None, float | None]
+
+_forward = ops.gemm_forward.default
+
+
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: complex = 1,
+    beta: complex = 0,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    int8x4: bool = False,
+) -> Tensor:
+    """`alpha * a @ b + beta * c`, for matrices or batches of them with any strides.
+
+    Transposed and conjugated views are read as they are. An input that is one matrix is shared by
+    the batch. If `beta` is zero, `c` is not read; if `alpha` is, `a` and `b` are not.
+
+    Args:
+        out_dtype: For float32, float16 and bfloat16 inputs, any of those. int8 gives int32.
+        out: Where to write the result. It may be `c`. There is then no gradient.
+        int8x4: `a` and `b` are int32, and each element is four int8 that follow along k.
+    """
+    needs_gradient = (
+        a.requires_grad or b.requires_grad or (c is not None and c.requires_grad)
+    ) and torch.is_grad_enabled()
+    result: Tensor
+    if c is out_dtype is out is None and alpha == 1 and not (beta or int8x4 or needs_gradient or a.is_complex()):
+        # Each further argument costs as much as a product of 16 x 16 matrices.
+        result = _forward(a, b)
+        return result
+
+    eager = not torch.compiler.is_compiling()
+    conjugated = (eager and a.is_conj(), eager and b.is_conj())
+    a, b = a.conj() if conjugated[0] else a, b.conj() if conjugated[1] else b
+    rest = (alpha.imag, beta.imag, *conjugated, int8x4)
+    if out is None:
+        operator = ops.gemm.default if needs_gradient else _forward
+        result = operator(a, b, c, alpha.real, beta.real, out_dtype, *rest)
+        return result
+
+    if needs_gradient:
+        raise ValueError("gemm: out= has no gradient; leave it out, or use torch.no_grad()")
+    if out_dtype not in (None, out.dtype):
+        raise ValueError(f"gemm: out_dtype is {out_dtype}, but out is {out.dtype}")
+    others = [t for t in (a, b, None if c is out else c) if t is not None]
+    if not eager or out.is_conj() or out.is_neg() or any(torch._C._is_alias_of(out, t) for t in others):
+        result = _forward(a, b, c, alpha.real, beta.real, out.dtype, *rest)
+        if result.shape != out.shape:
+            raise ValueError(f"gemm: out must have shape {list(result.shape)}, got {list(out.shape)}")
+        return out.copy_(result)
+    ops.gemm_into.default(out, a, b, c, alpha.real, beta.real, *rest)
+    torch.autograd.graph.increment_version(out)
+    return out
+
+
+def gemm_batch(
+    a: Sequence[Tensor],
+    b: Sequence[Tensor],
+    c: Sequence[Tensor] = (),
+    *,
+    alpha: complex = 1,
+    beta: complex = 0,
+    out_dtype: torch.dtype | None = None,
+    int8x4: bool = False,
+) -> list[Tensor]:
+    """`gemm` of each pair, in one call. The shapes may differ."""
+    if torch.is_grad_enabled() and any(t.requires_grad for t in (*a, *b, *c)):
+        operands = zip(a, b, c or [None] * len(a), strict=True)
+        return [gemm(*each, alpha=alpha, beta=beta, out_dtype=out_dtype) for each in operands]
+    results: list[Tensor] = ops.gemm_batch.default(
+        a, b, c, alpha.real, beta.real, out_dtype, alpha.imag, beta.imag, int8x4
+    )
+    return results
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    residual: Tensor | None = None,
+    clamp: Clamp = (None, None),
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`(x @ weight.T + bias + residual).clamp(*clamp)` in one pass, summed in float32.
+
+    Each tensor is float32, float16 or bfloat16. For weights that do not change,
+    `nn.QuantizedLinear` is faster. With a gradient to compute, the steps run one by one.
+    """
+    added = [t for t in (bias, residual) if t is not None]
+    if torch.is_grad_enabled() and any(t.requires_grad for t in (x, weight, *added)):
+        rows = x.reshape(x.shape[:-1].numel(), x.size(-1))
+        y = gemm(rows.float(), weight.float().T).view(*x.shape[:-1], len(weight))
+        y = sum(added, y)
+        return (y if clamp == (None, None) else y.clamp(*clamp)).to(out_dtype or x.dtype)
+    result: Tensor = ops.linear_unpacked.default(x, weight, bias, residual, *clamp, out_dtype)
+    return result

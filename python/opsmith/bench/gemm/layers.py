@@ -1,0 +1,174 @@
+"""Linear layers in each format, beside PyTorch's, our own float32, and memory's speed."""
+
+import copy
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import opsmith
+from opsmith import _memory
+from opsmith._ops.library import ops
+from opsmith.bench import harness
+from opsmith.bench.report import Row, Table
+from opsmith.nn import QuantizedLinear
+
+T = TypeVar("T")
+
+SHAPES = {"4096x4096": (4096, 4096), "4096x11008": (4096, 11008), "768x3072": (768, 3072)}
+"""K and N."""
+
+# Each rival goes round copies of its weights that add up to this, several times any cache.
+_ROTATED_BYTES = 192 << 20
+_GROUP = 128
+_SINGLE_ROW_TARGETS = {
+    **dict.fromkeys(("float32", "float16", "bfloat16", "int8", "fp8_e4m3", "fp8_e5m2"), 0.8),
+    **{"hifloat8": 0.4, "int4 + qd8": 0.65, "mxfp4 + qd8": 0.65},
+    **dict.fromkeys(("mxfp8", "int4", "mxfp4", "int8 + qd8")),
+}
+
+
+def _copies(item: T, size: int, clone: Callable[[T], T] = copy.deepcopy) -> list[T]:
+    return [item, *(clone(item) for _ in range(_ROTATED_BYTES // size))]
+
+
+def _rotating(function: Callable[[T], object], items: Sequence[T]) -> harness.Call:
+    # Counts its own calls, so that no copy comes round again before all the others have.
+    turn = itertools.count()
+    return lambda _: function(items[next(turn) % len(items)])
+
+
+class _Layers:
+    """Copies of one quantized layer."""
+
+    def __init__(self, source: torch.nn.Linear, name: str) -> None:
+        weights, _, dynamic = name.partition(" + ")
+        self.first = QuantizedLinear.from_float(
+            source, weights, activations="int8" if dynamic else None, group_size=_GROUP if weights == "int4" else None
+        )
+        self.bytes = sum(array.nbytes for array in self.first.state_dict().values())
+        self.copies = _copies(self.first, self.bytes, self._clone)
+        self.dense = self.first.weight().dequantize()
+
+    @staticmethod
+    def _clone(layer: QuantizedLinear) -> QuantizedLinear:
+        twin = QuantizedLinear(layer.in_features, layer.out_features, layer.weights, False, activations=layer.activations)
+        twin._packed = _memory.empty(layer._packed.shape, torch.uint8).copy_(layer._packed)
+        return twin
+
+    def call(self, x: Tensor) -> harness.Call:
+        exact = x.dtype == torch.float32 and not self.first.activations
+        expected = functional.linear(x.float(), self.dense)
+        harness.require_same("the float32 product", self.first(x).float(), expected, 1e-4 if exact else 0.05)
+        return _rotating(lambda layer: layer(x), self.copies)
+
+
+class _Race(NamedTuple):
+    name: str
+    ours: harness.Call
+    peer_name: str
+    peer: harness.Call | None
+    target: float | None
+    float32_target: float | None = None
+
+
+def _peer(what: str, function: Callable[[Tensor], Tensor], weight: Tensor, expected: Tensor) -> tuple[str, harness.Call]:
+    harness.require_same(what, expected.float(), function(weight).float(), 0.05)
+    return what, _rotating(function, _copies(weight, weight.nbytes))
+
+
+def _weight_only_peer(layers: _Layers, x: Tensor) -> tuple[str, harness.Call]:
+    """PyTorch's kernels are vectorised for bfloat16 inputs."""
+    matrix, narrow = layers.first.weight(), x.bfloat16()
+    assert matrix.scales is not None
+    scales = matrix.scales.bfloat16()
+    if matrix.format == "int8":
+        return _peer("int8pack_mm", lambda w: torch._weight_int8pack_mm(narrow, w, scales[:, 0]), matrix.codes, layers.first(x))
+    codes = torch.stack([matrix.codes % 16, matrix.codes // 16], dim=2).flatten(1) ^ 8
+    packed = torch._convert_weight_to_int4pack_for_cpu(codes.int(), 1)
+    pairs = torch.stack([scales.T, torch.zeros_like(scales.T)], dim=2).contiguous()
+    return _peer("int4pack_mm", lambda w: torch._weight_int4pack_mm_for_cpu(narrow, w, _GROUP, pairs), packed, layers.first(x))
+
+
+def _integer_race(k: int, n: int, m: int, vnni: bool) -> _Race:
+    x, weight = (torch.randint(-128, 128, (rows, k), dtype=torch.int8) for rows in (m, n))
+    exact = (x.double() @ weight.double().T).int()
+    harness.require_same("the exact product", opsmith.gemm(x, weight.T), exact)
+    harness.require_same("torch._int_mm", torch._int_mm(x, weight.T), exact)
+    ours = _rotating(lambda w: opsmith.gemm(x, w.T), _copies(weight, weight.nbytes))
+    theirs = _rotating(lambda w: torch._int_mm(x, w.T), _copies(weight, weight.nbytes))
+    if m == 16:
+        return _Race("int8 x int8", ours, "_int_mm", theirs, 1.5)
+    return _Race("int8 x int8", ours, "_int_mm", theirs, 1.0, 3 if vnni else 1.4)
+
+
+def _races(source: torch.nn.Linear, x: Tensor) -> Iterator[_Race]:
+    m, vnni = len(x), "vnni" in opsmith.info()["isa"]
+    for name in ("float32", "bfloat16", "float16"):
+        layers, given = _Layers(source, name), x.to(getattr(torch, name))
+        weight = source.weight.to(given.dtype)
+        peer = _peer("F.linear", functools.partial(functional.linear, given), weight, layers.first(given))
+        targets = (1.8 if m == 16 else None, None) if name == "float32" else (3.0, 0.85)
+        yield _Race(name, layers.call(given), *peer, *targets)
+    yield _integer_race(source.in_features, source.out_features, m, vnni)
+    for name in ("int8 + qd8", "int4 + qd8"):
+        layers = _Layers(source, name)
+        yield _Race(name, layers.call(x), *_weight_only_peer(layers, x), None if m == 16 else 4 if vnni else 3)
+    for name in ("fp8_e4m3", "fp8_e5m2", "hifloat8", "mxfp8", "mxfp4", "mxfp4 + qd8"):
+        yield _Race(name, _Layers(source, name).call(x), "", None, None, None if m == 16 else 0.85)
+
+
+def _many_rows(shape: str, source: torch.nn.Linear, m: int, seconds: float) -> Iterator[Row]:
+    x = torch.randn(m, source.in_features)
+    float32 = _Layers(source, "float32").call(x)
+    for race in _races(source, x):
+        calls = [race.ours, float32, *([race.peer] if race.peer else [])]
+        ours, own_float32, *peer = harness.median_seconds(calls, seconds)
+        yield {
+            "K x N": shape,
+            "M": m,
+            "weights": race.name,
+            "ms": 1e3 * ours,
+            "GOP/s": 2 * m * source.weight.numel() / ours / 1e9,
+            "peer": race.peer_name,
+            "x peer": peer[0] / ours if peer else None,
+            "target": race.target,
+            "x our float32": own_float32 / ours,
+            "its target": race.float32_target,
+        }
+
+
+def _one_row(shape: str, source: torch.nn.Linear, seconds: float) -> Iterator[Row]:
+    x = torch.randn(1, source.in_features)
+    memory = _memory.empty((_ROTATED_BYTES >> 10, 1024), torch.uint8).fill_(1)
+    in_order = torch.arange(len(memory))
+    readers: list[harness.Call] = [lambda _: ops._probe_rows(memory, in_order), lambda _: memory.view(torch.float32).sum()]
+    for name, target in _SINGLE_ROW_TARGETS.items():
+        layers = _Layers(source, name)
+        ours, *reads = harness.median_seconds([layers.call(x), *readers], seconds)
+        rate, bandwidth = layers.bytes / ours, memory.nbytes / min(reads)
+        yield {
+            "K x N": shape,
+            "weights": name,
+            "ms": 1e3 * ours,
+            "GB/s": rate / 1e9,
+            "read GB/s": bandwidth / 1e9,
+            "share": rate / bandwidth,
+            "target": target,
+        }
+
+
+def run(shapes: Sequence[str], seconds: float) -> list[Table]:
+    single = Table(f"One row. Bytes are those of the codes and scales; int4 is in groups of {_GROUP}.")
+    many = Table("Many rows. qd8 is activations='int8'.")
+    for shape in shapes:
+        harness.progress(f"linear layers, {shape}")
+        source = torch.nn.Linear(*SHAPES[shape], bias=False)
+        single.rows += _one_row(shape, source, seconds)
+        for m in (16, 256):
+            many.rows += _many_rows(shape, source, m, seconds)
+    return [single, many]

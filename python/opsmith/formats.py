@@ -1,0 +1,173 @@
+"""Matrices of low-precision codes with scales. docs/gemm.md describes each format."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opsmith._ops.library import ops
+
+__all__ = ["ScaledMatrix", "convert_qs16_to_qs8", "quantize", "quantize_rows_dynamically"]
+
+Block = tuple[int | None, int | None]
+"""The rows and columns that share a scale. None is all of them."""
+
+_CODE_DTYPES = {
+    "float32": torch.float32,
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "int8": torch.int8,
+    "uint8": torch.uint8,
+    "int4": torch.uint8,
+    "uint4": torch.uint8,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+    "hifloat8": torch.uint8,
+    "fp4_e2m1": torch.uint8,
+}
+_FOUR_BITS = ("int4", "uint4", "fp4_e2m1")
+_MX_ELEMENTS = {"mxfp8": "fp8_e4m3", "mxfp4": "fp4_e2m1"}
+_MX_BLOCK = (1, 32)
+
+
+@dataclass(frozen=True, eq=False)
+class ScaledMatrix:
+    """A value is `(code - zero_point + offset) * scale`, with its block's offset and scale.
+
+    Attributes:
+        codes: `[rows, columns]`. 4-bit codes go two to a byte, the earlier in the low half.
+        format: "float32", "float16", "bfloat16", "int8", "uint8", "int4", "uint4", "fp8_e4m3",
+            "fp8_e5m2", "hifloat8" or "fp4_e2m1".
+        scales: One per block: float32, float16, bfloat16, or e8m0, which may be held as uint8.
+        offsets: Like `scales`, for integers.
+        columns: Needed only for an odd number of 4-bit codes.
+    """
+
+    codes: Tensor
+    format: str
+    scales: Tensor | None = None
+    offsets: Tensor | None = None
+    block: Block = (1, None)
+    zero_point: int = 0
+    columns: int | None = None
+
+    @classmethod
+    def empty(
+        cls,
+        shape: tuple[int, int],
+        format: str,
+        *,
+        block: Block | None = (1, None),
+        scale_dtype: torch.dtype = torch.float32,
+        offsets: bool = False,
+        zero_point: int = 0,
+        device: Any = "cpu",
+    ) -> "ScaledMatrix":
+        """Uninitialised arrays, with the arguments of `quantize`."""
+        if format in _MX_ELEMENTS:
+            if block not in ((1, None), _MX_BLOCK):
+                raise ValueError(f"{format} has a scale for each 32 columns, got a block of {block}")
+            format, block, scale_dtype = _MX_ELEMENTS[format], _MX_BLOCK, torch.uint8
+        if format not in _CODE_DTYPES:
+            raise ValueError(f"format must be one of {[*_CODE_DTYPES, *_MX_ELEMENTS]}, got {format!r}")
+        dtype, (rows, columns) = _CODE_DTYPES[format], shape
+        if dtype.itemsize > 1:
+            if block not in ((1, None), None):
+                raise ValueError(f"{format} has no scales, so it takes no block or group size")
+            block = None
+        if offsets and (block is None or "int" not in format):
+            raise ValueError(f"only integers with scales can have offsets, got {format}")
+        stored = (columns + 1) // 2 if format in _FOUR_BITS else columns
+        codes = torch.empty(rows, stored, dtype=dtype, device=device)
+        if block is None:
+            return cls(codes, format, zero_point=zero_point, columns=columns)
+        if any(size is not None and size < 1 for size in block):
+            raise ValueError(f"a block's sizes must be positive or None, got {block}")
+        blocks = [1 if size is None else -(-n // size) for n, size in zip(shape, block, strict=True)]
+        scales = torch.empty(blocks, dtype=scale_dtype, device=device)
+        shifts = torch.empty_like(scales) if offsets else None
+        return cls(codes, format, scales, shifts, block, zero_point, columns)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        if self.codes.dim() != 2:
+            raise ValueError(f"codes must be a matrix, got shape {list(self.codes.shape)}")
+        room = self.codes.size(1) * (2 if self.format in _FOUR_BITS else 1)
+        return self.codes.size(0), room if self.columns is None else self.columns
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        values: Tensor = ops.dequantize(*self._arguments(), dtype)
+        return values
+
+    def _arguments(self) -> tuple[Tensor, Tensor | None, Tensor | None, str, list[int]]:
+        """As the operators take a matrix."""
+        scales = self.scales
+        if scales is not None and scales.dtype == torch.float8_e8m0fnu:
+            scales = scales.view(torch.uint8)
+        if self.codes.dtype.is_floating_point and self.codes.dtype != _CODE_DTYPES.get(self.format):
+            if (self.codes.dtype, self.format) != (torch.float4_e2m1fn_x2, "fp4_e2m1"):
+                raise ValueError(f"{self.codes.dtype} codes cannot be read as {self.format!r}")
+        layout = [self.shape[1], self.block[0] or 0, self.block[1] or 0, self.zero_point]
+        return self.codes, scales, self.offsets, self.format, layout
+
+    def _arrays(self) -> dict[str, Any]:
+        arrays = {"codes": self.codes, "scales": self.scales, "offsets": self.offsets}
+        return {name: array for name, array in arrays.items() if array is not None}
+
+    def _empty_like(self, device: str) -> "ScaledMatrix":
+        fresh: dict[str, Any] = {
+            name: torch.empty(array.shape, dtype=array.dtype, device=device)
+            for name, array in self._arrays().items()
+        }
+        return dataclasses.replace(self, **fresh)
+
+
+def quantize(
+    values: Tensor,
+    format: str,
+    *,
+    block: Block | None = (1, None),
+    scale_dtype: torch.dtype = torch.float32,
+    offsets: bool = False,
+    zero_point: int = 0,
+    saturate: bool = True,
+) -> ScaledMatrix:
+    """Chooses a scale for each block of a matrix, and rounds to the nearest code.
+
+    Args:
+        format: One of `ScaledMatrix`'s, "mxfp8" or "mxfp4".
+        block: `(1, None)` is a scale per row, `(None, None)` one for all, `(1, 128)` and
+            `(128, 128)` are groups and squares. None only rounds, and takes NaN and infinity.
+        scale_dtype: uint8 gives e8m0 scales, by the rule of OCP MX.
+        offsets: Spread each block's range over all the codes of an integer format.
+        saturate: Without scales, whether to overflow to the largest finite value.
+    """
+    if values.dim() != 2:
+        raise ValueError(f"values must be a matrix, got shape {list(values.shape)}")
+    matrix = ScaledMatrix.empty(
+        (values.size(0), values.size(1)),
+        format,
+        block=block,
+        scale_dtype=scale_dtype,
+        offsets=offsets,
+        zero_point=zero_point,
+        device=values.device,
+    )
+    ops.quantize_into(values.detach(), *matrix._arguments(), saturate)
+    return matrix
+
+
+def quantize_rows_dynamically(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """What `activations="int8"` does to its input: int8 codes, and each row's scale and zero point."""
+    result: tuple[Tensor, Tensor, Tensor] = ops.quantize_rows_dynamically(values)
+    return result
+
+
+def convert_qs16_to_qs8(
+    values: Tensor, input_scale: float, output_scale: float, output_zero_point: int = 0
+) -> Tensor:
+    """int16 with a zero point of 0 to int8. The ratio of the scales is from 2^-16 to 2^8."""
+    result: Tensor = ops.convert_qs16_to_qs8(values, input_scale, output_scale, output_zero_point)
+    return result

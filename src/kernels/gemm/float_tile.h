@@ -1,0 +1,59 @@
+#pragma once
+
+// The float32 and float64 microkernel.
+
+#include <cstdint>
+#include <utility>
+
+#include "kernels/gemm/panel.h"
+
+namespace opsmith::OPSMITH_TARGET {
+
+/// Calls `step(i)` for i in [begin, end), and prefetches as the tile says.
+template <class V>
+OPSMITH_INLINE void for_each_step(int64_t begin, int64_t end, const std::byte*& ahead, int64_t ahead_step, const auto& step) {
+  int64_t i = begin;
+  for (; i + 4 <= end; i += 4) {
+    for (int64_t pair = 0; pair < 2; ++pair) {
+      for (int64_t line = 0; line < panel_columns<V>() * 4; line += 64) __builtin_prefetch(ahead + line, 0, 2);
+      ahead += ahead_step;
+    }
+    step(i);
+    step(i + 1);
+    step(i + 2);
+    step(i + 3);
+  }
+  for (; i < end; ++i) step(i);
+}
+
+// `F` is V or its doubles. Sum number i is row i / vectors, and they are a parameter pack because
+// scalable vectors cannot form an array.
+template <class V, class F, class T, int... i>
+OPSMITH_INLINE void multiply_floats(const Tile& tile, std::integer_sequence<int, i...> /*sums*/) {
+  constexpr int vectors = panel_vectors<V>;
+  const std::byte* left = tile.left;
+  const int64_t stride = tile.left_stride;
+  const auto* right = reinterpret_cast<const T*>(tile.right);
+  const std::byte* ahead = tile.ahead;
+  [&](auto... sums) OPSMITH_INLINE_LAMBDA {
+    for_each_step<V>(0, tile.steps, ahead, tile.ahead_step, [&](int64_t k) OPSMITH_INLINE_LAMBDA {
+      ((sums = F::fma(F::splat(reinterpret_cast<const T*>(left + i / vectors * stride)[k]),
+                      F::load(right + (k * vectors + i % vectors) * F::lanes()), sums)),
+       ...);
+    });
+    std::byte* to = tile.sums;
+    const int64_t to_stride = tile.sums_stride;
+    const auto add = [&](int number, auto sum) OPSMITH_INLINE_LAMBDA {
+      T* total = reinterpret_cast<T*>(to + number / vectors * to_stride) + number % vectors * F::lanes();
+      F::store(total, F::add(F::load(total), sum));
+    };
+    (add(i, sums), ...);
+  }((void(i), F::splat(T{0}))...);
+}
+
+template <class V, class F, class T, int rows>
+void multiply_floats(const Tile& tile) {
+  multiply_floats<V, F, T>(tile, std::make_integer_sequence<int, rows * panel_vectors<V>>{});
+}
+
+}  // namespace opsmith::OPSMITH_TARGET

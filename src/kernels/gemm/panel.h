@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+
+#include "base/half.h"
+#include "kernels/gemm/kernels.h"
+
+namespace opsmith::OPSMITH_TARGET {
+
+/// Six rows of sums leave room for a row of the panel, a left value and a product.
+template <class V>
+inline constexpr int panel_vectors = V::registers / 8;
+
+template <class V>
+OPSMITH_INLINE constexpr int64_t panel_columns() {
+  return panel_vectors<V> * V::lanes();
+}
+
+/// One vector of a group's scales or offsets.
+template <class V>
+OPSMITH_INLINE auto load_scales(const std::byte* array, DType dtype, int64_t group, int vector) {
+  const int64_t first = group * panel_columns<V>() + vector * V::lanes();
+  if (dtype == DType::uint8) {
+    // Code 0 is 2^-127, a subnormal. Code 255 is NaN, which infinity becomes when times zero.
+    const auto codes = V::template load_codes<8>(reinterpret_cast<const uint8_t*>(array), first);
+    const auto power = V::as_float(V::max_bits(V::shift_left(codes, 23), V::splat_bits(1 << 22)));
+    return V::fma(power, V::splat(0.0F), power);
+  }
+  return with_float_type(dtype, [&]<class T>(T) OPSMITH_INLINE_LAMBDA { return V::load(reinterpret_cast<const T*>(array) + first); });
+}
+
+/// How far ahead of a single row's product its weights are prefetched, in bytes.
+inline constexpr int64_t stream_distance = 3072;
+
+/// Prefetches what a stream that is at this row of words will need.
+template <class V>
+OPSMITH_INLINE void prefetch_stream(const void* words) {
+  for (int64_t line = 0; line < panel_columns<V>() * 4; line += 64) {
+    __builtin_prefetch(static_cast<const char*>(words) + stream_distance + line);
+  }
+}
+
+}  // namespace opsmith::OPSMITH_TARGET

@@ -1,0 +1,199 @@
+#include "ops/gemm/engine.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "base/arithmetic.h"
+#include "base/cpu.h"
+#include "base/prefetch.h"
+#include "base/scratch.h"
+#include "base/tasks.h"
+
+namespace opsmith::products {
+namespace {
+
+// The packed left operand is made in slabs of rows of at most about this size.
+constexpr int64_t slab_bytes = 32 << 20;
+
+int64_t word_bytes(const Product& product) { return product.arithmetic == Arithmetic::float64 ? 8 : 4; }
+
+/// How a product is cut up. Only `stretch` affects the result, and it does not depend on threads.
+struct Blocking {
+  Blocking(const Context& context, const GemmKernels& kernels, const Product& product)
+      : word(word_bytes(product)),
+        panel_columns(word == 8 ? kernels.double_panel_columns : kernels.panel_columns),
+        panel_bytes(panel_columns * word),
+        panels(divide_up(product.columns, panel_columns)),
+        stretch(stretch_steps(kernels)),
+        row_bytes(round_up(std::clamp<int64_t>(product.steps, 1, stretch) * word, cache_line)),
+        stretches(divide_up(product.steps, stretch)),
+        runs(product.run_steps == 0 ? 0 : divide_up(product.steps, product.run_steps)),
+        workers(workers_for(context, cost_of(product))) {
+    // Half of the second-level cache is for the left rows, and a quarter for the sums.
+    const int64_t cache = cache_sizes().second;
+    const int64_t rows_in_slab = std::max<int64_t>(slab_bytes / (row_bytes * stretches + 8 * runs + 1), most_tile_rows);
+    block_rows = std::min({cache / 2 / row_bytes, rows_in_slab, int64_t{512}, product.rows});
+    block_rows = divide_up(product.rows, divide_up(product.rows, block_rows));
+    block_panels = std::clamp<int64_t>(cache / 4 / (block_rows * panel_bytes), 1, 16);
+
+    // Narrower blocks cost little, whereas each further block of rows prepares the panels again.
+    const int64_t wanted = workers == 1 ? 1 : 8 * workers;
+    const int64_t row_blocks = divide_up(product.rows, block_rows);
+    block_panels = std::clamp<int64_t>(panels * row_blocks / wanted, 1, block_panels);
+    if (const int64_t parts = divide_up(workers, panels); parts > row_blocks) {
+      block_rows = std::max<int64_t>(divide_up(product.rows, parts), std::min<int64_t>(product.rows, most_tile_rows));
+    }
+    slab_rows = std::min(std::max(rows_in_slab / block_rows, int64_t{1}) * block_rows, product.rows);
+    // A line more, so that a panel's sums do not all fall into a few sets of the cache.
+    sums_stride = round_up(block_panels * panel_bytes, cache_line) + cache_line;
+    buffer_bytes = round_up(2 * std::min(stretch, product.steps + 8) * panel_bytes, cache_line);
+  }
+
+  int64_t task_bytes() const { return buffer_bytes + block_rows * sums_stride; }
+
+  int64_t word, panel_columns, panel_bytes, panels, stretch, row_bytes, stretches, runs;
+  int workers;
+  int64_t block_rows, block_panels, slab_rows, sums_stride, buffer_bytes;
+};
+
+struct Task {
+  const GemmKernels& kernels;
+  const Product& product;
+  const Blocking& blocking;
+  const Right& right;
+  LeftRows left;
+  int64_t rows;
+  int64_t first_panel;
+  int64_t last_panel;
+  std::byte* buffer;
+  std::byte* sums;
+
+  Tile tile_at(int64_t panel, int64_t first_step, int64_t steps) const {
+    Tile tile{};
+    tile.left = left.data + first_step / blocking.stretch * left.stretch_stride;
+    tile.left_stride = left.row_stride;
+    tile.steps = steps;
+    tile.sums = sums + (panel - first_panel) * blocking.panel_bytes;
+    tile.sums_stride = blocking.sums_stride;
+    if (product.run_steps > 0) {
+      tile.run_steps = product.run_steps;
+      tile.starts = left.starts + first_step / product.run_steps * left.starts_stride;
+      tile.starts_stride = left.starts_stride;
+    }
+    return tile;
+  }
+
+  int64_t steps_from(int64_t first_step) const { return std::min(blocking.stretch, product.steps - first_step); }
+
+  Region region_after(int64_t panel, int64_t first_step) const {
+    if (++panel == last_panel) {
+      first_step += blocking.stretch;
+      // After the last stretch comes, most likely, the next block of columns.
+      first_step < product.steps ? panel = first_panel : first_step = 0;
+    }
+    return panel < blocking.panels ? right.upcoming(panel, first_step, steps_from(first_step)) : Region{};
+  }
+
+  void multiply_panel(int64_t panel, int64_t first_step) const {
+    Tile tile = tile_at(panel, first_step, steps_from(first_step));
+    right.prepare(panel, first_step, tile, buffer);
+    // The next panel arrives during this one's tiles. One run is fetched by the microkernel, at an
+    // even pace, which is what lets a few rows keep both memory and arithmetic busy.
+    const Region next = region_after(panel, first_step);
+    const int64_t tiles = divide_up(rows, most_tile_rows);
+    const int64_t pairs = std::max<int64_t>(tile.steps / 2, 1);
+    tile.ahead = next.runs == 1 ? next.data : tile.right;
+    tile.ahead_step = next.runs == 1 ? std::min(divide_up(next.run_bytes, tiles * pairs), round_up(blocking.panel_bytes, cache_line)) : 0;
+    const int64_t runs_per_tile = next.runs > 1 && tiles > 1 ? divide_up(next.runs, tiles) : 0;
+    // Heights differ by at most one, since a low tile cannot hide the latency of its sums.
+    const int64_t low = rows / tiles;
+    const int64_t taller = rows % tiles;
+    for (int64_t t = 0, run = 0; t < tiles; ++t) {
+      for (const int64_t end = std::min(run + runs_per_tile, next.runs); run < end; ++run) {
+        prefetch(next.data + run * next.stride, next.run_bytes);
+      }
+      const int64_t height = low + (t < taller);
+      kernels.multiply[static_cast<int>(product.arithmetic)][height - 1](tile);
+      tile.left += height * tile.left_stride;
+      tile.sums += height * tile.sums_stride;
+      tile.ahead += pairs * tile.ahead_step;
+      if (tile.starts != nullptr) tile.starts += height;
+    }
+  }
+
+  void run() const {
+    std::memset(sums, 0, rows * blocking.sums_stride);
+    int64_t done = first_panel;
+    for (; product.rows == 1 && product.steps > 0 && done < last_panel; ++done) {
+      if (Tile tile = tile_at(done, 0, product.steps); !right.multiply_row(done, tile)) break;
+    }
+    for (int64_t first_step = 0; first_step < product.steps; first_step += blocking.stretch) {
+      for (int64_t panel = done; panel < last_panel; ++panel) multiply_panel(panel, first_step);
+    }
+  }
+};
+
+// Rows that lie far apart, and above all a power of two apart, would evict each other.
+std::optional<LeftRows> left_in_place(const Left& left, const Blocking& blocking) {
+  const auto rows = left.as_is();
+  if (!rows || rows->stride < 0) return std::nullopt;
+  const bool compact = rows->count * rows->stride <= cache_sizes().second / 2;
+  if (!compact && blocking.panels > 2) return std::nullopt;
+  return LeftRows{rows->data, rows->stride, blocking.stretch * blocking.word};
+}
+
+}  // namespace
+
+int64_t stretch_steps(const GemmKernels& kernels) {
+  // A panel's stretch fills half of the first-level cache, but must repay loading its sums.
+  const auto fitting = static_cast<uint64_t>(cache_sizes().first / 2 / (4 * kernels.panel_columns));
+  return std::clamp<int64_t>(static_cast<int64_t>(std::bit_floor(fitting)), 128, 256);
+}
+
+int64_t cost_of(const Product& product) {
+  // A core does about two multiply-adds in the time that it reads a byte.
+  const double words = static_cast<double>(product.columns) * static_cast<double>(word_bytes(product)) / 4;
+  const double cost = words * static_cast<double>(product.steps + 8) * (static_cast<double>(product.rows) / 2 + 2);
+  return static_cast<int64_t>(std::min(cost, 0x1p40));
+}
+
+void multiply(const Context& context, const Product& product, const Left& left, const Right& right, const Epilogue& epilogue) {
+  if (product.rows == 0 || product.columns == 0) return;
+  const GemmKernels& kernels = gemm_kernels(context.isa());
+  const Blocking blocking(context, kernels, product);
+  const auto in_place = left_in_place(left, blocking);
+  const int64_t slab_rows = in_place ? product.rows : blocking.slab_rows;
+  const int64_t left_bytes = in_place ? 0 : slab_rows * blocking.row_bytes * blocking.stretches;
+  const int64_t start_count = slab_rows * blocking.runs;
+  Scratch scratch(blocking.workers * blocking.task_bytes() + left_bytes + start_count * static_cast<int64_t>(sizeof(RunStart)));
+  std::byte* task_memory = scratch.take<std::byte>(blocking.workers * blocking.task_bytes());
+  const LeftRows packed{scratch.take<std::byte>(left_bytes), blocking.row_bytes, slab_rows * blocking.row_bytes,
+                        scratch.take<RunStart>(start_count), slab_rows};
+  const int64_t column_blocks = divide_up(blocking.panels, blocking.block_panels);
+
+  for (int64_t slab = 0; slab < product.rows; slab += slab_rows) {
+    const int64_t rows = std::min(slab_rows, product.rows - slab);
+    if (!in_place && product.steps > 0) {
+      // In groups of rows, for an operand that has to be transposed.
+      constexpr int64_t group = 16;
+      for_each_range(context, divide_up(rows, group), 2 * std::min(group, rows) * product.steps * blocking.word, [&](int64_t first, int64_t last) {
+        left.pack(slab + first * group, std::min(last * group, rows) - first * group, packed.from_row(first * group));
+      });
+    }
+    run_tasks(context, blocking.workers, divide_up(rows, blocking.block_rows) * column_blocks, [&](int64_t number, int worker) {
+      const int64_t first_row = number / column_blocks * blocking.block_rows;
+      const int64_t first_panel = number % column_blocks * blocking.block_panels;
+      std::byte* buffer = task_memory + worker * blocking.task_bytes();
+      const Task task{kernels, product, blocking, right, in_place.value_or(packed).from_row(first_row),
+                      std::min(blocking.block_rows, rows - first_row), first_panel,
+                      std::min(first_panel + blocking.block_panels, blocking.panels), buffer, buffer + blocking.buffer_bytes};
+      task.run();
+      const int64_t first_column = first_panel * blocking.panel_columns;
+      const int64_t columns = std::min(task.last_panel * blocking.panel_columns, product.columns) - first_column;
+      kernels.finish(epilogue, {task.sums, task.rows, columns, blocking.sums_stride, epilogue.sums}, slab + first_row, first_column);
+    });
+  }
+}
+
+}  // namespace opsmith::products

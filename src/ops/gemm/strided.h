@@ -1,0 +1,64 @@
+#pragma once
+
+// Operands that are plain matrices with any strides.
+//
+// A complex product is a real one of twice the depth and twice the columns: the left operand is
+// read as pairs, and each right number b becomes the rows (re b, im b) and (-im b, re b).
+
+#include "ops/gemm/engine.h"
+
+namespace opsmith::products {
+
+inline bool is_complex(DType dtype) { return dtype == DType::complex64 || dtype == DType::complex128; }
+
+Block block_of(const ConstView& matrix);
+Block transposed(const Block& block);
+
+/// The sizes of the product of float or complex a [m, k] and b [k, n].
+Product float_product(const Block& a, const Block& b);
+
+class StridedLeft final : public Left {
+ public:
+  /// Zeros follow each row, up to `depth` elements.
+  StridedLeft(const GemmKernels& kernels, const Block& matrix, int64_t depth) : kernels_(kernels), matrix_(matrix), depth_(depth) {}
+  std::optional<Rows> as_is() const override;
+  void pack(int64_t first_row, int64_t count, const LeftRows& to) const override;
+
+ private:
+  const GemmKernels& kernels_;
+  Block matrix_;
+  int64_t depth_;
+};
+
+class StridedRight final : public Right {
+ public:
+  /// It takes care of conjugating both operands.
+  StridedRight(const GemmKernels& kernels, const Block& matrix, bool conjugate_left = false, bool conjugate = false);
+  void prepare(int64_t panel, int64_t first_step, Tile& tile, std::byte* buffer) const override;
+  Region upcoming(int64_t panel, int64_t first_step, int64_t steps) const override;
+
+ private:
+  Block part(int64_t panel, int64_t first_step, int64_t steps) const;
+
+  const GemmKernels& kernels_;
+  Block matrix_;
+  bool conjugate_left_;
+  bool conjugate_;
+  int64_t panel_columns_;  ///< In elements.
+};
+
+/// int8 [k, n], or int32 [k / 4, n] of four each. Its codes have a centre of 128.
+class ByteRight final : public Right {
+ public:
+  ByteRight(const GemmKernels& kernels, const Block& matrix) : kernels_(kernels), matrix_(matrix) {}
+  void prepare(int64_t panel, int64_t first_step, Tile& tile, std::byte* buffer) const override;
+  Region upcoming(int64_t panel, int64_t first_step, int64_t steps) const override;
+
+ private:
+  Block part(int64_t panel, int64_t first_step, int64_t steps) const;
+
+  const GemmKernels& kernels_;
+  Block matrix_;
+};
+
+}  // namespace opsmith::products

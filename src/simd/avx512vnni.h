@@ -1,0 +1,18 @@
+#pragma once
+
+// The interface of portable.h for AVX-512 with VNNI.
+
+#include "simd/avx512.h"
+
+namespace opsmith::simd {
+
+struct Avx512Vnni : Avx512 {
+  static constexpr bool has_byte_quads = true;
+  // As assembly, because g++ 12 copies the sums in and out of every intrinsic.
+  OPSMITH_INLINE static Bits add_byte_quads(Bits sums, Bits u, Bits s) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(u), "v"(s));
+    return sums;
+  }
+};
+
+}  // namespace opsmith::simd
