@@ -41,12 +41,18 @@ int32_t dtype_code(const Tensor& tensor) {
 
 DType element_type(const Tensor& tensor) {
   static const std::pair<int32_t, DType> known[] = {
-      {aoti_torch_dtype_float32(), DType::float32},   {aoti_torch_dtype_int64(), DType::int64},
-      {aoti_torch_dtype_int32(), DType::int32},       {aoti_torch_dtype_float16(), DType::float16},
-      {aoti_torch_dtype_bfloat16(), DType::bfloat16}, {aoti_torch_dtype_float64(), DType::float64},
-      {aoti_torch_dtype_int8(), DType::int8},         {aoti_torch_dtype_int16(), DType::int16},
-      {aoti_torch_dtype_uint8(), DType::uint8},       {aoti_torch_dtype_bool(), DType::boolean},
- {aoti_torch_dtype_complex64(), DType::complex64}, {aoti_torch_dtype_complex128(), DType::complex128},
+      {aoti_torch_dtype_float32(), DType::float32},
+      {aoti_torch_dtype_int64(), DType::int64},
+      {aoti_torch_dtype_int32(), DType::int32},
+      {aoti_torch_dtype_float16(), DType::float16},
+      {aoti_torch_dtype_bfloat16(), DType::bfloat16},
+      {aoti_torch_dtype_float64(), DType::float64},
+      {aoti_torch_dtype_int8(), DType::int8},
+      {aoti_torch_dtype_int16(), DType::int16},
+      {aoti_torch_dtype_uint8(), DType::uint8},
+      {aoti_torch_dtype_bool(), DType::boolean},
+      {aoti_torch_dtype_complex64(), DType::complex64},
+      {aoti_torch_dtype_complex128(), DType::complex128},
   };
   const int32_t code = dtype_code(tensor);
   for (const auto& [known_code, dtype] : known) {

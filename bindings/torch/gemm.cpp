@@ -6,12 +6,14 @@
 namespace opsmith::bindings {
 namespace {
 
-Tensor new_product(const Tensor& left, const ConstView& a, const ConstView& b, const ConstView& c, std::optional<ScalarType> dtype) {
+Tensor new_product(const Tensor& left, const ConstView& a, const ConstView& b, const ConstView& c,
+                   std::optional<ScalarType> dtype) {
   const Check check("gemm");
   int64_t batch = 1;
   bool batched = false;
   for (const auto& [name, view] : {std::pair{"a", &a}, {"b", &b}, {"c", c.present() ? &c : &a}}) {
-    check.that(view->rank() == 2 || view->rank() == 3, "{} must be a matrix or a batch of them, got shape {}", name, view->shape());
+    check.that(view->rank() == 2 || view->rank() == 3,
+               "{} must be a matrix or a batch of them, got shape {}", name, view->shape());
     batched |= view->rank() == 3;
     if (view->rank() == 3 && view->size(0) != 1) batch = view->size(0);
   }
@@ -22,37 +24,58 @@ Tensor new_product(const Tensor& left, const ConstView& a, const ConstView& b, c
   return dtype ? new_tensor(shape, *dtype) : new_tensor(shape, left);
 }
 
-Tensor product(const Tensor& a, const Tensor& b, const OptionalTensor& c, double alpha, double beta, std::optional<ScalarType> out_dtype,
-               double alpha_imag, double beta_imag, bool conjugate_a, bool conjugate_b, bool int8x4) {
+Tensor product(const Tensor& a, const Tensor& b, const OptionalTensor& c, double alpha, double beta,
+               std::optional<ScalarType> out_dtype, double alpha_imag, double beta_imag,
+               bool conjugate_a, bool conjugate_b, bool int8x4) {
   const ConstView left = view_of(a), right = view_of(b), addend = view_of(c);
   Tensor out = new_product(a, left, right, addend, out_dtype);
-  gemm(torch_context(), left, right, addend, mutable_view_of(out), {{alpha, alpha_imag}, {beta, beta_imag}, conjugate_a, conjugate_b, int8x4});
+  gemm(torch_context(), left, right, addend, mutable_view_of(out),
+       {{alpha, alpha_imag}, {beta, beta_imag}, conjugate_a, conjugate_b, int8x4});
   return out;
 }
 
-void product_into(const Tensor& out, const Tensor& a, const Tensor& b, const OptionalTensor& c, double alpha, double beta,
-                  double alpha_imag, double beta_imag, bool conjugate_a, bool conjugate_b, bool int8x4) {
-  gemm(torch_context(), view_of(a), view_of(b), view_of(c), mutable_view_of(out), {{alpha, alpha_imag}, {beta, beta_imag}, conjugate_a, conjugate_b, int8x4});
+Tensor plain_product(const Tensor& a, const Tensor& b) {
+  return product(a, b, std::nullopt, 1, 0, std::nullopt, 0, 0, false, false, false);
 }
 
-Tensors products(const Tensors& a, const Tensors& b, const Tensors& c, double alpha, double beta, std::optional<ScalarType> out_dtype,
-                 double alpha_imag, double beta_imag, bool int8x4) {
-  Check("gemm_batch").that(a.size() == b.size() && (c.empty() || c.size() == a.size()),
-                           "a, b and c have {}, {} and {} matrices", a.size(), b.size(), c.size());
+void product_into(const Tensor& out, const Tensor& a, const Tensor& b, const OptionalTensor& c,
+                  double alpha, double beta, double alpha_imag, double beta_imag, bool conjugate_a,
+                  bool conjugate_b, bool int8x4) {
+  gemm(torch_context(), view_of(a), view_of(b), view_of(c), mutable_view_of(out),
+       {{alpha, alpha_imag}, {beta, beta_imag}, conjugate_a, conjugate_b, int8x4});
+}
+
+Tensors products(const Tensors& a, const Tensors& b, const Tensors& c, double alpha, double beta,
+                 std::optional<ScalarType> out_dtype, double alpha_imag, double beta_imag,
+                 bool int8x4) {
+  Check("gemm_batch")
+      .that(a.size() == b.size() && (c.empty() || c.size() == a.size()),
+            "a, b and c have {}, {} and {} matrices", a.size(), b.size(), c.size());
   Tensors outs;
   std::vector<GemmOperands> batch;
   for (size_t i = 0; i < a.size(); ++i) {
-    GemmOperands& operands = batch.emplace_back(GemmOperands{view_of(a[i]), view_of(b[i]), c.empty() ? ConstView() : view_of(c[i]), {}});
-    operands.d = mutable_view_of(outs.emplace_back(new_product(a[i], operands.a, operands.b, operands.c, out_dtype)));
+    GemmOperands& operands = batch.emplace_back(
+        GemmOperands{view_of(a[i]), view_of(b[i]), c.empty() ? ConstView() : view_of(c[i]), {}});
+    operands.d = mutable_view_of(
+        outs.emplace_back(new_product(a[i], operands.a, operands.b, operands.c, out_dtype)));
   }
-  gemm_batch(torch_context(), batch, {.alpha = {alpha, alpha_imag}, .beta = {beta, beta_imag}, .int8x4 = int8x4});
+  gemm_batch(torch_context(), batch,
+             {.alpha = {alpha, alpha_imag}, .beta = {beta, beta_imag}, .int8x4 = int8x4});
   return outs;
 }
 
 const Family family{
-    bind<product>("gemm_forward(Tensor a, Tensor b, Tensor? c=None, float alpha=1.0, float beta=0.0, ScalarType? out_dtype=None, float alpha_imag=0.0, float beta_imag=0.0, bool conjugate_a=False, bool conjugate_b=False, bool int8x4=False) -> Tensor"),
-    bind<product_into>("gemm_into(Tensor(a!) out, Tensor a, Tensor b, Tensor? c=None, float alpha=1.0, float beta=0.0, float alpha_imag=0.0, float beta_imag=0.0, bool conjugate_a=False, bool conjugate_b=False, bool int8x4=False) -> ()"),
-    bind<products>("gemm_batch(Tensor[] a, Tensor[] b, Tensor[] c, float alpha=1.0, float beta=0.0, ScalarType? out_dtype=None, float alpha_imag=0.0, float beta_imag=0.0, bool int8x4=False) -> Tensor[]"),
+    bind<product>(
+        "gemm_forward(Tensor a, Tensor b, Tensor? c=None, float alpha=1.0, float beta=0.0, "
+        "ScalarType? out_dtype=None, float alpha_imag=0.0, float beta_imag=0.0, bool "
+        "conjugate_a=False, bool conjugate_b=False, bool int8x4=False) -> Tensor"),
+    bind<plain_product>("gemm_plain(Tensor a, Tensor b) -> Tensor"),
+    bind<product_into>("gemm_into(Tensor(a!) out, Tensor a, Tensor b, Tensor? c=None, float "
+                       "alpha=1.0, float beta=0.0, float alpha_imag=0.0, float beta_imag=0.0, bool "
+                       "conjugate_a=False, bool conjugate_b=False, bool int8x4=False) -> ()"),
+    bind<products>("gemm_batch(Tensor[] a, Tensor[] b, Tensor[] c, float alpha=1.0, float "
+                   "beta=0.0, ScalarType? out_dtype=None, float alpha_imag=0.0, float "
+                   "beta_imag=0.0, bool int8x4=False) -> Tensor[]"),
 };
 
 }  // namespace

@@ -14,30 +14,44 @@ namespace opsmith::bindings {
 namespace {
 
 template <class Void>
-BasicScaledMatrix<Void> described(BasicView<Void> codes, BasicView<Void> scales, BasicView<Void> offsets, std::string_view format, const Ints& layout) {
-  Check("opsmith").that(layout.size() == 4, "a layout is columns, block rows, block columns and zero point, got {} numbers", layout.size());
-  return {codes, parse_number_format(format), layout[0], scales, offsets, layout[1], layout[2], layout[3]};
+BasicScaledMatrix<Void> described(BasicView<Void> codes, BasicView<Void> scales,
+                                  BasicView<Void> offsets, std::string_view format,
+                                  const Ints& layout) {
+  Check("opsmith").that(
+      layout.size() == 4,
+      "a layout is columns, block rows, block columns and zero point, got {} numbers",
+      layout.size());
+  return {codes,    parse_number_format(format), layout[0], scales, offsets, layout[1], layout[2],
+          layout[3]};
 }
 
-ConstScaledMatrix matrix_of(const Tensor& codes, const OptionalTensor& scales, const OptionalTensor& offsets, std::string_view format, const Ints& layout) {
+ConstScaledMatrix matrix_of(const Tensor& codes, const OptionalTensor& scales,
+                            const OptionalTensor& offsets, std::string_view format,
+                            const Ints& layout) {
   return described(view_of(codes), view_of(scales), view_of(offsets), format, layout);
 }
 
-ScaledMatrix mutable_matrix_of(const Tensor& codes, const OptionalTensor& scales, const OptionalTensor& offsets, std::string_view format, const Ints& layout) {
-  return described(mutable_view_of(codes), mutable_view_of(scales), mutable_view_of(offsets), format, layout);
+ScaledMatrix mutable_matrix_of(const Tensor& codes, const OptionalTensor& scales,
+                               const OptionalTensor& offsets, std::string_view format,
+                               const Ints& layout) {
+  return described(mutable_view_of(codes), mutable_view_of(scales), mutable_view_of(offsets),
+                   format, layout);
 }
 
-void quantize_into(const Tensor& values, const Tensor& codes, const OptionalTensor& scales, const OptionalTensor& offsets,
-                   const std::string& format, const Ints& layout, bool saturate) {
-  quantize(torch_context(), view_of(values), mutable_matrix_of(codes, scales, offsets, format, layout), saturate);
+void quantize_into(const Tensor& values, const Tensor& codes, const OptionalTensor& scales,
+                   const OptionalTensor& offsets, const std::string& format, const Ints& layout,
+                   bool saturate) {
+  quantize(torch_context(), view_of(values),
+           mutable_matrix_of(codes, scales, offsets, format, layout), saturate);
 }
 
-Tensor dequantized(const Tensor& codes, const OptionalTensor& scales, const OptionalTensor& offsets, const std::string& format,
-                   const Ints& layout, ScalarType dtype) {
+Tensor dequantized(const Tensor& codes, const OptionalTensor& scales, const OptionalTensor& offsets,
+                   const std::string& format, const Ints& layout, ScalarType dtype) {
   const ConstScaledMatrix matrix = matrix_of(codes, scales, offsets, format, layout);
   const Check check("dequantize");
   check.rank("codes", matrix.codes, 2);
-  check.that(matrix.columns >= 0 && matrix.columns <= 2 * codes.size(1), "codes of shape {} cannot hold {} columns", matrix.codes.shape(), matrix.columns);
+  check.that(matrix.columns >= 0 && matrix.columns <= 2 * codes.size(1),
+             "codes of shape {} cannot hold {} columns", matrix.codes.shape(), matrix.columns);
   Tensor out = new_tensor({codes.size(0), matrix.columns}, dtype);
   dequantize(torch_context(), matrix, mutable_view_of(out));
   return out;
@@ -49,34 +63,41 @@ std::tuple<Tensor, Tensor, Tensor> quantized_rows(const Tensor& values) {
   Tensor codes = new_tensor(view.shape(), ScalarType::Char);
   Tensor scales = new_tensor({view.size(0)}, ScalarType::Float);
   Tensor zero_points = new_tensor({view.size(0)}, ScalarType::Int);
-  quantize_rows_dynamically(torch_context(), view, mutable_view_of(codes), mutable_view_of(scales), mutable_view_of(zero_points));
+  quantize_rows_dynamically(torch_context(), view, mutable_view_of(codes), mutable_view_of(scales),
+                            mutable_view_of(zero_points));
   return {codes, scales, zero_points};
 }
 
-Tensor narrowed(const Tensor& values, double input_scale, double output_scale, int64_t output_zero_point) {
+Tensor narrowed(const Tensor& values, double input_scale, double output_scale,
+                int64_t output_zero_point) {
   Tensor out = new_tensor(view_of(values).shape(), ScalarType::Char);
-  convert_qs16_to_qs8(torch_context(), view_of(values), static_cast<float>(input_scale), static_cast<float>(output_scale), output_zero_point, mutable_view_of(out));
+  convert_qs16_to_qs8(torch_context(), view_of(values), static_cast<float>(input_scale),
+                      static_cast<float>(output_scale), output_zero_point, mutable_view_of(out));
   return out;
 }
 
-Tensor packed(const Tensor& codes, const OptionalTensor& scales, const OptionalTensor& offsets, const std::string& format, const Ints& layout) {
+Tensor packed(const Tensor& codes, const OptionalTensor& scales, const OptionalTensor& offsets,
+              const std::string& format, const Ints& layout) {
   const ConstScaledMatrix weights = matrix_of(codes, scales, offsets, format, layout);
   Tensor out = new_tensor({packed_weights_bytes(torch_context().isa(), weights)}, ScalarType::Byte);
   pack_weights(torch_context(), weights, mutable_view_of(out));
   return out;
 }
 
-void unpack_into(const Tensor& weights, const Tensor& codes, const OptionalTensor& scales, const OptionalTensor& offsets,
-                 const std::string& format, const Ints& layout) {
-  unpack_weights(torch_context(), view_of(weights), mutable_matrix_of(codes, scales, offsets, format, layout));
+void unpack_into(const Tensor& weights, const Tensor& codes, const OptionalTensor& scales,
+                 const OptionalTensor& offsets, const std::string& format, const Ints& layout) {
+  unpack_weights(torch_context(), view_of(weights),
+                 mutable_matrix_of(codes, scales, offsets, format, layout));
 }
 
 /// A layer's input and output, whose leading axes are taken together as rows.
 class Call {
  public:
-  Call(const Tensor& x, int64_t out_features, std::optional<ScalarType> dtype) : given_(view_of(x)) {
+  Call(const Tensor& x, int64_t out_features, std::optional<ScalarType> dtype)
+      : given_(view_of(x)) {
     const Check check("linear");
-    check.that(given_.rank() >= 1 && out_features >= 0, "x of shape {} cannot give {} features", given_.shape(), out_features);
+    check.that(given_.rank() >= 1 && out_features >= 0, "x of shape {} cannot give {} features",
+               given_.shape(), out_features);
     shape_ = given_.shape();
     shape_[shape_.rank() - 1] = out_features;
     out_ = dtype ? new_tensor(shape_, *dtype) : new_tensor(shape_, x);
@@ -89,12 +110,14 @@ class Call {
     return {view.data(), view.dtype(), {rows(), shape_[shape_.rank() - 1]}};
   }
 
-  LinearOptions options(const OptionalTensor& bias, const OptionalTensor& residual, std::optional<double> min,
-                        std::optional<double> max, bool quantize_input = false) {
+  LinearOptions options(const OptionalTensor& bias, const OptionalTensor& residual,
+                        std::optional<double> min, std::optional<double> max,
+                        bool quantize_input = false) {
     constexpr double unbounded = std::numeric_limits<double>::infinity();
     if (residual) Check("linear").shape("residual", view_of(residual), shape_);
     return {view_of(bias), residual ? as_rows(view_of(residual), residual_) : ConstView(),
-            static_cast<float>(min.value_or(-unbounded)), static_cast<float>(max.value_or(unbounded)), quantize_input};
+            static_cast<float>(min.value_or(-unbounded)),
+            static_cast<float>(max.value_or(unbounded)), quantize_input};
   }
 
  private:
@@ -112,54 +135,80 @@ class Call {
   Contiguous x_, residual_;
 };
 
-Tensor apply_packed(const Tensor& x, const Tensor& weights, int64_t out_features, const OptionalTensor& bias, bool quantize_input,
-                    const OptionalTensor& residual, std::optional<double> min, std::optional<double> max, std::optional<ScalarType> out_dtype) {
+Tensor apply_packed(const Tensor& x, const Tensor& weights, int64_t out_features,
+                    const OptionalTensor& bias, bool quantize_input, const OptionalTensor& residual,
+                    std::optional<double> min, std::optional<double> max,
+                    std::optional<ScalarType> out_dtype) {
   Check("linear").kernel_float("x", view_of(x));
   Call call(x, out_features, out_dtype);
   const ConstView rows = call.x();
-  linear(torch_context(), {rows, parse_number_format(name_of(rows.dtype()))}, view_of(weights), call.out(),
-         call.options(bias, residual, min, max, quantize_input));
+  linear(torch_context(), {rows, parse_number_format(name_of(rows.dtype()))}, view_of(weights),
+         call.out(), call.options(bias, residual, min, max, quantize_input));
   return call.result();
 }
 
-Tensor apply_to_codes(const Tensor& codes, const OptionalTensor& scales, const OptionalTensor& offsets, const std::string& format,
-                      const Ints& layout, const Tensor& weights, int64_t out_features, const OptionalTensor& bias,
-                      const OptionalTensor& residual, std::optional<double> min, std::optional<double> max, ScalarType out_dtype) {
+Tensor apply_to_codes(const Tensor& codes, const OptionalTensor& scales,
+                      const OptionalTensor& offsets, const std::string& format, const Ints& layout,
+                      const Tensor& weights, int64_t out_features, const OptionalTensor& bias,
+                      const OptionalTensor& residual, std::optional<double> min,
+                      std::optional<double> max, ScalarType out_dtype) {
   Call call(codes, out_features, out_dtype);
-  linear(torch_context(), matrix_of(codes, scales, offsets, format, layout), view_of(weights), call.out(), call.options(bias, residual, min, max));
+  linear(torch_context(), matrix_of(codes, scales, offsets, format, layout), view_of(weights),
+         call.out(), call.options(bias, residual, min, max));
   return call.result();
 }
 
-Tensor apply_unpacked(const Tensor& x, const Tensor& weights, const OptionalTensor& bias, const OptionalTensor& residual,
-                      std::optional<double> min, std::optional<double> max, std::optional<ScalarType> out_dtype) {
+Tensor apply_unpacked(const Tensor& x, const Tensor& weights, const OptionalTensor& bias,
+                      const OptionalTensor& residual, std::optional<double> min,
+                      std::optional<double> max, std::optional<ScalarType> out_dtype) {
   Check("linear").rank("weights", view_of(weights), 2);
   Call call(x, weights.size(0), out_dtype);
-  linear_unpacked(torch_context(), call.x(), view_of(weights), call.out(), call.options(bias, residual, min, max));
+  linear_unpacked(torch_context(), call.x(), view_of(weights), call.out(),
+                  call.options(bias, residual, min, max));
   return call.result();
 }
 
-Tensor apply_static(const Tensor& x, const Tensor& weights, int64_t out_features, const OptionalTensor& bias, double input_scale,
-                    int64_t input_zero_point, double output_scale, int64_t output_zero_point, int64_t min, int64_t max,
+Tensor apply_static(const Tensor& x, const Tensor& weights, int64_t out_features,
+                    const OptionalTensor& bias, double input_scale, int64_t input_zero_point,
+                    double output_scale, int64_t output_zero_point, int64_t min, int64_t max,
                     const std::string& requantization) {
-  const auto rounding = choose<Requantization>(Check("linear_static"), "requantization", requantization,
-                                               {{"fp32", Requantization::fp32}, {"rndnu", Requantization::rndnu}});
+  const auto rounding =
+      choose<Requantization>(Check("linear_static"), "requantization", requantization,
+                             {{"fp32", Requantization::fp32}, {"rndnu", Requantization::rndnu}});
   Call call(x, out_features, std::nullopt);
   linear_static(torch_context(), call.x(), view_of(weights), view_of(bias), call.out(),
-                {static_cast<float>(input_scale), input_zero_point, static_cast<float>(output_scale), output_zero_point, min, max, rounding});
+                {static_cast<float>(input_scale), input_zero_point,
+                 static_cast<float>(output_scale), output_zero_point, min, max, rounding});
   return call.result();
 }
 
 const Family family{
-    bind<quantize_into>("quantize_into(Tensor values, Tensor(a!) codes, Tensor(b!)? scales, Tensor(c!)? offsets, str format, SymInt[] layout, bool saturate=True) -> ()"),
-    bind<dequantized>("dequantize(Tensor codes, Tensor? scales, Tensor? offsets, str format, SymInt[] layout, ScalarType dtype) -> Tensor"),
+    bind<quantize_into>(
+        "quantize_into(Tensor values, Tensor(a!) codes, Tensor(b!)? scales, Tensor(c!)? offsets, "
+        "str format, SymInt[] layout, bool saturate=True) -> ()"),
+    bind<dequantized>("dequantize(Tensor codes, Tensor? scales, Tensor? offsets, str format, "
+                      "SymInt[] layout, ScalarType dtype) -> Tensor"),
     bind<quantized_rows>("quantize_rows_dynamically(Tensor values) -> (Tensor, Tensor, Tensor)"),
-    bind<narrowed>("convert_qs16_to_qs8(Tensor values, float input_scale, float output_scale, int output_zero_point) -> Tensor"),
-    bind<packed>("pack_weights(Tensor codes, Tensor? scales, Tensor? offsets, str format, SymInt[] layout) -> Tensor"),
-    bind<unpack_into>("unpack_weights_into(Tensor packed, Tensor(a!) codes, Tensor(b!)? scales, Tensor(c!)? offsets, str format, SymInt[] layout) -> ()"),
-    bind<apply_packed>("linear(Tensor x, Tensor packed, int out_features, Tensor? bias=None, bool quantize_input=False, Tensor? residual=None, float? min=None, float? max=None, ScalarType? out_dtype=None) -> Tensor"),
-    bind<apply_to_codes>("linear_of_codes(Tensor codes, Tensor? scales, Tensor? offsets, str format, SymInt[] layout, Tensor packed, int out_features, Tensor? bias, Tensor? residual, float? min, float? max, ScalarType out_dtype) -> Tensor"),
-    bind<apply_unpacked>("linear_unpacked(Tensor x, Tensor weight, Tensor? bias=None, Tensor? residual=None, float? min=None, float? max=None, ScalarType? out_dtype=None) -> Tensor"),
-    bind<apply_static>("linear_static(Tensor x, Tensor packed, int out_features, Tensor? bias, float input_scale, int input_zero_point, float output_scale, int output_zero_point, int min=-128, int max=255, str requantization='fp32') -> Tensor"),
+    bind<narrowed>("convert_qs16_to_qs8(Tensor values, float input_scale, float output_scale, int "
+                   "output_zero_point) -> Tensor"),
+    bind<packed>("pack_weights(Tensor codes, Tensor? scales, Tensor? offsets, str format, SymInt[] "
+                 "layout) -> Tensor"),
+    bind<unpack_into>("unpack_weights_into(Tensor packed, Tensor(a!) codes, Tensor(b!)? scales, "
+                      "Tensor(c!)? offsets, str format, SymInt[] layout) -> ()"),
+    bind<apply_packed>("linear(Tensor x, Tensor packed, int out_features, Tensor? bias=None, bool "
+                       "quantize_input=False, Tensor? residual=None, float? min=None, float? "
+                       "max=None, ScalarType? out_dtype=None) -> Tensor"),
+    bind<apply_to_codes>(
+        "linear_of_codes(Tensor codes, Tensor? scales, Tensor? offsets, str format, SymInt[] "
+        "layout, Tensor packed, int out_features, Tensor? bias, Tensor? residual, float? min, "
+        "float? max, ScalarType out_dtype) -> Tensor"),
+    bind<apply_unpacked>(
+        "linear_unpacked(Tensor x, Tensor weight, Tensor? bias=None, Tensor? residual=None, float? "
+        "min=None, float? max=None, ScalarType? out_dtype=None) -> Tensor"),
+    bind<apply_static>(
+        "linear_static(Tensor x, Tensor packed, int out_features, Tensor? bias, float input_scale, "
+        "int input_zero_point, float output_scale, int output_zero_point, int min=-128, int "
+        "max=255, str requantization='fp32') -> Tensor"),
 };
 
 }  // namespace

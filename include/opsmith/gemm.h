@@ -32,7 +32,8 @@ struct GemmOptions {
 ///
 /// If alpha is zero, `a` and `b` are not read. If beta is zero, `c` is not read and may be absent.
 /// `d` may be `c` itself, and otherwise overlaps no input. Nothing between its elements is written.
-void gemm(const Context& context, ConstView a, ConstView b, ConstView c, View d, const GemmOptions& options = {});
+void gemm(const Context& context, ConstView a, ConstView b, ConstView c, View d,
+          const GemmOptions& options = {});
 
 struct GemmOperands {
   ConstView a, b, c;
@@ -40,6 +41,7 @@ struct GemmOperands {
 };
 
 /// The same for matrices that lie anywhere, and may differ in shape. All are checked first.
-void gemm_batch(const Context& context, std::span<const GemmOperands> batch, const GemmOptions& options = {});
+void gemm_batch(const Context& context, std::span<const GemmOperands> batch,
+                const GemmOptions& options = {});
 
 }  // namespace opsmith

@@ -22,7 +22,7 @@ void unpack_weights(const Context& context, ConstView packed, const ScaledMatrix
 struct LinearOptions {
   /// [n]. Floats are added to the scaled sums. int32, for integer products, is added before.
   ConstView bias{};
-  ConstView residual{};  ///< Floats [m, n]. It may be `out` itself.
+  ConstView residual{};                                 ///< Floats [m, n]. It may be `out` itself.
   float min = -std::numeric_limits<float>::infinity();  ///< The clamp comes last. NaN passes it.
   float max = std::numeric_limits<float>::infinity();
   /// Quantizes float rows of `x` to int8 first, for weights in an integer format or e2m1.
@@ -33,10 +33,12 @@ struct LinearOptions {
 /// rows. Sums are float32, except in an integer product: weights in an integer format or e2m1,
 /// times `x` that is quantized here, or is int8 or uint8 with at most a scale per row.
 /// Those are exact in int32 within each block of the weights.
-void linear(const Context& context, const ConstScaledMatrix& x, ConstView packed_weights, View out, const LinearOptions& options = {});
+void linear(const Context& context, const ConstScaledMatrix& x, ConstView packed_weights, View out,
+            const LinearOptions& options = {});
 
 /// The same for float weights [n, k] that change too often to be packed.
-void linear_unpacked(const Context& context, ConstView x, ConstView weights, View out, const LinearOptions& options = {});
+void linear_unpacked(const Context& context, ConstView x, ConstView weights, View out,
+                     const LinearOptions& options = {});
 
 /// How an int32 sum is scaled to 8 bits. XNNPACK has both; they differ by at most 1.
 enum class Requantization : uint8_t {
@@ -55,9 +57,10 @@ struct StaticQuantization {
 };
 
 /// A layer from 8 bits to 8 bits. `x` and `out` are each int8 or uint8, and `bias` is optional
-/// [n]: int32 in the sums' units, or float32, which is rounded to them. The weights are integers, with no offsets and at most a scale per row. Each
-/// input_scale * weight scale / output_scale must be in [2^-32, 256).
-void linear_static(const Context& context, ConstView x, ConstView packed_weights, ConstView bias, View out,
-                   const StaticQuantization& quantization);
+/// [n]: int32 in the sums' units, or float32, which is rounded to them. The weights are integers,
+/// with no offsets and at most a scale per row. Each input_scale * weight scale / output_scale must
+/// be in [2^-32, 256).
+void linear_static(const Context& context, ConstView x, ConstView packed_weights, ConstView bias,
+                   View out, const StaticQuantization& quantization);
 
 }  // namespace opsmith

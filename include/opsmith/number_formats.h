@@ -34,7 +34,8 @@ int64_t code_bits(NumberFormat format);
 /// block (r / block_rows, c / block_columns).
 template <class Void>
 struct BasicScaledMatrix {
-  /// [rows, columns] of the format's own type, or for 8 and 4 bits [rows, bytes] of any 1-byte type.
+  /// [rows, columns] of the format's own type, or for 8 and 4 bits [rows, bytes] of any 1-byte
+  /// type.
   BasicView<Void> codes;
   NumberFormat format = NumberFormat::float32;
   int64_t columns = 0;  ///< Needed only for an odd number of 4-bit codes.
@@ -62,7 +63,8 @@ using ConstScaledMatrix = BasicScaledMatrix<const void>;
 ///   negative. In hifloat8 it is 15, above which that format loses precision.
 /// Without scales, values are only rounded, may be anything, and overflow as `saturate` says:
 /// to the largest finite value, or else to infinity, or NaN in e4m3. Integers and e2m1 saturate.
-void quantize(const Context& context, ConstView values, const ScaledMatrix& out, bool saturate = true);
+void quantize(const Context& context, ConstView values, const ScaledMatrix& out,
+              bool saturate = true);
 
 /// `out` [rows, columns] is float32, float16 or bfloat16, with contiguous rows.
 void dequantize(const Context& context, const ConstScaledMatrix& matrix, View out);
@@ -70,10 +72,11 @@ void dequantize(const Context& context, const ConstScaledMatrix& matrix, View ou
 /// XNNPACK's dynamic quantization, as `linear` applies it. Row r of `values` becomes
 /// (codes[r] - zero_points[r]) * scales[r], in int8, int32 and float32. A row that is not finite
 /// gets a scale of NaN.
-void quantize_rows_dynamically(const Context& context, ConstView values, View codes, View scales, View zero_points);
+void quantize_rows_dynamically(const Context& context, ConstView values, View codes, View scales,
+                               View zero_points);
 
 /// int16 with a zero point of 0 to int8. `input_scale / output_scale` is in [2^-16, 2^8].
-void convert_qs16_to_qs8(const Context& context, ConstView values, float input_scale, float output_scale,
-                         int64_t output_zero_point, View out);
+void convert_qs16_to_qs8(const Context& context, ConstView values, float input_scale,
+                         float output_scale, int64_t output_zero_point, View out);
 
 }  // namespace opsmith

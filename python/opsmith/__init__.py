@@ -10,7 +10,20 @@ from opsmith._products import gemm, gemm_batch, linear
 from opsmith._quantize_model import quantize_
 
 __version__ = version("opsmith")
-__all__ = ["Info", "__version__", "_ops", "fbgemm", "formats", "gemm", "gemm_batch", "info", "linear", "nn", "optim", "quantize_"]
+__all__ = [
+    "Info",
+    "__version__",
+    "_ops",
+    "fbgemm",
+    "formats",
+    "gemm",
+    "gemm_batch",
+    "info",
+    "linear",
+    "nn",
+    "optim",
+    "quantize_",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -10,6 +10,11 @@ from opsmith._ops.library import ops
 Clamp = tuple[float | None, float | None]
 
 _forward = ops.gemm_forward.default
+_plain = ops.gemm_plain.default
+
+
+def _has_conjugate(a: Tensor, b: Tensor) -> bool:
+    return a.is_complex() and not torch.compiler.is_compiling() and (a.is_conj() or b.is_conj())
 
 
 def gemm(
@@ -37,9 +42,13 @@ def gemm(
         a.requires_grad or b.requires_grad or (c is not None and c.requires_grad)
     ) and torch.is_grad_enabled()
     result: Tensor
-    if c is out_dtype is out is None and alpha == 1 and not (beta or int8x4 or needs_gradient or a.is_complex()):
-        # Each further argument costs as much as a product of 16 x 16 matrices.
-        result = _forward(a, b)
+    if (
+        c is out_dtype is out is None
+        and alpha == 1
+        and not (beta or int8x4 or needs_gradient or _has_conjugate(a, b))
+    ):
+        # Unboxing the other arguments would take longer than a product of 32 x 32 matrices.
+        result = _plain(a, b)
         return result
 
     eager = not torch.compiler.is_compiling()
@@ -56,10 +65,17 @@ def gemm(
     if out_dtype not in (None, out.dtype):
         raise ValueError(f"gemm: out_dtype is {out_dtype}, but out is {out.dtype}")
     others = [t for t in (a, b, None if c is out else c) if t is not None]
-    if not eager or out.is_conj() or out.is_neg() or any(torch._C._is_alias_of(out, t) for t in others):
+    if (
+        not eager
+        or out.is_conj()
+        or out.is_neg()
+        or any(torch._C._is_alias_of(out, t) for t in others)
+    ):
         result = _forward(a, b, c, alpha.real, beta.real, out.dtype, *rest)
         if result.shape != out.shape:
-            raise ValueError(f"gemm: out must have shape {list(result.shape)}, got {list(out.shape)}")
+            raise ValueError(
+                f"gemm: out must have shape {list(result.shape)}, got {list(out.shape)}"
+            )
         return out.copy_(result)
     ops.gemm_into.default(out, a, b, c, alpha.real, beta.real, *rest)
     torch.autograd.graph.increment_version(out)

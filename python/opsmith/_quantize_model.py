@@ -31,9 +31,13 @@ def quantize_(
         skip: Names of layers to keep, which may have wildcards, such as "lm_head" or "*.gate".
     """
     named = dict(model.named_modules(remove_duplicate=False))
-    layers = {name: layer for name, layer in named.items() if name and _weight_of(layer) is not None}
+    layers = {
+        name: layer for name, layer in named.items() if name and _weight_of(layer) is not None
+    }
     if not layers:
-        raise ValueError("the model contains no linear layer; for one layer, use QuantizedLinear.from_float")
+        raise ValueError(
+            "the model contains no linear layer; for one layer, use QuantizedLinear.from_float"
+        )
     kept: set[str] = set()
     for pattern in [skip] if isinstance(skip, str) else skip:
         if not (matches := fnmatch.filter(layers, pattern)):
@@ -46,7 +50,9 @@ def quantize_(
         if name not in kept and layer not in replacements:
             parameters: Any = (_weight_of(layer), layer.bias)
             try:
-                quantized = QuantizedLinear._from_weight(*parameters, weights, activations, group_size, offsets)
+                quantized = QuantizedLinear._from_weight(
+                    *parameters, weights, activations, group_size, offsets
+                )
             except (RuntimeError, ValueError) as error:
                 raise ValueError(f"layer {name!r}: {error}") from None
             replacements[layer] = quantized.train(layer.training)

@@ -68,10 +68,14 @@ class ScaledMatrix:
         """Uninitialised arrays, with the arguments of `quantize`."""
         if format in _MX_ELEMENTS:
             if block not in ((1, None), _MX_BLOCK):
-                raise ValueError(f"{format} has a scale for each 32 columns, got a block of {block}")
+                raise ValueError(
+                    f"{format} has a scale for each 32 columns, got a block of {block}"
+                )
             format, block, scale_dtype = _MX_ELEMENTS[format], _MX_BLOCK, torch.uint8
         if format not in _CODE_DTYPES:
-            raise ValueError(f"format must be one of {[*_CODE_DTYPES, *_MX_ELEMENTS]}, got {format!r}")
+            raise ValueError(
+                f"format must be one of {[*_CODE_DTYPES, *_MX_ELEMENTS]}, got {format!r}"
+            )
         dtype, (rows, columns) = _CODE_DTYPES[format], shape
         if dtype.itemsize > 1:
             if block not in ((1, None), None):
@@ -85,7 +89,9 @@ class ScaledMatrix:
             return cls(codes, format, zero_point=zero_point, columns=columns)
         if any(size is not None and size < 1 for size in block):
             raise ValueError(f"a block's sizes must be positive or None, got {block}")
-        blocks = [1 if size is None else -(-n // size) for n, size in zip(shape, block, strict=True)]
+        blocks = [
+            1 if size is None else -(-n // size) for n, size in zip(shape, block, strict=True)
+        ]
         scales = torch.empty(blocks, dtype=scale_dtype, device=device)
         shifts = torch.empty_like(scales) if offsets else None
         return cls(codes, format, scales, shifts, block, zero_point, columns)

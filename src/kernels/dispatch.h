@@ -8,19 +8,20 @@
 // A level that extends another has tables of its own only under OPSMITH_DISPATCH_EXTENDED.
 
 #define OPSMITH_DECLARE_TABLE(level, base, Table, name) \
-  namespace level { \
-  extern const Table name##_table; \
+  namespace level {                                     \
+  extern const Table name##_table;                      \
   }
 
 #define OPSMITH_CHOOSE_BASE(level, base, name) \
   if (isa == Isa::level) return base::name##_table;
 #define OPSMITH_CHOOSE_LEVEL(level, base, name) OPSMITH_CHOOSE_BASE(level, level, name)
 
-#define OPSMITH_DISPATCH_BY(choose, Table, name) \
+#define OPSMITH_DISPATCH_BY(choose, Table, name)                 \
   OPSMITH_FOR_EACH_BUILT_ISA(OPSMITH_DECLARE_TABLE, Table, name) \
-  inline const Table& name([[maybe_unused]] Isa isa) { \
-    OPSMITH_FOR_EACH_BUILT_ISA(choose, name) \
-    return scalar::name##_table; \
+  inline const Table& name([[maybe_unused]] Isa isa) {           \
+    OPSMITH_FOR_EACH_BUILT_ISA(choose, name)                     \
+    return scalar::name##_table;                                 \
   }
 #define OPSMITH_DISPATCH(Table, name) OPSMITH_DISPATCH_BY(OPSMITH_CHOOSE_BASE, Table, name)
-#define OPSMITH_DISPATCH_EXTENDED(Table, name) OPSMITH_DISPATCH_BY(OPSMITH_CHOOSE_LEVEL, Table, name)
+#define OPSMITH_DISPATCH_EXTENDED(Table, name) \
+  OPSMITH_DISPATCH_BY(OPSMITH_CHOOSE_LEVEL, Table, name)

@@ -164,34 +164,47 @@ struct Avx2 {
     high = _mm256_blend_epi32(_mm256_srli_epi64(even, 32), odd, 0xaa);
     low = _mm256_blend_epi32(even, _mm256_slli_epi64(odd, 32), 0xaa);
   }
-  OPSMITH_INLINE static Bits shift_right_signed(Bits a, int count) { return _mm256_srai_epi32(a, count); }
-  OPSMITH_INLINE static Float look_up(const float* table, Bits index) { return _mm256_i32gather_ps(table, index, 4); }
+  OPSMITH_INLINE static Bits shift_right_signed(Bits a, int count) {
+    return _mm256_srai_epi32(a, count);
+  }
+  OPSMITH_INLINE static Float look_up(const float* table, Bits index) {
+    return _mm256_i32gather_ps(table, index, 4);
+  }
 
-  OPSMITH_INLINE static Bits shift_halves_right_signed(Bits a, int count) { return _mm256_srai_epi16(a, count); }
+  OPSMITH_INLINE static Bits shift_halves_right_signed(Bits a, int count) {
+    return _mm256_srai_epi16(a, count);
+  }
   template <int which>
   OPSMITH_INLINE static Float widen_halves(Bits a) {
     return _mm256_cvtph_ps(which == 0 ? _mm256_castsi256_si128(a) : _mm256_extracti128_si256(a, 1));
   }
   OPSMITH_INLINE static Bits look_up_bytes(const uint8_t* table, Bits index) {
-    return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(table))), index);
+    return _mm256_shuffle_epi8(
+        _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(table))),
+        index);
   }
   OPSMITH_INLINE static Bits add_byte_pairs(Bits sums, Bits u, Bits s) {
-    return x86::pinned(_mm256_add_epi16(sums, _mm256_maddubs_epi16(u, s)));
+    return x86::add_byte_pairs(sums, u, s);
   }
   OPSMITH_INLINE static Bits add_half_pairs(Bits sums, Bits a, Bits b) {
-    return x86::pinned(add_bits(sums, _mm256_madd_epi16(a, b)));
+    return x86::add_half_pairs(sums, a, b);
   }
   static constexpr bool has_byte_quads = false;
 
+  OPSMITH_INLINE static Float add_products(Float sums, Float a, Float b) {
+    return x86::add_float_products(sums, a, b);
+  }
   static constexpr int registers = 16;
   static constexpr int64_t square_side = 8;
   template <class T>
-  OPSMITH_INLINE static void transpose_square(const T* from, int64_t from_stride, float* to, int64_t to_stride) {
+  OPSMITH_INLINE static void transpose_square(const T* from, int64_t from_stride, float* to,
+                                              int64_t to_stride) {
     // Rows i and i + 4 load into one vector, which leaves two 4 x 4 transposes side by side.
     for (int64_t first = 0; first < 8; first += 4) {
       Float rows[4];
       for (int64_t i = 0; i < 4; ++i) {
-        rows[i] = _mm256_set_m128(load_four(from + (i + 4) * from_stride + first), load_four(from + i * from_stride + first));
+        rows[i] = _mm256_set_m128(load_four(from + (i + 4) * from_stride + first),
+                                  load_four(from + i * from_stride + first));
       }
       const Float low01 = _mm256_unpacklo_ps(rows[0], rows[1]);
       const Float low23 = _mm256_unpacklo_ps(rows[2], rows[3]);
@@ -211,12 +224,16 @@ struct Avx2 {
     OPSMITH_INLINE static void store(double* to, Float a) { _mm256_storeu_pd(to, a); }
     OPSMITH_INLINE static Float splat(double value) { return _mm256_set1_pd(value); }
     OPSMITH_INLINE static Float add(Float a, Float b) { return _mm256_add_pd(a, b); }
-    OPSMITH_INLINE static Float fma(Float a, Float b, Float c) { return _mm256_fmadd_pd(a, b, c); }
+    OPSMITH_INLINE static Float add_products(Float sums, Float a, Float b) {
+      return x86::add_double_products(sums, a, b);
+    }
     static constexpr int64_t square_side = 4;
-    OPSMITH_INLINE static void transpose_square(const double* from, int64_t from_stride, double* to, int64_t to_stride) {
+    OPSMITH_INLINE static void transpose_square(const double* from, int64_t from_stride, double* to,
+                                                int64_t to_stride) {
       for (int64_t first = 0; first < 4; first += 2) {
         const Float even = _mm256_loadu2_m128d(from + 2 * from_stride + first, from + first);
-        const Float odd = _mm256_loadu2_m128d(from + 3 * from_stride + first, from + from_stride + first);
+        const Float odd =
+            _mm256_loadu2_m128d(from + 3 * from_stride + first, from + from_stride + first);
         store(to + first * to_stride, _mm256_unpacklo_pd(even, odd));
         store(to + (first + 1) * to_stride, _mm256_unpackhi_pd(even, odd));
       }
@@ -225,7 +242,9 @@ struct Avx2 {
 
  private:
   OPSMITH_INLINE static __m128 load_four(const float* from) { return _mm_loadu_ps(from); }
-  OPSMITH_INLINE static __m128 load_four(const Float16* from) { return _mm_cvtph_ps(_mm_loadu_si64(from)); }
+  OPSMITH_INLINE static __m128 load_four(const Float16* from) {
+    return _mm_cvtph_ps(_mm_loadu_si64(from));
+  }
   OPSMITH_INLINE static __m128 load_four(const BFloat16* from) {
     return _mm_castsi128_ps(_mm_unpacklo_epi16(_mm_setzero_si128(), _mm_loadu_si64(from)));
   }

@@ -147,28 +147,41 @@ struct Avx512 {
     high = _mm512_mask_shuffle_epi32(odd, 0x5555, even, _MM_PERM_CDAB);
     low = _mm512_mask_shuffle_epi32(even, 0xaaaa, odd, _MM_PERM_CDAB);
   }
-  OPSMITH_INLINE static Bits shift_right_signed(Bits a, int count) { return _mm512_srai_epi32(a, count); }
-  OPSMITH_INLINE static Float look_up(const float* table, Bits index) { return _mm512_i32gather_ps(index, table, 4); }
+  OPSMITH_INLINE static Bits shift_right_signed(Bits a, int count) {
+    return _mm512_srai_epi32(a, count);
+  }
+  OPSMITH_INLINE static Float look_up(const float* table, Bits index) {
+    return _mm512_i32gather_ps(index, table, 4);
+  }
 
-  OPSMITH_INLINE static Bits shift_halves_right_signed(Bits a, int count) { return _mm512_srai_epi16(a, count); }
+  OPSMITH_INLINE static Bits shift_halves_right_signed(Bits a, int count) {
+    return _mm512_srai_epi16(a, count);
+  }
   template <int which>
   OPSMITH_INLINE static Float widen_halves(Bits a) {
-    return _mm512_cvtph_ps(which == 0 ? _mm512_castsi512_si256(a) : _mm512_extracti64x4_epi64(a, 1));
+    return _mm512_cvtph_ps(which == 0 ? _mm512_castsi512_si256(a)
+                                      : _mm512_extracti64x4_epi64(a, 1));
   }
   OPSMITH_INLINE static Bits look_up_bytes(const uint8_t* table, Bits index) {
-    return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(reinterpret_cast<const __m128i*>(table))), index);
+    return _mm512_shuffle_epi8(
+        _mm512_broadcast_i32x4(_mm_loadu_si128(reinterpret_cast<const __m128i*>(table))), index);
   }
   OPSMITH_INLINE static Bits add_byte_pairs(Bits sums, Bits u, Bits s) {
-    return x86::pinned(_mm512_add_epi16(sums, _mm512_maddubs_epi16(u, s)));
+    return x86::add_byte_pairs(sums, u, s);
   }
   OPSMITH_INLINE static Bits add_half_pairs(Bits sums, Bits a, Bits b) {
-    return x86::pinned(add_bits(sums, _mm512_madd_epi16(a, b)));
+    return x86::add_half_pairs(sums, a, b);
   }
   static constexpr bool has_byte_quads = false;
 
+  OPSMITH_INLINE static Float add_products(Float sums, Float a, Float b) {
+    return x86::add_float_products(sums, a, b);
+  }
   static constexpr int registers = 32;
   static constexpr int64_t square_side = Avx2::square_side;
-  OPSMITH_INLINE static void transpose_square(auto... arguments) { Avx2::transpose_square(arguments...); }
+  OPSMITH_INLINE static void transpose_square(auto... arguments) {
+    Avx2::transpose_square(arguments...);
+  }
 
   struct Doubles {
     using Float = __m512d;
@@ -177,9 +190,13 @@ struct Avx512 {
     OPSMITH_INLINE static void store(double* to, Float a) { _mm512_storeu_pd(to, a); }
     OPSMITH_INLINE static Float splat(double value) { return _mm512_set1_pd(value); }
     OPSMITH_INLINE static Float add(Float a, Float b) { return _mm512_add_pd(a, b); }
-    OPSMITH_INLINE static Float fma(Float a, Float b, Float c) { return _mm512_fmadd_pd(a, b, c); }
+    OPSMITH_INLINE static Float add_products(Float sums, Float a, Float b) {
+      return x86::add_double_products(sums, a, b);
+    }
     static constexpr int64_t square_side = Avx2::Doubles::square_side;
-    OPSMITH_INLINE static void transpose_square(auto... arguments) { Avx2::Doubles::transpose_square(arguments...); }
+    OPSMITH_INLINE static void transpose_square(auto... arguments) {
+      Avx2::Doubles::transpose_square(arguments...);
+    }
   };
 
  private:

@@ -8,9 +8,9 @@ namespace opsmith::simd {
 
 struct Avx512Vnni : Avx512 {
   static constexpr bool has_byte_quads = true;
-  // As assembly, because g++ 12 copies the sums in and out of every intrinsic.
+  // As assembly, for the reason given in x86.h.
   OPSMITH_INLINE static Bits add_byte_quads(Bits sums, Bits u, Bits s) {
-    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(u), "v"(s));
+    asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(u), "v"(s));
     return sums;
   }
 };

@@ -211,7 +211,9 @@ struct Portable {
   /// The first (`which` is 0) or second lanes() halves, read as Float16.
   template <int which>
   OPSMITH_INLINE static Float widen_halves(Bits a) {
-    return make<float>([&](int i) { return to_float(Float16{static_cast<uint16_t>(half(a, which * width + i))}); });
+    return make<float>([&](int i) {
+      return to_float(Float16{static_cast<uint16_t>(half(a, which * width + i))});
+    });
   }
   /// For each byte, `table[byte % 16]`, or zero if its top bit is set.
   OPSMITH_INLINE static Bits look_up_bytes(const uint8_t* table, Bits index) {
@@ -226,26 +228,32 @@ struct Portable {
   /// Adds to each lane the products of its two signed halves of `a` and `b`.
   OPSMITH_INLINE static Bits add_half_pairs(Bits sums, Bits a, Bits b) {
     const auto product = [&](int h) { return static_cast<uint32_t>(half(a, h) * half(b, h)); };
-    return make<uint32_t>([&](int i) { return sums.lane[i] + product(2 * i) + product(2 * i + 1); });
+    return make<uint32_t>(
+        [&](int i) { return sums.lane[i] + product(2 * i) + product(2 * i + 1); });
   }
   /// Whether `add_byte_quads` exists and is one instruction. Sixteen lanes stand in for VNNI.
   static constexpr bool has_byte_quads = width == 16;
   /// Adds to each lane the products of its four unsigned bytes of `u` and signed bytes of `s`.
   OPSMITH_INLINE static Bits add_byte_quads(Bits sums, Bits u, Bits s) {
-    return make<uint32_t>([&](int i) { return sums.lane[i] + byte_pair(u, s, 2 * i) + byte_pair(u, s, 2 * i + 1); });
+    return make<uint32_t>(
+        [&](int i) { return sums.lane[i] + byte_pair(u, s, 2 * i) + byte_pair(u, s, 2 * i + 1); });
   }
 
   // Matrices.
 
+  /// `fma(a, b, sums)`, for sums that must stay in their registers.
+  OPSMITH_INLINE static Float add_products(Float sums, Float a, Float b) { return fma(a, b, sums); }
   /// How many vectors the level has registers for.
   static constexpr int registers = width == 16 ? 32 : 16;
 
   /// Transposes a square of this side, of float, Float16 or BFloat16. Strides are in elements.
   static constexpr int64_t square_side = 4;
   template <class T>
-  OPSMITH_INLINE static void transpose_square(const T* from, int64_t from_stride, float* to, int64_t to_stride) {
+  OPSMITH_INLINE static void transpose_square(const T* from, int64_t from_stride, float* to,
+                                              int64_t to_stride) {
     for (int i = 0; i < square_side; ++i) {
-      for (int j = 0; j < square_side; ++j) to[j * to_stride + i] = to_float(read_unaligned<T>(from + i * from_stride + j));
+      for (int j = 0; j < square_side; ++j)
+        to[j * to_stride + i] = to_float(read_unaligned<T>(from + i * from_stride + j));
     }
   }
 
@@ -263,10 +271,10 @@ struct Portable {
       for (double& lane : result.lane) lane = value;
       return result;
     }
-    OPSMITH_INLINE static Float add(Float a, Float b) { return fma(a, splat(1), b); }
-    OPSMITH_INLINE static Float fma(Float a, Float b, Float c) {
-      for (int i = 0; i < count; ++i) c.lane[i] += a.lane[i] * b.lane[i];
-      return c;
+    OPSMITH_INLINE static Float add(Float a, Float b) { return add_products(a, b, splat(1)); }
+    OPSMITH_INLINE static Float add_products(Float sums, Float a, Float b) {
+      for (int i = 0; i < count; ++i) sums.lane[i] += a.lane[i] * b.lane[i];
+      return sums;
     }
     static constexpr int64_t square_side = 1;
     OPSMITH_INLINE static void transpose_square(const double* from, int64_t, double* to, int64_t) {
@@ -275,14 +283,21 @@ struct Portable {
   };
 
  private:
-  OPSMITH_INLINE static int half(const Bits& a, int h) { return static_cast<int16_t>(a.lane[h / 2] >> (h % 2 * 16)); }
-  OPSMITH_INLINE static int byte(const Bits& a, int b) { return static_cast<uint8_t>(a.lane[b / 4] >> (b % 4 * 8)); }
+  OPSMITH_INLINE static int half(const Bits& a, int h) {
+    return static_cast<int16_t>(a.lane[h / 2] >> (h % 2 * 16));
+  }
+  OPSMITH_INLINE static int byte(const Bits& a, int b) {
+    return static_cast<uint8_t>(a.lane[b / 4] >> (b % 4 * 8));
+  }
   OPSMITH_INLINE static int byte_pair(const Bits& u, const Bits& s, int h) {
-    return byte(u, 2 * h) * static_cast<int8_t>(byte(s, 2 * h)) + byte(u, 2 * h + 1) * static_cast<int8_t>(byte(s, 2 * h + 1));
+    return byte(u, 2 * h) * static_cast<int8_t>(byte(s, 2 * h)) +
+           byte(u, 2 * h + 1) * static_cast<int8_t>(byte(s, 2 * h + 1));
   }
   template <class Half>
   OPSMITH_INLINE static Bits make_halves(const Half& value) {
-    return make<uint32_t>([&](int i) { return (value(2 * i) & 0xffffU) | static_cast<uint32_t>(value(2 * i + 1)) << 16; });
+    return make<uint32_t>([&](int i) {
+      return (value(2 * i) & 0xffffU) | static_cast<uint32_t>(value(2 * i + 1)) << 16;
+    });
   }
 
   template <class T, class Lane>

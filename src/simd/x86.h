@@ -17,11 +17,30 @@
 
 namespace opsmith::simd::x86 {
 
-/// The same value, hidden from the optimiser, which would reorder a chain of integer sums until
-/// its terms no longer fit in registers.
-OPSMITH_INLINE auto pinned(auto vector) {
-  asm("" : "+v"(vector));
-  return vector;
+// The sums of a matrix tile fill nearly every register. Given intrinsics, g++ 12 reorders their
+// updates and moves them from register to register until some spill, so these are assembly.
+
+OPSMITH_INLINE auto add_float_products(auto sums, auto a, auto b) {
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
+OPSMITH_INLINE auto add_double_products(auto sums, auto a, auto b) {
+  asm volatile("vfmadd231pd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
+OPSMITH_INLINE auto add_byte_pairs(auto sums, auto u, auto s) {
+  decltype(sums) products;
+  asm volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+               : "+v"(sums), "=&v"(products)
+               : "v"(u), "v"(s));
+  return sums;
+}
+OPSMITH_INLINE auto add_half_pairs(auto sums, auto a, auto b) {
+  decltype(sums) products;
+  asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+               : "+v"(sums), "=&v"(products)
+               : "v"(a), "v"(b));
+  return sums;
 }
 
 /// Packs sixteen codes, one to a byte, into the first 2 * `bits` bytes.

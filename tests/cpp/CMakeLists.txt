@@ -10,7 +10,8 @@ add_library(opsmith_test_objects OBJECT ${test_sources})
 target_include_directories(opsmith_test_objects PRIVATE .)
 # Optimising the tests themselves would take longer than it saves.
 target_compile_options(opsmith_test_objects PRIVATE -O1)
-target_link_libraries(opsmith_test_objects PUBLIC opsmith_internal GTest::gtest_main OpenMP::OpenMP_CXX)
+target_link_libraries(opsmith_test_objects
+  PUBLIC opsmith_internal opsmith_blas GTest::gtest_main OpenMP::OpenMP_CXX)
 foreach(isa IN LISTS OPSMITH_ISAS)
   opsmith_add_isa_objects(opsmith_probe_${isa} ${isa} simd/probe.cpp)
   list(APPEND probe_objects $<TARGET_OBJECTS:opsmith_probe_${isa}>)
@@ -41,6 +42,16 @@ if(vector_objects)
   add_test(NAME levels_share_no_code COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM}
     "-DOBJECTS=${vector_objects}" "-DISAS=${OPSMITH_ISAS}"
     -P ${CMAKE_CURRENT_SOURCE_DIR}/levels_share_no_code.cmake)
+endif()
+
+# A sanitizer's runtime cannot be preloaded into programs that were built without it.
+if(NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
+  foreach(precision s d c z)
+    add_test(NAME netlib_${precision}gemm COMMAND ${CMAKE_COMMAND} -DPRECISION=${precision}
+      -DPROGRAMS=/usr/lib/${CMAKE_LIBRARY_ARCHITECTURE}/blas -DLIBRARY=$<TARGET_FILE:opsmith_blas>
+      -P ${CMAKE_CURRENT_SOURCE_DIR}/gemm/netlib.cmake)
+    set_tests_properties(netlib_${precision}gemm PROPERTIES SKIP_REGULAR_EXPRESSION SKIPPED)
+  endforeach()
 endif()
 
 add_test(NAME installed_package COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR}

@@ -82,6 +82,17 @@ def test_the_serving_benchmark_checks_and_times_every_type(capsys):
     assert (len(cases["rows"]), len(latency["rows"])) == (12, 4)
 
 
+def test_the_gemm_benchmark_checks_and_times_every_format(capsys, monkeypatch):
+    pytest.importorskip("threadpoolctl")
+    from opsmith.bench.gemm import layers, squares
+
+    monkeypatch.setattr(layers, "SHAPES", {"tiny": (256, 64)})
+    monkeypatch.setattr(layers, "_ROTATED_BYTES", 1 << 16)
+    monkeypatch.setattr(squares, "_SIZES", (16,))
+    assert main(["bench", "gemm", "--only", "complex64", "tiny", "--seconds", "0", "--json"]) == 0
+    assert [len(t["rows"]) for t in json.loads(capsys.readouterr().out)["tables"]] == [1, 13, 24]
+
+
 def test_an_unknown_workload_is_an_error(capsys):
     assert main(["bench", "embedding", "--only", "huge"]) == 1
     assert "no workload 'huge'" in capsys.readouterr().err

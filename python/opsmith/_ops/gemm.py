@@ -6,12 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opsmith._ops.library import differentiate, fake, library, ops, returns_nothing, without_gradient
+from opsmith._ops.library import (
+    differentiate,
+    fake,
+    library,
+    ops,
+    returns_nothing,
+    without_gradient,
+)
 
 returns_nothing("gemm_into", "quantize_into", "unpack_weights_into")
 
 
-@without_gradient("gemm_forward")
+@without_gradient("gemm_forward", "gemm_plain")
 def _product(
     a: Tensor,
     b: Tensor,
@@ -28,7 +35,9 @@ def _product(
 
 
 @without_gradient("gemm_batch")
-def _products(a: Sequence[Tensor], b: Sequence[Tensor], c: Sequence[Tensor], *rest: Any) -> list[Tensor]:
+def _products(
+    a: Sequence[Tensor], b: Sequence[Tensor], c: Sequence[Tensor], *rest: Any
+) -> list[Tensor]:
     return [_product(a[i], b[i], c[i] if c else None, *rest[:3]) for i in range(len(a))]
 
 

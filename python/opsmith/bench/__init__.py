@@ -10,7 +10,8 @@ from opsmith.bench import harness, report
 # Each with the packages that it cannot do without.
 FAMILIES = {
     "embedding": [],
-    "gemm": ["numpy", "threadpoolctl"], "serving": ["fbgemm_gpu"],
+    "gemm": ["numpy", "threadpoolctl"],
+    "serving": ["fbgemm_gpu"],
     "sparse": ["fbgemm_gpu"],
     "torchrec": ["fbgemm_gpu", "torchrec"],
 }

@@ -19,7 +19,9 @@ _ZERO_POINT_KEY = "weight_zero_point"
 _INTEGER_PRODUCTS = ("int8", "uint8", "int4", "uint4", "fp4_e2m1")
 
 
-def _quantizer_options(weights: str, group_size: int | Block | None, offsets: bool) -> dict[str, Any]:
+def _quantizer_options(
+    weights: str, group_size: int | Block | None, offsets: bool
+) -> dict[str, Any]:
     block = group_size if isinstance(group_size, tuple) else (1, group_size)
     # A float32 scale would add a quarter to a group of 32 four-bit codes.
     narrow = weights.endswith("int4") and block[1] is not None
@@ -62,7 +64,9 @@ class QuantizedLinear(torch.nn.Module):
         super().__init__()
         options = _quantizer_options(weights, group_size, offsets)
         # The shapes and dtypes of the weights, whose values live only in `_packed`.
-        self._layout = ScaledMatrix.empty((out_features, in_features), weights, **options, device="meta")
+        self._layout = ScaledMatrix.empty(
+            (out_features, in_features), weights, **options, device="meta"
+        )
         group = self._layout.block[1]
         if group is not None and group < in_features and group % 8:
             raise ValueError(f"group_size must be a multiple of 8, got {group}")
@@ -72,7 +76,9 @@ class QuantizedLinear(torch.nn.Module):
             raise ValueError(f"activations='int8' needs integer or mxfp4 weights, got {weights!r}")
         self.in_features, self.out_features = in_features, out_features
         self.weights, self.activations = weights, activations
-        self.register_buffer("bias", torch.zeros(out_features, dtype=torch.float32, device="cpu") if bias else None)
+        self.register_buffer(
+            "bias", torch.zeros(out_features, dtype=torch.float32, device="cpu") if bias else None
+        )
         self.register_buffer("_packed", torch.empty(0, dtype=torch.uint8, device="cpu"), False)
 
     @classmethod
@@ -86,7 +92,9 @@ class QuantizedLinear(torch.nn.Module):
         offsets: bool = False,
     ) -> "QuantizedLinear":
         """Quantizes a layer. One on the meta device gives an empty layer."""
-        return cls._from_weight(linear.weight, linear.bias, weights, activations, group_size, offsets)
+        return cls._from_weight(
+            linear.weight, linear.bias, weights, activations, group_size, offsets
+        )
 
     @classmethod
     def _from_weight(
@@ -99,11 +107,21 @@ class QuantizedLinear(torch.nn.Module):
         offsets: bool,
     ) -> "QuantizedLinear":
         layer = cls(
-            weight.size(1), weight.size(0), weights, bias is not None, activations=activations, group_size=group_size, offsets=offsets
+            weight.size(1),
+            weight.size(0),
+            weights,
+            bias is not None,
+            activations=activations,
+            group_size=group_size,
+            offsets=offsets,
         )
         if not weight.is_meta:
-            values = weight.detach().to("cpu", torch.float32 if weight.dtype == torch.float64 else weight.dtype)
-            matrix = formats.quantize(values, weights, **_quantizer_options(weights, group_size, offsets))
+            values = weight.detach().to(
+                "cpu", torch.float32 if weight.dtype == torch.float64 else weight.dtype
+            )
+            matrix = formats.quantize(
+                values, weights, **_quantizer_options(weights, group_size, offsets)
+            )
             if weights == "float16" and matrix.codes.isinf().any() and not values.isinf().any():
                 raise ValueError(f"a weight of {float(values.abs().max())} overflows float16")
             layer._assign(matrix, bias)
@@ -138,7 +156,11 @@ class QuantizedLinear(torch.nn.Module):
             getattr(x, "requires_grad", False) or (residual is not None and residual.requires_grad)
         ):
             tracked = isinstance(x, Tensor) and x.requires_grad
-            out = _WithGradient.apply(x, self) if tracked else self.forward(x, out_dtype=torch.float32)
+            out = (
+                _WithGradient.apply(x, self)
+                if tracked
+                else self.forward(x, out_dtype=torch.float32)
+            )
             out = out if residual is None else out + residual
             out = out if clamp == (None, None) else out.clamp(*clamp)
             return out.to(out_dtype or getattr(x, "dtype", torch.float32))
@@ -147,7 +169,9 @@ class QuantizedLinear(torch.nn.Module):
             out = ops.linear_of_codes(*x._arguments(), packed, self.out_features, *rest)
         else:
             quantize = self.activations is not None
-            out = ops.linear.default(x, packed, self.out_features, bias, quantize, residual, *clamp, out_dtype)
+            out = ops.linear.default(
+                x, packed, self.out_features, bias, quantize, residual, *clamp, out_dtype
+            )
         return out
 
     def forward_static(
@@ -170,7 +194,9 @@ class QuantizedLinear(torch.nn.Module):
         if bias is None and self.bias is not None:
             bias = self.bias.float()
         scales = (input_scale, input_zero_point, output_scale, output_zero_point)
-        out: Tensor = ops.linear_static(x, self._loaded(), self.out_features, bias, *scales, *clamp, requantization)
+        out: Tensor = ops.linear_static(
+            x, self._loaded(), self.out_features, bias, *scales, *clamp, requantization
+        )
         return out
 
     def weight(self) -> ScaledMatrix:
@@ -241,7 +267,9 @@ class QuantizedLinear(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if stored := self.__dict__.pop("_stored", None):
-            arrays = {name: stored[name].view(like.dtype) for name, like in self._layout._arrays().items()}
+            arrays = {
+                name: stored[name].view(like.dtype) for name, like in self._layout._arrays().items()
+            }
             self._assign(dataclasses.replace(self._layout, **arrays), None)
 
 

@@ -16,10 +16,12 @@ struct ComplexDouble {
 
 /// Copies what whole squares did not: all but the first `rows` x `columns`.
 template <class From, class To>
-OPSMITH_INLINE void copy_rest(const Block& from, int64_t rows, int64_t columns, std::byte* to, int64_t stride) {
+OPSMITH_INLINE void copy_rest(const Block& from, int64_t rows, int64_t columns, std::byte* to,
+                              int64_t stride) {
   for (int64_t r = columns == from.columns ? rows : 0; r < from.rows; ++r) {
     for (int64_t c = r < rows ? columns : 0; c < from.columns; ++c) {
-      const auto value = read_unaligned<From>(from.data + r * from.row_stride + c * from.column_stride);
+      const auto value =
+          read_unaligned<From>(from.data + r * from.row_stride + c * from.column_stride);
       if constexpr (sizeof(From) == 2) {
         write_unaligned(to + r * stride + c * sizeof(To), to_float(value));
       } else {
@@ -30,20 +32,27 @@ OPSMITH_INLINE void copy_rest(const Block& from, int64_t rows, int64_t columns, 
 }
 
 // `F` is V or its doubles.
-template <class F, class From, class To>
+template <class F, int vectors, class From, class To>
 void copy_elements(const Block from, std::byte* to, int64_t stride) {
   int64_t rows = 0;
   int64_t columns = 0;
   const auto source = [&](int64_t r, int64_t c) OPSMITH_INLINE_LAMBDA {
     return reinterpret_cast<const From*>(from.data + r * from.row_stride + c * from.column_stride);
   };
-  const auto target = [&](int64_t r, int64_t c) OPSMITH_INLINE_LAMBDA { return reinterpret_cast<To*>(to + r * stride) + c; };
+  const auto target = [&](int64_t r, int64_t c) OPSMITH_INLINE_LAMBDA {
+    return reinterpret_cast<To*>(to + r * stride) + c;
+  };
   if (from.column_stride == sizeof(From)) {
     rows = from.rows;
     columns = from.columns / F::lanes() * F::lanes();
-    for (int64_t r = 0; r < rows; ++r) {
-      for (int64_t c = 0; c < columns; c += F::lanes()) F::store(target(r, c), F::load(source(r, 0) + c));
-    }
+    const auto copy_rows = [&](int64_t width) OPSMITH_INLINE_LAMBDA {
+      for (int64_t r = 0; r < rows; ++r) {
+        for (int64_t c = 0; c < width; c += F::lanes())
+          F::store(target(r, c), F::load(source(r, 0) + c));
+      }
+    };
+    // A whole panel's rows are so short that the inner loop has to be unrolled.
+    columns == vectors* F::lanes() ? copy_rows(vectors * F::lanes()) : copy_rows(columns);
   } else if (from.row_stride == sizeof(From) && from.column_stride % sizeof(From) == 0) {
     constexpr int64_t side = F::square_side;
     rows = from.rows / side * side;
@@ -51,7 +60,8 @@ void copy_elements(const Block from, std::byte* to, int64_t stride) {
     const int64_t from_stride = from.column_stride / static_cast<int64_t>(sizeof(From));
     for (int64_t c = 0; c < columns; c += side) {
       for (int64_t r = 0; r < rows; r += side) {
-        F::transpose_square(source(r, c), from_stride, target(r, c), stride / static_cast<int64_t>(sizeof(To)));
+        F::transpose_square(source(r, c), from_stride, target(r, c),
+                            stride / static_cast<int64_t>(sizeof(To)));
       }
     }
   }
@@ -63,13 +73,19 @@ void copy_block(const Block& from, std::byte* to, int64_t stride, int64_t column
   int64_t size = sizeof(float);
   if (from.dtype == DType::complex128) {
     size = sizeof(ComplexDouble);
-    copy_rest<ComplexDouble, ComplexDouble>(Block(from), 0, 0, to, stride);
+    const Block pairs{from.data,       from.rows, 2 * from.columns,
+                      from.row_stride, size / 2,  DType::float64};
+    from.column_stride == size
+        ? copy_elements<typename V::Doubles, panel_vectors<V>, double, double>(pairs, to, stride)
+        : copy_rest<ComplexDouble, ComplexDouble>(Block(from), 0, 0, to, stride);
   } else if (from.dtype == DType::float64 || from.dtype == DType::complex64) {
     size = sizeof(double);
-    copy_elements<typename V::Doubles, double, double>(from, to, stride);
+    copy_elements<typename V::Doubles, panel_vectors<V>, double, double>(from, to, stride);
   } else {
     with_float_type(from.dtype == DType::int32 ? DType::float32 : from.dtype,
-                    [&]<class From>(From) { copy_elements<V, From, float>(from, to, stride); });
+                    [&]<class From>(From) {
+                      copy_elements<V, panel_vectors<V>, From, float>(from, to, stride);
+                    });
   }
   for (int64_t r = 0; r < from.rows && columns > from.columns; ++r) {
     __builtin_memset(to + r * stride + from.columns * size, 0, (columns - from.columns) * size);
@@ -77,22 +93,22 @@ void copy_block(const Block& from, std::byte* to, int64_t stride, int64_t column
 }
 
 template <class V>
-void complete_complex_panel(DType dtype, std::byte* panel, int64_t count, bool conjugate_left, bool conjugate) {
-  const auto complete = [=]<class T>(T* row, int64_t width) OPSMITH_INLINE_LAMBDA {
-    const T own_sign = conjugate ? -1 : 1;
-    const T left_sign = conjugate_left ? -1 : 1;
-    for (int64_t r = 0; r < count; ++r, row += 2 * width) {
+void complete_complex_panel(DType dtype, std::byte* panel, int64_t count, bool conjugate_left,
+                            bool conjugate) {
+  const auto complete = [=]<class T>(T* rows, int64_t width) OPSMITH_INLINE_LAMBDA {
+    const T sign = conjugate_left ? -1 : 1;
+    for (int64_t i = 1; conjugate && i < 2 * count * width; i += 2) rows[i] = -rows[i];
+    for (int64_t r = 0; r < count; ++r) {
+      const T* __restrict row = rows + 2 * r * width;
+      T* __restrict next = rows + (2 * r + 1) * width;
       for (int64_t i = 0; i < width; i += 2) {
-        const T real = row[i];
-        const T imaginary = row[i + 1];
-        row[i] = real;
-        row[i + 1] = imaginary * own_sign;
-        row[width + i] = imaginary * (-own_sign * left_sign);
-        row[width + i + 1] = real * left_sign;
+        next[i] = row[i + 1] * -sign;
+        next[i + 1] = row[i] * sign;
       }
     }
   };
-  if (dtype == DType::complex64) return complete(reinterpret_cast<float*>(panel), panel_columns<V>());
+  if (dtype == DType::complex64)
+    return complete(reinterpret_cast<float*>(panel), panel_columns<V>());
   complete(reinterpret_cast<double*>(panel), panel_vectors<V> * V::Doubles::lanes());
 }
 
@@ -104,13 +120,16 @@ void gather_bytes(const Block& given, uint32_t* words) {
   int64_t done = 0;
   if (from.row_stride == 1 && from.column_stride % 4 == 0) {
     done = from.rows / 4;
-    copy_block<V>({from.data, done, from.columns, 4, from.column_stride, DType::int32}, reinterpret_cast<std::byte*>(words), 4 * width, width);
+    copy_block<V>({from.data, done, from.columns, 4, from.column_stride, DType::int32},
+                  reinterpret_cast<std::byte*>(words), 4 * width, width);
   } else if (from.column_stride == 1 && from.columns == width) {
     for (; done < from.rows / 4; ++done) {
       for (int64_t c = 0; c < width; c += V::lanes()) {
         auto word = V::splat_bits(0);
         simd::unrolled<4>([&](auto k) OPSMITH_INLINE_LAMBDA {
-          word = V::bit_or(word, V::shift_left(V::template load_codes<8>(bytes + (4 * done + k) * from.row_stride, c), 8 * k));
+          word = V::bit_or(word, V::shift_left(V::template load_codes<8>(
+                                                   bytes + (4 * done + k) * from.row_stride, c),
+                                               8 * k));
         });
         V::store_bits(words + done * width + c, word);
       }
@@ -119,7 +138,8 @@ void gather_bytes(const Block& given, uint32_t* words) {
   __builtin_memset(words + done * width, 0, ((from.rows + 7) / 8 * 2 - done) * width * 4);
   for (int64_t c = 0; c < from.columns; ++c) {
     for (int64_t k = 4 * done; k < from.rows; ++k) {
-      reinterpret_cast<uint8_t*>(words + (k >> 2) * width + c)[k & 3] = bytes[k * from.row_stride + c * from.column_stride];
+      reinterpret_cast<uint8_t*>(words + (k >> 2) * width + c)[k & 3] =
+          bytes[k * from.row_stride + c * from.column_stride];
     }
   }
 }

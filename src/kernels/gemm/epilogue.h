@@ -33,12 +33,17 @@ OPSMITH_INLINE void finish_floats(const Epilogue& e, const SumsRow& r) {
     change([](auto sum, auto) { return V::convert(V::as_bits(sum)); });
   } else if (e.row_zero_points != nullptr) {
     const auto zero = V::splat(static_cast<float>(-e.row_zero_points[r.row]));
-    change([&](auto sum, auto at) { return V::fma(zero, at(static_cast<const float*>(e.column_sums)), sum); });
+    change([&](auto sum, auto at) {
+      return V::fma(zero, at(static_cast<const float*>(e.column_sums)), sum);
+    });
   }
-  if (const auto scale = static_cast<float>(e.row_scales != nullptr ? e.row_scales[r.row] : e.alpha[0]); scale != 1) {
+  if (const auto scale =
+          static_cast<float>(e.row_scales != nullptr ? e.row_scales[r.row] : e.alpha[0]);
+      scale != 1) {
     change([&](auto sum, auto) { return V::mul(sum, V::splat(scale)); });
   }
-  if (const float* scales = e.column_scales) change([&](auto sum, auto at) { return V::mul(sum, at(scales)); });
+  if (const float* scales = e.column_scales)
+    change([&](auto sum, auto at) { return V::mul(sum, at(scales)); });
   if (const float* bias = e.bias) change([&](auto sum, auto at) { return V::add(sum, at(bias)); });
   if (e.addend.data != nullptr) {
     const auto beta = V::splat(static_cast<float>(e.beta[0]));
@@ -64,27 +69,30 @@ OPSMITH_INLINE void finish_plainly(const Epilogue& e, const SumsRow& r) {
     return T(0.5) == 0 ? static_cast<T>(static_cast<int64_t>(value)) : static_cast<T>(value);
   };
   // A real factor is not multiplied as a complex one, which would turn an infinity into NaN.
-  const auto for_each_scaled = [&](const T* from, const double* by, const auto& use) OPSMITH_INLINE_LAMBDA {
-    const T real = factor(by[0]);
-    const T imaginary = factor(by[1]);
-    const int64_t count = r.count;
-    if (imaginary == 0) {
-      for (int64_t i = 0; i < count; ++i) use(i, real * from[i]);
-      return;
-    }
-    for (int64_t i = 0; i < count; i += 2) {
-      const T x = from[i];
-      const T y = from[i + 1];
-      use(i, real * x - imaginary * y);
-      use(i + 1, real * y + imaginary * x);
-    }
-  };
+  const auto for_each_scaled = [&](const T* from, const double* by, const auto& use)
+                                   OPSMITH_INLINE_LAMBDA {
+                                     const T real = factor(by[0]);
+                                     const T imaginary = factor(by[1]);
+                                     const int64_t count = r.count;
+                                     if (imaginary == 0) {
+                                       for (int64_t i = 0; i < count; ++i) use(i, real * from[i]);
+                                       return;
+                                     }
+                                     for (int64_t i = 0; i < count; i += 2) {
+                                       const T x = from[i];
+                                       const T y = from[i + 1];
+                                       use(i, real * x - imaginary * y);
+                                       use(i + 1, real * y + imaginary * x);
+                                     }
+                                   };
   auto* sums = reinterpret_cast<T*>(r.sums);
   T* out = e.out.at<T>(r.row) + r.column;
   T* scaled = e.addend.data == nullptr ? out : sums;
-  for_each_scaled(sums, e.alpha, [&](int64_t i, T value) OPSMITH_INLINE_LAMBDA { scaled[i] = value; });
+  for_each_scaled(sums, e.alpha,
+                  [&](int64_t i, T value) OPSMITH_INLINE_LAMBDA { scaled[i] = value; });
   if (e.addend.data == nullptr) return;
-  for_each_scaled(e.addend.at<T>(r.row) + r.column, e.beta, [&](int64_t i, T value) OPSMITH_INLINE_LAMBDA { out[i] = sums[i] + value; });
+  for_each_scaled(e.addend.at<T>(r.row) + r.column, e.beta,
+                  [&](int64_t i, T value) OPSMITH_INLINE_LAMBDA { out[i] = sums[i] + value; });
 }
 
 template <class V>
@@ -97,8 +105,10 @@ OPSMITH_INLINE void requantize(const Epilogue& e, const SumsRow& r) {
   if (e.requantization == Requantization::fp32) {
     simd::for_each_vector<V>(r.count, [&](int64_t i, auto... rest) OPSMITH_INLINE_LAMBDA {
       const auto sum = V::convert(V::load_bits(reinterpret_cast<const uint32_t*>(r.sums) + i));
-      const auto code = V::round(V::clamp(V::mul(sum, V::load(scales + i, rest...)), V::splat(low), V::splat(high)));
-      V::template store_codes<8>(out, i, V::bit_and(V::add_bits(code, V::splat_bits(zero)), V::splat_bits(255)), rest...);
+      const auto code = V::round(
+          V::clamp(V::mul(sum, V::load(scales + i, rest...)), V::splat(low), V::splat(high)));
+      V::template store_codes<8>(
+          out, i, V::bit_and(V::add_bits(code, V::splat_bits(zero)), V::splat_bits(255)), rest...);
     });
     return;
   }
@@ -109,7 +119,10 @@ OPSMITH_INLINE void requantize(const Epilogue& e, const SumsRow& r) {
     const int64_t multiplier = (bits_of(scales[i]) & 0x7fffff) | 0x800000;
     const int64_t shift = 150 - (bits_of(scales[i]) >> 23);
     const int64_t code = (sums[i] * multiplier + (int64_t{1} << (shift - 1))) >> shift;
-    out[i] = static_cast<uint8_t>((code < least ? least : code > greatest ? greatest : code) + zero);
+    out[i] = static_cast<uint8_t>((code < least      ? least
+                                   : code > greatest ? greatest
+                                                     : code) +
+                                  zero);
   }
 }
 

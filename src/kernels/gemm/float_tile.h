@@ -11,11 +11,13 @@ namespace opsmith::OPSMITH_TARGET {
 
 /// Calls `step(i)` for i in [begin, end), and prefetches as the tile says.
 template <class V>
-OPSMITH_INLINE void for_each_step(int64_t begin, int64_t end, const std::byte*& ahead, int64_t ahead_step, const auto& step) {
+OPSMITH_INLINE void for_each_step(int64_t begin, int64_t end, const std::byte*& ahead,
+                                  int64_t ahead_step, const auto& step) {
   int64_t i = begin;
   for (; i + 4 <= end; i += 4) {
     for (int64_t pair = 0; pair < 2; ++pair) {
-      for (int64_t line = 0; line < panel_columns<V>() * 4; line += 64) __builtin_prefetch(ahead + line, 0, 2);
+      for (int64_t line = 0; line < panel_columns<V>() * 4; line += 64)
+        __builtin_prefetch(ahead + line, 0, 2);
       ahead += ahead_step;
     }
     step(i);
@@ -37,17 +39,19 @@ OPSMITH_INLINE void multiply_floats(const Tile& tile, std::integer_sequence<int,
   const std::byte* ahead = tile.ahead;
   [&](auto... sums) OPSMITH_INLINE_LAMBDA {
     for_each_step<V>(0, tile.steps, ahead, tile.ahead_step, [&](int64_t k) OPSMITH_INLINE_LAMBDA {
-      ((sums = F::fma(F::splat(reinterpret_cast<const T*>(left + i / vectors * stride)[k]),
-                      F::load(right + (k * vectors + i % vectors) * F::lanes()), sums)),
+      ((sums = F::add_products(sums,
+                               F::splat(reinterpret_cast<const T*>(left + i / vectors * stride)[k]),
+                               F::load(right + (k * vectors + i % vectors) * F::lanes()))),
        ...);
     });
     std::byte* to = tile.sums;
     const int64_t to_stride = tile.sums_stride;
-    const auto add = [&](int number, auto sum) OPSMITH_INLINE_LAMBDA {
-      T* total = reinterpret_cast<T*>(to + number / vectors * to_stride) + number % vectors * F::lanes();
-      F::store(total, F::add(F::load(total), sum));
+    const auto total = [&](int number) OPSMITH_INLINE_LAMBDA {
+      return reinterpret_cast<T*>(to + number / vectors * to_stride) +
+             number % vectors * F::lanes();
     };
-    (add(i, sums), ...);
+    if (!tile.overwrite) ((sums = F::add(sums, F::load(total(i)))), ...);
+    (F::store(total(i), sums), ...);
   }((void(i), F::splat(T{0}))...);
 }
 

@@ -21,7 +21,8 @@ struct Classes {
 };
 
 /// The power of two at which each class starts, and the last ends. Place 0 of class 0 is unused.
-inline constexpr int class_exponents[17] = {-23, -15, -11, -7, -5, -3, -2, -1, 0, 1, 2, 3, 4, 6, 8, 12, 16};
+inline constexpr int class_exponents[17] = {-23, -15, -11, -7, -5, -3, -2, -1, 0,
+                                            1,   2,   3,   4,  6,  8,  12, 16};
 
 inline constexpr Classes classes = [] {
   Classes made{};

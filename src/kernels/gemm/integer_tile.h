@@ -12,9 +12,11 @@
 namespace opsmith::OPSMITH_TARGET {
 
 /// Twice each e2m1 value, plus 12.
-inline constexpr uint8_t e2m1_codes[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+inline constexpr uint8_t e2m1_codes[16] = {12, 13, 14, 15, 16, 18, 20, 24,
+                                           12, 11, 10, 9,  8,  6,  4,  0};
 
-/// How many steps one packed word feeds. With two, the first takes its even k and the second its odd.
+/// How many steps one packed word feeds. With two, the first takes its even k and the second its
+/// odd.
 template <class V, Coding coding>
 inline constexpr int steps_per_word = coding == Coding::int8 && V::has_byte_quads ? 1 : 2;
 
@@ -25,7 +27,8 @@ OPSMITH_INLINE auto step_of_word(typename V::Bits word, int which) {
   } else if constexpr (coding == Coding::int8) {
     return V::bit_and(which == 0 ? word : V::shift_right(word, 8), V::splat_bits(0x00ff00ff));
   } else {
-    const auto codes = V::bit_and(which == 0 ? word : V::shift_right(word, 4), V::splat_bits(0x0f0f0f0f));
+    const auto codes =
+        V::bit_and(which == 0 ? word : V::shift_right(word, 4), V::splat_bits(0x0f0f0f0f));
     return coding == Coding::e2m1 ? V::look_up_bytes(e2m1_codes, codes) : codes;
   }
 }
@@ -37,7 +40,8 @@ OPSMITH_INLINE void with_integer_coding(Coding coding, const auto& body) {
 }
 
 template <class V, bool nibbles>
-OPSMITH_INLINE auto add_products(typename V::Bits sums, typename V::Bits right, typename V::Bits left) {
+OPSMITH_INLINE auto add_products(typename V::Bits sums, typename V::Bits right,
+                                 typename V::Bits left) {
   if constexpr (V::has_byte_quads) {
     return V::add_byte_quads(sums, right, left);
   } else if constexpr (nibbles) {
@@ -47,9 +51,11 @@ OPSMITH_INLINE auto add_products(typename V::Bits sums, typename V::Bits right, 
   }
 }
 
-/// For each run: starts the sums, calls `add_run(first, last, sums...)`, and adds them to the tile's.
+/// For each run: starts the sums, calls `add_run(first, last, sums...)`, and adds them to the
+/// tile's.
 template <class V, bool nibbles, int... i>
-OPSMITH_INLINE void for_each_run(const Tile tile, std::integer_sequence<int, i...> /*sums*/, const auto& add_run) {
+OPSMITH_INLINE void for_each_run(const Tile tile, std::integer_sequence<int, i...> /*sums*/,
+                                 const auto& add_run) {
   constexpr int vectors = panel_vectors<V>;
   constexpr int rows = sizeof...(i) / vectors;
   const RunStart* starts = tile.starts;
@@ -62,23 +68,30 @@ OPSMITH_INLINE void for_each_run(const Tile tile, std::integer_sequence<int, i..
     if (!nibbles || V::has_byte_quads) return sum;
     return V::add_half_pairs(V::splat_bits(0), sum, V::splat_bits(0x10001));
   };
-  for (int64_t first = 0; first < tile.steps; first += tile.run_steps, starts += tile.starts_stride) {
+  for (int64_t first = 0; first < tile.steps;
+       first += tile.run_steps, starts += tile.starts_stride) {
     [&](auto... sums) OPSMITH_INLINE_LAMBDA {
-      add_run(first, first + tile.run_steps < tile.steps ? first + tile.run_steps : tile.steps, sums...);
+      add_run(first, first + tile.run_steps < tile.steps ? first + tile.run_steps : tile.steps,
+              sums...);
       if (tile.scales.scales == nullptr) {
         (V::store(total(i / vectors, i % vectors),
-                  V::as_float(V::add_bits(V::as_bits(V::load(total(i / vectors, i % vectors))), widened(sums)))),
+                  V::as_float(V::add_bits(V::as_bits(V::load(total(i / vectors, i % vectors))),
+                                          widened(sums)))),
          ...);
         return;
       }
       simd::unrolled<vectors>([&](auto vector) OPSMITH_INLINE_LAMBDA {
-        const auto scale = V::mul(load_scales<V>(tile.scales.scales, tile.scales.dtype, group, vector), V::splat(tile.factor));
+        const auto scale =
+            V::mul(load_scales<V>(tile.scales.scales, tile.scales.dtype, group, vector),
+                   V::splat(tile.factor));
         const auto add = [&](int row, auto value, auto factor) OPSMITH_INLINE_LAMBDA {
           V::store(total(row, vector), V::fma(value, factor, V::load(total(row, vector))));
         };
-        ((i % vectors == vector ? add(i / vectors, V::convert(widened(sums)), scale) : void()), ...);
+        ((i % vectors == vector ? add(i / vectors, V::convert(widened(sums)), scale) : void()),
+         ...);
         if (tile.scales.offsets == nullptr) return;
-        const auto shift = V::mul(load_scales<V>(tile.scales.offsets, tile.scales.dtype, group, vector), scale);
+        const auto shift =
+            V::mul(load_scales<V>(tile.scales.offsets, tile.scales.dtype, group, vector), scale);
         for (int row = 0; row < rows; ++row) add(row, V::splat(starts[row].total), shift);
       });
     }(V::splat_bits(starts[i / vectors].sums)...);
@@ -97,13 +110,15 @@ OPSMITH_INLINE void multiply_integers(const Tile& tile, std::integer_sequence<in
   const auto* right = reinterpret_cast<const uint32_t*>(tile.right);
   const std::byte* ahead = tile.ahead;
   const int64_t ahead_step = tile.ahead_step;
-  for_each_run<V, nibbles>(tile, numbers, [&](int64_t first, int64_t last, auto&... sums) OPSMITH_INLINE_LAMBDA {
-    for_each_step<V>(first, last, ahead, ahead_step, [&](int64_t k) OPSMITH_INLINE_LAMBDA {
-      ((sums = add_products<V, nibbles>(sums, V::load_bits(right + (k * vectors + i % vectors) * V::lanes()),
-                                        V::splat_bits(read_unaligned<uint32_t>(left + i / vectors * stride + 4 * k)))),
-       ...);
-    });
-  });
+  for_each_run<V, nibbles>(
+      tile, numbers, [&](int64_t first, int64_t last, auto&... sums) OPSMITH_INLINE_LAMBDA {
+        for_each_step<V>(first, last, ahead, ahead_step, [&](int64_t k) OPSMITH_INLINE_LAMBDA {
+          ((sums = add_products<V, nibbles>(
+                sums, V::load_bits(right + (k * vectors + i % vectors) * V::lanes()),
+                V::splat_bits(read_unaligned<uint32_t>(left + i / vectors * stride + 4 * k)))),
+           ...);
+        });
+      });
 }
 
 template <class V, bool nibbles, int rows>
@@ -113,20 +128,25 @@ void multiply_integers(const Tile& tile) {
 
 /// `tile.right` is the packed words.
 template <class V, Coding coding, int... vector>
-OPSMITH_INLINE void multiply_integer_row(const Tile& tile, std::integer_sequence<int, vector...> numbers) {
+OPSMITH_INLINE void multiply_integer_row(const Tile& tile,
+                                         std::integer_sequence<int, vector...> numbers) {
   constexpr bool nibbles = coding != Coding::int8;
   constexpr int per_word = steps_per_word<V, coding>;
   const std::byte* left = tile.left;
   const auto* words = reinterpret_cast<const uint32_t*>(tile.right);
-  for_each_run<V, nibbles>(tile, numbers, [&](int64_t first, int64_t last, auto&... sums) OPSMITH_INLINE_LAMBDA {
-    for (int64_t k = first; k < last; k += per_word, words += panel_columns<V>()) {
-      prefetch_stream<V>(words);
-      simd::unrolled<per_word>([&](auto which) OPSMITH_INLINE_LAMBDA {
-        const auto bytes = V::splat_bits(read_unaligned<uint32_t>(left + 4 * (k + which)));
-        ((sums = add_products<V, nibbles>(sums, step_of_word<V, coding>(V::load_bits(words + vector * V::lanes()), which), bytes)), ...);
+  for_each_run<V, nibbles>(
+      tile, numbers, [&](int64_t first, int64_t last, auto&... sums) OPSMITH_INLINE_LAMBDA {
+        for (int64_t k = first; k < last; k += per_word, words += panel_columns<V>()) {
+          prefetch_stream<V>(words);
+          simd::unrolled<per_word>([&](auto which) OPSMITH_INLINE_LAMBDA {
+            const auto bytes = V::splat_bits(read_unaligned<uint32_t>(left + 4 * (k + which)));
+            ((sums = add_products<V, nibbles>(
+                  sums, step_of_word<V, coding>(V::load_bits(words + vector * V::lanes()), which),
+                  bytes)),
+             ...);
+          });
+        }
       });
-    }
-  });
 }
 
 template <class V>
@@ -137,14 +157,17 @@ void multiply_integer_row(Coding coding, const Tile& tile) {
 }
 
 template <class V>
-void expand_integers(Coding coding, const uint32_t* words, int64_t count, uint32_t flip, uint32_t* to) {
+void expand_integers(Coding coding, const uint32_t* words, int64_t count, uint32_t flip,
+                     uint32_t* to) {
   with_integer_coding(coding, [=]<Coding known>() {
     constexpr int per_word = steps_per_word<V, known>;
     for (int64_t row = 0; row < count; ++row) {
       for (int64_t column = 0; column < panel_columns<V>(); column += V::lanes()) {
-        const auto word = V::bit_xor(V::load_bits(words + row * panel_columns<V>() + column), V::splat_bits(flip));
+        const auto word = V::bit_xor(V::load_bits(words + row * panel_columns<V>() + column),
+                                     V::splat_bits(flip));
         simd::unrolled<per_word>([&](auto which) OPSMITH_INLINE_LAMBDA {
-          V::store_bits(to + (row * per_word + which) * panel_columns<V>() + column, step_of_word<V, known>(word, which));
+          V::store_bits(to + (row * per_word + which) * panel_columns<V>() + column,
+                        step_of_word<V, known>(word, which));
         });
       }
     }
@@ -153,19 +176,22 @@ void expand_integers(Coding coding, const uint32_t* words, int64_t count, uint32
 
 // Plain loops, which the compiler turns into shuffles.
 template <class V>
-void arrange_bytes(Coding coding, const int8_t* __restrict row, int64_t count, int64_t run, int32_t centre,
-                   std::byte* __restrict to, RunStart* starts, int64_t starts_stride) {
+void arrange_bytes(Coding coding, const int8_t* __restrict row, int64_t count, int64_t run,
+                   int32_t centre, std::byte* __restrict to, RunStart* starts,
+                   int64_t starts_stride) {
   auto* bytes = reinterpret_cast<int8_t*>(to);
   if (coding != Coding::int8) {
     for (int64_t k = 0; k < count; k += 8) {
-      simd::unrolled<8>([&](auto j) OPSMITH_INLINE_LAMBDA { bytes[k + j] = row[k + j % 4 * 2 + j / 4]; });
+      simd::unrolled<8>([&](auto j)
+                            OPSMITH_INLINE_LAMBDA { bytes[k + j] = row[k + j % 4 * 2 + j / 4]; });
     }
   } else if (V::has_byte_quads) {
     __builtin_memcpy(to, row, count);
   } else {
     auto* halves = reinterpret_cast<int16_t*>(to);
     for (int64_t k = 0; k < count; k += 4) {
-      simd::unrolled<4>([&](auto j) OPSMITH_INLINE_LAMBDA { halves[k + j] = row[k + j % 2 * 2 + j / 2]; });
+      simd::unrolled<4>([&](auto j)
+                            OPSMITH_INLINE_LAMBDA { halves[k + j] = row[k + j % 2 * 2 + j / 2]; });
     }
   }
   const bool in_halves = coding != Coding::int8 && !V::has_byte_quads;
@@ -183,7 +209,8 @@ void arrange_bytes(Coding coding, const int8_t* __restrict row, int64_t count, i
       const auto excess = static_cast<int32_t>(64 * (last - first));
       const int32_t low = static_cast<uint16_t>(pairs >> 16) - excess;
       const int32_t high = static_cast<uint16_t>(pairs >> 48) - excess;
-      *starts = {(-centre * low & 0xffffU) | static_cast<uint32_t>(-centre * high) << 16, static_cast<float>(low + high)};
+      *starts = {(-centre * low & 0xffffU) | static_cast<uint32_t>(-centre * high) << 16,
+                 static_cast<float>(low + high)};
     } else {
       int32_t total = 0;
       for (int64_t k = first; k < last; ++k) total += row[k];

@@ -6,6 +6,7 @@
 #include "kernels/gemm/integer_tile.h"
 #include "kernels/gemm/kernels.h"
 #include "kernels/gemm/stored_floats.h"
+#include "kernels/gemm/strided_row.h"
 
 namespace opsmith::OPSMITH_TARGET {
 namespace {
@@ -28,6 +29,7 @@ constexpr GemmKernels table_of(std::integer_sequence<int, row...> /*rows*/) {
       .expand_integers = expand_integers<V>,
       .multiply_float_row = multiply_float_row<V>,
       .multiply_integer_row = multiply_integer_row<V>,
+      .multiply_strided_row = multiply_strided_row<V>,
       .arrange_bytes = arrange_bytes<V>,
       .finish = finish<V>,
   };
@@ -35,6 +37,7 @@ constexpr GemmKernels table_of(std::integer_sequence<int, row...> /*rows*/) {
 
 }  // namespace
 
-constinit const GemmKernels gemm_kernels_table = table_of<Vector>(std::make_integer_sequence<int, most_tile_rows>{});
+constinit const GemmKernels gemm_kernels_table =
+    table_of<Vector>(std::make_integer_sequence<int, most_tile_rows>{});
 
 }  // namespace opsmith::OPSMITH_TARGET

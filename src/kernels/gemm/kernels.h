@@ -29,7 +29,18 @@ enum class Arithmetic : uint8_t {
 inline constexpr int arithmetics = 4;
 
 /// The order of codes in a packed panel, and how they are read. See weight_decoders.h.
-enum class Coding : uint8_t { float32, float16, bfloat16, int8, int4, e4m3, e5m2, hifloat8, e2m1, table };
+enum class Coding : uint8_t {
+  float32,
+  float16,
+  bfloat16,
+  int8,
+  int4,
+  e4m3,
+  e5m2,
+  hifloat8,
+  e2m1,
+  table
+};
 
 /// A panel's scales and offsets: for each group of k, a row as wide as the panel.
 struct PanelScales {
@@ -63,6 +74,7 @@ struct Tile {
   int64_t steps;
   std::byte* sums;
   int64_t sums_stride;
+  bool overwrite;  ///< For floats: the sums are new, and are not read.
   /// Memory to prefetch meanwhile, moving by `ahead_step` every two steps.
   const std::byte* ahead;
   int64_t ahead_step;
@@ -91,8 +103,9 @@ struct Block {
 
 /// What happens to finished sums, in this order. Null pointers skip a step.
 struct Epilogue {
-  DType sums;  ///< float32, int32, float64 or a complex type.
-  const int32_t* row_zero_points = nullptr;  ///< Times `column_sums`, of the sums' type, is taken off.
+  DType sums = DType::float32;  ///< float32, int32, float64 or a complex type.
+  const int32_t* row_zero_points =
+      nullptr;  ///< Times `column_sums`, of the sums' type, is taken off.
   const void* column_sums = nullptr;
   const int32_t* integer_bias = nullptr;
   const float* row_scales = nullptr;
@@ -124,25 +137,31 @@ struct GemmKernels {
   /// `columns`. int32 is copied as it is.
   void (*copy_block)(const Block& from, std::byte* to, int64_t stride, int64_t columns);
   /// Given a complex panel's numbers in every other row, writes the `count` rows between them.
-  void (*complete_complex_panel)(DType dtype, std::byte* panel, int64_t count, bool conjugate_left, bool conjugate);
+  void (*complete_complex_panel)(DType dtype, std::byte* panel, int64_t count, bool conjugate_left,
+                                 bool conjugate);
   /// Writes int8 [k, at most a panel's width] as the words of a packed int8 panel, signs and all.
   void (*gather_bytes)(const Block& from, uint32_t* words);
 
   /// Writes packed codes as a float32 panel, scaled.
   void (*expand_floats)(Coding coding, const StoredPanel& from, float* to);
   /// Writes `count` rows of packed words, each exclusive-ored with `flip`, as a panel of integers.
-  void (*expand_integers)(Coding coding, const uint32_t* words, int64_t count, uint32_t flip, uint32_t* to);
+  void (*expand_integers)(Coding coding, const uint32_t* words, int64_t count, uint32_t flip,
+                          uint32_t* to);
   /// A single left row needs each code once, so these decode in registers, at memory's speed.
-  void (*multiply_float_row)(Coding coding, const StoredPanel& right, const float* left, float* sums);
+  void (*multiply_float_row)(Coding coding, const StoredPanel& right, const float* left,
+                             float* sums);
   void (*multiply_integer_row)(Coding coding, const Tile& tile);
+  /// The same for floats [k, n] whose columns, or else rows, are contiguous.
+  void (*multiply_strided_row)(const Block& right, bool by_columns, const float* left, float* sums);
 
   /// Writes `count` bytes, a multiple of 8, as left words for `coding`, and a start for each run.
-  void (*arrange_bytes)(Coding coding, const int8_t* row, int64_t count, int64_t run, int32_t centre,
-                        std::byte* to, RunStart* starts, int64_t starts_stride);
+  void (*arrange_bytes)(Coding coding, const int8_t* row, int64_t count, int64_t run,
+                        int32_t centre, std::byte* to, RunStart* starts, int64_t starts_stride);
 
   /// Finishes `sums`, which it may overwrite, into the output from that row and column on.
   /// Rows of `sums` are padded to whole vectors.
-  void (*finish)(const Epilogue& epilogue, const Rows& sums, int64_t first_row, int64_t first_column);
+  void (*finish)(const Epilogue& epilogue, const Rows& sums, int64_t first_row,
+                 int64_t first_column);
 };
 
 OPSMITH_DISPATCH_EXTENDED(GemmKernels, gemm_kernels)

@@ -26,7 +26,9 @@ OPSMITH_INLINE auto load_scales(const std::byte* array, DType dtype, int64_t gro
     const auto power = V::as_float(V::max_bits(V::shift_left(codes, 23), V::splat_bits(1 << 22)));
     return V::fma(power, V::splat(0.0F), power);
   }
-  return with_float_type(dtype, [&]<class T>(T) OPSMITH_INLINE_LAMBDA { return V::load(reinterpret_cast<const T*>(array) + first); });
+  return with_float_type(dtype, [&]<class T>(T) OPSMITH_INLINE_LAMBDA {
+    return V::load(reinterpret_cast<const T*>(array) + first);
+  });
 }
 
 /// How far ahead of a single row's product its weights are prefetched, in bytes.

@@ -25,19 +25,24 @@ OPSMITH_INLINE void for_each_group(const StoredPanel& panel, const auto& body) {
 template <class V>
 OPSMITH_INLINE auto load_offsets(const StoredPanel& panel, int64_t group, int vector) {
   if (panel.scales.offsets == nullptr) return V::splat(panel.shift);
-  return V::add(load_scales<V>(panel.scales.offsets, panel.scales.dtype, group, vector), V::splat(panel.shift));
+  return V::add(load_scales<V>(panel.scales.offsets, panel.scales.dtype, group, vector),
+                V::splat(panel.shift));
 }
 
 template <class V, class Decoder>
 void expand_with(const StoredPanel panel, float* to) {
   for_each_group(panel, [&](int64_t group, int64_t first, int64_t last) OPSMITH_INLINE_LAMBDA {
     for (int vector = 0; vector < panel_vectors<V>; ++vector) {
-      const auto scale = Decoder::scaled ? load_scales<V>(panel.scales.scales, panel.scales.dtype, group, vector) : V::splat(1.0F);
+      const auto scale =
+          Decoder::scaled ? load_scales<V>(panel.scales.scales, panel.scales.dtype, group, vector)
+                          : V::splat(1.0F);
       const auto offset = load_offsets<V>(panel, group, vector);
-      const uint32_t* words = panel.words + first / Decoder::per_word * panel_columns<V>() + vector * V::lanes();
+      const uint32_t* words =
+          panel.words + first / Decoder::per_word * panel_columns<V>() + vector * V::lanes();
       for (int64_t k = first; k < last; k += Decoder::per_word, words += panel_columns<V>()) {
         Decoder::decode(words, panel.table, [&](int within, auto value) OPSMITH_INLINE_LAMBDA {
-          if (Decoder::scaled) value = V::mul(V::fma(value, V::splat(Decoder::factor), offset), scale);
+          if (Decoder::scaled)
+            value = V::mul(V::fma(value, V::splat(Decoder::factor), offset), scale);
           V::store(to + (k + within) * panel_columns<V>() + vector * V::lanes(), value);
         });
       }
@@ -47,12 +52,14 @@ void expand_with(const StoredPanel panel, float* to) {
 
 template <class V>
 void expand_floats(Coding coding, const StoredPanel& from, float* to) {
-  with_weight_decoder<V>(coding, [&]<class Decoder>(Decoder) { expand_with<V, Decoder>(from, to); });
+  with_weight_decoder<V>(coding,
+                         [&]<class Decoder>(Decoder) { expand_with<V, Decoder>(from, to); });
 }
 
 // Even and odd k have sums of their own, or each would wait out the latency of a multiply-add.
 template <class V, class Decoder, bool has_offsets, int... vector>
-void multiply_row_with(const StoredPanel panel, const float* left, float* totals, std::integer_sequence<int, vector...> /*vectors*/) {
+void multiply_row_with(const StoredPanel panel, const float* left, float* totals,
+                       std::integer_sequence<int, vector...> /*vectors*/) {
   const uint32_t* words = panel.words;
   for_each_group(panel, [&](int64_t group, int64_t first, int64_t last) OPSMITH_INLINE_LAMBDA {
     [&](auto... offsets) OPSMITH_INLINE_LAMBDA {
@@ -61,16 +68,19 @@ void multiply_row_with(const StoredPanel panel, const float* left, float* totals
           for (int64_t k = first; k < last; k += Decoder::per_word, words += panel_columns<V>()) {
             prefetch_stream<V>(words);
             const auto add = [&](int v, auto& even, auto& odd, auto offset) OPSMITH_INLINE_LAMBDA {
-              Decoder::decode(words + v * V::lanes(), panel.table, [&](int within, auto value) OPSMITH_INLINE_LAMBDA {
-                auto& sum = within % 2 == 0 ? even : odd;
-                sum = V::fma(has_offsets ? V::add(value, offset) : value, V::splat(left[k + within]), sum);
-              });
+              Decoder::decode(words + v * V::lanes(), panel.table,
+                              [&](int within, auto value) OPSMITH_INLINE_LAMBDA {
+                                auto& sum = within % 2 == 0 ? even : odd;
+                                sum = V::fma(has_offsets ? V::add(value, offset) : value,
+                                             V::splat(left[k + within]), sum);
+                              });
             };
             (add(vector, evens, odds, offsets), ...);
           }
           const auto finish = [&](int v, auto sum) OPSMITH_INLINE_LAMBDA {
             if (Decoder::scaled) {
-              sum = V::mul(V::mul(sum, V::splat(Decoder::factor)), load_scales<V>(panel.scales.scales, panel.scales.dtype, group, v));
+              sum = V::mul(V::mul(sum, V::splat(Decoder::factor)),
+                           load_scales<V>(panel.scales.scales, panel.scales.dtype, group, v));
             }
             V::store(totals + v * V::lanes(), V::add(V::load(totals + v * V::lanes()), sum));
           };
@@ -85,10 +95,14 @@ template <class V>
 void multiply_float_row(Coding coding, const StoredPanel& right, const float* left, float* sums) {
   constexpr auto vectors = std::make_integer_sequence<int, panel_vectors<V>>{};
   if (right.scales.offsets != nullptr || right.shift != 0) {
-    return coding == Coding::int8 ? multiply_row_with<V, WeightDecoder<V, Coding::int8>, true>(right, left, sums, vectors)
-                                  : multiply_row_with<V, WeightDecoder<V, Coding::int4>, true>(right, left, sums, vectors);
+    return coding == Coding::int8 ? multiply_row_with<V, WeightDecoder<V, Coding::int8>, true>(
+                                        right, left, sums, vectors)
+                                  : multiply_row_with<V, WeightDecoder<V, Coding::int4>, true>(
+                                        right, left, sums, vectors);
   }
-  with_weight_decoder<V>(coding, [&]<class Decoder>(Decoder) { multiply_row_with<V, Decoder, false>(right, left, sums, vectors); });
+  with_weight_decoder<V>(coding, [&]<class Decoder>(Decoder) {
+    multiply_row_with<V, Decoder, false>(right, left, sums, vectors);
+  });
 }
 
 }  // namespace opsmith::OPSMITH_TARGET

@@ -33,7 +33,8 @@ OPSMITH_INLINE uint8_t hifloat8_code(float value, bool saturate) {
 }
 
 template <class V, int bits>
-OPSMITH_INLINE void encode_integers(const float* values, int64_t count, bool is_signed, std::byte* out) {
+OPSMITH_INLINE void encode_integers(const float* values, int64_t count, bool is_signed,
+                                    std::byte* out) {
   const float low = is_signed ? -(1 << (bits - 1)) : 0;
   store_row<V, bits>(values, count, out, [&](auto x) OPSMITH_INLINE_LAMBDA {
     const auto clamped = V::min(V::max(x, V::splat(low)), V::splat(low + (1 << bits) - 1));
@@ -42,7 +43,8 @@ OPSMITH_INLINE void encode_integers(const float* values, int64_t count, bool is_
 }
 
 template <class V>
-void encode_values(const float* values, int64_t count, NumberFormat format, bool saturate, std::byte* out) {
+void encode_values(const float* values, int64_t count, NumberFormat format, bool saturate,
+                   std::byte* out) {
   auto* codes = reinterpret_cast<uint8_t*>(out);
   switch (format) {
     case NumberFormat::int8:
@@ -52,7 +54,9 @@ void encode_values(const float* values, int64_t count, NumberFormat format, bool
     case NumberFormat::uint4:
       return encode_integers<V, 4>(values, count, format == NumberFormat::int4, out);
     case NumberFormat::fp4_e2m1:
-      return store_row<V, 4>(values, count, out, [](auto x) OPSMITH_INLINE_LAMBDA { return encode_minifloat<V>({4, 1, 1, 7}, x); });
+      return store_row<V, 4>(values, count, out, [](auto x) OPSMITH_INLINE_LAMBDA {
+        return encode_minifloat<V>({4, 1, 1, 7}, x);
+      });
     case NumberFormat::hifloat8:
       for (int64_t i = 0; i < count; ++i) codes[i] = hifloat8_code(values[i], saturate);
       return;
@@ -60,8 +64,10 @@ void encode_values(const float* values, int64_t count, NumberFormat format, bool
       // The code after the largest finite one is NaN in e4m3 and infinity in e5m2, so overflowing
       // is saturating to it.
       const uint32_t beyond = saturate ? 0 : 1;
-      const Minifloat fp8 = format == NumberFormat::fp8_e4m3 ? Minifloat{8, 3, 7, 0x7e + beyond} : Minifloat{8, 2, 15, 0x7b + beyond};
-      store_row<V, 8>(values, count, out, [&](auto x) OPSMITH_INLINE_LAMBDA { return encode_minifloat<V>(fp8, x); });
+      const Minifloat fp8 = format == NumberFormat::fp8_e4m3 ? Minifloat{8, 3, 7, 0x7e + beyond}
+                                                             : Minifloat{8, 2, 15, 0x7b + beyond};
+      store_row<V, 8>(values, count, out,
+                      [&](auto x) OPSMITH_INLINE_LAMBDA { return encode_minifloat<V>(fp8, x); });
       for (int64_t i = 0; i < count; ++i) codes[i] |= values[i] != values[i] ? 0x7f : 0;
     }
   }
@@ -83,7 +89,8 @@ OPSMITH_INLINE void widen_range_of(const Element* values, int64_t count, float& 
 }
 
 template <class V, class Element>
-void quantize_row_of(const Element* values, int64_t count, int8_t* codes, float* scale, int32_t* zero_point) {
+void quantize_row_of(const Element* values, int64_t count, int8_t* codes, float* scale,
+                     int32_t* zero_point) {
   float low = 0;
   float high = 0;
   widen_range_of<V>(values, count, low, high);
@@ -103,14 +110,16 @@ void quantize_row_of(const Element* values, int64_t count, int8_t* codes, float*
   *scale = 1 / ratio;
   float factor = 1 / *scale;
   // XNNPACK multiplies float16 rows by a float16 factor, which is kept here wherever there is one.
-  if (dtype_of<Element>() == DType::float16 && ratio <= 65504) factor = to_float(from_float<Float16>(ratio));
+  if (dtype_of<Element>() == DType::float16 && ratio <= 65504)
+    factor = to_float(from_float<Float16>(ratio));
   const auto least = V::splat(static_cast<float>(-128 - *zero_point));
   const auto greatest = V::splat(static_cast<float>(127 - *zero_point));
   const auto shift = V::splat_bits(*zero_point);
-  store_row<V, 8>(values, count, reinterpret_cast<std::byte*>(codes), [&](auto x) OPSMITH_INLINE_LAMBDA {
-    const auto code = V::round(V::clamp(V::mul(x, V::splat(factor)), least, greatest));
-    return V::bit_and(V::add_bits(code, shift), V::splat_bits(255));
-  });
+  store_row<V, 8>(
+      values, count, reinterpret_cast<std::byte*>(codes), [&](auto x) OPSMITH_INLINE_LAMBDA {
+        const auto code = V::round(V::clamp(V::mul(x, V::splat(factor)), least, greatest));
+        return V::bit_and(V::add_bits(code, shift), V::splat_bits(255));
+      });
 }
 
 }  // namespace opsmith::OPSMITH_TARGET

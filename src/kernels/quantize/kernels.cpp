@@ -59,7 +59,8 @@ void convert(const void* from, DType from_dtype, int64_t count, void* to, DType 
   with_float_type(from_dtype, [=]<class From>(From) {
     with_float_type(to_dtype, [=]<class To>(To) {
       simd::for_each_vector<V>(count, [=](int64_t i, auto... rest) OPSMITH_INLINE_LAMBDA {
-        V::store(static_cast<To*>(to) + i, V::load(static_cast<const From*>(from) + i, rest...), rest...);
+        V::store(static_cast<To*>(to) + i, V::load(static_cast<const From*>(from) + i, rest...),
+                 rest...);
       });
     });
   });
@@ -71,7 +72,8 @@ void widen_range(const float* values, int64_t count, float& low, float& high) {
 }
 
 template <class V>
-void quantize_row(const Rows& values, int64_t row, int8_t* codes, float* scale, int32_t* zero_point) {
+void quantize_row(const Rows& values, int64_t row, int8_t* codes, float* scale,
+                  int32_t* zero_point) {
   with_float_type(values.dtype, [&]<class Element>(Element) {
     quantize_row_of<V>(values.at<Element>(row), values.width, codes, scale, zero_point);
   });

@@ -29,9 +29,11 @@ struct QuantizeKernels {
   /// Widens [low, high], which holds zero, to hold the values. A NaN or an infinity makes both NaN.
   void (*widen_range)(const float* values, int64_t count, float& low, float& high);
   /// To a format of 8 or 4 bits.
-  void (*encode_values)(const float* values, int64_t count, NumberFormat format, bool saturate, std::byte* out);
+  void (*encode_values)(const float* values, int64_t count, NumberFormat format, bool saturate,
+                        std::byte* out);
   /// One row of `quantize_rows_dynamically`.
-  void (*quantize_row)(const Rows& values, int64_t row, int8_t* codes, float* scale, int32_t* zero_point);
+  void (*quantize_row)(const Rows& values, int64_t row, int8_t* codes, float* scale,
+                       int32_t* zero_point);
 };
 
 OPSMITH_DISPATCH(QuantizeKernels, quantize_kernels)

@@ -9,11 +9,14 @@
 
 namespace opsmith::products {
 
-Product integer_product(const GemmKernels& kernels, Coding coding, int64_t m, int64_t n, int64_t k, int64_t group_size) {
+Product integer_product(const GemmKernels& kernels, Coding coding, int64_t m, int64_t n, int64_t k,
+                        int64_t group_size) {
   const int64_t depth = values_per_step(kernels, coding);
   const bool nibbles = coding != Coding::int8;
-  const int64_t longest_run = nibbles && !kernels.has_byte_quads ? 32 : stretch_steps(kernels) * depth;
-  return {nibbles ? Arithmetic::nibbles : Arithmetic::bytes, m, n, round_up(k, 8) / depth, std::gcd(longest_run, group_size) / depth};
+  const int64_t longest_run =
+      nibbles && !kernels.has_byte_quads ? 32 : stretch_steps(kernels) * depth;
+  return {nibbles ? Arithmetic::nibbles : Arithmetic::bytes, m, n, round_up(k, 8) / depth,
+          std::gcd(longest_run, group_size) / depth};
 }
 
 void ByteLeft::pack(int64_t first_row, int64_t count, const LeftRows& to) const {
@@ -32,7 +35,8 @@ void ByteLeft::pack(int64_t first_row, int64_t count, const LeftRows& to) const 
       quantize_kernels(isa_).quantize_row(rows_, row, bytes, scales_ + row, zero_points_ + row);
     } else {
       const uint8_t flip = rows_.dtype == DType::uint8 ? 0x80 : 0;
-      std::transform(rows_.at<uint8_t>(row), rows_.at<uint8_t>(row) + width, bytes, [=](uint8_t byte) { return byte ^ flip; });
+      std::transform(rows_.at<uint8_t>(row), rows_.at<uint8_t>(row) + width, bytes,
+                     [=](uint8_t byte) { return byte ^ flip; });
     }
     const LeftRows target = to.from_row(r);
     for (int64_t first = 0; first < padded; first += stretch) {

@@ -12,7 +12,8 @@ inline int64_t values_per_step(const GemmKernels& kernels, Coding coding) {
 
 /// The sizes of an integer product whose right codes share a scale in groups along k, or all do if
 /// `group_size` is zero.
-Product integer_product(const GemmKernels& kernels, Coding coding, int64_t m, int64_t n, int64_t k, int64_t group_size);
+Product integer_product(const GemmKernels& kernels, Coding coding, int64_t m, int64_t n, int64_t k,
+                        int64_t group_size);
 
 class ByteLeft final : public Left {
  public:
@@ -20,7 +21,13 @@ class ByteLeft final : public Left {
   /// quantized, and each row's scale and zero point are written to the arrays.
   ByteLeft(Isa isa, const Rows& rows, const Product& product, Coding coding, int32_t centre,
            float* scales = nullptr, int32_t* zero_points = nullptr)
-      : isa_(isa), rows_(rows), product_(product), coding_(coding), centre_(centre), scales_(scales), zero_points_(zero_points) {}
+      : isa_(isa),
+        rows_(rows),
+        product_(product),
+        coding_(coding),
+        centre_(centre),
+        scales_(scales),
+        zero_points_(zero_points) {}
   void pack(int64_t first_row, int64_t count, const LeftRows& to) const override;
 
  private:

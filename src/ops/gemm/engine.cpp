@@ -15,8 +15,13 @@ namespace {
 
 // The packed left operand is made in slabs of rows of at most about this size.
 constexpr int64_t slab_bytes = 32 << 20;
+// About 50 microseconds. Smaller tasks write pieces of rows so short that threads get in each
+// other's way.
+constexpr int64_t least_task_cost = 1 << 20;
 
-int64_t word_bytes(const Product& product) { return product.arithmetic == Arithmetic::float64 ? 8 : 4; }
+int64_t word_bytes(const Product& product) {
+  return product.arithmetic == Arithmetic::float64 ? 8 : 4;
+}
 
 /// How a product is cut up. Only `stretch` affects the result, and it does not depend on threads.
 struct Blocking {
@@ -32,19 +37,26 @@ struct Blocking {
         workers(workers_for(context, cost_of(product))) {
     // Half of the second-level cache is for the left rows, and a quarter for the sums.
     const int64_t cache = cache_sizes().second;
-    const int64_t rows_in_slab = std::max<int64_t>(slab_bytes / (row_bytes * stretches + 8 * runs + 1), most_tile_rows);
+    const int64_t rows_in_slab =
+        std::max<int64_t>(slab_bytes / (row_bytes * stretches + 8 * runs + 1), most_tile_rows);
     block_rows = std::min({cache / 2 / row_bytes, rows_in_slab, int64_t{512}, product.rows});
     block_rows = divide_up(product.rows, divide_up(product.rows, block_rows));
-    block_panels = std::clamp<int64_t>(cache / 4 / (block_rows * panel_bytes), 1, 16);
+    block_panels =
+        std::clamp<int64_t>(cache / 4 / (block_rows * panel_bytes), 1, product.rows == 1 ? 64 : 16);
 
     // Narrower blocks cost little, whereas each further block of rows prepares the panels again.
-    const int64_t wanted = workers == 1 ? 1 : 8 * workers;
+    const int64_t tasks_each =
+        std::clamp<int64_t>(cost_of(product) / workers / least_task_cost, 1, 8);
+    const int64_t wanted = workers == 1 ? 1 : tasks_each * workers;
     const int64_t row_blocks = divide_up(product.rows, block_rows);
-    block_panels = std::clamp<int64_t>(panels * row_blocks / wanted, 1, block_panels);
+    block_panels = std::clamp<int64_t>(divide_up(panels * row_blocks, wanted), 1, block_panels);
+    block_panels = divide_up(panels, divide_up(panels, block_panels));
     if (const int64_t parts = divide_up(workers, panels); parts > row_blocks) {
-      block_rows = std::max<int64_t>(divide_up(product.rows, parts), std::min<int64_t>(product.rows, most_tile_rows));
+      block_rows = std::max<int64_t>(divide_up(product.rows, parts),
+                                     std::min<int64_t>(product.rows, most_tile_rows));
     }
-    slab_rows = std::min(std::max(rows_in_slab / block_rows, int64_t{1}) * block_rows, product.rows);
+    slab_rows =
+        std::min(std::max(rows_in_slab / block_rows, int64_t{1}) * block_rows, product.rows);
     // A line more, so that a panel's sums do not all fall into a few sets of the cache.
     sums_stride = round_up(block_panels * panel_bytes, cache_line) + cache_line;
     buffer_bytes = round_up(2 * std::min(stretch, product.steps + 8) * panel_bytes, cache_line);
@@ -68,6 +80,7 @@ struct Task {
   int64_t last_panel;
   std::byte* buffer;
   std::byte* sums;
+  int64_t sums_stride;
 
   Tile tile_at(int64_t panel, int64_t first_step, int64_t steps) const {
     Tile tile{};
@@ -75,7 +88,8 @@ struct Task {
     tile.left_stride = left.row_stride;
     tile.steps = steps;
     tile.sums = sums + (panel - first_panel) * blocking.panel_bytes;
-    tile.sums_stride = blocking.sums_stride;
+    tile.sums_stride = sums_stride;
+    tile.overwrite = first_step == 0;
     if (product.run_steps > 0) {
       tile.run_steps = product.run_steps;
       tile.starts = left.starts + first_step / product.run_steps * left.starts_stride;
@@ -84,7 +98,9 @@ struct Task {
     return tile;
   }
 
-  int64_t steps_from(int64_t first_step) const { return std::min(blocking.stretch, product.steps - first_step); }
+  int64_t steps_from(int64_t first_step) const {
+    return std::min(blocking.stretch, product.steps - first_step);
+  }
 
   Region region_after(int64_t panel, int64_t first_step) const {
     if (++panel == last_panel) {
@@ -92,7 +108,8 @@ struct Task {
       // After the last stretch comes, most likely, the next block of columns.
       first_step < product.steps ? panel = first_panel : first_step = 0;
     }
-    return panel < blocking.panels ? right.upcoming(panel, first_step, steps_from(first_step)) : Region{};
+    return panel < blocking.panels ? right.upcoming(panel, first_step, steps_from(first_step))
+                                   : Region{};
   }
 
   void multiply_panel(int64_t panel, int64_t first_step) const {
@@ -104,7 +121,9 @@ struct Task {
     const int64_t tiles = divide_up(rows, most_tile_rows);
     const int64_t pairs = std::max<int64_t>(tile.steps / 2, 1);
     tile.ahead = next.runs == 1 ? next.data : tile.right;
-    tile.ahead_step = next.runs == 1 ? std::min(divide_up(next.run_bytes, tiles * pairs), round_up(blocking.panel_bytes, cache_line)) : 0;
+    tile.ahead_step = next.runs == 1 ? std::min(divide_up(next.run_bytes, tiles * pairs),
+                                                round_up(blocking.panel_bytes, cache_line))
+                                     : 0;
     const int64_t runs_per_tile = next.runs > 1 && tiles > 1 ? divide_up(next.runs, tiles) : 0;
     // Heights differ by at most one, since a low tile cannot hide the latency of its sums.
     const int64_t low = rows / tiles;
@@ -123,13 +142,14 @@ struct Task {
   }
 
   void run() const {
-    std::memset(sums, 0, rows * blocking.sums_stride);
-    int64_t done = first_panel;
-    for (; product.rows == 1 && product.steps > 0 && done < last_panel; ++done) {
-      if (Tile tile = tile_at(done, 0, product.steps); !right.multiply_row(done, tile)) break;
-    }
+    if (product.run_steps > 0 || product.rows == 1 || product.steps == 0)
+      std::memset(sums, 0, rows * sums_stride);
+    if (product.rows == 1 && product.steps > 0 &&
+        right.multiply_row(first_panel, last_panel, tile_at(first_panel, 0, product.steps)))
+      return;
     for (int64_t first_step = 0; first_step < product.steps; first_step += blocking.stretch) {
-      for (int64_t panel = done; panel < last_panel; ++panel) multiply_panel(panel, first_step);
+      for (int64_t panel = first_panel; panel < last_panel; ++panel)
+        multiply_panel(panel, first_step);
     }
   }
 };
@@ -143,6 +163,14 @@ std::optional<LeftRows> left_in_place(const Left& left, const Blocking& blocking
   return LeftRows{rows->data, rows->stride, blocking.stretch * blocking.word};
 }
 
+// A shallow product with nothing to finish is summed straight into the output.
+bool sums_in_output(const Product& product, const Blocking& blocking, const Epilogue& e) {
+  return product.run_steps == 0 && product.rows > 1 && blocking.stretches >= 1 &&
+         blocking.stretches <= 2 && product.columns % blocking.panel_columns == 0 &&
+         e.out.dtype == e.sums && e.alpha[0] == 1 && e.alpha[1] == 0 && e.bias == nullptr &&
+         e.addend.data == nullptr && e.min == Epilogue{}.min && e.max == Epilogue{}.max;
+}
+
 }  // namespace
 
 int64_t stretch_steps(const GemmKernels& kernels) {
@@ -153,12 +181,15 @@ int64_t stretch_steps(const GemmKernels& kernels) {
 
 int64_t cost_of(const Product& product) {
   // A core does about two multiply-adds in the time that it reads a byte.
-  const double words = static_cast<double>(product.columns) * static_cast<double>(word_bytes(product)) / 4;
-  const double cost = words * static_cast<double>(product.steps + 8) * (static_cast<double>(product.rows) / 2 + 2);
+  const double words =
+      static_cast<double>(product.columns) * static_cast<double>(word_bytes(product)) / 4;
+  const double cost =
+      words * static_cast<double>(product.steps + 8) * (static_cast<double>(product.rows) / 2 + 2);
   return static_cast<int64_t>(std::min(cost, 0x1p40));
 }
 
-void multiply(const Context& context, const Product& product, const Left& left, const Right& right, const Epilogue& epilogue) {
+void multiply(const Context& context, const Product& product, const Left& left, const Right& right,
+              const Epilogue& epilogue) {
   if (product.rows == 0 || product.columns == 0) return;
   const GemmKernels& kernels = gemm_kernels(context.isa());
   const Blocking blocking(context, kernels, product);
@@ -166,10 +197,13 @@ void multiply(const Context& context, const Product& product, const Left& left, 
   const int64_t slab_rows = in_place ? product.rows : blocking.slab_rows;
   const int64_t left_bytes = in_place ? 0 : slab_rows * blocking.row_bytes * blocking.stretches;
   const int64_t start_count = slab_rows * blocking.runs;
-  Scratch scratch(blocking.workers * blocking.task_bytes() + left_bytes + start_count * static_cast<int64_t>(sizeof(RunStart)));
+  Scratch scratch(blocking.workers * blocking.task_bytes() + left_bytes +
+                  start_count * static_cast<int64_t>(sizeof(RunStart)));
   std::byte* task_memory = scratch.take<std::byte>(blocking.workers * blocking.task_bytes());
-  const LeftRows packed{scratch.take<std::byte>(left_bytes), blocking.row_bytes, slab_rows * blocking.row_bytes,
-                        scratch.take<RunStart>(start_count), slab_rows};
+  const LeftRows packed{scratch.take<std::byte>(left_bytes), blocking.row_bytes,
+                        slab_rows * blocking.row_bytes, scratch.take<RunStart>(start_count),
+                        slab_rows};
+  const bool direct = sums_in_output(product, blocking, epilogue);
   const int64_t column_blocks = divide_up(blocking.panels, blocking.block_panels);
 
   for (int64_t slab = 0; slab < product.rows; slab += slab_rows) {
@@ -177,22 +211,40 @@ void multiply(const Context& context, const Product& product, const Left& left, 
     if (!in_place && product.steps > 0) {
       // In groups of rows, for an operand that has to be transposed.
       constexpr int64_t group = 16;
-      for_each_range(context, divide_up(rows, group), 2 * std::min(group, rows) * product.steps * blocking.word, [&](int64_t first, int64_t last) {
-        left.pack(slab + first * group, std::min(last * group, rows) - first * group, packed.from_row(first * group));
-      });
+      for_each_range(context, divide_up(rows, group),
+                     2 * std::min(group, rows) * product.steps * blocking.word,
+                     [&](int64_t first, int64_t last) {
+                       left.pack(slab + first * group, std::min(last * group, rows) - first * group,
+                                 packed.from_row(first * group));
+                     });
     }
-    run_tasks(context, blocking.workers, divide_up(rows, blocking.block_rows) * column_blocks, [&](int64_t number, int worker) {
-      const int64_t first_row = number / column_blocks * blocking.block_rows;
-      const int64_t first_panel = number % column_blocks * blocking.block_panels;
-      std::byte* buffer = task_memory + worker * blocking.task_bytes();
-      const Task task{kernels, product, blocking, right, in_place.value_or(packed).from_row(first_row),
-                      std::min(blocking.block_rows, rows - first_row), first_panel,
-                      std::min(first_panel + blocking.block_panels, blocking.panels), buffer, buffer + blocking.buffer_bytes};
-      task.run();
-      const int64_t first_column = first_panel * blocking.panel_columns;
-      const int64_t columns = std::min(task.last_panel * blocking.panel_columns, product.columns) - first_column;
-      kernels.finish(epilogue, {task.sums, task.rows, columns, blocking.sums_stride, epilogue.sums}, slab + first_row, first_column);
-    });
+    run_tasks(
+        context, blocking.workers, divide_up(rows, blocking.block_rows) * column_blocks,
+        [&](int64_t number, int worker) {
+          const int64_t first_row = number / column_blocks * blocking.block_rows;
+          const int64_t first_panel = number % column_blocks * blocking.block_panels;
+          std::byte* buffer = task_memory + worker * blocking.task_bytes();
+          const int64_t first_column = first_panel * blocking.panel_columns;
+          const Task task{kernels,
+                          product,
+                          blocking,
+                          right,
+                          in_place.value_or(packed).from_row(first_row),
+                          std::min(blocking.block_rows, rows - first_row),
+                          first_panel,
+                          std::min(first_panel + blocking.block_panels, blocking.panels),
+                          buffer,
+                          direct ? epilogue.out.at(slab + first_row) + first_column * blocking.word
+                                 : buffer + blocking.buffer_bytes,
+                          direct ? epilogue.out.stride : blocking.sums_stride};
+          task.run();
+          if (direct) return;
+          const int64_t columns =
+              std::min(task.last_panel * blocking.panel_columns, product.columns) - first_column;
+          kernels.finish(epilogue,
+                         {task.sums, task.rows, columns, blocking.sums_stride, epilogue.sums},
+                         slab + first_row, first_column);
+        });
   }
 }
 

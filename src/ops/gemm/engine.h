@@ -23,7 +23,8 @@ struct LeftRows {
   int64_t starts_stride = 0;
 
   LeftRows from_row(int64_t row) const {
-    return {data + row * row_stride, row_stride, stretch_stride, starts == nullptr ? nullptr : starts + row, starts_stride};
+    return {data + row * row_stride, row_stride, stretch_stride,
+            starts == nullptr ? nullptr : starts + row, starts_stride};
   }
 };
 
@@ -46,12 +47,15 @@ struct Region {
 class Right {
  public:
   virtual ~Right() = default;
-  /// Points `tile` at its steps of the panel from `first_step` on. `buffer` has room for them twice.
+  /// Points `tile` at its steps of the panel from `first_step` on. `buffer` has room for them
+  /// twice.
   virtual void prepare(int64_t panel, int64_t first_step, Tile& tile, std::byte* buffer) const = 0;
   /// Says that `prepare` will be called with these next, and returns what is worth prefetching.
   virtual Region upcoming(int64_t panel, int64_t first_step, int64_t steps) const = 0;
-  /// Does the whole panel for a product of one row, if it has a faster way to.
-  virtual bool multiply_row(int64_t /*panel*/, Tile& /*tile*/) const { return false; }
+  /// Does panels [first, last) of a product of one row whole, if it has a faster way to.
+  virtual bool multiply_row(int64_t /*first*/, int64_t /*last*/, Tile /*tile*/) const {
+    return false;
+  }
 };
 
 struct Product {
@@ -68,6 +72,7 @@ int64_t stretch_steps(const GemmKernels& kernels);
 /// In the scheduler's unit.
 int64_t cost_of(const Product& product);
 
-void multiply(const Context& context, const Product& product, const Left& left, const Right& right, const Epilogue& epilogue);
+void multiply(const Context& context, const Product& product, const Left& left, const Right& right,
+              const Epilogue& epilogue);
 
 }  // namespace opsmith::products

@@ -16,7 +16,8 @@ namespace {
 template <class Void>
 BasicView<Void> transposed(const BasicView<Void>& view) {
   if (!view.present()) return view;
-  return {view.data(), view.dtype(), {view.size(1), view.size(0)}, {view.stride(1), view.stride(0)}};
+  return {
+      view.data(), view.dtype(), {view.size(1), view.size(0)}, {view.stride(1), view.stride(0)}};
 }
 
 /// Matrix `number` of a batch.
@@ -24,15 +25,21 @@ template <class Void>
 BasicView<Void> matrix_at(const BasicView<Void>& view, int64_t number) {
   if (view.rank() != 3) return view;
   const int64_t offset = view.size(0) == 1 ? 0 : number * view.byte_stride(0);
-  return {view.template as<std::byte>() + offset, view.dtype(), {view.size(1), view.size(2)}, {view.stride(1), view.stride(2)}};
+  return {view.template as<std::byte>() + offset,
+          view.dtype(),
+          {view.size(1), view.size(2)},
+          {view.stride(1), view.stride(2)}};
 }
 
 void check_types(const Check& check, const GemmOperands& operands, const GemmOptions& options) {
   const auto& [a, b, c, d] = operands;
-  check.that(a.dtype() == b.dtype(), "a and b must have one dtype, got {} and {}", a.dtype(), b.dtype());
-  check.that(!options.int8x4 || a.dtype() == DType::int32, "int8x4 needs int32 inputs, got {}", a.dtype());
+  check.that(a.dtype() == b.dtype(), "a and b must have one dtype, got {} and {}", a.dtype(),
+             b.dtype());
+  check.that(!options.int8x4 || a.dtype() == DType::int32, "int8x4 needs int32 inputs, got {}",
+             a.dtype());
   const bool integers = options.int8x4 || a.dtype() == DType::int8;
-  check.that(integers || is_kernel_float(a.dtype()) || a.dtype() == DType::float64 || is_complex(a.dtype()),
+  check.that(integers || is_kernel_float(a.dtype()) || a.dtype() == DType::float64 ||
+                 is_complex(a.dtype()),
              "a and b must be float, complex or int8, got {}", a.dtype());
   const auto check_result = [&](std::string_view name, const ConstView& view) {
     if (is_kernel_float(a.dtype())) return check.kernel_float(name, view);
@@ -41,8 +48,10 @@ void check_types(const Check& check, const GemmOperands& operands, const GemmOpt
   check_result("the output", d);
   if (c.present()) check_result("c", c);
   for (const auto& [name, value] : {std::pair{"alpha", options.alpha}, {"beta", options.beta}}) {
-    check.that(value.imag() == 0 || is_complex(a.dtype()), "{} must be real for {} matrices", name, a.dtype());
-    check.that(!integers || (value.real() == std::rint(value.real()) && value.real() >= INT32_MIN && value.real() <= INT32_MAX),
+    check.that(value.imag() == 0 || is_complex(a.dtype()), "{} must be real for {} matrices", name,
+               a.dtype());
+    check.that(!integers || (value.real() == std::rint(value.real()) && value.real() >= INT32_MIN &&
+                             value.real() <= INT32_MAX),
                "{} must be an int32 for integer matrices, got {}", name, value.real());
   }
 }
@@ -50,34 +59,42 @@ void check_types(const Check& check, const GemmOperands& operands, const GemmOpt
 void check_operands(const Check& check, const GemmOperands& operands, const GemmOptions& options) {
   const auto& [a, b, c, d] = operands;
   check.that(c.present() || options.beta == 0.0, "beta is not zero, so c is needed");
-  check.that(d.rank() == 2 || d.rank() == 3, "the output must be a matrix or a batch of them, got shape {}", d.shape());
+  check.that(d.rank() == 2 || d.rank() == 3,
+             "the output must be a matrix or a batch of them, got shape {}", d.shape());
   const int64_t batch = d.rank() == 3 ? d.size(0) : 1;
   for (const auto& [name, view] : {std::pair{"a", &a}, {"b", &b}, {"c", &c}}) {
     if (view == &c && !c.present()) continue;
-    check.that(view->rank() == 2 || (view->rank() == 3 && (view->size(0) == 1 || view->size(0) == batch)),
-               "{} must be a matrix or a batch of {}, got shape {}", name, batch, view->shape());
+    check.that(
+        view->rank() == 2 || (view->rank() == 3 && (view->size(0) == 1 || view->size(0) == batch)),
+        "{} must be a matrix or a batch of {}, got shape {}", name, batch, view->shape());
   }
   const auto rows = [](const ConstView& view) { return view.size(view.rank() - 2); };
   const auto columns = [](const ConstView& view) { return view.size(view.rank() - 1); };
-  check.that(columns(a) == rows(b), "a of shape {} cannot multiply b of shape {}", a.shape(), b.shape());
+  check.that(columns(a) == rows(b), "a of shape {} cannot multiply b of shape {}", a.shape(),
+             b.shape());
   for (const auto& [name, view] : {std::pair<const char*, ConstView>{"the output", d}, {"c", c}}) {
     check.that(!view.present() || (rows(view) == rows(a) && columns(view) == columns(b)),
-               "{} must have {} rows and {} columns, got shape {}", name, rows(a), columns(b), view.shape());
+               "{} must have {} rows and {} columns, got shape {}", name, rows(a), columns(b),
+               view.shape());
   }
   for (int axis = 0; axis < d.rank(); ++axis) {
-    check.that(d.size(axis) <= 1 || d.stride(axis) != 0 || d.elements() == 0, "the output must not overlap itself, got strides {}", d.strides());
+    check.that(d.size(axis) <= 1 || d.stride(axis) != 0 || d.elements() == 0,
+               "the output must not overlap itself, got strides {}", d.strides());
   }
   check_types(check, operands, options);
 }
 
-void multiply_bytes(const Context& context, const ConstView& a, const ConstView& b, const Epilogue& epilogue) {
+void multiply_bytes(const Context& context, const ConstView& a, const ConstView& b,
+                    const Epilogue& epilogue) {
   const GemmKernels& kernels = gemm_kernels(context.isa());
   const Contiguous rows(context, a, 1);
   Rows bytes = rows_of(rows);
   bytes.width *= size_of(a.dtype());
   bytes.dtype = DType::int8;
-  const Product product = integer_product(kernels, Coding::int8, a.size(0), b.size(1), bytes.width, 0);
-  multiply(context, product, ByteLeft(context.isa(), bytes, product, Coding::int8, 128), ByteRight(kernels, block_of(b)), epilogue);
+  const Product product =
+      integer_product(kernels, Coding::int8, a.size(0), b.size(1), bytes.width, 0);
+  multiply(context, product, ByteLeft(context.isa(), bytes, product, Coding::int8, 128),
+           ByteRight(kernels, block_of(b)), epilogue);
 }
 
 void multiply_matrices(const Context& context, GemmOperands operands, GemmOptions options) {
@@ -85,12 +102,14 @@ void multiply_matrices(const Context& context, GemmOperands operands, GemmOption
   if (d.elements() == 0) return;
   if (options.beta == 0.0) c = {};
   if (options.alpha == 0.0 || a.size(1) == 0) {
-    if (options.beta == 1.0 && c.data() == d.data() && c.strides() == d.strides() && c.dtype() == d.dtype()) return;
+    if (options.beta == 1.0 && c.data() == d.data() && c.strides() == d.strides() &&
+        c.dtype() == d.dtype())
+      return;
     options.alpha = 0;
     a = {a.data(), a.dtype(), {a.size(0), 0}};
   }
-  // The engine writes rows. The transposed product has the same numbers.
-  const bool column_major = !d.contiguous(1) || (d.size(1) == 1 && d.size(0) > 1 && a.stride(1) != 1);
+  // The engine writes rows, and has a fast path for a single one. Transposing changes no number.
+  const bool column_major = !d.contiguous(1) || (d.size(1) == 1 && d.size(0) > 1);
   if (column_major && transposed(d).contiguous(1)) {
     if (a.size(1) == 0) b = {b.data(), b.dtype(), {0, b.size(1)}};
     operands = {transposed(b), transposed(a), transposed(c), transposed(d)};
@@ -117,39 +136,49 @@ void multiply_matrices(const Context& context, GemmOperands operands, GemmOption
 }
 
 GemmOperands operands_at(const GemmOperands& batch, int64_t number) {
-  return {matrix_at(batch.a, number), matrix_at(batch.b, number), matrix_at(batch.c, number), matrix_at(batch.d, number)};
+  return {matrix_at(batch.a, number), matrix_at(batch.b, number), matrix_at(batch.c, number),
+          matrix_at(batch.d, number)};
 }
 
 int64_t matrix_cost(const GemmOperands& operands) {
   // Even the smallest product takes about half a microsecond.
   constexpr int64_t overhead = 8 << 10;
-  return overhead + cost_of(float_product(block_of(matrix_at(operands.a, 0)), block_of(matrix_at(operands.b, 0))));
+  return overhead + cost_of(float_product(block_of(matrix_at(operands.a, 0)),
+                                          block_of(matrix_at(operands.b, 0))));
 }
 
 void multiply_batch(const Context& context, const GemmOperands& batch, const GemmOptions& options) {
   if (batch.d.elements() == 0) return;
   const int64_t count = batch.d.rank() == 3 ? batch.d.size(0) : 1;
   // Matrices side by side need no barriers, but only whole rounds of them keep all threads busy.
-  const int64_t apart = count == 1 ? 0 : matrix_cost(batch) < (1 << 20) ? count : count - count % std::max(context.threads(), 1);
+  const int64_t apart = count == 1 ? 0
+                        : matrix_cost(batch) < (1 << 20)
+                            ? count
+                            : count - count % std::max(context.threads(), 1);
   if (apart > 0) {
     const SerialContext serial(context.isa());
-    for_each_range(context, apart, std::min<int64_t>(matrix_cost(batch), 1 << 24), [&](int64_t first, int64_t last) {
-      for (int64_t i = first; i < last; ++i) multiply_matrices(serial, operands_at(batch, i), options);
-    });
+    for_each_range(context, apart, std::min<int64_t>(matrix_cost(batch), 1 << 24),
+                   [&](int64_t first, int64_t last) {
+                     for (int64_t i = first; i < last; ++i)
+                       multiply_matrices(serial, operands_at(batch, i), options);
+                   });
   }
-  for (int64_t i = apart; i < count; ++i) multiply_matrices(context, operands_at(batch, i), options);
+  for (int64_t i = apart; i < count; ++i)
+    multiply_matrices(context, operands_at(batch, i), options);
 }
 
 }  // namespace
 }  // namespace products
 
-void gemm(const Context& context, ConstView a, ConstView b, ConstView c, View d, const GemmOptions& options) {
+void gemm(const Context& context, ConstView a, ConstView b, ConstView c, View d,
+          const GemmOptions& options) {
   const GemmOperands operands{a, b, c, d};
   products::check_operands(Check("gemm"), operands, options);
   products::multiply_batch(context, operands, options);
 }
 
-void gemm_batch(const Context& context, std::span<const GemmOperands> batch, const GemmOptions& options) {
+void gemm_batch(const Context& context, std::span<const GemmOperands> batch,
+                const GemmOptions& options) {
   std::vector<int64_t> costs;
   for (const GemmOperands& operands : batch) {
     try {
@@ -159,7 +188,9 @@ void gemm_batch(const Context& context, std::span<const GemmOperands> batch, con
     }
     costs.push_back(products::matrix_cost(operands));
   }
-  for_each_job(context, costs, [&](const Context& threads, int64_t i) { products::multiply_batch(threads, batch[i], options); });
+  for_each_job(context, costs, [&](const Context& threads, int64_t i) {
+    products::multiply_batch(threads, batch[i], options);
+  });
 }
 
 }  // namespace opsmith

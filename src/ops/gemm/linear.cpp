@@ -17,12 +17,14 @@ namespace {
 /// Codes of 8 or 4 bits, for a float product.
 class DecodedLeft final : public Left {
  public:
-  DecodedLeft(const ScaledRows& matrix, int64_t stretch, int64_t depth) : matrix_(matrix), stretch_(stretch), depth_(depth) {}
+  DecodedLeft(const ScaledRows& matrix, int64_t stretch, int64_t depth)
+      : matrix_(matrix), stretch_(stretch), depth_(depth) {}
 
   void pack(int64_t first_row, int64_t count, const LeftRows& to) const override {
     for (int64_t r = 0; r < count; ++r) {
       for (int64_t first = 0; first < depth_; first += stretch_) {
-        auto* values = reinterpret_cast<float*>(to.from_row(r).data + first / stretch_ * to.stretch_stride);
+        auto* values =
+            reinterpret_cast<float*>(to.from_row(r).data + first / stretch_ * to.stretch_stride);
         const int64_t given = std::min(stretch_, matrix_.columns - first);
         matrix_.decode(first_row + r, first, given, values);
         std::fill(values + given, values + std::min(stretch_, depth_ - first), 0.0F);
@@ -41,12 +43,15 @@ class LinearEpilogue : public Epilogue {
  public:
   LinearEpilogue(const Check& check, const Context& context, const Dims& shape, const View& output,
                  const LinearOptions& options, bool integer_sums)
-      : Epilogue{.sums = integer_sums ? DType::int32 : DType::float32, .min = options.min, .max = options.max} {
+      : Epilogue{.sums = integer_sums ? DType::int32 : DType::float32,
+                 .min = options.min,
+                 .max = options.max} {
     check.shape("out", output, shape);
     check.kernel_float("out", output);
     check.contiguous_rows("out", output);
     out = rows_of(output);
-    check.that(options.min <= options.max, "min must be at most max, got {} and {}", options.min, options.max);
+    check.that(options.min <= options.max, "min must be at most max, got {} and {}", options.min,
+               options.max);
     if (options.residual.present()) {
       check.shape("residual", options.residual, shape);
       check.kernel_float("residual", options.residual);
@@ -65,7 +70,9 @@ class LinearEpilogue : public Epilogue {
     bias = given_bias_.as<float>();
     if (options.bias.dtype() == DType::float32) return;
     float_bias_ = Buffer(4 * shape[1]);
-    quantize_kernels(context.isa()).convert(given_bias_.data(), given_bias_.dtype(), shape[1], float_bias_.data(), DType::float32);
+    quantize_kernels(context.isa())
+        .convert(given_bias_.data(), given_bias_.dtype(), shape[1], float_bias_.data(),
+                 DType::float32);
     bias = float_bias_.data<float>();
   }
 
@@ -80,26 +87,34 @@ void check_depth(const Check& check, int64_t x_columns, int64_t k) {
 }
 
 /// Float `rows` are quantized into the two arrays, which otherwise describe them.
-void multiply_integers(const Context& context, const Rows& rows, PackedWeights& weights, Epilogue epilogue,
-                       float* scales, int32_t* zero_points) {
+void multiply_integers(const Context& context, const Rows& rows, PackedWeights& weights,
+                       Epilogue epilogue, float* scales, int32_t* zero_points) {
   weights.use_integers();
   epilogue.row_scales = scales;
   epilogue.row_zero_points = zero_points;
   epilogue.column_sums = weights.column_sums();
-  const Product product = integer_product(gemm_kernels(context.isa()), weights.coding, rows.count, weights.n, weights.k, weights.group_size);
-  multiply(context, product, ByteLeft(context.isa(), rows, product, weights.coding, weights.centre(), scales, zero_points), weights, epilogue);
+  const Product product = integer_product(gemm_kernels(context.isa()), weights.coding, rows.count,
+                                          weights.n, weights.k, weights.group_size);
+  multiply(
+      context, product,
+      ByteLeft(context.isa(), rows, product, weights.coding, weights.centre(), scales, zero_points),
+      weights, epilogue);
 }
 
-std::vector<int32_t> integer_bias(const Check& check, const ConstView& bias, const PackedWeights& weights, float input_scale) {
+std::vector<int32_t> integer_bias(const Check& check, const ConstView& bias,
+                                  const PackedWeights& weights, float input_scale) {
   std::vector<int32_t> rounded(weights.n);
   if (!bias.present()) return rounded;
   check.shape("bias", bias, {weights.n});
   if (bias.dtype() != DType::float32) check.dtype("bias", bias, DType::int32);
   for (int64_t n = 0; n < weights.n; ++n) {
     const int64_t i = n * bias.stride(0);
-    const double value = bias.dtype() == DType::int32 ? bias.as<int32_t>()[i]
-                             : std::rint(bias.as<float>()[i] / (double{input_scale} * weights.column_scales()[n]));
-    check.that(value >= INT32_MIN && value <= INT32_MAX, "bias[{}] is {} in the sums' units, which overflows int32", n, value);
+    const double value =
+        bias.dtype() == DType::int32
+            ? bias.as<int32_t>()[i]
+            : std::rint(bias.as<float>()[i] / (double{input_scale} * weights.column_scales()[n]));
+    check.that(value >= INT32_MIN && value <= INT32_MAX,
+               "bias[{}] is {} in the sums' units, which overflows int32", n, value);
     rounded[n] = static_cast<int32_t>(value);
   }
   return rounded;
@@ -107,34 +122,45 @@ std::vector<int32_t> integer_bias(const Check& check, const ConstView& bias, con
 
 void check_code(const Check& check, std::string_view name, int64_t value, DType dtype) {
   const int64_t first = dtype == DType::int8 ? -128 : 0;
-  check.that(value >= first && value < first + 256, "{} is {}, which is not a {}", name, value, dtype);
+  check.that(value >= first && value < first + 256, "{} is {}, which is not a {}", name, value,
+             dtype);
 }
 
 }  // namespace
 }  // namespace products
 
-void linear(const Context& context, const ConstScaledMatrix& x, ConstView packed_weights, View out, const LinearOptions& options) {
+void linear(const Context& context, const ConstScaledMatrix& x, ConstView packed_weights, View out,
+            const LinearOptions& options) {
   const Check check("linear");
   products::PackedWeights weights(check, context.isa(), packed_weights);
   const ScaledRows input(check, context, "x", x);
   products::check_depth(check, input.columns, weights.k);
   const bool floats = is_float_format(x.format);
   check.that(!options.quantize_input || (floats && weights.takes_integers()),
-             "only floats can be quantized, and only for integer or e2m1 weights; got {} and {}", name_of(x.format), name_of(weights.format));
-  const bool bytes = (x.format == NumberFormat::int8 || x.format == NumberFormat::uint8) && input.column_blocks <= 1 && !x.offsets.present();
+             "only floats can be quantized, and only for integer or e2m1 weights; got {} and {}",
+             name_of(x.format), name_of(weights.format));
+  const bool bytes = (x.format == NumberFormat::int8 || x.format == NumberFormat::uint8) &&
+                     input.column_blocks <= 1 && !x.offsets.present();
   const bool integers = options.quantize_input || (bytes && weights.takes_integers());
-  products::LinearEpilogue epilogue(check, context, {input.rows, weights.n}, out, options, integers && !weights.sums_floats());
+  products::LinearEpilogue epilogue(check, context, {input.rows, weights.n}, out, options,
+                                    integers && !weights.sums_floats());
 
   const GemmKernels& kernels = gemm_kernels(context.isa());
   if (!integers) {
     const products::Product product{Arithmetic::float32, input.rows, weights.n, weights.depth};
     const Rows rows = input.codes();
-    const Block block{rows.data, rows.count, rows.width, rows.stride, size_of(rows.dtype), rows.dtype};
-    if (floats) return multiply(context, product, products::StridedLeft(kernels, block, weights.depth), weights, epilogue);
-    return multiply(context, product, products::DecodedLeft(input, products::stretch_steps(kernels), weights.depth), weights, epilogue);
+    const Block block{rows.data,   rows.count,          rows.width,
+                      rows.stride, size_of(rows.dtype), rows.dtype};
+    if (floats)
+      return multiply(context, product, products::StridedLeft(kernels, block, weights.depth),
+                      weights, epilogue);
+    return multiply(context, product,
+                    products::DecodedLeft(input, products::stretch_steps(kernels), weights.depth),
+                    weights, epilogue);
   }
   std::vector<float> scales(input.rows, 1);
-  std::vector<int32_t> zero_points(input.rows, static_cast<int32_t>(x.zero_point) - (x.format == NumberFormat::uint8 ? 128 : 0));
+  std::vector<int32_t> zero_points(
+      input.rows, static_cast<int32_t>(x.zero_point) - (x.format == NumberFormat::uint8 ? 128 : 0));
   for (int64_t r = 0; r < input.rows && input.scales().elements() > 0; ++r) {
     scales[r] = scale_value(input.scales().as<std::byte>(), x.scales.dtype(), r / input.block_rows);
   }
@@ -144,7 +170,8 @@ void linear(const Context& context, const ConstScaledMatrix& x, ConstView packed
   products::multiply_integers(context, rows, weights, epilogue, scales.data(), zero_points.data());
 }
 
-void linear_unpacked(const Context& context, ConstView x, ConstView weights, View out, const LinearOptions& options) {
+void linear_unpacked(const Context& context, ConstView x, ConstView weights, View out,
+                     const LinearOptions& options) {
   const Check check("linear");
   for (const auto& [name, view] : {std::pair{"x", &x}, {"weights", &weights}}) {
     check.rank(name, *view, 2);
@@ -152,15 +179,18 @@ void linear_unpacked(const Context& context, ConstView x, ConstView weights, Vie
   }
   products::check_depth(check, x.size(1), weights.size(1));
   check.that(!options.quantize_input, "quantize_input needs packed integer weights");
-  const products::LinearEpilogue epilogue(check, context, {x.size(0), weights.size(0)}, out, options, false);
+  const products::LinearEpilogue epilogue(check, context, {x.size(0), weights.size(0)}, out,
+                                          options, false);
   const GemmKernels& kernels = gemm_kernels(context.isa());
   const Block left = products::block_of(x);
   const Block right = products::transposed(products::block_of(weights));
-  multiply(context, products::float_product(left, right), products::StridedLeft(kernels, left, left.columns), products::StridedRight(kernels, right), epilogue);
+  multiply(context, products::float_product(left, right),
+           products::StridedLeft(kernels, left, left.columns),
+           products::StridedRight(kernels, right), epilogue);
 }
 
-void linear_static(const Context& context, ConstView x, ConstView packed_weights, ConstView bias, View out,
-                   const StaticQuantization& quantization) {
+void linear_static(const Context& context, ConstView x, ConstView packed_weights, ConstView bias,
+                   View out, const StaticQuantization& quantization) {
   const Check check("linear_static");
   products::PackedWeights weights(check, context.isa(), packed_weights);
   check.that(is_integer_format(weights.format) && weights.groups == 1 && !weights.has_offsets,
@@ -168,7 +198,8 @@ void linear_static(const Context& context, ConstView x, ConstView packed_weights
   check.that(!weights.sums_floats(), "a sum of {} products could overflow int32", weights.k);
   for (const auto& [name, view] : {std::pair<const char*, ConstView>{"x", x}, {"out", out}}) {
     check.rank(name, view, 2);
-    check.that(view.dtype() == DType::int8 || view.dtype() == DType::uint8, "{} must be int8 or uint8, got {}", name, view.dtype());
+    check.that(view.dtype() == DType::int8 || view.dtype() == DType::uint8,
+               "{} must be int8 or uint8, got {}", name, view.dtype());
   }
   products::check_depth(check, x.size(1), weights.k);
   check.shape("out", out, {x.size(0), weights.n});
@@ -178,19 +209,31 @@ void linear_static(const Context& context, ConstView x, ConstView packed_weights
   const int64_t first_code = out.dtype() == DType::int8 ? -128 : 0;
   const int64_t min = std::max(quantization.min, first_code);
   const int64_t max = std::min(quantization.max, first_code + 255);
-  check.that(min <= max, "no {} lies between min {} and max {}", out.dtype(), quantization.min, quantization.max);
+  check.that(min <= max, "no {} lies between min {} and max {}", out.dtype(), quantization.min,
+             quantization.max);
 
   std::vector<float> scales(weights.n);
   for (int64_t n = 0; n < weights.n; ++n) {
     scales[n] = quantization.input_scale * weights.column_scales()[n] / quantization.output_scale;
-    check.that(scales[n] >= 0x1p-32F && scales[n] < 256, "input_scale * weight scale / output_scale must be in [2^-32, 256), but is {} for output {}", scales[n], n);
+    check.that(scales[n] >= 0x1p-32F && scales[n] < 256,
+               "input_scale * weight scale / output_scale must be in [2^-32, 256), but is {} for "
+               "output {}",
+               scales[n], n);
   }
   const Contiguous input(context, x, 1);
   const auto biases = products::integer_bias(check, bias, weights, quantization.input_scale);
-  std::vector<int32_t> zero_points(x.size(0), static_cast<int32_t>(quantization.input_zero_point) - (x.dtype() == DType::uint8 ? 128 : 0));
-  products::multiply_integers(context, rows_of(input), weights,
-      {.sums = DType::int32, .integer_bias = biases.data(), .column_scales = scales.data(), .min = static_cast<float>(min), .max = static_cast<float>(max),
-       .requantization = quantization.requantization, .output_zero_point = static_cast<int32_t>(quantization.output_zero_point), .out = rows_of(out)},
+  std::vector<int32_t> zero_points(x.size(0), static_cast<int32_t>(quantization.input_zero_point) -
+                                                  (x.dtype() == DType::uint8 ? 128 : 0));
+  products::multiply_integers(
+      context, rows_of(input), weights,
+      {.sums = DType::int32,
+       .integer_bias = biases.data(),
+       .column_scales = scales.data(),
+       .min = static_cast<float>(min),
+       .max = static_cast<float>(max),
+       .requantization = quantization.requantization,
+       .output_zero_point = static_cast<int32_t>(quantization.output_zero_point),
+       .out = rows_of(out)},
       nullptr, zero_points.data());
 }
 

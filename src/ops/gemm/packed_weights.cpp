@@ -15,10 +15,12 @@ constexpr int64_t header_bytes = cache_line;
 static_assert(sizeof(WeightsDescription) <= header_bytes);
 
 WeightsDescription checked_header(const Check& check, Isa isa, const ConstView& packed) {
-  check.that(packed.rank() == 1 && packed.dtype() == DType::uint8 && packed.contiguous() && packed.size(0) >= header_bytes &&
+  check.that(packed.rank() == 1 && packed.dtype() == DType::uint8 && packed.contiguous() &&
+                 packed.size(0) >= header_bytes &&
                  read_unaligned<uint32_t>(packed.data()) == weights_magic,
              "the weights are not packed ones: got {} {}", packed.dtype(), packed.shape());
-  check.that(reinterpret_cast<uintptr_t>(packed.data()) % 4 == 0, "packed weights must be aligned to 4 bytes");
+  check.that(reinterpret_cast<uintptr_t>(packed.data()) % 4 == 0,
+             "packed weights must be aligned to 4 bytes");
   const auto header = read_unaligned<WeightsDescription>(packed.data());
   check.that(header.isa == isa && header.lanes == gemm_kernels(isa).lanes,
              "the weights were packed for another instruction set than {}", name_of(isa));
@@ -44,7 +46,8 @@ WeightsLayout::WeightsLayout(const WeightsDescription& description)
 bool WeightsLayout::sums_floats() const {
   // The deepest sum that int32 holds, with a zero point on the left.
   const int64_t largest_code = std::max<int64_t>(centre(), (1 << code_bits(format)) - 1 - centre());
-  return groups > 1 || has_offsets || coding == Coding::e2m1 || k > INT32_MAX / (255 * largest_code);
+  return groups > 1 || has_offsets || coding == Coding::e2m1 ||
+         k > INT32_MAX / (255 * largest_code);
 }
 
 int32_t WeightsLayout::centre() const {
@@ -53,8 +56,12 @@ int32_t WeightsLayout::centre() const {
 }
 
 PackedWeights::PackedWeights(const Check& check, Isa level, const ConstView& packed, bool integers)
-    : WeightsLayout(checked_header(check, level, packed)), kernels_(gemm_kernels(level)), data_(packed.as<std::byte>()), integers_(integers) {
-  check.that(packed.size(0) == bytes, "the packed weights have {} bytes of their {}", packed.size(0), bytes);
+    : WeightsLayout(checked_header(check, level, packed)),
+      kernels_(gemm_kernels(level)),
+      data_(packed.as<std::byte>()),
+      integers_(integers) {
+  check.that(packed.size(0) == bytes, "the packed weights have {} bytes of their {}",
+             packed.size(0), bytes);
 }
 
 StoredPanel PackedWeights::stored(int64_t panel, int64_t first_step, int64_t steps) const {
@@ -62,10 +69,12 @@ StoredPanel PackedWeights::stored(int64_t panel, int64_t first_step, int64_t ste
   const int64_t bits = code_bits(format);
   const int64_t first = first_step * per_step;
   const std::byte* scales = data_ + panel * panel_scale_bytes;
-  return {.words = reinterpret_cast<const uint32_t*>(data_ + codes_at + panel * panel_code_bytes + first * bits / 8 * width),
+  return {.words = reinterpret_cast<const uint32_t*>(data_ + codes_at + panel * panel_code_bytes +
+                                                     first * bits / 8 * width),
           .first = first,
           .count = steps * per_step,
-          .scales = {scales + scales_at, has_offsets ? scales + offsets_at : nullptr, scale_dtype, group_size == 0 ? depth : group_size},
+          .scales = {scales + scales_at, has_offsets ? scales + offsets_at : nullptr, scale_dtype,
+                     group_size == 0 ? depth : group_size},
           // The float decoders take half of the codes' range as their centre.
           .shift = is_integer_format(format) ? static_cast<float>((1 << (bits - 1)) - centre()) : 0,
           .table = coding == Coding::table ? code_values(format).data() : nullptr};
@@ -82,14 +91,17 @@ void PackedWeights::set_scales(const StoredPanel& panel, Tile& tile) const {
   tile.runs_in_first_group = tile.runs_per_group - panel.first % group_size / run;
 }
 
-void PackedWeights::prepare(int64_t panel, int64_t first_step, Tile& tile, std::byte* buffer) const {
+void PackedWeights::prepare(int64_t panel, int64_t first_step, Tile& tile,
+                            std::byte* buffer) const {
   const StoredPanel codes = stored(panel, first_step, tile.steps);
   if (integers_) set_scales(codes, tile);
-  const bool as_stored = integers_ ? coding == Coding::int8 && kernels_.has_byte_quads : coding == Coding::float32;
+  const bool as_stored =
+      integers_ ? coding == Coding::int8 && kernels_.has_byte_quads : coding == Coding::float32;
   tile.right = as_stored ? reinterpret_cast<const std::byte*>(codes.words) : buffer;
   if (as_stored) return;
   if (integers_) {
-    kernels_.expand_integers(coding, codes.words, codes.count * code_bits(format) / 32, 0, reinterpret_cast<uint32_t*>(buffer));
+    kernels_.expand_integers(coding, codes.words, codes.count * code_bits(format) / 32, 0,
+                             reinterpret_cast<uint32_t*>(buffer));
   } else {
     kernels_.expand_floats(coding, codes, reinterpret_cast<float*>(buffer));
   }
@@ -100,19 +112,24 @@ Region PackedWeights::upcoming(int64_t panel, int64_t first_step, int64_t steps)
   const int64_t group_bytes = panel_scale_bytes / groups;
   for (const std::byte* array : {codes.scales.scales, codes.scales.offsets}) {
     if (array == nullptr || group_bytes == 0) continue;
-    prefetch(array + codes.first / codes.scales.group_size * group_bytes, divide_up(codes.count, codes.scales.group_size) * group_bytes);
+    prefetch(array + codes.first / codes.scales.group_size * group_bytes,
+             divide_up(codes.count, codes.scales.group_size) * group_bytes);
   }
-  return {reinterpret_cast<const std::byte*>(codes.words), 1, codes.count * code_bits(format) / 8 * width, 0};
+  return {reinterpret_cast<const std::byte*>(codes.words), 1,
+          codes.count * code_bits(format) / 8 * width, 0};
 }
 
-bool PackedWeights::multiply_row(int64_t panel, Tile& tile) const {
-  const StoredPanel codes = stored(panel, 0, tile.steps);
-  if (integers_) {
-    set_scales(codes, tile);
-    tile.right = reinterpret_cast<const std::byte*>(codes.words);
-    kernels_.multiply_integer_row(coding, tile);
-  } else {
-    kernels_.multiply_float_row(coding, codes, reinterpret_cast<const float*>(tile.left), reinterpret_cast<float*>(tile.sums));
+bool PackedWeights::multiply_row(int64_t first, int64_t last, Tile tile) const {
+  for (int64_t panel = first; panel < last; ++panel, tile.sums += 4 * width) {
+    const StoredPanel codes = stored(panel, 0, tile.steps);
+    if (integers_) {
+      set_scales(codes, tile);
+      tile.right = reinterpret_cast<const std::byte*>(codes.words);
+      kernels_.multiply_integer_row(coding, tile);
+    } else {
+      kernels_.multiply_float_row(coding, codes, reinterpret_cast<const float*>(tile.left),
+                                  reinterpret_cast<float*>(tile.sums));
+    }
   }
   return true;
 }
@@ -121,10 +138,13 @@ void sum_columns(const Context& context, const View& packed) {
   const PackedWeights weights(Check("pack_weights"), context.isa(), packed, true);
   const std::vector<int8_t> ones(weights.k, 1);
   const Rows row = rows_of(ConstView(ones.data(), {1, weights.k}));
-  const Product product = integer_product(gemm_kernels(context.isa()), weights.coding, 1, weights.n, weights.k, weights.group_size);
+  const Product product = integer_product(gemm_kernels(context.isa()), weights.coding, 1, weights.n,
+                                          weights.k, weights.group_size);
   const DType dtype = weights.sums_floats() ? DType::float32 : DType::int32;
-  multiply(context, product, ByteLeft(context.isa(), row, product, weights.coding, weights.centre()), weights,
-           {.sums = dtype, .out = {packed.as<std::byte>() + weights.column_sums_at, 1, weights.n, 0, dtype}});
+  multiply(context, product,
+           ByteLeft(context.isa(), row, product, weights.coding, weights.centre()), weights,
+           {.sums = dtype,
+            .out = {packed.as<std::byte>() + weights.column_sums_at, 1, weights.n, 0, dtype}});
 }
 
 }  // namespace opsmith::products

@@ -31,7 +31,9 @@ struct WeightsDescription {
 struct WeightsLayout : WeightsDescription {
   explicit WeightsLayout(const WeightsDescription& description);
 
-  bool takes_integers() const { return coding == Coding::int8 || coding == Coding::int4 || coding == Coding::e2m1; }
+  bool takes_integers() const {
+    return coding == Coding::int8 || coding == Coding::int4 || coding == Coding::e2m1;
+  }
   /// Whether an integer product has to scale its runs into floats, instead of staying in int32.
   bool sums_floats() const;
   /// The stored code whose value is zero.
@@ -59,7 +61,7 @@ class PackedWeights final : public Right, public WeightsLayout {
 
   void prepare(int64_t panel, int64_t first_step, Tile& tile, std::byte* buffer) const override;
   Region upcoming(int64_t panel, int64_t first_step, int64_t steps) const override;
-  bool multiply_row(int64_t panel, Tile& tile) const override;
+  bool multiply_row(int64_t first, int64_t last, Tile tile) const override;
 
  private:
   StoredPanel stored(int64_t panel, int64_t first_step, int64_t steps) const;

@@ -17,18 +17,28 @@ namespace {
 
 Coding coding_of(NumberFormat format) {
   // In the order of the formats.
-  constexpr Coding codings[] = {Coding::float32, Coding::float16, Coding::bfloat16, Coding::int8, Coding::int8, Coding::int4,
-                                Coding::int4, Coding::e4m3, Coding::e5m2, Coding::hifloat8, Coding::e2m1};
+  constexpr Coding codings[] = {Coding::float32, Coding::float16,  Coding::bfloat16, Coding::int8,
+                                Coding::int8,    Coding::int4,     Coding::int4,     Coding::e4m3,
+                                Coding::e5m2,    Coding::hifloat8, Coding::e2m1};
   return codings[static_cast<int>(format)];
 }
 
 WeightsDescription describe(const Check& check, Isa isa, const ConstScaledMatrix& weights) {
   const MatrixShape shape(check, "the weights", weights);
   const int64_t group_size = shape.column_blocks > 1 ? shape.block_columns : 0;
-  check.that(group_size % 8 == 0, "along k, a block of the weights must be a multiple of 8, got {}", group_size);
-  return {weights_magic, isa, weights.format, coding_of(weights.format), weights.offsets.present(),
-          group_size == 0 ? DType::float32 : weights.scales.dtype(), static_cast<uint8_t>(gemm_kernels(isa).lanes),
-          static_cast<int16_t>(weights.zero_point), shape.rows, shape.columns, group_size};
+  check.that(group_size % 8 == 0, "along k, a block of the weights must be a multiple of 8, got {}",
+             group_size);
+  return {weights_magic,
+          isa,
+          weights.format,
+          coding_of(weights.format),
+          weights.offsets.present(),
+          group_size == 0 ? DType::float32 : weights.scales.dtype(),
+          static_cast<uint8_t>(gemm_kernels(isa).lanes),
+          static_cast<int16_t>(weights.zero_point),
+          shape.rows,
+          shape.columns,
+          group_size};
 }
 
 // The fast decoders of e4m3 and HiFloat8 take every code as finite. Weights with others are
@@ -40,7 +50,8 @@ bool needs_table(const Context& context, NumberFormat format, const Rows& codes)
   return !all_ranges(context, codes.count, codes.width, [&](int64_t first, int64_t last) {
     uint8_t found = 0;
     for (int64_t r = first; r < last; ++r) {
-      for (const uint8_t code : std::span(codes.at<uint8_t>(r), codes.width)) found |= ((code & 0x7f) == magnitude) | (code == other);
+      for (const uint8_t code : std::span(codes.at<uint8_t>(r), codes.width))
+        found |= ((code & 0x7f) == magnitude) | (code == other);
     }
     return found == 0;
   });
@@ -50,7 +61,9 @@ bool needs_table(const Context& context, NumberFormat format, const Rows& codes)
 class Arrangement {
  public:
   explicit Arrangement(const WeightsLayout& layout) : layout_(layout) {
-    const uint8_t flip = layout.format == NumberFormat::int8 ? 0x80 : layout.format == NumberFormat::int4 ? 0x88 : 0;
+    const uint8_t flip = layout.format == NumberFormat::int8   ? 0x80
+                         : layout.format == NumberFormat::int4 ? 0x88
+                                                               : 0;
     for (int byte = 0; byte < 256; ++byte) stored_[byte] = byte ^ flip;
     if (layout.coding == Coding::hifloat8) recode_hifloat8();
     for (int byte = 0; byte < 256; ++byte) given_[stored_[byte]] = byte;
@@ -80,7 +93,8 @@ class Arrangement {
   int64_t place_in_vector(int64_t lane, int64_t byte) const {
     const int64_t lanes = layout_.lanes;
     if (layout_.coding == Coding::float16) return 2 * (byte / 2 * lanes + lane) + byte % 2;
-    if (layout_.coding == Coding::e4m3 || layout_.coding == Coding::e5m2) return 2 * (byte % 2 * lanes + lane) + byte / 2;
+    if (layout_.coding == Coding::e4m3 || layout_.coding == Coding::e5m2)
+      return 2 * (byte % 2 * lanes + lane) + byte / 2;
     return 4 * lane + byte;
   }
 
@@ -88,7 +102,8 @@ class Arrangement {
   void for_each_byte(int64_t bytes, int64_t column, const Body& body) const {
     const int64_t lane = column % layout_.lanes;
     std::array<int64_t, 4> places;
-    for (int byte = 0; byte < 4; ++byte) places[byte] = 4 * (column - lane) + place_in_vector(lane, byte);
+    for (int byte = 0; byte < 4; ++byte)
+      places[byte] = 4 * (column - lane) + place_in_vector(lane, byte);
     const int64_t width = layout_.width;
     int64_t i = 0;
     for (; i + 4 <= bytes; i += 4) {
@@ -105,31 +120,38 @@ class Arrangement {
 /// Calls `body(block, offset)` for each group of a row: its number in the caller's scales, and
 /// where it lies in the packed ones.
 template <class Body>
-void for_each_group(const WeightsLayout& layout, const MatrixShape& shape, int64_t row, const Body& body) {
+void for_each_group(const WeightsLayout& layout, const MatrixShape& shape, int64_t row,
+                    const Body& body) {
   for (int64_t group = 0; group < shape.column_blocks; ++group) {
     body(row / shape.block_rows * shape.column_blocks + group,
-         row / layout.width * layout.panel_scale_bytes + (group * layout.width + row % layout.width) * size_of(layout.scale_dtype));
+         row / layout.width * layout.panel_scale_bytes +
+             (group * layout.width + row % layout.width) * size_of(layout.scale_dtype));
   }
 }
 
-void pack_scales(const WeightsLayout& layout, const MatrixShape& shape, const ConstView& given, int64_t row, std::byte* to) {
+void pack_scales(const WeightsLayout& layout, const MatrixShape& shape, const ConstView& given,
+                 int64_t row, std::byte* to) {
   const int64_t size = size_of(layout.scale_dtype);
   for_each_group(layout, shape, row, [&](int64_t block, int64_t offset) {
     if (layout.group_size > 0) {
       std::memcpy(to + offset, given.as<std::byte>() + block * size, size);
     } else {
-      write_unaligned(to + offset, given.present() ? scale_value(given.as<std::byte>(), given.dtype(), block) : 1.0F);
+      write_unaligned(to + offset, given.present()
+                                       ? scale_value(given.as<std::byte>(), given.dtype(), block)
+                                       : 1.0F);
     }
   });
 }
 
-void unpack_scales(const WeightsLayout& layout, const MatrixShape& shape, const std::byte* from, int64_t row, const View& out) {
+void unpack_scales(const WeightsLayout& layout, const MatrixShape& shape, const std::byte* from,
+                   int64_t row, const View& out) {
   if (!out.present() || row % shape.block_rows != 0) return;
   const int64_t size = size_of(out.dtype());
   for_each_group(layout, shape, row, [&](int64_t block, int64_t offset) {
     if (out.dtype() == layout.scale_dtype) {
       std::memcpy(out.as<std::byte>() + block * size, from + offset, size);
-    } else if (const auto value = read_unaligned<float>(from + offset); out.dtype() == DType::uint8) {
+    } else if (const auto value = read_unaligned<float>(from + offset);
+               out.dtype() == DType::uint8) {
       out.as<uint8_t>()[block] = bits_of(value) >> 23;
     } else {
       with_float_type(out.dtype(), [&]<class T>(T) { out.as<T>()[block] = from_float<T>(value); });
@@ -152,24 +174,29 @@ void pack_weights(const Context& context, const ConstScaledMatrix& weights, View
   if (products::needs_table(context, weights.format, codes)) description.coding = Coding::table;
   const products::WeightsLayout layout(description);
   check.output("packed", packed, DType::uint8, {layout.bytes});
-  check.that(reinterpret_cast<uintptr_t>(packed.data()) % 4 == 0, "packed must be aligned to 4 bytes");
+  check.that(reinterpret_cast<uintptr_t>(packed.data()) % 4 == 0,
+             "packed must be aligned to 4 bytes");
 
   auto* data = packed.as<std::byte>();
   std::memset(data, 0, layout.codes_at);
   write_unaligned(data, description);
   const products::Arrangement arrangement(layout);
   const int64_t row_bytes = codes.width * size_of(codes.dtype);
-  for_each_range(context, layout.panels, 16 * layout.panel_code_bytes, [&](int64_t first, int64_t last) {
-    for (int64_t row = first * layout.width; row < std::min(last * layout.width, layout.n); ++row) {
-      auto* panel = reinterpret_cast<uint8_t*>(data + layout.codes_at + row / layout.width * layout.panel_code_bytes);
-      // Padding only has to be finite: the left operand's is zero.
-      if (row % layout.width == 0) std::memset(panel, 0, layout.panel_code_bytes);
-      arrangement.put(codes.at<uint8_t>(row), row_bytes, row % layout.width, panel);
-      if (is_float_format(layout.format)) continue;
-      products::pack_scales(layout, given, given.scales(), row, data + layout.scales_at);
-      if (layout.has_offsets) products::pack_scales(layout, given, given.offsets(), row, data + layout.offsets_at);
-    }
-  });
+  for_each_range(
+      context, layout.panels, 16 * layout.panel_code_bytes, [&](int64_t first, int64_t last) {
+        for (int64_t row = first * layout.width; row < std::min(last * layout.width, layout.n);
+             ++row) {
+          auto* panel = reinterpret_cast<uint8_t*>(data + layout.codes_at +
+                                                   row / layout.width * layout.panel_code_bytes);
+          // Padding only has to be finite: the left operand's is zero.
+          if (row % layout.width == 0) std::memset(panel, 0, layout.panel_code_bytes);
+          arrangement.put(codes.at<uint8_t>(row), row_bytes, row % layout.width, panel);
+          if (is_float_format(layout.format)) continue;
+          products::pack_scales(layout, given, given.scales(), row, data + layout.scales_at);
+          if (layout.has_offsets)
+            products::pack_scales(layout, given, given.offsets(), row, data + layout.offsets_at);
+        }
+      });
   if (layout.takes_integers()) products::sum_columns(context, packed);
 }
 
@@ -178,20 +205,27 @@ void unpack_weights(const Context& context, ConstView packed, const ScaledMatrix
   const products::PackedWeights weights(check, context.isa(), packed);
   const MatrixShape shape(check, "out", out);
   const products::WeightsDescription wanted = products::describe(check, context.isa(), out);
-  check.that(wanted.format == weights.format && wanted.n == weights.n && wanted.k == weights.k && wanted.group_size == weights.group_size &&
-                 wanted.scale_dtype == weights.scale_dtype && wanted.has_offsets == weights.has_offsets,
-             "out is not described like the packed weights, which are {} [{}, {}] in groups of {}", name_of(weights.format), weights.n, weights.k, weights.group_size);
-  check.that(out.codes.contiguous() && out.scales.contiguous() && out.offsets.contiguous(), "the arrays of out must be contiguous");
+  check.that(wanted.format == weights.format && wanted.n == weights.n && wanted.k == weights.k &&
+                 wanted.group_size == weights.group_size &&
+                 wanted.scale_dtype == weights.scale_dtype &&
+                 wanted.has_offsets == weights.has_offsets,
+             "out is not described like the packed weights, which are {} [{}, {}] in groups of {}",
+             name_of(weights.format), weights.n, weights.k, weights.group_size);
+  check.that(out.codes.contiguous() && out.scales.contiguous() && out.offsets.contiguous(),
+             "the arrays of out must be contiguous");
 
   const products::Arrangement arrangement(weights);
   const Rows codes = rows_of(out.codes);
   const int64_t row_bytes = codes.width * size_of(codes.dtype);
   for_each_range(context, weights.n, 16 * row_bytes, [&](int64_t first, int64_t last) {
     for (int64_t row = first; row < last; ++row) {
-      const std::byte* panel = weights.data() + weights.codes_at + row / weights.width * weights.panel_code_bytes;
-      arrangement.get(reinterpret_cast<const uint8_t*>(panel), row_bytes, row % weights.width, codes.at<uint8_t>(row));
+      const std::byte* panel =
+          weights.data() + weights.codes_at + row / weights.width * weights.panel_code_bytes;
+      arrangement.get(reinterpret_cast<const uint8_t*>(panel), row_bytes, row % weights.width,
+                      codes.at<uint8_t>(row));
       products::unpack_scales(weights, shape, weights.data() + weights.scales_at, row, out.scales);
-      products::unpack_scales(weights, shape, weights.data() + weights.offsets_at, row, out.offsets);
+      products::unpack_scales(weights, shape, weights.data() + weights.offsets_at, row,
+                              out.offsets);
     }
   });
 }

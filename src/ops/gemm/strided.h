@@ -9,7 +9,9 @@
 
 namespace opsmith::products {
 
-inline bool is_complex(DType dtype) { return dtype == DType::complex64 || dtype == DType::complex128; }
+inline bool is_complex(DType dtype) {
+  return dtype == DType::complex64 || dtype == DType::complex128;
+}
 
 Block block_of(const ConstView& matrix);
 Block transposed(const Block& block);
@@ -20,7 +22,8 @@ Product float_product(const Block& a, const Block& b);
 class StridedLeft final : public Left {
  public:
   /// Zeros follow each row, up to `depth` elements.
-  StridedLeft(const GemmKernels& kernels, const Block& matrix, int64_t depth) : kernels_(kernels), matrix_(matrix), depth_(depth) {}
+  StridedLeft(const GemmKernels& kernels, const Block& matrix, int64_t depth)
+      : kernels_(kernels), matrix_(matrix), depth_(depth) {}
   std::optional<Rows> as_is() const override;
   void pack(int64_t first_row, int64_t count, const LeftRows& to) const override;
 
@@ -33,9 +36,11 @@ class StridedLeft final : public Left {
 class StridedRight final : public Right {
  public:
   /// It takes care of conjugating both operands.
-  StridedRight(const GemmKernels& kernels, const Block& matrix, bool conjugate_left = false, bool conjugate = false);
+  StridedRight(const GemmKernels& kernels, const Block& matrix, bool conjugate_left = false,
+               bool conjugate = false);
   void prepare(int64_t panel, int64_t first_step, Tile& tile, std::byte* buffer) const override;
   Region upcoming(int64_t panel, int64_t first_step, int64_t steps) const override;
+  bool multiply_row(int64_t first, int64_t last, Tile tile) const override;
 
  private:
   Block part(int64_t panel, int64_t first_step, int64_t steps) const;

@@ -11,8 +11,12 @@
 namespace opsmith {
 
 inline bool is_float_format(NumberFormat format) { return code_bits(format) > 8; }
-inline bool is_integer_format(NumberFormat format) { return format >= NumberFormat::int8 && format <= NumberFormat::uint4; }
-inline bool is_unsigned_format(NumberFormat format) { return format == NumberFormat::uint8 || format == NumberFormat::uint4; }
+inline bool is_integer_format(NumberFormat format) {
+  return format >= NumberFormat::int8 && format <= NumberFormat::uint4;
+}
+inline bool is_unsigned_format(NumberFormat format) {
+  return format == NumberFormat::uint8 || format == NumberFormat::uint4;
+}
 
 /// The value of each code of a format of 8 or 4 bits.
 const std::array<float, 256>& code_values(NumberFormat format);
@@ -35,7 +39,8 @@ struct MatrixShape {
 /// A checked matrix whose rows can be read.
 class ScaledRows : public MatrixShape {
  public:
-  ScaledRows(const Check& check, const Context& context, std::string_view name, const ConstScaledMatrix& matrix);
+  ScaledRows(const Check& check, const Context& context, std::string_view name,
+             const ConstScaledMatrix& matrix);
 
   Rows codes() const { return rows_of(codes_); }
   /// Both are contiguous, or absent.

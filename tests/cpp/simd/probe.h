@@ -73,7 +73,8 @@ struct ProbeOf {
     if constexpr (V::has_byte_quads) {
       put_bits(V::add_byte_quads(x, small, high));
     } else {
-      put_bits(V::add_half_pairs(x, V::add_byte_pairs(V::splat_bits(0), small, high), V::splat_bits(0x10001)));
+      put_bits(V::add_half_pairs(x, V::add_byte_pairs(V::splat_bits(0), small, high),
+                                 V::splat_bits(0x10001)));
     }
     put_bits(V::bit_or(x, y), V::add_bits(x, y), V::running_sum(low), V::splat_last(low));
     V::store_bits(reinterpret_cast<uint32_t*>(out + V::lanes() * written++), high);

@@ -64,10 +64,14 @@ def test_hifloat8_encodes_to_nearest_with_ties_away_from_zero(saturate):
     ties = (magnitudes[1:] + magnitudes[:-1])[: 126 if saturate else 127] / 2
     nearest = codes[torch.searchsorted(ties, values.abs().double(), right=True)]
     expected = (nearest + 128 * (values < 0) * (nearest > 0)).where(~values.isnan(), 0x80)
-    assert torch.equal(codes_of(quantize(values, "hifloat8", block=None, saturate=saturate)), expected)
+    assert torch.equal(
+        codes_of(quantize(values, "hifloat8", block=None, saturate=saturate)), expected
+    )
 
 
-@pytest.mark.parametrize(("name", "element", "top"), [("mxfp8", "fp8_e4m3", 8), ("mxfp4", "fp4_e2m1", 2)])
+@pytest.mark.parametrize(
+    ("name", "element", "top"), [("mxfp8", "fp8_e4m3", 8), ("mxfp4", "fp4_e2m1", 2)]
+)
 def test_mx_blocks_follow_the_standard(name, element, top):
     values = torch.randn(60, 64) * 2.0 ** torch.randint(-135, 120, (60, 1)).double()
     values = values.float().index_fill(0, torch.tensor([0]), 0)
@@ -77,7 +81,10 @@ def test_mx_blocks_follow_the_standard(name, element, top):
     assert_same(matrix.scales, exponents + 127)
     largest = float(code_values(element).nan_to_num(0).max())
     scaled = (blocks / 2 ** exponents[..., None]).clamp(-largest, largest).view(60, 64)
-    assert_same(code_values(element)[codes_of(matrix)], torch.from_numpy(scaled.numpy().astype(ML_DTYPES[element]).astype(float)))
+    assert_same(
+        code_values(element)[codes_of(matrix)],
+        torch.from_numpy(scaled.numpy().astype(ML_DTYPES[element]).astype(float)),
+    )
 
 
 @pytest.mark.parametrize("block", [(None, None), (1, None), (1, 7), (16, 32)])
@@ -104,7 +111,9 @@ def test_quantizing_stays_within_half_a_step(name, options, error, block):
 
 
 def test_dynamic_rows_match_xnnpacks_formula():
-    codes, scales, zeros = formats.quantize_rows_dynamically(torch.tensor([[-1, 0, 0.5, 3], [0] * 4]))
+    codes, scales, zeros = formats.quantize_rows_dynamically(
+        torch.tensor([[-1, 0, 0.5, 3], [0] * 4])
+    )
     assert (codes[0].tolist(), zeros.tolist(), scales[1]) == ([-128, -64, -32, 127], [-64, 127], 1)
     for dtype in (torch.float, torch.half):
         x = (torch.randn(500, 77) + torch.randn(500, 1) * 2).to(dtype)
@@ -113,7 +122,11 @@ def test_dynamic_rows_match_xnnpacks_formula():
         a, b = low * ratio, high * ratio
         zero = torch.where((-128 + a) + (127 + b) > 0, -128 - a, 127 - b).clamp(-128, 127).round()
         factor = 1 / (1 / ratio) if dtype == torch.float else ratio.half().float()
-        expected = (((x.float() * factor).round() + zero).clamp(-128, 127), 1 / ratio[:, 0], zero[:, 0])
+        expected = (
+            ((x.float() * factor).round() + zero).clamp(-128, 127),
+            1 / ratio[:, 0],
+            zero[:, 0],
+        )
         for actual, wanted in zip(formats.quantize_rows_dynamically(x), expected, strict=True):
             assert_same(actual, wanted)
 
@@ -136,14 +149,23 @@ def test_sixteen_bits_to_eight(ratio):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: quantize(torch.tensor([[1.0], [torch.nan]]), "int8"), "row 1 of the values has a NaN"),
+        (
+            lambda: quantize(torch.tensor([[1.0], [torch.nan]]), "int8"),
+            "row 1 of the values has a NaN",
+        ),
         (lambda: quantize(torch.ones(1, 1), "int3"), "format must be one of"),
         (lambda: quantize(torch.ones(1, 1), "uint8"), "only one sign, so they need offsets"),
         (lambda: quantize(torch.ones(1, 1), "mxfp4", block=(1, 64)), "each 32 columns"),
         (lambda: quantize(torch.full((1, 1), 1e9), "int8", scale_dtype=torch.half), "cannot hold"),
-        (lambda: ScaledMatrix(EVERY_BYTE, "int8", torch.ones(2, 2)).dequantize(), r"shape \[1, 1\]"),
+        (
+            lambda: ScaledMatrix(EVERY_BYTE, "int8", torch.ones(2, 2)).dequantize(),
+            r"shape \[1, 1\]",
+        ),
         (lambda: ScaledMatrix(EVERY_BYTE, "uint4", zero_point=16).dequantize(), "not a uint4 code"),
-        (lambda: ScaledMatrix(EVERY_BYTE.view(torch.float8_e5m2), "fp8_e4m3").dequantize(), "cannot be read"),
+        (
+            lambda: ScaledMatrix(EVERY_BYTE.view(torch.float8_e5m2), "fp8_e4m3").dequantize(),
+            "cannot be read",
+        ),
     ],
 )
 def test_bad_arguments_name_the_cause(call, message):

@@ -7,7 +7,17 @@ import opsmith
 
 # Input and output. With int8x4 below, these are the rows of rocBLAS's table.
 TYPES = [
-    *((t, t) for t in (torch.float, torch.double, torch.cfloat, torch.cdouble, torch.half, torch.bfloat16)),
+    *(
+        (t, t)
+        for t in (
+            torch.float,
+            torch.double,
+            torch.cfloat,
+            torch.cdouble,
+            torch.half,
+            torch.bfloat16,
+        )
+    ),
     (torch.half, torch.float),
     (torch.bfloat16, torch.float),
     (torch.int8, torch.int32),
@@ -29,7 +39,12 @@ def matrix(shape, dtype, layout="plain"):
 
 
 @pytest.mark.parametrize(("dtype", "out_dtype"), TYPES)
-@given(st.tuples(SIZES, SIZES, SIZES), st.tuples(*[LAYOUTS] * 4), st.sampled_from([0, 1, -3]), st.sampled_from([0, 1, 2]))
+@given(
+    st.tuples(SIZES, SIZES, SIZES),
+    st.tuples(*[LAYOUTS] * 4),
+    st.sampled_from([0, 1, -3]),
+    st.sampled_from([0, 1, 2]),
+)
 @example((1, 300, 530), ("plain", "transposed", "plain", "plain"), 1, 0)
 @example((300, 1, 530), ("plain",) * 4, 1, 1)
 @example((2, 300, 530), ("plain",) * 4, -3, 2)
@@ -41,7 +56,9 @@ def test_products_are_within_the_error_bound(dtype, out_dtype, sizes, layouts, a
         alpha, beta = alpha * (1 - 0.5j), beta * (0.25 + 1j)
     opsmith.gemm(a, b, c, alpha=alpha, beta=beta, out=out)
 
-    a, b, c, out = (t.to(torch.cdouble if dtype.is_complex else torch.double) for t in (a, b, c, out))
+    a, b, c, out = (
+        t.to(torch.cdouble if dtype.is_complex else torch.double) for t in (a, b, c, out)
+    )
     exact = alpha * a @ b + beta * c
     bound = torch.zeros(())
     if dtype != torch.int8:
@@ -55,8 +72,12 @@ def test_products_are_within_the_error_bound(dtype, out_dtype, sizes, layouts, a
 def test_four_int8_to_a_word(m, n, words, left, right):
     a, b = matrix((m, words), torch.int32, left), matrix((words, n), torch.int32, right)
     a.random_(-(2**31), 2**31), b.random_(-(2**31), 2**31)
-    plain_a, plain_b = (torch.stack([(t >> s).char() for s in (0, 8, 16, 24)], 2).flatten(1) for t in (a, b.T))
-    assert torch.equal(opsmith.gemm(a, b, int8x4=True).double(), plain_a.double() @ plain_b.double().T)
+    plain_a, plain_b = (
+        torch.stack([(t >> s).char() for s in (0, 8, 16, 24)], 2).flatten(1) for t in (a, b.T)
+    )
+    assert torch.equal(
+        opsmith.gemm(a, b, int8x4=True).double(), plain_a.double() @ plain_b.double().T
+    )
 
 
 def test_integer_sums_never_saturate_and_wrap_at_32_bits():
@@ -88,7 +109,9 @@ def test_only_the_outputs_elements_are_written_and_it_may_be_an_input():
 
 
 @pytest.mark.parametrize("size", [3, 150])
-@pytest.mark.parametrize("batches", [((5,), (5,), (5,)), ((), (5,), (1,)), ((1,), (), (4,)), ((0,), (), ())])
+@pytest.mark.parametrize(
+    "batches", [((5,), (5,), (5,)), ((), (5,), (1,)), ((1,), (), (4,)), ((0,), (), ())]
+)
 def test_batches_and_shared_matrices(batches, size):
     a, b, c = (torch.randn(*batch, size, size, dtype=torch.double) for batch in batches)
     torch.testing.assert_close(opsmith.gemm(a, b.mT, c, alpha=2, beta=3), 2 * a @ b.mT + 3 * c)
@@ -96,7 +119,10 @@ def test_batches_and_shared_matrices(batches, size):
 
 def test_a_batch_of_separate_matrices():
     shapes = [(3, 4, 5), (0, 2, 2), (300, 200, 100), (1, 70, 9)]
-    a, b, c = zip(*([torch.randn(s).double() for s in ((m, k), (k, n), (m, n))] for m, n, k in shapes), strict=True)
+    a, b, c = zip(
+        *([torch.randn(s).double() for s in ((m, k), (k, n), (m, n))] for m, n, k in shapes),
+        strict=True,
+    )
     expected = [x @ y - z for x, y, z in zip(a, b, c, strict=True)]
     torch.testing.assert_close(opsmith.gemm_batch(a, b, c, beta=-1), expected)
     with pytest.raises(RuntimeError, match="cannot multiply .*, in product 1"):
@@ -119,7 +145,11 @@ def test_it_compiles_and_passes_opcheck():
     a, b, c = torch.randn(2, 3, 4), torch.randn(4, 5), torch.randn(3, 5)
 
     def products(a):
-        return opsmith.gemm(a, b), opsmith.gemm(a, b, c, beta=2), opsmith.linear(a, b.T, c[0], clamp=(0, None))
+        return (
+            opsmith.gemm(a, b),
+            opsmith.gemm(a, b, c, beta=2),
+            opsmith.linear(a, b.T, c[0], clamp=(0, None)),
+        )
 
     compiled = torch.compile(products, fullgraph=True, backend="aot_eager")
     for x in (a, a.clone().requires_grad_()):

@@ -15,7 +15,18 @@ from opsmith.formats import ScaledMatrix, quantize, quantize_rows_dynamically
 from opsmith.nn import QuantizedLinear
 from support.number_formats import code_values, decode
 
-FORMATS = ["float32", "float16", "bfloat16", "int8", "int4", "fp8_e4m3", "fp8_e5m2", "hifloat8", "mxfp8", "mxfp4"]
+FORMATS = [
+    "float32",
+    "float16",
+    "bfloat16",
+    "int8",
+    "int4",
+    "fp8_e4m3",
+    "fp8_e5m2",
+    "hifloat8",
+    "mxfp8",
+    "mxfp4",
+]
 MODES = [(name, None) for name in FORMATS] + [(name, "int8") for name in ("int8", "int4", "mxfp4")]
 FLOATS = st.sampled_from([torch.float, torch.half, torch.bfloat16])
 ROWS = st.sampled_from([0, 1, 1, 2, 7, 16, 300])
@@ -26,11 +37,21 @@ def assert_product(out, x, weight, *added, clamp=(None, None)):
     exact = sum((t.double() for t in added), x @ weight.T)
     exact = exact if clamp == (None, None) else exact.clamp(*clamp)
     size = sum((t.abs() for t in added), x.abs().amax(-1, True) * weight.abs().sum(1))
-    assert ((out - exact).abs() <= 1e-6 * size + torch.finfo(out.dtype).eps * (exact.abs() / 2 + 1e-4)).all()
+    assert (
+        (out - exact).abs() <= 1e-6 * size + torch.finfo(out.dtype).eps * (exact.abs() / 2 + 1e-4)
+    ).all()
 
 
 @pytest.mark.parametrize(("weights", "activations"), MODES)
-@given(ROWS, st.integers(1, 150), st.one_of(st.integers(1, 70), st.integers(250, 2300)), GROUPS, st.booleans(), FLOATS, FLOATS)
+@given(
+    ROWS,
+    st.integers(1, 150),
+    st.one_of(st.integers(1, 70), st.integers(250, 2300)),
+    GROUPS,
+    st.booleans(),
+    FLOATS,
+    FLOATS,
+)
 @example(1, 33, 2100, 96, True, torch.float, torch.float)
 @example(9, 33, 2100, 96, True, torch.float, torch.float)
 def test_layers_match_float64(weights, activations, m, n, k, group_size, offsets, dtype, out_dtype):
@@ -45,10 +66,14 @@ def test_layers_match_float64(weights, activations, m, n, k, group_size, offsets
         x = (codes - zeros[:, None]) * scales[:, None].double()
     weight = decode(layer.weight())
     assert_product(out, x.double(), weight, source.bias, residual, clamp=(-1.5, 2))
-    assert (weight - source.weight).norm() <= (0.3 if "4" in weights[-1] else 0.13) * source.weight.norm()
+    assert (weight - source.weight).norm() <= (
+        0.3 if "4" in weights[-1] else 0.13
+    ) * source.weight.norm()
 
 
-@pytest.mark.parametrize("name", ["fp8_e4m3", "fp8_e5m2", "hifloat8", "fp4_e2m1", "int8", "uint8", "int4", "uint4"])
+@pytest.mark.parametrize(
+    "name", ["fp8_e4m3", "fp8_e5m2", "hifloat8", "fp4_e2m1", "int8", "uint8", "int4", "uint4"]
+)
 @pytest.mark.parametrize("finite", [True, False])
 @pytest.mark.parametrize("rows", [1, 2])
 def test_every_code_passes_through_a_layer_at_every_place_in_a_word(name, finite, rows):
@@ -58,7 +83,9 @@ def test_every_code_passes_through_a_layer_at_every_place_in_a_word(name, finite
         matrix = ScaledMatrix(torch.nn.functional.pad(codes[:, None], (place, 3 - place)), name)
         layer = QuantizedLinear.from_codes(matrix)
         x = 16.0 ** (torch.arange(matrix.shape[1]) % 2).expand(rows, -1)
-        torch.testing.assert_close(layer(x).double(), x.double() @ decode(matrix).T, rtol=0, atol=0, equal_nan=True)
+        torch.testing.assert_close(
+            layer(x).double(), x.double() @ decode(matrix).T, rtol=0, atol=0, equal_nan=True
+        )
         assert torch.equal(layer.weight().codes, matrix.codes)
 
 
@@ -83,8 +110,12 @@ def test_inputs_that_are_quantized_already(name, x_options, weight_options, rows
     weight = quantize(torch.randn(150, 301), name, **weight_options)
     layer = QuantizedLinear.from_codes(weight)
     assert_product(layer(x), decode(x), decode(weight))
-    for given_array, unpacked in zip(weight._arguments()[:3], layer.weight()._arguments(), strict=False):
-        assert given_array is unpacked is None or torch.equal(given_array.view(torch.uint8), unpacked.view(torch.uint8))
+    for given_array, unpacked in zip(
+        weight._arguments()[:3], layer.weight()._arguments(), strict=False
+    ):
+        assert given_array is unpacked is None or torch.equal(
+            given_array.view(torch.uint8), unpacked.view(torch.uint8)
+        )
 
 
 @pytest.mark.parametrize("name", ["int8", "int4", "uint4", "fp4_e2m1"])
@@ -93,7 +124,12 @@ def test_integer_products_of_extreme_codes_do_not_overflow(name, k):
     codes = torch.tensor([[0x77], [0x7F], [0x80], [0x88], [0xFF]], dtype=torch.uint8)
     weight = ScaledMatrix(codes.expand(5, k if name == "int8" else k // 2), name)
     x = ScaledMatrix(torch.tensor([[-128], [127]]).char().expand(2, k), "int8", zero_point=127)
-    torch.testing.assert_close(QuantizedLinear.from_codes(weight)(x).double(), decode(x) @ decode(weight).T, rtol=1e-6, atol=1e3 * (k > 100))
+    torch.testing.assert_close(
+        QuantizedLinear.from_codes(weight)(x).double(),
+        decode(x) @ decode(weight).T,
+        rtol=1e-6,
+        atol=1e3 * (k > 100),
+    )
 
 
 @pytest.mark.parametrize("requantization", ["fp32", "rndnu"])
@@ -105,9 +141,19 @@ def test_static_layers_give_xnnpacks_bytes(requantization, m, n, k, unsigned):
     weight = ScaledMatrix(codes.to(dtype), str(dtype)[6:], scales, zero_point=131 * unsigned)
     zero_in, zero_out, clamp = first + 100, first + 120, (first + 3, first + 250)
     out = QuantizedLinear.from_codes(weight).forward_static(
-        x.to(dtype), 0.3, zero_in, 0.7, zero_out, bias=bias.int(), clamp=clamp, requantization=requantization
+        x.to(dtype),
+        0.3,
+        zero_in,
+        0.7,
+        zero_out,
+        bias=bias.int(),
+        clamp=clamp,
+        requantization=requantization,
     )
-    sums, scale = (x - zero_in) @ (codes - weight.zero_point).T + bias, 0.3 * scales / torch.tensor(0.7)
+    sums, scale = (
+        (x - zero_in) @ (codes - weight.zero_point).T + bias,
+        0.3 * scales / torch.tensor(0.7),
+    )
     bits = scale.view(torch.int32).long()
     shift = 150 - (bits >> 23)
     exact = (sums * (bits & 0x7FFFFF | 0x800000) + (1 << shift - 1)) >> shift
@@ -116,10 +162,18 @@ def test_static_layers_give_xnnpacks_bytes(requantization, m, n, k, unsigned):
 
 
 def test_the_two_requantizations_break_ties_differently():
-    layer = QuantizedLinear.from_codes(ScaledMatrix(torch.ones(1, 1).char(), "int8"), torch.tensor([2.0]))
+    layer = QuantizedLinear.from_codes(
+        ScaledMatrix(torch.ones(1, 1).char(), "int8"), torch.tensor([2.0])
+    )
     x = torch.tensor([[1], [3], [5], [-1], [-3]]).char() - 2
     assert layer.forward_static(x, 1, 0, 2, 0).flatten().tolist() == [0, 2, 2, 0, -2]
-    assert layer.forward_static(x, 1, 0, 2, 0, requantization="rndnu").flatten().tolist() == [1, 2, 3, 0, -1]
+    assert layer.forward_static(x, 1, 0, 2, 0, requantization="rndnu").flatten().tolist() == [
+        1,
+        2,
+        3,
+        0,
+        -1,
+    ]
 
 
 @given(ROWS, st.integers(0, 70), st.integers(1, 600), FLOATS, FLOATS)
@@ -144,7 +198,10 @@ def model():
 
 @pytest.mark.parametrize(("weights", "activations"), MODES)
 def test_a_checkpoint_loads_into_a_model_built_on_the_meta_device(weights, activations):
-    options = {"activations": activations, **({"group_size": 32, "offsets": True} if weights == "int4" else {})}
+    options = {
+        "activations": activations,
+        **({"group_size": 32, "offsets": True} if weights == "int4" else {}),
+    }
     trained, x = opsmith.quantize_(model(), weights, **options), torch.randn(2, 3, 70)
     assert trained[2] is trained[3]
     saved = safetensors.torch.save({key: t.clone() for key, t in trained.state_dict().items()})
@@ -162,7 +219,12 @@ def test_a_pickle_opens_at_another_instruction_set():
     layer, x = QuantizedLinear.from_float(torch.nn.Linear(40, 20), "fp8_e4m3"), torch.randn(3, 40)
     program = "import pickle, sys, torch; f, x, y = pickle.load(sys.stdin.buffer); torch.testing.assert_close(f(x), y)"
     environment = {**os.environ, "OPSMITH_ISA": "scalar"}
-    subprocess.run([sys.executable, "-c", program], input=pickle.dumps((layer, x, layer(x))), env=environment, check=True)
+    subprocess.run(
+        [sys.executable, "-c", program],
+        input=pickle.dumps((layer, x, layer(x))),
+        env=environment,
+        check=True,
+    )
 
 
 def test_a_checkpoint_of_another_format_is_refused_and_changes_nothing():
@@ -180,7 +242,10 @@ def test_gradients_reach_the_input():
     layer = QuantizedLinear.from_float(torch.nn.Linear(9, 4), "int8")
     inputs = (torch.randn(2, 3, 9, requires_grad=True), torch.randn(2, 3, 4, requires_grad=True))
     expected = (inputs[0] @ layer.weight().dequantize().T + layer.bias + inputs[1]).relu()
-    gradients = [torch.autograd.grad(y.square().sum(), inputs) for y in (layer(*inputs, clamp=(0, None)), expected)]
+    gradients = [
+        torch.autograd.grad(y.square().sum(), inputs)
+        for y in (layer(*inputs, clamp=(0, None)), expected)
+    ]
     torch.testing.assert_close(*gradients)
 
 
@@ -205,7 +270,9 @@ def test_layers_compile_and_pass_opcheck():
 def test_quantizing_a_model_skips_what_it_is_told_and_fails_whole():
     layers = model()
     layers[2].weight.data[0, 0] = torch.inf
-    with pytest.raises(ValueError, match="layer '2': .*row 0 of the values has a NaN or an infinity"):
+    with pytest.raises(
+        ValueError, match="layer '2': .*row 0 of the values has a NaN or an infinity"
+    ):
         opsmith.quantize_(layers, "int8")
     assert type(layers[0]) is torch.nn.Linear
     with pytest.raises(ValueError, match="skip has 'head', which names no linear layer"):

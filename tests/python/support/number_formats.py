@@ -27,7 +27,9 @@ def hifloat8_value(code):
     if bits.startswith("000"):
         return sign * (1 + code % 8 / 8 if bits[3] == "1" else 2.0 ** (code % 8 - 23))
     patterns = ("11(.)(...)(.)", "10(.)(..)(..)", "01(.)(.)(...)", "001(.)()(...)")
-    negative, exponent, mantissa = next(filter(None, (re.match(p, bits) for p in patterns))).groups()
+    negative, exponent, mantissa = next(
+        filter(None, (re.match(p, bits) for p in patterns))
+    ).groups()
     power = int("1" + exponent, 2) * (-1 if negative == "1" else 1)
     return sign * 2.0**power * (1 + int(mantissa, 2) / 2 ** len(mantissa))
 
@@ -54,7 +56,10 @@ def decode(matrix):
 
     def spread(array):
         array = code_values("e8m0")[array.long()] if array.dtype == torch.uint8 else array.double()
-        rows, columns = (torch.arange(n) // (size or max(n, 1)) for n, size in zip(matrix.shape, matrix.block, strict=True))
+        rows, columns = (
+            torch.arange(n) // (size or max(n, 1))
+            for n, size in zip(matrix.shape, matrix.block, strict=True)
+        )
         return array[rows][:, columns]
 
     if matrix.offsets is not None:

@@ -48,7 +48,10 @@ class _Layers:
     def __init__(self, source: torch.nn.Linear, name: str) -> None:
         weights, _, dynamic = name.partition(" + ")
         self.first = QuantizedLinear.from_float(
-            source, weights, activations="int8" if dynamic else None, group_size=_GROUP if weights == "int4" else None
+            source,
+            weights,
+            activations="int8" if dynamic else None,
+            group_size=_GROUP if weights == "int4" else None,
         )
         self.bytes = sum(array.nbytes for array in self.first.state_dict().values())
         self.copies = _copies(self.first, self.bytes, self._clone)
@@ -56,14 +59,22 @@ class _Layers:
 
     @staticmethod
     def _clone(layer: QuantizedLinear) -> QuantizedLinear:
-        twin = QuantizedLinear(layer.in_features, layer.out_features, layer.weights, False, activations=layer.activations)
+        twin = QuantizedLinear(
+            layer.in_features,
+            layer.out_features,
+            layer.weights,
+            False,
+            activations=layer.activations,
+        )
         twin._packed = _memory.empty(layer._packed.shape, torch.uint8).copy_(layer._packed)
         return twin
 
     def call(self, x: Tensor) -> harness.Call:
         exact = x.dtype == torch.float32 and not self.first.activations
         expected = functional.linear(x.float(), self.dense)
-        harness.require_same("the float32 product", self.first(x).float(), expected, 1e-4 if exact else 0.05)
+        harness.require_same(
+            "the float32 product", self.first(x).float(), expected, 1e-4 if exact else 0.05
+        )
         return _rotating(lambda layer: layer(x), self.copies)
 
 
@@ -76,7 +87,9 @@ class _Race(NamedTuple):
     float32_target: float | None = None
 
 
-def _peer(what: str, function: Callable[[Tensor], Tensor], weight: Tensor, expected: Tensor) -> tuple[str, harness.Call]:
+def _peer(
+    what: str, function: Callable[[Tensor], Tensor], weight: Tensor, expected: Tensor
+) -> tuple[str, harness.Call]:
     harness.require_same(what, expected.float(), function(weight).float(), 0.05)
     return what, _rotating(function, _copies(weight, weight.nbytes))
 
@@ -87,11 +100,21 @@ def _weight_only_peer(layers: _Layers, x: Tensor) -> tuple[str, harness.Call]:
     assert matrix.scales is not None
     scales = matrix.scales.bfloat16()
     if matrix.format == "int8":
-        return _peer("int8pack_mm", lambda w: torch._weight_int8pack_mm(narrow, w, scales[:, 0]), matrix.codes, layers.first(x))
+        return _peer(
+            "int8pack_mm",
+            lambda w: torch._weight_int8pack_mm(narrow, w, scales[:, 0]),
+            matrix.codes,
+            layers.first(x),
+        )
     codes = torch.stack([matrix.codes % 16, matrix.codes // 16], dim=2).flatten(1) ^ 8
     packed = torch._convert_weight_to_int4pack_for_cpu(codes.int(), 1)
     pairs = torch.stack([scales.T, torch.zeros_like(scales.T)], dim=2).contiguous()
-    return _peer("int4pack_mm", lambda w: torch._weight_int4pack_mm_for_cpu(narrow, w, _GROUP, pairs), packed, layers.first(x))
+    return _peer(
+        "int4pack_mm",
+        lambda w: torch._weight_int4pack_mm_for_cpu(narrow, w, _GROUP, pairs),
+        packed,
+        layers.first(x),
+    )
 
 
 def _integer_race(k: int, n: int, m: int, vnni: bool) -> _Race:
@@ -111,13 +134,20 @@ def _races(source: torch.nn.Linear, x: Tensor) -> Iterator[_Race]:
     for name in ("float32", "bfloat16", "float16"):
         layers, given = _Layers(source, name), x.to(getattr(torch, name))
         weight = source.weight.to(given.dtype)
-        peer = _peer("F.linear", functools.partial(functional.linear, given), weight, layers.first(given))
+        peer = _peer(
+            "F.linear", functools.partial(functional.linear, given), weight, layers.first(given)
+        )
         targets = (1.8 if m == 16 else None, None) if name == "float32" else (3.0, 0.85)
         yield _Race(name, layers.call(given), *peer, *targets)
     yield _integer_race(source.in_features, source.out_features, m, vnni)
     for name in ("int8 + qd8", "int4 + qd8"):
         layers = _Layers(source, name)
-        yield _Race(name, layers.call(x), *_weight_only_peer(layers, x), None if m == 16 else 4 if vnni else 3)
+        yield _Race(
+            name,
+            layers.call(x),
+            *_weight_only_peer(layers, x),
+            None if m == 16 else 4 if vnni else 3,
+        )
     for name in ("fp8_e4m3", "fp8_e5m2", "hifloat8", "mxfp8", "mxfp4", "mxfp4 + qd8"):
         yield _Race(name, _Layers(source, name).call(x), "", None, None, None if m == 16 else 0.85)
 
@@ -146,7 +176,10 @@ def _one_row(shape: str, source: torch.nn.Linear, seconds: float) -> Iterator[Ro
     x = torch.randn(1, source.in_features)
     memory = _memory.empty((_ROTATED_BYTES >> 10, 1024), torch.uint8).fill_(1)
     in_order = torch.arange(len(memory))
-    readers: list[harness.Call] = [lambda _: ops._probe_rows(memory, in_order), lambda _: memory.view(torch.float32).sum()]
+    readers: list[harness.Call] = [
+        lambda _: ops._probe_rows(memory, in_order),
+        lambda _: memory.view(torch.float32).sum(),
+    ]
     for name, target in _SINGLE_ROW_TARGETS.items():
         layers = _Layers(source, name)
         ours, *reads = harness.median_seconds([layers.call(x), *readers], seconds)
@@ -163,7 +196,9 @@ def _one_row(shape: str, source: torch.nn.Linear, seconds: float) -> Iterator[Ro
 
 
 def run(shapes: Sequence[str], seconds: float) -> list[Table]:
-    single = Table(f"One row. Bytes are those of the codes and scales; int4 is in groups of {_GROUP}.")
+    single = Table(
+        f"One row. Bytes are those of the codes and scales; int4 is in groups of {_GROUP}."
+    )
     many = Table("Many rows. qd8 is activations='int8'.")
     for shape in shapes:
         harness.progress(f"linear layers, {shape}")

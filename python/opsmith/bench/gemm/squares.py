@@ -19,7 +19,7 @@ _PAIRS = 3
 @contextlib.contextmanager
 def _after_a_pause() -> Iterator[None]:
     # OpenBLAS's threads and OpenMP's both spin for a while, and would take each other's cores.
-    time.sleep(0.05)
+    time.sleep(0.15)
     yield
 
 

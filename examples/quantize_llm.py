@@ -1,0 +1,127 @@
+"""Quantizes a `transformers` language model, and compares each format with the stock model.
+
+python examples/quantize_llm.py openai-community/gpt2 --formats int8 int4+qd8
+"""
+
+import argparse
+import copy
+import math
+import statistics
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+import opsmith
+
+FORMATS = [
+    *("float32", "bfloat16", "float16", "int8", "int8+qd8", "int4", "int4+qd8"),
+    *("fp8_e4m3", "fp8_e5m2", "hifloat8", "mxfp8", "mxfp4"),
+]
+WINDOW = 512
+
+
+class Result(NamedTuple):
+    perplexity: float
+    megabytes: float
+    prompt_rate: float
+    generation_rate: float
+
+
+def quantized(stock: Any, name: str) -> Any:
+    """A copy in one of FORMATS. "+qd8" also quantizes each layer's input on the fly."""
+    weights, _, dynamic = name.partition("+")
+    model = copy.deepcopy(stock)
+    # Four bits in the output layer cost more accuracy than in all the others together.
+    four_bits = weights.endswith("4")
+    options: dict[str, Any] = {"activations": "int8" if dynamic else None}
+    if weights == "int4":
+        options |= {"group_size": 32, "offsets": True}
+    head = model.get_output_embeddings()
+    model.set_output_embeddings(
+        opsmith.nn.QuantizedLinear.from_float(head, "int8" if four_bits else weights)
+    )
+    return opsmith.quantize_(model, weights, **options)
+
+
+def stored_megabytes(model: torch.nn.Module) -> float:
+    """Of the checkpoint, in which tied weights stand once."""
+    arrays = model.state_dict().values()
+    return sum({array.data_ptr(): array.nbytes for array in arrays}.values()) / 1e6
+
+
+@torch.inference_mode()
+def measure(model: Any, tokens: torch.Tensor, new_tokens: int) -> Result:
+    loss, predicted, rates = 0.0, 0, []
+    for window in tokens.split(WINDOW):
+        start = time.perf_counter()
+        logits = model(window[None]).logits[0, :-1]
+        rates.append(len(window) / (time.perf_counter() - start))
+        loss += torch.nn.functional.cross_entropy(logits, window[1:], reduction="sum").item()
+        predicted += len(logits)
+
+    step, times = model(tokens[None, :16], use_cache=True), []
+    for _ in range(new_tokens):
+        start = time.perf_counter()
+        step = model(step.logits[:, -1:].argmax(-1), past_key_values=step.past_key_values)
+        times.append(time.perf_counter() - start)
+    return Result(
+        math.exp(loss / predicted),
+        stored_megabytes(model),
+        statistics.median(rates),
+        1 / statistics.median(times),
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument(
+        "model",
+        nargs="?",
+        default="openai-community/gpt2",
+        help="a name on the model hub, or a folder",
+    )
+    parser.add_argument(
+        "--formats",
+        nargs="+",
+        choices=FORMATS,
+        default=FORMATS,
+        metavar="FORMAT",
+        help=", ".join(FORMATS),
+    )
+    parser.add_argument(
+        "--text",
+        type=Path,
+        help="a UTF-8 file for the perplexity (default: Python's reference manual)",
+    )
+    parser.add_argument("--tokens", type=int, default=2048, help="how much of the text to use")
+    arguments = parser.parse_args()
+    try:
+        text = (
+            arguments.text.read_text("utf-8-sig")
+            if arguments.text
+            else " ".join(topics["types"].split())
+        )
+        tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
+        stock = transformers.AutoModelForCausalLM.from_pretrained(
+            arguments.model, dtype=torch.float32
+        )
+    except (OSError, ValueError) as error:
+        parser.exit(1, f"{error}\n")
+    tokens = torch.tensor(
+        tokenizer(text, truncation=True, max_length=max(arguments.tokens, 1)).input_ids
+    )
+    if len(tokens) < 2:
+        parser.error(f"a perplexity needs at least two tokens, got {len(tokens)}")
+
+    print(f"{'format':<10}{'perplexity':>12}{'MB':>8}{'prompt tokens/s':>18}{'new tokens/s':>15}")
+    for name in ["stock", *arguments.formats]:
+        result = measure(stock if name == "stock" else quantized(stock, name), tokens, 32)
+        print("{:<10}{:>12.2f}{:>8.0f}{:>18.0f}{:>15.1f}".format(name, *result), flush=True)
+
+
+if __name__ == "__main__":
+    main()

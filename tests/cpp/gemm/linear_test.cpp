@@ -1,0 +1,143 @@
+#include "opsmith/linear.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/arithmetic.h"
+#include "support/testing.h"
+
+namespace opsmith::test {
+namespace {
+
+OPSMITH_TEST_EACH_ISA(Linear);
+
+using enum NumberFormat;
+
+bool is_integer(NumberFormat format) { return format >= int8 && format <= uint4; }
+
+/// The arrays of a scaled matrix.
+struct Stored {
+  Stored(NumberFormat format, int64_t rows, int64_t columns, int64_t group, DType scale_dtype,
+         bool has_offsets) {
+    if (code_bits(format) > 8) {
+      codes = Array(format == float32   ? DType::float32
+                    : format == float16 ? DType::float16
+                                        : DType::bfloat16,
+                    Dims{rows, columns});
+    } else {
+      codes = Array(DType::uint8, Dims{rows, divide_up(columns * code_bits(format), 8)});
+      scales = Array(scale_dtype, Dims{rows, group == 0 ? 1 : divide_up(columns, group)});
+      if (has_offsets) offsets = scales.clone();
+    }
+    matrix = {codes,
+              format,
+              columns,
+              scales,
+              offsets,
+              1,
+              scales.present() ? group : 0,
+              format == uint8   ? 128
+              : format == uint4 ? 8
+                                : 0};
+  }
+
+  Array codes, scales, offsets;
+  ScaledMatrix matrix;
+};
+
+Array packed_of(const Context& context, const ScaledMatrix& weights) {
+  Array packed(DType::uint8, Dims{packed_weights_bytes(context.isa(), weights)});
+  pack_weights(context, weights, packed);
+  return packed;
+}
+
+/// What `quantize_input` makes of the rows.
+std::vector<double> dynamically_rounded(const Context& context, const Array& x) {
+  const Array codes(DType::int8, x.shape()), scales(DType::float32, Dims{x.size(0)}),
+      zeros(DType::int32, Dims{x.size(0)});
+  quantize_rows_dynamically(context, x, codes, scales, zeros);
+  auto values = codes.values();
+  for (int64_t i = 0; i < x.elements(); ++i)
+    values[i] = (values[i] - zeros.get(i / x.size(1))) * scales.get(i / x.size(1));
+  return values;
+}
+
+TEST_P(Linear, MatchesFloat64InEveryFormatAndGivesItsWeightsBack) {
+  for_each_trial(GetParam(), [](Random& random, const Context& context, int64_t size) {
+    const auto format = static_cast<NumberFormat>(random.integer(0, static_cast<int>(fp4_e2m1)));
+    const int64_t m = size > 100 ? 50 : random.one_in(3) ? 1 : size;
+    const int64_t n = size > 100 ? 300 : random.integer(1, 70);
+    const int64_t k = random.one_in(3) ? random.integer(250, 1100) : random.integer(1, 80);
+    const auto group = random.pick<int64_t>({0, 0, 8, 32, 128});
+    const DType scale_dtype =
+        is_integer(format) || random.one_in(2) ? random.float_dtype() : DType::uint8;
+    const bool has_offsets = is_integer(format) && random.one_in(2);
+    const Stored weights(format, n, k, group, scale_dtype, has_offsets),
+        returned(format, n, k, group, scale_dtype, has_offsets);
+    quantize(context, random.uniform(DType::float32, {n, k}), weights.matrix);
+    const Array packed = packed_of(context, weights.matrix);
+    unpack_weights(context, packed, returned.matrix);
+    ASSERT_TRUE(returned.codes.same_bits(weights.codes) &&
+                returned.scales.same_bits(weights.scales) &&
+                returned.offsets.same_bits(weights.offsets));
+
+    const Array x = random.uniform(random.float_dtype(), {m, k});
+    const Array bias = random.uniform(random.float_dtype(), {n}),
+                residual = random.uniform(random.float_dtype(), {m, n});
+    const Array out(random.float_dtype(), Dims{m, n}), dense(DType::float32, Dims{n, k});
+    const LinearOptions options{bias, residual, -3, 9,
+                                (is_integer(format) || format == fp4_e2m1) && random.one_in(2)};
+    linear(context, {x, parse_number_format(name_of(x.dtype()))}, packed, out, options);
+
+    dequantize(context, weights.matrix, dense);
+    const auto left = options.quantize_input ? dynamically_rounded(context, x) : x.values();
+    const auto right = dense.values();
+    for (int64_t i = 0; i < m * n; ++i) {
+      double exact = bias.get(i % n) + residual.get(i);
+      for (int64_t l = 0; l < k; ++l) exact += left[i / n * k + l] * right[i % n * k + l];
+      exact = std::clamp(exact, -3.0, 9.0);
+      ASSERT_NEAR(
+          out.get(i), exact,
+          0x1p-21 * static_cast<double>(k + 8) + unit_roundoff(out.dtype()) * std::abs(exact))
+          << name_of(format) << " " << m << "x" << n << "x" << k << " at " << i;
+    }
+  });
+}
+
+TEST_P(Linear, StaticLayersGiveThePlainFormulasBytes) {
+  for_each_trial(GetParam(), [](Random& random, const Context& context, int64_t size) {
+    const int64_t m = std::min<int64_t>(size, 50), n = random.integer(1, 70),
+                  k = random.integer(1, 600);
+    const Array x = random.uniform(DType::int8, {m, k}, -128.99, 128),
+                codes = random.uniform(DType::int8, {n, k}, -128.99, 128);
+    const Array scales = random.uniform(DType::float32, {n, 1}, 1e-4, 1e-3),
+                bias = random.uniform(DType::int32, {n}, -9999, 9999);
+    const StaticQuantization given{.input_zero_point = random.integer(-128, 127),
+                                   .output_zero_point = random.integer(-20, 20)};
+    const Array out(DType::int8, Dims{m, n});
+    linear_static(context, x, packed_of(context, {codes, int8, k, scales}), bias, out, given);
+    for (int64_t i = 0; i < m * n; ++i) {
+      double sum = bias.get(i % n);
+      for (int64_t l = 0; l < k; ++l)
+        sum += (x.get(i / n * k + l) - static_cast<double>(given.input_zero_point)) *
+               codes.get(i % n * k + l);
+      const float scaled = std::rint(static_cast<float>(sum) * scales.as<float>()[i % n]);
+      ASSERT_EQ(out.get(i),
+                std::clamp(scaled + static_cast<float>(given.output_zero_point), -128.0F, 127.0F));
+    }
+  });
+}
+
+TEST_P(Linear, RefusesBytesThatAreNotItsOwn) {
+  const Array x = Random(0).uniform(DType::float32, {2, 8}), out(DType::float32, Dims{2, 2});
+  const Array packed = packed_of(context_, {x});
+  EXPECT_REFUSED(linear(context_, {x}, Array(DType::uint8, packed.shape()), out),
+                 "not packed ones");
+  EXPECT_REFUSED(linear(context_, {x}, {packed.as<uint8_t>(), {packed.size(0) - 4}}, out),
+                 "bytes of their");
+  if (GetParam() == Isa::scalar) return;
+  EXPECT_REFUSED(linear(SerialContext(Isa::scalar), {x}, packed, out), "another instruction set");
+}
+
+}  // namespace
+}  // namespace opsmith::test
