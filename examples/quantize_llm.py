@@ -17,8 +17,10 @@ import transformers
 
 import opsmith
 
+WIDE = ("float32", "bfloat16", "float16")
 FORMATS = [
-    *("float32", "bfloat16", "float16", "int8", "int8+qd8", "int4", "int4+qd8"),
+    *WIDE,
+    *("int8", "int8+qd8", "int4", "int4+qd8"),
     *("fp8_e4m3", "fp8_e5m2", "hifloat8", "mxfp8", "mxfp4"),
 ]
 WINDOW = 512
@@ -35,15 +37,12 @@ def quantized(stock: Any, name: str) -> Any:
     """A copy in one of FORMATS. "+qd8" also quantizes each layer's input on the fly."""
     weights, _, dynamic = name.partition("+")
     model = copy.deepcopy(stock)
-    # Four bits in the output layer cost more accuracy than in all the others together.
-    four_bits = weights.endswith("4")
     options: dict[str, Any] = {"activations": "int8" if dynamic else None}
     if weights == "int4":
         options |= {"group_size": 32, "offsets": True}
-    head = model.get_output_embeddings()
-    model.set_output_embeddings(
-        opsmith.nn.QuantizedLinear.from_float(head, "int8" if four_bits else weights)
-    )
+    # The output layer is the most sensitive one: in fp8 it doubles GPT-2's perplexity.
+    head, head_weights = model.get_output_embeddings(), weights if weights in WIDE else "int8"
+    model.set_output_embeddings(opsmith.nn.QuantizedLinear.from_float(head, head_weights))
     return opsmith.quantize_(model, weights, **options)
 
 
@@ -63,16 +62,18 @@ def measure(model: Any, tokens: torch.Tensor, new_tokens: int) -> Result:
         loss += torch.nn.functional.cross_entropy(logits, window[1:], reduction="sum").item()
         predicted += len(logits)
 
-    step, times = model(tokens[None, :16], use_cache=True), []
-    for _ in range(new_tokens):
-        start = time.perf_counter()
-        step = model(step.logits[:, -1:].argmax(-1), past_key_values=step.past_key_values)
-        times.append(time.perf_counter() - start)
+    start = time.perf_counter()
+    lengths = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
+    model.generate(
+        tokens[None, :2],
+        attention_mask=torch.ones(1, 2),
+        do_sample=False,
+        pad_token_id=0,
+        **lengths,
+    )
+    rate = new_tokens / (time.perf_counter() - start)
     return Result(
-        math.exp(loss / predicted),
-        stored_megabytes(model),
-        statistics.median(rates),
-        1 / statistics.median(times),
+        math.exp(loss / predicted), stored_megabytes(model), statistics.median(rates), rate
     )
 
 
@@ -119,7 +120,7 @@ def main() -> None:
 
     print(f"{'format':<10}{'perplexity':>12}{'MB':>8}{'prompt tokens/s':>18}{'new tokens/s':>15}")
     for name in ["stock", *arguments.formats]:
-        result = measure(stock if name == "stock" else quantized(stock, name), tokens, 32)
+        result = measure(stock if name == "stock" else quantized(stock, name), tokens, 64)
         print("{:<10}{:>12.2f}{:>8.0f}{:>18.0f}{:>15.1f}".format(name, *result), flush=True)
 
 

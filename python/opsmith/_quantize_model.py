@@ -74,7 +74,7 @@ def _weight_of(layer: Any) -> Tensor | None:
 
 
 def _turn_off_fused_paths(module: torch.nn.Module) -> None:
-    """PyTorch's encoder would hand its layers' float weights to one kernel, without calling them."""
+    """PyTorch's encoder would hand its layers' float weights to one kernel, and not call them."""
     if isinstance(module, torch.nn.TransformerEncoderLayer):
         module.activation_relu_or_gelu = 0
     elif isinstance(module, torch.nn.TransformerEncoder):

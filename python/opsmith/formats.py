@@ -112,9 +112,9 @@ class ScaledMatrix:
         scales = self.scales
         if scales is not None and scales.dtype == torch.float8_e8m0fnu:
             scales = scales.view(torch.uint8)
-        if self.codes.dtype.is_floating_point and self.codes.dtype != _CODE_DTYPES.get(self.format):
-            if (self.codes.dtype, self.format) != (torch.float4_e2m1fn_x2, "fp4_e2m1"):
-                raise ValueError(f"{self.codes.dtype} codes cannot be read as {self.format!r}")
+        own = torch.float4_e2m1fn_x2 if self.format == "fp4_e2m1" else _CODE_DTYPES.get(self.format)
+        if self.codes.dtype.is_floating_point and self.codes.dtype != own:
+            raise ValueError(f"{self.codes.dtype} codes cannot be read as {self.format!r}")
         layout = [self.shape[1], self.block[0] or 0, self.block[1] or 0, self.zero_point]
         return self.codes, scales, self.offsets, self.format, layout
 
@@ -166,7 +166,7 @@ def quantize(
 
 
 def quantize_rows_dynamically(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """What `activations="int8"` does to its input: int8 codes, and each row's scale and zero point."""
+    """What `activations="int8"` does to its input: codes, and each row's scale and zero point."""
     result: tuple[Tensor, Tensor, Tensor] = ops.quantize_rows_dynamically(values)
     return result
 

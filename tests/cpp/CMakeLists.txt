@@ -50,7 +50,7 @@ if(NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
     add_test(NAME netlib_${precision}gemm COMMAND ${CMAKE_COMMAND} -DPRECISION=${precision}
       -DPROGRAMS=/usr/lib/${CMAKE_LIBRARY_ARCHITECTURE}/blas -DLIBRARY=$<TARGET_FILE:opsmith_blas>
       -P ${CMAKE_CURRENT_SOURCE_DIR}/gemm/netlib.cmake)
-    set_tests_properties(netlib_${precision}gemm PROPERTIES SKIP_REGULAR_EXPRESSION SKIPPED)
+    set_tests_properties(netlib_${precision}gemm PROPERTIES SKIP_REGULAR_EXPRESSION SKIPPED PROCESSORS 2)
   endforeach()
 endif()
 

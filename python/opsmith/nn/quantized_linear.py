@@ -186,7 +186,7 @@ class QuantizedLinear(torch.nn.Module):
         clamp: tuple[int, int] = (-128, 255),
         requantization: Literal["fp32", "rndnu"] = "fp32",
     ) -> Tensor:
-        """From int8 to int8, or uint8 to uint8, for integer weights with at most a scale per output.
+        """From int8 to int8, or uint8 to uint8, for integer weights with no groups or offsets.
 
         `bias` is int32, in units of the input's scale times the weight's. By default it is the
         layer's own, rounded to those units.

@@ -125,7 +125,7 @@ def test_a_batch_of_separate_matrices():
     )
     expected = [x @ y - z for x, y, z in zip(a, b, c, strict=True)]
     torch.testing.assert_close(opsmith.gemm_batch(a, b, c, beta=-1), expected)
-    with pytest.raises(RuntimeError, match="cannot multiply .*, in product 1"):
+    with pytest.raises(RuntimeError, match=r"cannot multiply .*, in product 1"):
         opsmith.gemm_batch(a[:2], [b[0], b[2]])
 
 

@@ -217,7 +217,8 @@ def test_a_checkpoint_loads_into_a_model_built_on_the_meta_device(weights, activ
 
 def test_a_pickle_opens_at_another_instruction_set():
     layer, x = QuantizedLinear.from_float(torch.nn.Linear(40, 20), "fp8_e4m3"), torch.randn(3, 40)
-    program = "import pickle, sys, torch; f, x, y = pickle.load(sys.stdin.buffer); torch.testing.assert_close(f(x), y)"
+    program = "import pickle, sys, torch; f, x, y = pickle.load(sys.stdin.buffer)"
+    program += "; torch.testing.assert_close(f(x), y)"
     environment = {**os.environ, "OPSMITH_ISA": "scalar"}
     subprocess.run(
         [sys.executable, "-c", program],
@@ -233,7 +234,7 @@ def test_a_checkpoint_of_another_format_is_refused_and_changes_nothing():
     other = QuantizedLinear.from_float(torch.nn.Linear(64, 8, False), "int4", group_size=32)
     with pytest.raises(RuntimeError, match=r"weight_scale must be torch.uint8 \[8, 2\]"):
         layer.load_state_dict(other.state_dict())
-    with pytest.raises(RuntimeError, match='Missing key.*"weight_scale"'):
+    with pytest.raises(RuntimeError, match=r'Missing key.*"weight_scale"'):
         layer.load_state_dict({"weight": other.state_dict()["weight"]})
     assert torch.equal(layer(x), before)
 
@@ -271,7 +272,7 @@ def test_quantizing_a_model_skips_what_it_is_told_and_fails_whole():
     layers = model()
     layers[2].weight.data[0, 0] = torch.inf
     with pytest.raises(
-        ValueError, match="layer '2': .*row 0 of the values has a NaN or an infinity"
+        ValueError, match=r"layer '2': .*row 0 of the values has a NaN or an infinity"
     ):
         opsmith.quantize_(layers, "int8")
     assert type(layers[0]) is torch.nn.Linear
