@@ -41,15 +41,14 @@ def gemm(
     needs_gradient = (
         a.requires_grad or b.requires_grad or (c is not None and c.requires_grad)
     ) and torch.is_grad_enabled()
-    result: Tensor
     if (
-        c is out_dtype is out is None
+        (c is None and out_dtype is None and out is None)
         and alpha == 1
         and not (beta or int8x4 or needs_gradient or _has_conjugate(a, b))
     ):
         # Unboxing the other arguments would take longer than a product of 32 x 32 matrices.
-        result = _plain(a, b)
-        return result
+        product: Tensor = _plain(a, b)
+        return product
 
     eager = not torch.compiler.is_compiling()
     conjugated = (eager and a.is_conj(), eager and b.is_conj())
@@ -57,7 +56,7 @@ def gemm(
     rest = (alpha.imag, beta.imag, *conjugated, int8x4)
     if out is None:
         operator = ops.gemm.default if needs_gradient else _forward
-        result = operator(a, b, c, alpha.real, beta.real, out_dtype, *rest)
+        result: Tensor = operator(a, b, c, alpha.real, beta.real, out_dtype, *rest)
         return result
 
     if needs_gradient:
@@ -69,7 +68,7 @@ def gemm(
         not eager
         or out.is_conj()
         or out.is_neg()
-        or any(torch._C._is_alias_of(out, t) for t in others)
+        or any(t.untyped_storage() is out.untyped_storage() for t in others)
     ):
         result = _forward(a, b, c, alpha.real, beta.real, out.dtype, *rest)
         if result.shape != out.shape:
@@ -94,7 +93,8 @@ def gemm_batch(
 ) -> list[Tensor]:
     """`gemm` of each pair, in one call. The shapes may differ."""
     if torch.is_grad_enabled() and any(t.requires_grad for t in (*a, *b, *c)):
-        operands = zip(a, b, c or [None] * len(a), strict=True)
+        addends: Sequence[Tensor | None] = c or (None,) * len(a)
+        operands = zip(a, b, addends, strict=True)
         return [gemm(*each, alpha=alpha, beta=beta, out_dtype=out_dtype) for each in operands]
     results: list[Tensor] = ops.gemm_batch.default(
         a, b, c, alpha.real, beta.real, out_dtype, alpha.imag, beta.imag, int8x4

@@ -48,10 +48,11 @@ def quantize_(
     replacements: dict[torch.nn.Module, QuantizedLinear] = {}
     for name, layer in layers.items():
         if name not in kept and layer not in replacements:
-            parameters: Any = (_weight_of(layer), layer.bias)
+            weight: Any = _weight_of(layer)
+            bias: Any = layer.bias
             try:
                 quantized = QuantizedLinear._from_weight(
-                    *parameters, weights, activations, group_size, offsets
+                    weight, bias, weights, activations, group_size, offsets
                 )
             except (RuntimeError, ValueError) as error:
                 raise ValueError(f"layer {name!r}: {error}") from None

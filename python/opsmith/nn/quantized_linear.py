@@ -151,12 +151,11 @@ class QuantizedLinear(torch.nn.Module):
         Gradients reach `x` and `residual`, as if the layer had its dequantized weights.
         """
         packed, bias = self._loaded(), self._buffers["bias"]
-        out: Tensor
         if torch.is_grad_enabled() and (
             getattr(x, "requires_grad", False) or (residual is not None and residual.requires_grad)
         ):
             tracked = isinstance(x, Tensor) and x.requires_grad
-            out = (
+            out: Tensor = (
                 _WithGradient.apply(x, self)
                 if tracked
                 else self.forward(x, out_dtype=torch.float32)
