@@ -165,13 +165,15 @@ class QuantizedLinear(torch.nn.Module):
             return out.to(out_dtype or getattr(x, "dtype", torch.float32))
         if isinstance(x, ScaledMatrix):
             rest = (bias, residual, *clamp, out_dtype or torch.float32)
-            out = ops.linear_of_codes(*x._arguments(), packed, self.out_features, *rest)
-        else:
-            quantize = self.activations is not None
-            out = ops.linear.default(
-                x, packed, self.out_features, bias, quantize, residual, *clamp, out_dtype
+            of_codes: Tensor = ops.linear_of_codes(
+                *x._arguments(), packed, self.out_features, *rest
             )
-        return out
+            return of_codes
+        quantize = self.activations is not None
+        result: Tensor = ops.linear.default(
+            x, packed, self.out_features, bias, quantize, residual, *clamp, out_dtype
+        )
+        return result
 
     def forward_static(
         self,

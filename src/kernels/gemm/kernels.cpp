@@ -1,6 +1,7 @@
 #include "simd/target.h"
 
 #include "kernels/gemm/copy_block.h"
+#include "kernels/gemm/dot_tile.h"
 #include "kernels/gemm/epilogue.h"
 #include "kernels/gemm/float_tile.h"
 #include "kernels/gemm/integer_tile.h"
@@ -30,6 +31,7 @@ constexpr GemmKernels table_of(std::integer_sequence<int, row...> /*rows*/) {
       .multiply_float_row = multiply_float_row<V>,
       .multiply_integer_row = multiply_integer_row<V>,
       .multiply_strided_row = multiply_strided_row<V>,
+      .multiply_dots = multiply_dots<V>,
       .arrange_bytes = arrange_bytes<V>,
       .finish = finish<V>,
   };

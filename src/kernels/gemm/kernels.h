@@ -16,6 +16,9 @@
 namespace opsmith {
 
 inline constexpr int most_tile_rows = 6;
+/// k is taken in stretches of this many steps. With AVX-512 a panel's stretch then outgrows the
+/// first-level cache, but at half the length, reloading the sums cost a tenth of the speed.
+inline constexpr int64_t stretch_steps = 256;
 
 enum class Arithmetic : uint8_t {
   float32,
@@ -101,6 +104,18 @@ struct Block {
   DType dtype;
 };
 
+/// Writes to `sums`, which has room for three more columns, some left rows times `right`.
+struct Dots {
+  const std::byte* left;
+  int64_t rows;
+  int64_t left_stride;
+  int64_t stretch_stride;
+  /// Floats with contiguous columns. With `has_byte_quads` also int32: four int8, taken plus 128.
+  Block right;
+  std::byte* sums;
+  int64_t sums_stride;
+};
+
 /// What happens to finished sums, in this order. Null pointers skip a step.
 struct Epilogue {
   DType sums = DType::float32;  ///< float32, int32, float64 or a complex type.
@@ -151,8 +166,9 @@ struct GemmKernels {
   void (*multiply_float_row)(Coding coding, const StoredPanel& right, const float* left,
                              float* sums);
   void (*multiply_integer_row)(Coding coding, const Tile& tile);
-  /// The same for floats [k, n] whose columns, or else rows, are contiguous.
-  void (*multiply_strided_row)(const Block& right, bool by_columns, const float* left, float* sums);
+  /// The same for floats [k, n] whose rows are contiguous.
+  void (*multiply_strided_row)(const Block& right, const float* left, float* sums);
+  void (*multiply_dots)(const Dots& dots);
 
   /// Writes `count` bytes, a multiple of 8, as left words for `coding`, and a start for each run.
   void (*arrange_bytes)(Coding coding, const int8_t* row, int64_t count, int64_t run,

@@ -13,8 +13,7 @@ Product integer_product(const GemmKernels& kernels, Coding coding, int64_t m, in
                         int64_t group_size) {
   const int64_t depth = values_per_step(kernels, coding);
   const bool nibbles = coding != Coding::int8;
-  const int64_t longest_run =
-      nibbles && !kernels.has_byte_quads ? 32 : stretch_steps(kernels) * depth;
+  const int64_t longest_run = nibbles && !kernels.has_byte_quads ? 32 : stretch_steps * depth;
   return {nibbles ? Arithmetic::nibbles : Arithmetic::bytes, m, n, round_up(k, 8) / depth,
           std::gcd(longest_run, group_size) / depth};
 }
@@ -22,7 +21,7 @@ Product integer_product(const GemmKernels& kernels, Coding coding, int64_t m, in
 void ByteLeft::pack(int64_t first_row, int64_t count, const LeftRows& to) const {
   const GemmKernels& kernels = gemm_kernels(isa_);
   const int64_t per_step = values_per_step(kernels, coding_);
-  const int64_t stretch = stretch_steps(kernels) * per_step;
+  const int64_t stretch = stretch_steps * per_step;
   const int64_t run = product_.run_steps * per_step;
   const int64_t width = rows_.width;
   const int64_t padded = product_.steps * per_step;

@@ -1,7 +1,6 @@
 #include "ops/gemm/engine.h"
 
 #include <algorithm>
-#include <bit>
 #include <cstring>
 
 #include "base/arithmetic.h"
@@ -23,16 +22,16 @@ int64_t word_bytes(const Product& product) {
   return product.arithmetic == Arithmetic::float64 ? 8 : 4;
 }
 
-/// How a product is cut up. Only `stretch` affects the result, and it does not depend on threads.
+/// How a product is cut up. None of this affects the result.
 struct Blocking {
   Blocking(const Context& context, const GemmKernels& kernels, const Product& product)
       : word(word_bytes(product)),
         panel_columns(word == 8 ? kernels.double_panel_columns : kernels.panel_columns),
         panel_bytes(panel_columns * word),
         panels(divide_up(product.columns, panel_columns)),
-        stretch(stretch_steps(kernels)),
-        row_bytes(round_up(std::clamp<int64_t>(product.steps, 1, stretch) * word, cache_line)),
-        stretches(divide_up(product.steps, stretch)),
+        row_bytes(
+            round_up(std::clamp<int64_t>(product.steps, 1, stretch_steps) * word, cache_line)),
+        stretches(divide_up(product.steps, stretch_steps)),
         runs(product.run_steps == 0 ? 0 : divide_up(product.steps, product.run_steps)),
         workers(workers_for(context, cost_of(product))) {
     // Half of the second-level cache is for the left rows, and a quarter for the sums.
@@ -59,12 +58,13 @@ struct Blocking {
         std::min(std::max(rows_in_slab / block_rows, int64_t{1}) * block_rows, product.rows);
     // A line more, so that a panel's sums do not all fall into a few sets of the cache.
     sums_stride = round_up(block_panels * panel_bytes, cache_line) + cache_line;
-    buffer_bytes = round_up(2 * std::min(stretch, product.steps + 8) * panel_bytes, cache_line);
+    buffer_bytes =
+        round_up(2 * std::min(stretch_steps, product.steps + 8) * panel_bytes, cache_line);
   }
 
   int64_t task_bytes() const { return buffer_bytes + block_rows * sums_stride; }
 
-  int64_t word, panel_columns, panel_bytes, panels, stretch, row_bytes, stretches, runs;
+  int64_t word, panel_columns, panel_bytes, panels, row_bytes, stretches, runs;
   int workers;
   int64_t block_rows, block_panels, slab_rows, sums_stride, buffer_bytes;
 };
@@ -84,7 +84,7 @@ struct Task {
 
   Tile tile_at(int64_t panel, int64_t first_step, int64_t steps) const {
     Tile tile{};
-    tile.left = left.data + first_step / blocking.stretch * left.stretch_stride;
+    tile.left = left.data + first_step / stretch_steps * left.stretch_stride;
     tile.left_stride = left.row_stride;
     tile.steps = steps;
     tile.sums = sums + (panel - first_panel) * blocking.panel_bytes;
@@ -99,12 +99,12 @@ struct Task {
   }
 
   int64_t steps_from(int64_t first_step) const {
-    return std::min(blocking.stretch, product.steps - first_step);
+    return std::min(stretch_steps, product.steps - first_step);
   }
 
   Region region_after(int64_t panel, int64_t first_step) const {
     if (++panel == last_panel) {
-      first_step += blocking.stretch;
+      first_step += stretch_steps;
       // After the last stretch comes, most likely, the next block of columns.
       first_step < product.steps ? panel = first_panel : first_step = 0;
     }
@@ -144,10 +144,11 @@ struct Task {
   void run() const {
     if (product.run_steps > 0 || product.rows == 1 || product.steps == 0)
       std::memset(sums, 0, rows * sums_stride);
-    if (product.rows == 1 && product.steps > 0 &&
-        right.multiply_row(first_panel, last_panel, tile_at(first_panel, 0, product.steps)))
+    if (product.steps > 0 &&
+        right.multiply_few({product.rows, rows, first_panel, last_panel,
+                            tile_at(first_panel, 0, product.steps), left.stretch_stride}))
       return;
-    for (int64_t first_step = 0; first_step < product.steps; first_step += blocking.stretch) {
+    for (int64_t first_step = 0; first_step < product.steps; first_step += stretch_steps) {
       for (int64_t panel = first_panel; panel < last_panel; ++panel)
         multiply_panel(panel, first_step);
     }
@@ -160,7 +161,7 @@ std::optional<LeftRows> left_in_place(const Left& left, const Blocking& blocking
   if (!rows || rows->stride < 0) return std::nullopt;
   const bool compact = rows->count * rows->stride <= cache_sizes().second / 2;
   if (!compact && blocking.panels > 2) return std::nullopt;
-  return LeftRows{rows->data, rows->stride, blocking.stretch * blocking.word};
+  return LeftRows{rows->data, rows->stride, stretch_steps * blocking.word};
 }
 
 // A shallow product with nothing to finish is summed straight into the output.
@@ -172,12 +173,6 @@ bool sums_in_output(const Product& product, const Blocking& blocking, const Epil
 }
 
 }  // namespace
-
-int64_t stretch_steps(const GemmKernels& kernels) {
-  // A panel's stretch fills half of the first-level cache, but must repay loading its sums.
-  const auto fitting = static_cast<uint64_t>(cache_sizes().first / 2 / (4 * kernels.panel_columns));
-  return std::clamp<int64_t>(static_cast<int64_t>(std::bit_floor(fitting)), 128, 256);
-}
 
 int64_t cost_of(const Product& product) {
   // A core does about two multiply-adds in the time that it reads a byte.

@@ -44,6 +44,16 @@ struct Region {
   int64_t stride;
 };
 
+/// Panels [first, last) for some rows, over all of k.
+struct FewRows {
+  int64_t product_rows;  ///< The way may depend on this. `rows` depends on the threads.
+  int64_t rows;
+  int64_t first;
+  int64_t last;
+  Tile tile;
+  int64_t stretch_stride;
+};
+
 class Right {
  public:
   virtual ~Right() = default;
@@ -52,10 +62,8 @@ class Right {
   virtual void prepare(int64_t panel, int64_t first_step, Tile& tile, std::byte* buffer) const = 0;
   /// Says that `prepare` will be called with these next, and returns what is worth prefetching.
   virtual Region upcoming(int64_t panel, int64_t first_step, int64_t steps) const = 0;
-  /// Does panels [first, last) of a product of one row whole, if it has a faster way to.
-  virtual bool multiply_row(int64_t /*first*/, int64_t /*last*/, Tile /*tile*/) const {
-    return false;
-  }
+  /// Does a task whole, if it has a faster way for so few rows.
+  virtual bool multiply_few(const FewRows& /*task*/) const { return false; }
 };
 
 struct Product {
@@ -65,9 +73,6 @@ struct Product {
   int64_t steps;
   int64_t run_steps = 0;  ///< For integers. It divides `stretch_steps`.
 };
-
-/// The length of a stretch of k.
-int64_t stretch_steps(const GemmKernels& kernels);
 
 /// In the scheduler's unit.
 int64_t cost_of(const Product& product);

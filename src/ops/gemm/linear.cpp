@@ -17,24 +17,22 @@ namespace {
 /// Codes of 8 or 4 bits, for a float product.
 class DecodedLeft final : public Left {
  public:
-  DecodedLeft(const ScaledRows& matrix, int64_t stretch, int64_t depth)
-      : matrix_(matrix), stretch_(stretch), depth_(depth) {}
+  DecodedLeft(const ScaledRows& matrix, int64_t depth) : matrix_(matrix), depth_(depth) {}
 
   void pack(int64_t first_row, int64_t count, const LeftRows& to) const override {
     for (int64_t r = 0; r < count; ++r) {
-      for (int64_t first = 0; first < depth_; first += stretch_) {
-        auto* values =
-            reinterpret_cast<float*>(to.from_row(r).data + first / stretch_ * to.stretch_stride);
-        const int64_t given = std::min(stretch_, matrix_.columns - first);
+      for (int64_t first = 0; first < depth_; first += stretch_steps) {
+        auto* values = reinterpret_cast<float*>(to.from_row(r).data +
+                                                first / stretch_steps * to.stretch_stride);
+        const int64_t given = std::min(stretch_steps, matrix_.columns - first);
         matrix_.decode(first_row + r, first, given, values);
-        std::fill(values + given, values + std::min(stretch_, depth_ - first), 0.0F);
+        std::fill(values + given, values + std::min(stretch_steps, depth_ - first), 0.0F);
       }
     }
   }
 
  private:
   const ScaledRows& matrix_;
-  int64_t stretch_;
   int64_t depth_;
 };
 
@@ -154,9 +152,8 @@ void linear(const Context& context, const ConstScaledMatrix& x, ConstView packed
     if (floats)
       return multiply(context, product, products::StridedLeft(kernels, block, weights.depth),
                       weights, epilogue);
-    return multiply(context, product,
-                    products::DecodedLeft(input, products::stretch_steps(kernels), weights.depth),
-                    weights, epilogue);
+    return multiply(context, product, products::DecodedLeft(input, weights.depth), weights,
+                    epilogue);
   }
   std::vector<float> scales(input.rows, 1);
   std::vector<int32_t> zero_points(

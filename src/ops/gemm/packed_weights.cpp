@@ -119,8 +119,10 @@ Region PackedWeights::upcoming(int64_t panel, int64_t first_step, int64_t steps)
           codes.count * code_bits(format) / 8 * width, 0};
 }
 
-bool PackedWeights::multiply_row(int64_t first, int64_t last, Tile tile) const {
-  for (int64_t panel = first; panel < last; ++panel, tile.sums += 4 * width) {
+bool PackedWeights::multiply_few(const FewRows& task) const {
+  if (task.product_rows > 1) return false;
+  Tile tile = task.tile;
+  for (int64_t panel = task.first; panel < task.last; ++panel, tile.sums += 4 * width) {
     const StoredPanel codes = stored(panel, 0, tile.steps);
     if (integers_) {
       set_scales(codes, tile);

@@ -61,7 +61,7 @@ class PackedWeights final : public Right, public WeightsLayout {
 
   void prepare(int64_t panel, int64_t first_step, Tile& tile, std::byte* buffer) const override;
   Region upcoming(int64_t panel, int64_t first_step, int64_t steps) const override;
-  bool multiply_row(int64_t first, int64_t last, Tile tile) const override;
+  bool multiply_few(const FewRows& task) const override;
 
  private:
   StoredPanel stored(int64_t panel, int64_t first_step, int64_t steps) const;

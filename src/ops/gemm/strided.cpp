@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <span>
 
 #include "base/check.h"
 #include "ops/gemm/byte_left.h"
@@ -30,6 +31,21 @@ Region region_of(const Block& block) {
   return {};
 }
 
+Block columns_of(const FewRows& task, const Block& matrix, int64_t panel_columns) {
+  return part_of(matrix, 0, matrix.rows, task.first * panel_columns,
+                 (task.last - task.first) * panel_columns);
+}
+
+bool multiply_as_dots(const GemmKernels& kernels, const FewRows& task, const Block& right) {
+  // With more rows, or too few steps to repay summing the lanes, it is faster to transpose.
+  const int64_t most_rows = std::clamp<int64_t>(right.rows / 8, 1, 24);
+  if (right.row_stride != size_of(right.dtype) || task.product_rows > most_rows) return false;
+  const Tile& tile = task.tile;
+  kernels.multiply_dots({tile.left, task.rows, tile.left_stride, task.stretch_stride, right,
+                         tile.sums, tile.sums_stride});
+  return true;
+}
+
 }  // namespace
 
 Block block_of(const ConstView& matrix) {
@@ -56,7 +72,7 @@ std::optional<Rows> StridedLeft::as_is() const {
 }
 
 void StridedLeft::pack(int64_t first_row, int64_t count, const LeftRows& to) const {
-  const int64_t stretch = stretch_steps(kernels_) / reals_per_element(matrix_.dtype);
+  const int64_t stretch = stretch_steps / reals_per_element(matrix_.dtype);
   // Follow the operand's memory: along each row, or down several of them at once.
   const int64_t group = matrix_.column_stride == size_of(matrix_.dtype) ? 1 : 16;
   for (int64_t row = 0; row < count; row += group) {
@@ -98,14 +114,13 @@ Region StridedRight::upcoming(int64_t panel, int64_t first_step, int64_t steps) 
   return region_of(part(panel, first_step, steps));
 }
 
-bool StridedRight::multiply_row(int64_t first, int64_t last, Tile tile) const {
-  const int64_t size = size_of(matrix_.dtype);
-  const bool by_columns = matrix_.row_stride == size;
-  if (!is_kernel_float(matrix_.dtype) || (!by_columns && matrix_.column_stride != size))
-    return false;
-  kernels_.multiply_strided_row(
-      part_of(matrix_, 0, matrix_.rows, first * panel_columns_, (last - first) * panel_columns_),
-      by_columns, reinterpret_cast<const float*>(tile.left), reinterpret_cast<float*>(tile.sums));
+bool StridedRight::multiply_few(const FewRows& task) const {
+  if (!is_kernel_float(matrix_.dtype)) return false;
+  const Block columns = columns_of(task, matrix_, panel_columns_);
+  if (multiply_as_dots(kernels_, task, columns)) return true;
+  if (task.product_rows > 1 || columns.column_stride != size_of(columns.dtype)) return false;
+  kernels_.multiply_strided_row(columns, reinterpret_cast<const float*>(task.tile.left),
+                                reinterpret_cast<float*>(task.tile.sums));
   return true;
 }
 
@@ -134,6 +149,25 @@ void ByteRight::prepare(int64_t panel, int64_t first_step, Tile& tile, std::byte
 
 Region ByteRight::upcoming(int64_t panel, int64_t first_step, int64_t steps) const {
   return region_of(part(panel, first_step, steps));
+}
+
+bool ByteRight::multiply_few(const FewRows& task) const {
+  Block words = columns_of(task, matrix_, kernels_.panel_columns);
+  if (words.dtype == DType::int8) {
+    if (words.row_stride != 1 || words.rows % 4 != 0) return false;
+    words = {words.data, words.rows / 4, words.columns, 4, words.column_stride, DType::int32};
+  }
+  if (!kernels_.has_byte_quads || !multiply_as_dots(kernels_, task, words)) return false;
+  const Tile& tile = task.tile;
+  for (int64_t row = 0; row < task.rows; ++row) {
+    uint32_t start = 0;
+    for (int64_t run = 0; run * tile.run_steps < tile.steps; ++run)
+      start += tile.starts[run * tile.starts_stride + row].sums;
+    for (uint32_t& sum :
+         std::span(reinterpret_cast<uint32_t*>(tile.sums + row * tile.sums_stride), words.columns))
+      sum += start;
+  }
+  return true;
 }
 
 }  // namespace opsmith::products

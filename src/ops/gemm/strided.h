@@ -40,7 +40,7 @@ class StridedRight final : public Right {
                bool conjugate = false);
   void prepare(int64_t panel, int64_t first_step, Tile& tile, std::byte* buffer) const override;
   Region upcoming(int64_t panel, int64_t first_step, int64_t steps) const override;
-  bool multiply_row(int64_t first, int64_t last, Tile tile) const override;
+  bool multiply_few(const FewRows& task) const override;
 
  private:
   Block part(int64_t panel, int64_t first_step, int64_t steps) const;
@@ -58,6 +58,7 @@ class ByteRight final : public Right {
   ByteRight(const GemmKernels& kernels, const Block& matrix) : kernels_(kernels), matrix_(matrix) {}
   void prepare(int64_t panel, int64_t first_step, Tile& tile, std::byte* buffer) const override;
   Region upcoming(int64_t panel, int64_t first_step, int64_t steps) const override;
+  bool multiply_few(const FewRows& task) const override;
 
  private:
   Block part(int64_t panel, int64_t first_step, int64_t steps) const;
