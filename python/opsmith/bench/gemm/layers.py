@@ -118,7 +118,9 @@ def _weight_only_peer(layers: _Layers, x: Tensor) -> tuple[str, harness.Call]:
 
 
 def _integer_race(k: int, n: int, m: int, vnni: bool) -> _Race:
-    x, weight = (torch.randint(-128, 128, (rows, k), dtype=torch.int8) for rows in (m, n))
+    x = torch.randint(-128, 128, (m, k), dtype=torch.int8)
+    # On weights of all eight bits, oneDNN's AVX2 kernel saturates and gives wrong sums.
+    weight = torch.randint(-64, 64, (n, k), dtype=torch.int8)
     exact = (x.double() @ weight.double().T).int()
     harness.require_same("the exact product", opsmith.gemm(x, weight.T), exact)
     harness.require_same("torch._int_mm", torch._int_mm(x, weight.T), exact)
