@@ -111,6 +111,8 @@ std::vector<ConstView> views_of(const Tensors& tensors) {
   return views;
 }
 
+bool same_dtype(const Tensor& a, const Tensor& b) { return dtype_code(a) == dtype_code(b); }
+
 Tensor new_tensor(const Dims& shape, ScalarType dtype) {
   return allocate(shape, torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype)));
 }

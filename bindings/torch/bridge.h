@@ -37,6 +37,8 @@ View borrowed_view_of(const Tensor& tensor);
 View mutable_view_of(const Tensor& tensor);
 View mutable_view_of(const OptionalTensor& tensor);
 
+bool same_dtype(const Tensor& a, const Tensor& b);
+
 /// A new contiguous tensor, on huge pages if it is large.
 Tensor new_tensor(const Dims& shape, ScalarType dtype);
 /// The same, with the dtype of `like`.

@@ -1,5 +1,4 @@
-// Number formats and linear layers. A scaled matrix travels as its three tensors, its format, and
-// four integers: columns, block rows, block columns and zero point.
+// Number formats and linear layers.
 
 #include "opsmith/linear.h"
 
@@ -9,34 +8,10 @@
 #include "base/contiguous.h"
 #include "bridge.h"
 #include "registry.h"
+#include "scaled_matrix.h"
 
 namespace opsmith::bindings {
 namespace {
-
-template <class Void>
-BasicScaledMatrix<Void> described(BasicView<Void> codes, BasicView<Void> scales,
-                                  BasicView<Void> offsets, std::string_view format,
-                                  const Ints& layout) {
-  Check("opsmith").that(
-      layout.size() == 4,
-      "a layout is columns, block rows, block columns and zero point, got {} numbers",
-      layout.size());
-  return {codes,    parse_number_format(format), layout[0], scales, offsets, layout[1], layout[2],
-          layout[3]};
-}
-
-ConstScaledMatrix matrix_of(const Tensor& codes, const OptionalTensor& scales,
-                            const OptionalTensor& offsets, std::string_view format,
-                            const Ints& layout) {
-  return described(view_of(codes), view_of(scales), view_of(offsets), format, layout);
-}
-
-ScaledMatrix mutable_matrix_of(const Tensor& codes, const OptionalTensor& scales,
-                               const OptionalTensor& offsets, std::string_view format,
-                               const Ints& layout) {
-  return described(mutable_view_of(codes), mutable_view_of(scales), mutable_view_of(offsets),
-                   format, layout);
-}
 
 void quantize_into(const Tensor& values, const Tensor& codes, const OptionalTensor& scales,
                    const OptionalTensor& offsets, const std::string& format, const Ints& layout,

@@ -1,14 +1,12 @@
 // Opening files of quantized tables.
 //
-// Tables on disk own a file, locks and a growing set of updates, so they cannot be plain bytes.
-// They cross the ABI as a tensor that holds their number, and they close when it is freed.
+// Tables on disk own a file, locks and a growing set of updates, so they are handles.
 
 #include "opsmith/store.h"
 
-#include <map>
-#include <mutex>
 #include <tuple>
 
+#include "handles.h"
 #include "lookup_arguments.h"
 #include "registry.h"
 
@@ -46,36 +44,7 @@ std::tuple<Tensors, Tensors, Words, Words, Ints, Ints, std::string> map_file(
   return std::tuple_cat(std::tuple(weights, remappings), describe(file->tables(), file->options()));
 }
 
-class OpenFiles {
- public:
-  Tensor add(DiskEmbeddings tables) {
-    const auto entry = std::make_shared<Entry>(Entry{0, std::move(tables)});
-    const std::scoped_lock lock(mutex_);
-    std::erase_if(entries_, [](const auto& known) { return known.second.expired(); });
-    entry->number = ++opened_;
-    entries_[entry->number] = entry;
-    return tensor_over({&entry->number, {1}}, ScalarType::Long, entry);
-  }
-
-  std::shared_ptr<DiskEmbeddings> operator[](const Tensor& handle) {
-    const Check check("opsmith");
-    const auto number = scalar_of<int64_t>(check, "handle", handle);
-    const std::scoped_lock lock(mutex_);
-    const auto found = entries_.find(number);
-    const auto entry = found == entries_.end() ? nullptr : found->second.lock();
-    check.that(entry != nullptr, "handle {} is not an open file of embeddings", number);
-    return {entry, &entry->tables};
-  }
-
- private:
-  struct Entry {
-    int64_t number;
-    DiskEmbeddings tables;
-  };
-  std::mutex mutex_;
-  std::map<int64_t, std::weak_ptr<Entry>> entries_;
-  int64_t opened_ = 0;
-} open_files;
+Handles<DiskEmbeddings> open_files("an open file of embeddings");
 
 std::tuple<Tensor, Words, Words, Ints, Ints, std::string> open_disk(const std::string& path,
                                                                     int64_t cache_bytes) {

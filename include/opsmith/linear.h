@@ -27,6 +27,11 @@ struct LinearOptions {
   float max = std::numeric_limits<float>::infinity();
   /// Quantizes float rows of `x` to int8 first, for weights in an integer format or e2m1.
   bool quantize_input = false;
+  /// Floats [n], [m] and [n]. Before a float `bias`, the product becomes
+  /// (product + inner_bias[n]) * row_scales[m] * column_scales[n].
+  ConstView inner_bias{};
+  ConstView row_scales{};
+  ConstView column_scales{};
 };
 
 /// `x` is [m, k] in any format, and `out` [m, n] is float32, float16 or bfloat16 with contiguous
@@ -36,7 +41,7 @@ struct LinearOptions {
 void linear(const Context& context, const ConstScaledMatrix& x, ConstView packed_weights, View out,
             const LinearOptions& options = {});
 
-/// The same for float weights [n, k] that change too often to be packed.
+/// The same for weights [n, k] that change too often to be packed. Both are floats, or both int8.
 void linear_unpacked(const Context& context, ConstView x, ConstView weights, View out,
                      const LinearOptions& options = {});
 

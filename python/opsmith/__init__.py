@@ -5,24 +5,33 @@ from importlib.metadata import version
 from types import ModuleType
 
 from opsmith import _ops, fbgemm, formats, nn, optim
+from opsmith._collective.communicator import Communicator
+from opsmith._collective.matmul import matmul_all_reduce
 from opsmith._info import Info, info
+from opsmith._kv_cache import block_copy, copy_blocks, paged_attention, write_kv_cache
 from opsmith._products import gemm, gemm_batch, linear
 from opsmith._quantize_model import quantize_
 
 __version__ = version("opsmith")
 __all__ = [
+    "Communicator",
     "Info",
     "__version__",
     "_ops",
+    "block_copy",
+    "copy_blocks",
     "fbgemm",
     "formats",
     "gemm",
     "gemm_batch",
     "info",
     "linear",
+    "matmul_all_reduce",
     "nn",
     "optim",
+    "paged_attention",
     "quantize_",
+    "write_kv_cache",
 ]
 
 

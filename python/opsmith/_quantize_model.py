@@ -5,10 +5,9 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
 from opsmith.formats import Block
-from opsmith.nn.quantized_linear import Activations, QuantizedLinear
+from opsmith.nn.quantized_linear import Activations, QuantizedLinear, is_conv1d, weight_of
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -32,7 +31,9 @@ def quantize_(
     """
     named = dict(model.named_modules(remove_duplicate=False))
     layers = {
-        name: layer for name, layer in named.items() if name and _weight_of(layer) is not None
+        name: layer
+        for name, layer in named.items()
+        if name and (type(layer) is torch.nn.Linear or is_conv1d(layer))
     }
     if not layers:
         raise ValueError(
@@ -48,11 +49,10 @@ def quantize_(
     replacements: dict[torch.nn.Module, QuantizedLinear] = {}
     for name, layer in layers.items():
         if name not in kept and layer not in replacements:
-            weight: Any = _weight_of(layer)
             bias: Any = layer.bias
             try:
                 quantized = QuantizedLinear._from_weight(
-                    weight, bias, weights, activations, group_size, offsets
+                    weight_of(layer), bias, weights, activations, group_size, offsets
                 )
             except (RuntimeError, ValueError) as error:
                 raise ValueError(f"layer {name!r}: {error}") from None
@@ -62,16 +62,6 @@ def quantize_(
     for module in named.values():
         _turn_off_fused_paths(module)
     return model
-
-
-def _weight_of(layer: Any) -> Tensor | None:
-    """`[out_features, in_features]`, if this is a layer to replace."""
-    kind = type(layer)
-    transposed = kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
-    if kind is not torch.nn.Linear and not transposed:
-        return None
-    weight: Tensor = layer.weight
-    return weight.T if transposed else weight
 
 
 def _turn_off_fused_paths(module: torch.nn.Module) -> None:

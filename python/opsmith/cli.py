@@ -5,7 +5,7 @@ import json
 import sys
 from collections.abc import Sequence
 
-from opsmith import bench, info
+from opsmith import bench, cases, info
 
 
 def _print_info(arguments: argparse.Namespace) -> None:
@@ -27,10 +27,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     info_parser.add_argument("--json", action="store_true", help="print JSON")
     info_parser.set_defaults(run=_print_info)
     bench.add_arguments(commands.add_parser("bench", help="measure speed beside other libraries"))
+    cases.add_arguments(commands.add_parser("cases", help="run a file of ATB's operator cases"))
     arguments = parser.parse_args(argv)
     try:
-        arguments.run(arguments)
-    except (RuntimeError, ValueError) as error:
+        status: int | None = arguments.run(arguments)
+    except (OSError, RuntimeError, ValueError) as error:
         print(f"opsmith: {error}", file=sys.stderr)
         return 1
-    return 0
+    return status or 0

@@ -7,9 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opsmith._fractal import FractalNZ
 from opsmith._ops.library import ops
 
-__all__ = ["ScaledMatrix", "convert_qs16_to_qs8", "quantize", "quantize_rows_dynamically"]
+__all__ = [
+    "FractalNZ",
+    "ScaledMatrix",
+    "convert_qs16_to_qs8",
+    "quantize",
+    "quantize_rows_dynamically",
+]
 
 Block = tuple[int | None, int | None]
 """The rows and columns that share a scale. None is all of them."""

@@ -1,5 +1,8 @@
 #include "base/check.h"
 
+#include <cstdlib>
+#include <utility>
+
 namespace opsmith {
 
 void Check::rank(std::string_view name, const ConstView& view, int rank) const {
@@ -38,6 +41,22 @@ void Check::addresses(DType dtype, int64_t count) const {
 void Check::contiguous_rows(std::string_view name, const ConstView& view) const {
   that(view.contiguous(view.rank() - 1), "{} must have contiguous rows, got strides {}", name,
        view.strides());
+}
+
+void Check::writable(std::string_view name, const ConstView& view) const {
+  if (view.elements() == 0 || view.contiguous()) return;
+  // Each axis has to step over all that the finer ones span.
+  for (int axis = 0; axis < view.rank(); ++axis) {
+    const std::pair step{std::abs(view.stride(axis)), axis};
+    int64_t span = 0;
+    for (int other = 0; other < view.rank(); ++other) {
+      if (std::pair{std::abs(view.stride(other)), other} < step)
+        span += (view.size(other) - 1) * std::abs(view.stride(other));
+    }
+    that(view.size(axis) == 1 || step.first > span,
+         "{} must not overlap itself, got shape {} and strides {}", name, view.shape(),
+         view.strides());
+  }
 }
 
 void Check::output(std::string_view name, const ConstView& view, DType expected_dtype,

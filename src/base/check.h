@@ -48,6 +48,8 @@ class Check {
   /// An index type that can hold every position among `count` elements.
   void addresses(DType dtype, int64_t count) const;
   void contiguous_rows(std::string_view name, const ConstView& view) const;
+  /// No two elements share memory. An absent view passes.
+  void writable(std::string_view name, const ConstView& view) const;
   /// A contiguous array of this type and shape.
   void output(std::string_view name, const ConstView& view, DType dtype, const Dims& shape) const;
 

@@ -18,6 +18,8 @@ hypothesis.settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--movielens", type=Path, help="a MovieLens download to train the example on")
     parser.addoption("--hifloat8-table", type=Path, help="a CSV file of each code's value")
+    parser.addoption("--dtype-rows", type=Path, help="a CSV file of MatmulAllReduce's dtypes")
+    parser.addoption("--cases", type=Path, help="a file of ATB's cases, all of which must pass")
 
 
 @pytest.fixture(autouse=True)

@@ -9,8 +9,10 @@ from opsmith.bench import harness, report
 
 # Each with the packages that it cannot do without.
 FAMILIES = {
+    "collective": [],
     "embedding": [],
     "gemm": ["numpy", "threadpoolctl"],
+    "kv_cache": [],
     "serving": ["fbgemm_gpu"],
     "sparse": ["fbgemm_gpu"],
     "torchrec": ["fbgemm_gpu", "torchrec"],

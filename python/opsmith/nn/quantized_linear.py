@@ -33,6 +33,17 @@ def _quantizer_options(
     }
 
 
+def is_conv1d(layer: torch.nn.Module) -> bool:
+    """The linear layer of `transformers` that stores its weights transposed."""
+    return type(layer).__name__ == "Conv1D" and type(layer).__module__.startswith("transformers.")
+
+
+def weight_of(layer: Any) -> Tensor:
+    """`[out_features, in_features]`."""
+    weight: Tensor = layer.weight
+    return weight.T if is_conv1d(layer) else weight
+
+
 class QuantizedLinear(torch.nn.Module):
     """Build one with `from_float` or `from_codes`. The constructor makes one that is empty until
     a `state_dict` is loaded into it, and takes no memory until then.
@@ -93,7 +104,7 @@ class QuantizedLinear(torch.nn.Module):
     ) -> "QuantizedLinear":
         """Quantizes a layer. One on the meta device gives an empty layer."""
         return cls._from_weight(
-            linear.weight, linear.bias, weights, activations, group_size, offsets
+            weight_of(linear), linear.bias, weights, activations, group_size, offsets
         )
 
     @classmethod

@@ -19,6 +19,11 @@ struct SumsRow {
   int64_t column;
 };
 
+template <class T>
+OPSMITH_INLINE T* output_of(const Epilogue& e, const SumsRow& r) {
+  return e.out.at<T>(r.row - e.out_row) + (r.column - e.out_column);
+}
+
 template <class V>
 OPSMITH_INLINE void finish_floats(const Epilogue& e, const SumsRow& r) {
   auto* sums = reinterpret_cast<float*>(r.sums);
@@ -37,14 +42,16 @@ OPSMITH_INLINE void finish_floats(const Epilogue& e, const SumsRow& r) {
       return V::fma(zero, at(static_cast<const float*>(e.column_sums)), sum);
     });
   }
-  if (const auto scale =
-          static_cast<float>(e.row_scales != nullptr ? e.row_scales[r.row] : e.alpha[0]);
-      scale != 1) {
-    change([&](auto sum, auto) { return V::mul(sum, V::splat(scale)); });
-  }
-  if (const float* scales = e.column_scales)
-    change([&](auto sum, auto at) { return V::mul(sum, at(scales)); });
-  if (const float* bias = e.bias) change([&](auto sum, auto at) { return V::add(sum, at(bias)); });
+  const auto scale_and_add = [&](float scale, const float* scales,
+                                 const float* bias) OPSMITH_INLINE_LAMBDA {
+    if (scale != 1) change([&](auto sum, auto) { return V::mul(sum, V::splat(scale)); });
+    if (scales != nullptr) change([&](auto sum, auto at) { return V::mul(sum, at(scales)); });
+    if (bias != nullptr) change([&](auto sum, auto at) { return V::add(sum, at(bias)); });
+  };
+  scale_and_add(e.row_scales != nullptr ? e.row_scales[r.row] : static_cast<float>(e.alpha[0]),
+                e.column_scales, e.inner_bias);
+  scale_and_add(e.outer_row_scales != nullptr ? e.outer_row_scales[r.row] : 1,
+                e.outer_column_scales, e.bias);
   if (e.addend.data != nullptr) {
     const auto beta = V::splat(static_cast<float>(e.beta[0]));
     with_float_type(e.addend.dtype, [&]<class T>(T) {
@@ -55,7 +62,7 @@ OPSMITH_INLINE void finish_floats(const Epilogue& e, const SumsRow& r) {
   const auto low = V::splat(e.min);
   const auto high = V::splat(e.max);
   with_float_type(e.out.dtype, [&]<class T>(T) {
-    T* out = e.out.at<T>(r.row) + r.column;
+    T* out = output_of<T>(e, r);
     simd::for_each_vector<V>(r.count, [&](int64_t i, auto... rest) OPSMITH_INLINE_LAMBDA {
       V::store(out + i, V::clamp(V::load(sums + i), low, high), rest...);
     });
@@ -86,7 +93,7 @@ OPSMITH_INLINE void finish_plainly(const Epilogue& e, const SumsRow& r) {
                                      }
                                    };
   auto* sums = reinterpret_cast<T*>(r.sums);
-  T* out = e.out.at<T>(r.row) + r.column;
+  T* out = output_of<T>(e, r);
   T* scaled = e.addend.data == nullptr ? out : sums;
   for_each_scaled(sums, e.alpha,
                   [&](int64_t i, T value) OPSMITH_INLINE_LAMBDA { scaled[i] = value; });
@@ -97,7 +104,7 @@ OPSMITH_INLINE void finish_plainly(const Epilogue& e, const SumsRow& r) {
 
 template <class V>
 OPSMITH_INLINE void requantize(const Epilogue& e, const SumsRow& r) {
-  auto* out = e.out.at<uint8_t>(r.row) + r.column;
+  auto* out = output_of<uint8_t>(e, r);
   const float* scales = e.column_scales + r.column;
   const int32_t zero = e.output_zero_point;
   const float low = e.min - static_cast<float>(zero);

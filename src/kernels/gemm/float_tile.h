@@ -9,17 +9,31 @@
 
 namespace opsmith::OPSMITH_TARGET {
 
-/// Calls `step(i)` for i in [begin, end), and prefetches as the tile says.
+/// Where a tile has got to in its prefetching.
+struct Ahead {
+  OPSMITH_INLINE explicit Ahead(const Tile& tile)
+      : right(tile.ahead),
+        right_step(tile.ahead_step),
+        left(tile.left_ahead),
+        left_step(tile.left_ahead_step) {}
+  const std::byte* right;
+  int64_t right_step;
+  const std::byte* left;
+  int64_t left_step;
+};
+
+/// Calls `step(i)` for i in [begin, end), and prefetches meanwhile.
 template <class V>
-OPSMITH_INLINE void for_each_step(int64_t begin, int64_t end, const std::byte*& ahead,
-                                  int64_t ahead_step, const auto& step) {
+OPSMITH_INLINE void for_each_step(int64_t begin, int64_t end, Ahead& ahead, const auto& step) {
   int64_t i = begin;
   for (; i + 4 <= end; i += 4) {
     for (int64_t pair = 0; pair < 2; ++pair) {
       for (int64_t line = 0; line < panel_columns<V>() * 4; line += 64)
-        __builtin_prefetch(ahead + line, 0, 2);
-      ahead += ahead_step;
+        __builtin_prefetch(ahead.right + line, 0, 2);
+      ahead.right += ahead.right_step;
     }
+    __builtin_prefetch(ahead.left, 0, 2);
+    ahead.left += ahead.left_step;
     step(i);
     step(i + 1);
     step(i + 2);
@@ -36,9 +50,9 @@ OPSMITH_INLINE void multiply_floats(const Tile& tile, std::integer_sequence<int,
   const std::byte* left = tile.left;
   const int64_t stride = tile.left_stride;
   const auto* right = reinterpret_cast<const T*>(tile.right);
-  const std::byte* ahead = tile.ahead;
+  Ahead ahead(tile);
   [&](auto... sums) OPSMITH_INLINE_LAMBDA {
-    for_each_step<V>(0, tile.steps, ahead, tile.ahead_step, [&](int64_t k) OPSMITH_INLINE_LAMBDA {
+    for_each_step<V>(0, tile.steps, ahead, [&](int64_t k) OPSMITH_INLINE_LAMBDA {
       ((sums = F::add_products(sums,
                                F::splat(reinterpret_cast<const T*>(left + i / vectors * stride)[k]),
                                F::load(right + (k * vectors + i % vectors) * F::lanes()))),

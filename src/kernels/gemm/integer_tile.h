@@ -108,11 +108,10 @@ OPSMITH_INLINE void multiply_integers(const Tile& tile, std::integer_sequence<in
   const std::byte* left = tile.left;
   const int64_t stride = tile.left_stride;
   const auto* right = reinterpret_cast<const uint32_t*>(tile.right);
-  const std::byte* ahead = tile.ahead;
-  const int64_t ahead_step = tile.ahead_step;
+  Ahead ahead(tile);
   for_each_run<V, nibbles>(
       tile, numbers, [&](int64_t first, int64_t last, auto&... sums) OPSMITH_INLINE_LAMBDA {
-        for_each_step<V>(first, last, ahead, ahead_step, [&](int64_t k) OPSMITH_INLINE_LAMBDA {
+        for_each_step<V>(first, last, ahead, [&](int64_t k) OPSMITH_INLINE_LAMBDA {
           ((sums = add_products<V, nibbles>(
                 sums, V::load_bits(right + (k * vectors + i % vectors) * V::lanes()),
                 V::splat_bits(read_unaligned<uint32_t>(left + i / vectors * stride + 4 * k)))),

@@ -81,6 +81,9 @@ struct Tile {
   /// Memory to prefetch meanwhile, moving by `ahead_step` every two steps.
   const std::byte* ahead;
   int64_t ahead_step;
+  /// The same for one line every four steps.
+  const std::byte* left_ahead;
+  int64_t left_ahead_step;
 
   // For integers. A run lies within one group of scales.
   int64_t run_steps;
@@ -126,6 +129,9 @@ struct Epilogue {
   const float* row_scales = nullptr;
   const float* column_scales = nullptr;
   double alpha[2] = {1, 0};
+  const float* inner_bias = nullptr;
+  const float* outer_row_scales = nullptr;
+  const float* outer_column_scales = nullptr;
   const float* bias = nullptr;
   double beta[2] = {0, 0};
   Rows addend{};
@@ -135,6 +141,8 @@ struct Epilogue {
   Requantization requantization = Requantization::fp32;
   int32_t output_zero_point = 0;
   Rows out{};
+  int64_t out_row = 0;  ///< Where in the product `out` begins.
+  int64_t out_column = 0;
 };
 
 using TileKernel = void (*)(const Tile&);

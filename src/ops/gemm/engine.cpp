@@ -8,6 +8,7 @@
 #include "base/prefetch.h"
 #include "base/scratch.h"
 #include "base/tasks.h"
+#include "ops/gemm/kept_right.h"
 
 namespace opsmith::products {
 namespace {
@@ -17,6 +18,8 @@ constexpr int64_t slab_bytes = 32 << 20;
 // About 50 microseconds. Smaller tasks write pieces of rows so short that threads get in each
 // other's way.
 constexpr int64_t least_task_cost = 1 << 20;
+// Panels that are kept for several blocks of rows are made this many bytes at a time.
+constexpr int64_t kept_bytes_wanted = 8 << 20;
 
 int64_t word_bytes(const Product& product) {
   return product.arithmetic == Arithmetic::float64 ? 8 : 4;
@@ -34,14 +37,20 @@ struct Blocking {
         stretches(divide_up(product.steps, stretch_steps)),
         runs(product.run_steps == 0 ? 0 : divide_up(product.steps, product.run_steps)),
         workers(workers_for(context, cost_of(product))) {
-    // Half of the second-level cache is for the left rows, and a quarter for the sums.
     const int64_t cache = cache_sizes().second;
     const int64_t rows_in_slab =
         std::max<int64_t>(slab_bytes / (row_bytes * stretches + 8 * runs + 1), most_tile_rows);
-    block_rows = std::min({cache / 2 / row_bytes, rows_in_slab, int64_t{512}, product.rows});
-    block_rows = divide_up(product.rows, divide_up(product.rows, block_rows));
+    // Rows that fit in half of the second-level cache are one block, so panels are read once. More
+    // go in smaller blocks, with room to prefetch: on Ice Lake those were a tenth faster.
+    const int64_t fitting = std::min<int64_t>(cache / 2 / row_bytes, 256);
+    const bool one_block = product.rows <= fitting;
+    const int64_t room = one_block ? cache / 4 : cache * 3 / 16;
+    block_rows =
+        one_block ? product.rows : std::min(std::max<int64_t>(room / row_bytes, 128), fitting);
+    block_rows =
+        divide_up(product.rows, divide_up(product.rows, std::min(block_rows, rows_in_slab)));
     block_panels =
-        std::clamp<int64_t>(cache / 4 / (block_rows * panel_bytes), 1, product.rows == 1 ? 64 : 16);
+        std::clamp<int64_t>(room / (block_rows * panel_bytes), 1, product.rows == 1 ? 64 : 16);
 
     // Narrower blocks cost little, whereas each further block of rows prepares the panels again.
     const int64_t tasks_each =
@@ -108,8 +117,9 @@ struct Task {
       // After the last stretch comes, most likely, the next block of columns.
       first_step < product.steps ? panel = first_panel : first_step = 0;
     }
-    return panel < blocking.panels ? right.upcoming(panel, first_step, steps_from(first_step))
-                                   : Region{};
+    return panel * blocking.panel_columns < product.columns
+               ? right.upcoming(panel, first_step, steps_from(first_step))
+               : Region{};
   }
 
   void multiply_panel(int64_t panel, int64_t first_step) const {
@@ -126,6 +136,15 @@ struct Task {
                                      : 0;
     const int64_t runs_per_tile = next.runs > 1 && tiles > 1 ? divide_up(next.runs, tiles) : 0;
     // Heights differ by at most one, since a low tile cannot hide the latency of its sums.
+    // So do the next stretch's left rows, during all of this stretch's panels.
+    const int64_t panels = last_panel - first_panel;
+    const int64_t left_bytes = rows * blocking.row_bytes;
+    tile.left_ahead = tile.left;
+    if (left.row_stride == blocking.row_bytes && first_step + stretch_steps < product.steps) {
+      tile.left_ahead += left.stretch_stride + left_bytes * (panel - first_panel) / panels;
+      tile.left_ahead_step =
+          std::min(divide_up(2 * left_bytes, panels * tiles * pairs), cache_line);
+    }
     const int64_t low = rows / tiles;
     const int64_t taller = rows % tiles;
     for (int64_t t = 0, run = 0; t < tiles; ++t) {
@@ -137,6 +156,7 @@ struct Task {
       tile.left += height * tile.left_stride;
       tile.sums += height * tile.sums_stride;
       tile.ahead += pairs * tile.ahead_step;
+      tile.left_ahead += pairs / 2 * tile.left_ahead_step;
       if (tile.starts != nullptr) tile.starts += height;
     }
   }
@@ -169,8 +189,74 @@ bool sums_in_output(const Product& product, const Blocking& blocking, const Epil
   return product.run_steps == 0 && product.rows > 1 && blocking.stretches >= 1 &&
          blocking.stretches <= 2 && product.columns % blocking.panel_columns == 0 &&
          e.out.dtype == e.sums && e.alpha[0] == 1 && e.alpha[1] == 0 && e.bias == nullptr &&
-         e.addend.data == nullptr && e.min == Epilogue{}.min && e.max == Epilogue{}.max;
+         e.inner_bias == nullptr && e.outer_row_scales == nullptr &&
+         e.outer_column_scales == nullptr && e.addend.data == nullptr && e.min == Epilogue{}.min &&
+         e.max == Epilogue{}.max;
 }
+
+/// How many panels at a time to prepare once for all blocks of rows, or zero if each block should.
+int64_t panels_to_keep(const Product& product, const Blocking& blocking, const Right& right,
+                       int64_t slab_rows) {
+  const int64_t block_bytes = blocking.block_panels * blocking.panel_bytes * product.steps;
+  if (!right.worth_keeping() || slab_rows <= std::max<int64_t>(2 * blocking.block_rows, 128) ||
+      block_bytes == 0 || block_bytes > 4 * kept_bytes_wanted)
+    return 0;
+  return std::min(divide_up(kept_bytes_wanted, block_bytes) * blocking.block_panels,
+                  blocking.panels);
+}
+
+void pack_slab(const Context& context, const Left& left, int64_t first_row, int64_t rows,
+               int64_t row_bytes, const LeftRows& to) {
+  // In groups of rows, for an operand that has to be transposed.
+  constexpr int64_t group = 16;
+  for_each_range(context, divide_up(rows, group), 2 * std::min(group, rows) * row_bytes,
+                 [&](int64_t first, int64_t last) {
+                   left.pack(first_row + first * group,
+                             std::min(last * group, rows) - first * group,
+                             to.from_row(first * group));
+                 });
+}
+
+/// Computes a piece of the output, whose left rows are ready.
+struct PieceWork {
+  const GemmKernels& kernels;
+  const Product& product;
+  const Blocking& blocking;
+  const Right& right;
+  LeftRows left;
+  std::byte* task_memory;
+  bool direct;
+
+  void run(const Context& context, const Pieces::Place& place, const Epilogue& epilogue) const {
+    const int64_t block_columns = blocking.block_panels * blocking.panel_columns;
+    const int64_t column_blocks = divide_up(place.columns, block_columns);
+    run_tasks(context, blocking.workers, divide_up(place.rows, blocking.block_rows) * column_blocks,
+              [&](int64_t number, int worker) {
+                const int64_t row = number / column_blocks * blocking.block_rows;
+                const int64_t column = place.column + number % column_blocks * block_columns;
+                const int64_t end = std::min(column + block_columns, place.column + place.columns);
+                std::byte* buffer = task_memory + worker * blocking.task_bytes();
+                const Task task{kernels,
+                                product,
+                                blocking,
+                                right,
+                                left.from_row(row),
+                                std::min(blocking.block_rows, place.rows - row),
+                                column / blocking.panel_columns,
+                                divide_up(end, blocking.panel_columns),
+                                buffer,
+                                direct ? epilogue.out.at(place.row + row) + column * blocking.word
+                                       : buffer + blocking.buffer_bytes,
+                                direct ? epilogue.out.stride : blocking.sums_stride};
+                task.run();
+                if (direct) return;
+                kernels.finish(
+                    epilogue,
+                    {task.sums, task.rows, end - column, blocking.sums_stride, epilogue.sums},
+                    place.row + row, column);
+              });
+  }
+};
 
 }  // namespace
 
@@ -184,62 +270,61 @@ int64_t cost_of(const Product& product) {
 }
 
 void multiply(const Context& context, const Product& product, const Left& left, const Right& right,
-              const Epilogue& epilogue) {
+              const Epilogue& epilogue, Pieces* pieces) {
+  Product piece = product;
+  if (pieces != nullptr) {
+    const Pieces::Size size = pieces->begin();
+    piece.rows = std::min(size.rows, product.rows);
+    piece.columns = std::min(size.columns, product.columns);
+  }
   if (product.rows == 0 || product.columns == 0) return;
   const GemmKernels& kernels = gemm_kernels(context.isa());
-  const Blocking blocking(context, kernels, product);
+  const Blocking blocking(context, kernels, piece);
   const auto in_place = left_in_place(left, blocking);
-  const int64_t slab_rows = in_place ? product.rows : blocking.slab_rows;
+  const int64_t slab_rows = in_place || pieces != nullptr ? piece.rows : blocking.slab_rows;
   const int64_t left_bytes = in_place ? 0 : slab_rows * blocking.row_bytes * blocking.stretches;
   const int64_t start_count = slab_rows * blocking.runs;
-  Scratch scratch(blocking.workers * blocking.task_bytes() + left_bytes +
+  const int64_t kept_panels =
+      pieces == nullptr ? panels_to_keep(product, blocking, right, slab_rows) : 0;
+  if (kept_panels > 0) piece.columns = kept_panels * blocking.panel_columns;
+  const int64_t kept_bytes = kept_panels * product.steps * blocking.panel_bytes;
+  Scratch scratch(blocking.workers * blocking.task_bytes() + left_bytes + kept_bytes +
                   start_count * static_cast<int64_t>(sizeof(RunStart)));
   std::byte* task_memory = scratch.take<std::byte>(blocking.workers * blocking.task_bytes());
   const LeftRows packed{scratch.take<std::byte>(left_bytes), blocking.row_bytes,
                         slab_rows * blocking.row_bytes, scratch.take<RunStart>(start_count),
                         slab_rows};
-  const bool direct = sums_in_output(product, blocking, epilogue);
-  const int64_t column_blocks = divide_up(blocking.panels, blocking.block_panels);
+  auto* kept_memory = scratch.take<std::byte>(kept_bytes);
+  const bool direct = pieces == nullptr && sums_in_output(product, blocking, epilogue);
 
-  for (int64_t slab = 0; slab < product.rows; slab += slab_rows) {
-    const int64_t rows = std::min(slab_rows, product.rows - slab);
-    if (!in_place && product.steps > 0) {
-      // In groups of rows, for an operand that has to be transposed.
-      constexpr int64_t group = 16;
-      for_each_range(context, divide_up(rows, group),
-                     2 * std::min(group, rows) * product.steps * blocking.word,
-                     [&](int64_t first, int64_t last) {
-                       left.pack(slab + first * group, std::min(last * group, rows) - first * group,
-                                 packed.from_row(first * group));
-                     });
+  for (int64_t row = 0; row < product.rows; row += slab_rows) {
+    const int64_t rows = std::min(slab_rows, product.rows - row);
+    if (!in_place && product.steps > 0)
+      pack_slab(context, left, row, rows, product.steps * blocking.word, packed);
+    const LeftRows ready = in_place ? in_place->from_row(row) : packed;
+    for (int64_t column = 0; column < product.columns; column += piece.columns) {
+      const Pieces::Place place{row, column, rows,
+                                std::min(piece.columns, product.columns - column)};
+      const auto compute = [&](const Right& panels, const Epilogue& finish) {
+        PieceWork{kernels, product, blocking, panels, ready, task_memory, direct}.run(
+            context, place, finish);
+      };
+      if (pieces != nullptr) {
+        Epilogue moved = epilogue;
+        moved.out = pieces->open(place);
+        moved.out_row = row;
+        moved.out_column = column;
+        compute(right, moved);
+        pieces->close(place);
+      } else if (kept_panels > 0) {
+        compute(KeptRight(context, right, column / blocking.panel_columns,
+                          divide_up(place.columns, blocking.panel_columns), product.steps,
+                          blocking.panel_bytes, kept_memory),
+                epilogue);
+      } else {
+        compute(right, epilogue);
+      }
     }
-    run_tasks(
-        context, blocking.workers, divide_up(rows, blocking.block_rows) * column_blocks,
-        [&](int64_t number, int worker) {
-          const int64_t first_row = number / column_blocks * blocking.block_rows;
-          const int64_t first_panel = number % column_blocks * blocking.block_panels;
-          std::byte* buffer = task_memory + worker * blocking.task_bytes();
-          const int64_t first_column = first_panel * blocking.panel_columns;
-          const Task task{kernels,
-                          product,
-                          blocking,
-                          right,
-                          in_place.value_or(packed).from_row(first_row),
-                          std::min(blocking.block_rows, rows - first_row),
-                          first_panel,
-                          std::min(first_panel + blocking.block_panels, blocking.panels),
-                          buffer,
-                          direct ? epilogue.out.at(slab + first_row) + first_column * blocking.word
-                                 : buffer + blocking.buffer_bytes,
-                          direct ? epilogue.out.stride : blocking.sums_stride};
-          task.run();
-          if (direct) return;
-          const int64_t columns =
-              std::min(task.last_panel * blocking.panel_columns, product.columns) - first_column;
-          kernels.finish(epilogue,
-                         {task.sums, task.rows, columns, blocking.sums_stride, epilogue.sums},
-                         slab + first_row, first_column);
-        });
   }
 }
 

@@ -62,6 +62,9 @@ class Right {
   virtual void prepare(int64_t panel, int64_t first_step, Tile& tile, std::byte* buffer) const = 0;
   /// Says that `prepare` will be called with these next, and returns what is worth prefetching.
   virtual Region upcoming(int64_t panel, int64_t first_step, int64_t steps) const = 0;
+  /// Whether `prepare` only copies the steps to `buffer`, slowly enough to be worth doing just
+  /// once.
+  virtual bool worth_keeping() const { return false; }
   /// Does a task whole, if it has a faster way for so few rows.
   virtual bool multiply_few(const FewRows& /*task*/) const { return false; }
 };
@@ -77,7 +80,25 @@ struct Product {
 /// In the scheduler's unit.
 int64_t cost_of(const Product& product);
 
+/// Takes the output a piece at a time, row of pieces by row of pieces, as each is finished.
+class Pieces {
+ public:
+  struct Size {
+    int64_t rows;
+    int64_t columns;  ///< A multiple of a panel's width.
+  };
+  struct Place {
+    int64_t row, column, rows, columns;
+  };
+
+  virtual ~Pieces() = default;
+  /// Called once, even for an empty product.
+  virtual Size begin() = 0;
+  virtual Rows open(const Place& place) = 0;
+  virtual void close(const Place& place) = 0;
+};
+
 void multiply(const Context& context, const Product& product, const Left& left, const Right& right,
-              const Epilogue& epilogue);
+              const Epilogue& epilogue, Pieces* pieces = nullptr);
 
 }  // namespace opsmith::products

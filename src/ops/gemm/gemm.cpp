@@ -6,7 +6,6 @@
 #include "base/check.h"
 #include "base/contiguous.h"
 #include "base/tasks.h"
-#include "ops/gemm/byte_left.h"
 #include "ops/gemm/strided.h"
 
 namespace opsmith {
@@ -77,24 +76,11 @@ void check_operands(const Check& check, const GemmOperands& operands, const Gemm
                "{} must have {} rows and {} columns, got shape {}", name, rows(a), columns(b),
                view.shape());
   }
-  for (int axis = 0; axis < d.rank(); ++axis) {
-    check.that(d.size(axis) <= 1 || d.stride(axis) != 0 || d.elements() == 0,
-               "the output must not overlap itself, got strides {}", d.strides());
-  }
+  // Matrices of a strided batch may be interleaved in any way that keeps them apart.
+  if (d.elements() > 0) check.writable("the output", matrix_at(d, 0));
+  check.that(batch <= 1 || d.stride(0) != 0 || d.elements() == 0,
+             "the output must not overlap itself, got strides {}", d.strides());
   check_types(check, operands, options);
-}
-
-void multiply_bytes(const Context& context, const ConstView& a, const ConstView& b,
-                    const Epilogue& epilogue) {
-  const GemmKernels& kernels = gemm_kernels(context.isa());
-  const Contiguous rows(context, a, 1);
-  Rows bytes = rows_of(rows);
-  bytes.width *= size_of(a.dtype());
-  bytes.dtype = DType::int8;
-  const Product product =
-      integer_product(kernels, Coding::int8, a.size(0), b.size(1), bytes.width, 0);
-  multiply(context, product, ByteLeft(context.isa(), bytes, product, Coding::int8, 128),
-           ByteRight(kernels, block_of(b)), epilogue);
 }
 
 void multiply_matrices(const Context& context, GemmOperands operands, GemmOptions options) {

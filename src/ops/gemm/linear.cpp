@@ -4,10 +4,11 @@
 #include <cmath>
 #include <vector>
 
-#include "kernels/quantize/kernels.h"
 #include "ops/gemm/byte_left.h"
+#include "ops/gemm/layers.h"
 #include "ops/gemm/packed_weights.h"
 #include "ops/gemm/strided.h"
+#include "ops/quantize/float_vector.h"
 #include "ops/quantize/scaled_matrix.h"
 
 namespace opsmith {
@@ -47,6 +48,7 @@ class LinearEpilogue : public Epilogue {
     check.shape("out", output, shape);
     check.kernel_float("out", output);
     check.contiguous_rows("out", output);
+    check.writable("out", output);
     out = rows_of(output);
     check.that(options.min <= options.max, "min must be at most max, got {} and {}", options.min,
                options.max);
@@ -57,27 +59,26 @@ class LinearEpilogue : public Epilogue {
       addend = rows_of(residual_);
       beta[0] = 1;
     }
-    if (!options.bias.present()) return;
-    check.shape("bias", options.bias, {shape[1]});
-    given_bias_ = Contiguous(context, options.bias);
+    const auto floats = [&](std::string_view name, const ConstView& view, int64_t size) {
+      return view.present() ? vectors_.emplace_back(check, context, name, view, size).data()
+                            : nullptr;
+    };
+    inner_bias = floats("inner_bias", options.inner_bias, shape[1]);
+    outer_row_scales = floats("row_scales", options.row_scales, shape[0]);
+    outer_column_scales = floats("column_scales", options.column_scales, shape[1]);
     if (integer_sums && options.bias.dtype() == DType::int32) {
-      integer_bias = given_bias_.as<int32_t>();
-      return;
+      check.shape("bias", options.bias, {shape[1]});
+      integer_bias_ = Contiguous(context, options.bias);
+      integer_bias = integer_bias_.as<int32_t>();
+    } else {
+      bias = floats("bias", options.bias, shape[1]);
     }
-    check.kernel_float("bias", options.bias);
-    bias = given_bias_.as<float>();
-    if (options.bias.dtype() == DType::float32) return;
-    float_bias_ = Buffer(4 * shape[1]);
-    quantize_kernels(context.isa())
-        .convert(given_bias_.data(), given_bias_.dtype(), shape[1], float_bias_.data(),
-                 DType::float32);
-    bias = float_bias_.data<float>();
   }
 
  private:
   Contiguous residual_;
-  Contiguous given_bias_;
-  Buffer float_bias_;
+  Contiguous integer_bias_;
+  std::vector<FloatVector> vectors_;
 };
 
 void check_depth(const Check& check, int64_t x_columns, int64_t k) {
@@ -86,7 +87,8 @@ void check_depth(const Check& check, int64_t x_columns, int64_t k) {
 
 /// Float `rows` are quantized into the two arrays, which otherwise describe them.
 void multiply_integers(const Context& context, const Rows& rows, PackedWeights& weights,
-                       Epilogue epilogue, float* scales, int32_t* zero_points) {
+                       Epilogue epilogue, float* scales, int32_t* zero_points,
+                       Pieces* pieces = nullptr) {
   weights.use_integers();
   epilogue.row_scales = scales;
   epilogue.row_zero_points = zero_points;
@@ -96,7 +98,7 @@ void multiply_integers(const Context& context, const Rows& rows, PackedWeights& 
   multiply(
       context, product,
       ByteLeft(context.isa(), rows, product, weights.coding, weights.centre(), scales, zero_points),
-      weights, epilogue);
+      weights, epilogue, pieces);
 }
 
 std::vector<int32_t> integer_bias(const Check& check, const ConstView& bias,
@@ -125,14 +127,11 @@ void check_code(const Check& check, std::string_view name, int64_t value, DType 
 }
 
 }  // namespace
-}  // namespace products
 
-void linear(const Context& context, const ConstScaledMatrix& x, ConstView packed_weights, View out,
-            const LinearOptions& options) {
-  const Check check("linear");
-  products::PackedWeights weights(check, context.isa(), packed_weights);
+void Layer::apply_packed(const ConstScaledMatrix& x, const ConstView& packed_weights) const {
+  PackedWeights weights(check, context.isa(), packed_weights);
   const ScaledRows input(check, context, "x", x);
-  products::check_depth(check, input.columns, weights.k);
+  check_depth(check, input.columns, weights.k);
   const bool floats = is_float_format(x.format);
   check.that(!options.quantize_input || (floats && weights.takes_integers()),
              "only floats can be quantized, and only for integer or e2m1 weights; got {} and {}",
@@ -140,20 +139,19 @@ void linear(const Context& context, const ConstScaledMatrix& x, ConstView packed
   const bool bytes = (x.format == NumberFormat::int8 || x.format == NumberFormat::uint8) &&
                      input.column_blocks <= 1 && !x.offsets.present();
   const bool integers = options.quantize_input || (bytes && weights.takes_integers());
-  products::LinearEpilogue epilogue(check, context, {input.rows, weights.n}, out, options,
-                                    integers && !weights.sums_floats());
+  LinearEpilogue epilogue(check, context, {input.rows, weights.n}, out, options,
+                          integers && !weights.sums_floats());
 
   const GemmKernels& kernels = gemm_kernels(context.isa());
   if (!integers) {
-    const products::Product product{Arithmetic::float32, input.rows, weights.n, weights.depth};
+    const Product product{Arithmetic::float32, input.rows, weights.n, weights.depth};
     const Rows rows = input.codes();
     const Block block{rows.data,   rows.count,          rows.width,
                       rows.stride, size_of(rows.dtype), rows.dtype};
     if (floats)
-      return multiply(context, product, products::StridedLeft(kernels, block, weights.depth),
-                      weights, epilogue);
-    return multiply(context, product, products::DecodedLeft(input, weights.depth), weights,
-                    epilogue);
+      return multiply(context, product, StridedLeft(kernels, block, weights.depth), weights,
+                      epilogue, pieces);
+    return multiply(context, product, DecodedLeft(input, weights.depth), weights, epilogue, pieces);
   }
   std::vector<float> scales(input.rows, 1);
   std::vector<int32_t> zero_points(
@@ -164,26 +162,43 @@ void linear(const Context& context, const ConstScaledMatrix& x, ConstView packed
   Rows rows = input.codes();
   if (bytes) rows.dtype = x.format == NumberFormat::uint8 ? DType::uint8 : DType::int8;
   if (!weights.sums_floats()) epilogue.column_scales = weights.column_scales();
-  products::multiply_integers(context, rows, weights, epilogue, scales.data(), zero_points.data());
+  multiply_integers(context, rows, weights, epilogue, scales.data(), zero_points.data(), pieces);
+}
+
+void Layer::apply_unpacked(const ConstView& x, const ConstView& weights) const {
+  const bool integers = x.dtype() == DType::int8 && weights.dtype() == DType::int8;
+  for (const auto& [name, view] : {std::pair{"x", &x}, {"weights", &weights}}) {
+    check.rank(name, *view, 2);
+    if (!integers) check.kernel_float(name, *view);
+  }
+  check_depth(check, x.size(1), weights.size(1));
+  check.that(!options.quantize_input, "quantize_input needs packed integer weights");
+  const LinearEpilogue epilogue(check, context, {x.size(0), weights.size(0)}, out, options,
+                                integers);
+  const ConstView columns(weights.data(), weights.dtype(), {weights.size(1), weights.size(0)},
+                          {weights.stride(1), weights.stride(0)});
+  if (integers) {
+    check.that(x.size(1) <= INT32_MAX / (128 * 128),
+               "a sum of {} products could overflow int32; pack the weights", x.size(1));
+    return multiply_bytes(context, x, columns, epilogue, pieces);
+  }
+  const GemmKernels& kernels = gemm_kernels(context.isa());
+  const Block left = block_of(x);
+  const Block right = block_of(columns);
+  multiply(context, float_product(left, right), StridedLeft(kernels, left, left.columns),
+           StridedRight(kernels, right), epilogue, pieces);
+}
+
+}  // namespace products
+
+void linear(const Context& context, const ConstScaledMatrix& x, ConstView packed_weights, View out,
+            const LinearOptions& options) {
+  products::Layer{Check("linear"), context, out, options}.apply_packed(x, packed_weights);
 }
 
 void linear_unpacked(const Context& context, ConstView x, ConstView weights, View out,
                      const LinearOptions& options) {
-  const Check check("linear");
-  for (const auto& [name, view] : {std::pair{"x", &x}, {"weights", &weights}}) {
-    check.rank(name, *view, 2);
-    check.kernel_float(name, *view);
-  }
-  products::check_depth(check, x.size(1), weights.size(1));
-  check.that(!options.quantize_input, "quantize_input needs packed integer weights");
-  const products::LinearEpilogue epilogue(check, context, {x.size(0), weights.size(0)}, out,
-                                          options, false);
-  const GemmKernels& kernels = gemm_kernels(context.isa());
-  const Block left = products::block_of(x);
-  const Block right = products::transposed(products::block_of(weights));
-  multiply(context, products::float_product(left, right),
-           products::StridedLeft(kernels, left, left.columns),
-           products::StridedRight(kernels, right), epilogue);
+  products::Layer{Check("linear"), context, out, options}.apply_unpacked(x, weights);
 }
 
 void linear_static(const Context& context, ConstView x, ConstView packed_weights, ConstView bias,

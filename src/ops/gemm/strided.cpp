@@ -5,6 +5,7 @@
 #include <span>
 
 #include "base/check.h"
+#include "base/contiguous.h"
 #include "ops/gemm/byte_left.h"
 
 namespace opsmith::products {
@@ -168,6 +169,19 @@ bool ByteRight::multiply_few(const FewRows& task) const {
       sum += start;
   }
   return true;
+}
+
+void multiply_bytes(const Context& context, const ConstView& a, const ConstView& b,
+                    const Epilogue& epilogue, Pieces* pieces) {
+  const GemmKernels& kernels = gemm_kernels(context.isa());
+  const Contiguous rows(context, a, 1);
+  Rows bytes = rows_of(rows);
+  bytes.width *= size_of(a.dtype());
+  bytes.dtype = DType::int8;
+  const Product product =
+      integer_product(kernels, Coding::int8, a.size(0), b.size(1), bytes.width, 0);
+  multiply(context, product, ByteLeft(context.isa(), bytes, product, Coding::int8, 128),
+           ByteRight(kernels, block_of(b)), epilogue, pieces);
 }
 
 }  // namespace opsmith::products

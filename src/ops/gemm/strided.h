@@ -40,6 +40,7 @@ class StridedRight final : public Right {
                bool conjugate = false);
   void prepare(int64_t panel, int64_t first_step, Tile& tile, std::byte* buffer) const override;
   Region upcoming(int64_t panel, int64_t first_step, int64_t steps) const override;
+  bool worth_keeping() const override { return true; }
   bool multiply_few(const FewRows& task) const override;
 
  private:
@@ -66,5 +67,9 @@ class ByteRight final : public Right {
   const GemmKernels& kernels_;
   Block matrix_;
 };
+
+/// a [m, k] times b [k, n], both int8 or both int32 of four each.
+void multiply_bytes(const Context& context, const ConstView& a, const ConstView& b,
+                    const Epilogue& epilogue, Pieces* pieces = nullptr);
 
 }  // namespace opsmith::products

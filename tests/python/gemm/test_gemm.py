@@ -180,3 +180,12 @@ def test_it_compiles_and_passes_opcheck():
 def test_bad_arguments_name_the_cause(arguments, options, message):
     with pytest.raises(RuntimeError, match=message):
         opsmith.gemm(*arguments, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64])
+@pytest.mark.parametrize(("m", "k", "n"), [(600, 300, 130), (530, 1100, 2100), (13, 1100, 70)])
+def test_large_products_of_whole_numbers_are_exact(dtype, m, k, n):
+    a, b = (torch.randn(rows, k, dtype=dtype).mul(3) for rows in (m, n))
+    for matrix in (a, b):
+        (torch.view_as_real(matrix) if matrix.is_complex() else matrix).round_()
+    assert torch.equal(opsmith.gemm(a, b.T), a @ b.T)

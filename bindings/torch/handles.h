@@ -1,0 +1,50 @@
+#pragma once
+
+// State that cannot be plain bytes crosses the ABI as a tensor that holds its number. It is
+// destroyed when that tensor is freed.
+
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "bridge.h"
+
+namespace opsmith::bindings {
+
+template <class State>
+class Handles {
+ public:
+  /// `what` is as in "is not an open file".
+  explicit Handles(std::string_view what) : what_(what) {}
+
+  Tensor add(State state) {
+    const auto entry = std::make_shared<Entry>(Entry{0, std::move(state)});
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(entries_, [](const auto& known) { return known.second.expired(); });
+    entry->number = ++opened_;
+    entries_[entry->number] = entry;
+    return tensor_over({&entry->number, {1}}, ScalarType::Long, entry);
+  }
+
+  std::shared_ptr<State> operator[](const Tensor& handle) {
+    const Check check("opsmith");
+    const auto number = scalar_of<int64_t>(check, "handle", handle);
+    const std::scoped_lock lock(mutex_);
+    const auto found = entries_.find(number);
+    const auto entry = found == entries_.end() ? nullptr : found->second.lock();
+    check.that(entry != nullptr, "handle {} is not {}", number, what_);
+    return {entry, &entry->state};
+  }
+
+ private:
+  struct Entry {
+    int64_t number;
+    State state;
+  };
+  std::string_view what_;
+  std::mutex mutex_;
+  std::map<int64_t, std::weak_ptr<Entry>> entries_;
+  int64_t opened_ = 0;
+};
+
+}  // namespace opsmith::bindings

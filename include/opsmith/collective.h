@@ -1,0 +1,87 @@
+#pragma once
+
+// Collectives between the ranks of one host, through shared memory. Needs Linux.
+//
+// All ranks make the same calls in the same order. If they disagree, or one rank's arguments are
+// refused, all throw, nothing is written, and the communicator stays usable. If a rank dies or is
+// late by more than the timeout, the others throw, and so does every later call.
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <string_view>
+
+#include "opsmith/linear.h"
+
+namespace opsmith {
+
+namespace collective {
+class Link;
+}
+
+inline constexpr int most_ranks = 256;
+
+/// How the partial products of `linear_all_reduce` travel. docs/tensor_parallel.md has the
+/// formulas.
+struct Compression {
+  /// float32, int8, fp8_e4m3 or fp8_e5m2.
+  NumberFormat format = NumberFormat::float32;
+  /// For int8: floats [n], positive and the same on all ranks.
+  ConstView partial_scales{};
+  ConstView sum_scales{};
+};
+
+/// One rank's end of a group. Ranks are processes or threads of one user.
+class Communicator {
+ public:
+  using Timeout = std::chrono::duration<double>;
+
+  /// Waits for all `size` ranks. `name`, of at most 80 bytes, tells their group from any other
+  /// that is forming on the host, so put something random in it.
+  Communicator(std::string_view name, int rank, int size, Timeout timeout = Timeout(300));
+  Communicator(Communicator&&) noexcept;
+  ~Communicator();
+
+  int rank() const;
+  int size() const;
+
+  /// Sums in rank order, and gives every rank the same bits. float32, float16 and bfloat16 are
+  /// summed in float32, and `out` may be any of them. float64, int32 and int64 stay as they are.
+  /// `out` may be `input` itself.
+  void all_reduce(const Context& context, ConstView input, View out);
+  /// The same, but rank r gets only the r-th of `size()` equal parts along the first axis.
+  void reduce_scatter(const Context& context, ConstView input, View out);
+  /// Joins the ranks' inputs, of any type, along the first axis.
+  void all_gather(const Context& context, ConstView input, View out);
+  void broadcast(const Context& context, View data, int root);
+
+  /// The sum over ranks of `linear`, rounded once. Ranks agree on m, n and the type of `out`, and
+  /// may differ in all else. Each rank's bias and residual are part of its term. There is no clamp.
+  /// `weights` is packed, or a matrix [n, k] as `linear_unpacked` takes.
+  void linear_all_reduce(const Context& context, const ConstScaledMatrix& x, ConstView weights,
+                         View out, const LinearOptions& options = {},
+                         const Compression& compression = {});
+
+  /// In place of a call that this rank cannot make: the others' call throws with the reason.
+  void refuse(std::string_view reason);
+
+ private:
+  std::unique_ptr<collective::Link> link_;
+};
+
+// The steps of a compressed sum, for carrying it over another transport. Each row of a matrix is
+// cut into tiles, and `tiles` is contiguous uint8 [count, compressed_tile_bytes], in that order.
+
+inline constexpr int64_t tile_columns = 128;
+inline constexpr int64_t compressed_tile_bytes = tile_columns + 4;
+
+/// `partial` is float32 [m, n].
+void compress_partial(const Context& context, const Compression& compression, ConstView partial,
+                      View tiles);
+/// `tiles` [ranks, count, bytes] holds each rank's, from number `first` on, of a matrix of `n`
+/// columns.
+void sum_compressed(const Context& context, const Compression& compression, ConstView tiles,
+                    int64_t first, int64_t n, View out);
+void expand_sum(const Context& context, const Compression& compression, ConstView tiles, View out);
+
+}  // namespace opsmith

@@ -1,0 +1,1 @@
+"""Collectives, and the matrix product that is fused with one."""

@@ -1,0 +1,190 @@
+"""A matrix product fused with an all-reduce."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opsmith._collective import modes, operands
+from opsmith._collective.communicator import Communicator
+from opsmith._collective.operands import DTypeName
+from opsmith._collective.term import Term
+from opsmith.formats import FractalNZ, ScaledMatrix
+from opsmith.nn.quantized_linear import QuantizedLinear
+
+_FLOAT_NAMES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
+
+
+def matmul_all_reduce(
+    x1: Tensor,
+    x2: Tensor | FractalNZ | QuantizedLinear,
+    communicator: Communicator,
+    *,
+    reduce_op: str = "sum",
+    bias: Tensor | None = None,
+    antiquant_scale: Tensor | None = None,
+    antiquant_offset: Tensor | None = None,
+    x3: Tensor | None = None,
+    dequant_scale: Tensor | None = None,
+    pertoken_scale: Tensor | None = None,
+    comm_quant_scale_1: Tensor | None = None,
+    comm_quant_scale_2: Tensor | None = None,
+    antiquant_group_size: int = 0,
+    comm_turn: int = 0,
+    group_sizes: Sequence[int] | None = None,
+    y_dtype: torch.dtype | None = None,
+    x1_dtype: DTypeName = None,
+    x2_dtype: DTypeName = None,
+    dequant_scale_dtype: DTypeName = None,
+    pertoken_scale_dtype: DTypeName = None,
+    comm_quant_mode: int = 0,
+    comm_mode: str | None = None,
+) -> Tensor:
+    """The sum over ranks of `x1 @ x2 + bias + x3`, with torch_npu's keywords.
+
+    `bias` and `x3` count once for each rank that passes them, and so does a layer's own bias.
+    docs/tensor_parallel.md gives each mode's formula and shapes. There is no gradient.
+
+    Args:
+        x1: `[..., K]`.
+        x2: `[K, N]`, so pass `weight.t()`; or a layer, whose weights are packed already.
+        comm_mode: Names a transport of Ascend's, and has no effect.
+    """
+    if not isinstance(communicator, Communicator):
+        raise TypeError(
+            f"matmul_all_reduce: expected an opsmith.Communicator, got {communicator!r}"
+        )
+    given = {
+        "x1": x1,
+        "x2": x2.storage
+        if isinstance(x2, FractalNZ)
+        else None
+        if isinstance(x2, QuantizedLinear)
+        else x2,
+        "bias": bias,
+        "x3": x3,
+        "antiquant_scale": antiquant_scale,
+        "antiquant_offset": antiquant_offset,
+        "dequant_scale": dequant_scale,
+        "pertoken_scale": pertoken_scale,
+        "comm_quant_scale_1": comm_quant_scale_1,
+        "comm_quant_scale_2": comm_quant_scale_2,
+    }
+    try:
+        tensors = _checked_tensors(given)
+        if reduce_op != "sum" or comm_turn != 0:
+            raise ValueError(
+                f"reduce_op must be 'sum' and comm_turn 0, got {reduce_op!r} and {comm_turn}"
+            )
+        for name, declared in (
+            ("dequant_scale", dequant_scale_dtype),
+            ("pertoken_scale", pertoken_scale_dtype),
+        ):
+            if declared is not None and (scale := given[name]) is not None:
+                operands.format_of(name, scale, declared)
+        x = operands.activations(x1, x1_dtype)
+        weights = (
+            x2 if isinstance(x2, QuantizedLinear) else operands.weights(x2, x2_dtype, x.shape[1])
+        )
+        n = modes.outputs_of(weights)
+        if bias is not None:
+            operands.require_shape("bias", bias, [n])
+        scales = modes.Scales(
+            antiquant_scale,
+            antiquant_offset,
+            antiquant_group_size,
+            dequant_scale,
+            pertoken_scale,
+            group_sizes,
+        )
+        term = modes.term_of(x, x1.shape[:-1], weights, bias, scales)
+        if isinstance(x2, QuantizedLinear) and x2.bias is not None:
+            if bias is not None:
+                raise ValueError("x2 has a bias of its own, and another is given")
+            term = term._replace(bias=x2.bias)
+        y = x1.new_empty((*x1.shape[:-1], n), dtype=y_dtype or _default_dtype(x, dequant_scale))
+        term = term._replace(
+            residual=_residual_rows("x3", x3, y),
+            compression=modes.compression_of(
+                term, n, comm_quant_mode, comm_quant_scale_1, comm_quant_scale_2
+            ),
+        )
+    except Exception as error:
+        communicator._refuse(str(error))
+        if isinstance(error, ValueError):
+            raise ValueError(f"matmul_all_reduce: {error}") from None
+        raise
+    communicator._sum_products(term, operands.as_rows(y))
+    return without_gradient(y, tensors)
+
+
+def sum_layers(
+    x: Tensor, layer: QuantizedLinear, communicator: Communicator, residual: Tensor | None
+) -> Tensor:
+    """The sum over ranks of a layer of floats. Only rank 0 adds its bias and residual."""
+    try:
+        tensors = _checked_tensors({"x": x, "residual": residual})
+        if x.dtype not in _FLOAT_NAMES or x.dim() == 0:
+            raise ValueError(
+                f"x must be float32, float16 or bfloat16 rows, got {x.dtype} {list(x.shape)}"
+            )
+        y = x.new_empty((*x.shape[:-1], layer.out_features))
+        added = (layer._buffers["bias"], _residual_rows("residual", residual, y))
+        term = Term(
+            ScaledMatrix(operands.as_rows(x), _FLOAT_NAMES[x.dtype]),
+            layer._loaded(),
+            layer.activations is not None,
+            *(added if communicator.rank == 0 else (None, None)),
+        )
+    except Exception as error:
+        communicator._refuse(str(error))
+        raise
+    communicator._sum_products(term, operands.as_rows(y))
+    return without_gradient(y, tensors)
+
+
+def _checked_tensors(given: dict[str, Tensor | None]) -> list[Tensor]:
+    """What PyTorch would refuse before the core could tell the other ranks."""
+    tensors = {name: tensor for name, tensor in given.items() if tensor is not None}
+    for name, tensor in tensors.items():
+        if not (isinstance(tensor, Tensor) and tensor.is_cpu and tensor.layout == torch.strided):
+            raise ValueError(f"{name} must be a dense CPU tensor")
+    return list(tensors.values())
+
+
+def _default_dtype(x: ScaledMatrix, dequant_scale: Tensor | None) -> torch.dtype:
+    if x.format in operands.FLOATS:
+        return x.codes.dtype
+    if x.format != "int8":
+        raise ValueError(f"x1 is {x.format}, so y_dtype is needed")
+    narrow = dequant_scale is not None and dequant_scale.dtype == torch.bfloat16
+    return torch.bfloat16 if narrow else torch.float16
+
+
+def _residual_rows(name: str, residual: Tensor | None, y: Tensor) -> Tensor | None:
+    if residual is None:
+        return None
+    operands.require_shape(name, residual, y.shape)
+    if residual.dtype != y.dtype:
+        raise ValueError(f"{name} must be {y.dtype}, as the result is; got {residual.dtype}")
+    return operands.as_rows(residual)
+
+
+def without_gradient(out: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+    """A forward pass may have inputs that need a gradient, but a backward one must not drop it."""
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
+        guarded: Tensor = _NoBackward.apply([out], *inputs)
+        return guarded
+    return out
+
+
+class _NoBackward(torch.autograd.Function):
+    # In a list, or autograd would take the result for a view of an input, and forbid changing it.
+    @staticmethod
+    def forward(ctx: Any, out: list[Tensor], *inputs: Tensor) -> Tensor:
+        return out[0]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> None:
+        raise RuntimeError("opsmith's collectives are for inference, and have no gradient")

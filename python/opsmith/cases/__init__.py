@@ -1,0 +1,95 @@
+"""`opsmith cases`: runs files in the case format of Ascend Transformer Boost (ATB)."""
+
+import argparse
+from collections import Counter
+from pathlib import Path
+
+import torch
+
+from opsmith.cases import block_copy, linear, linear_parallel, parsing, table
+from opsmith.cases.case import (
+    MOST_BYTES,
+    MOST_RANKS,
+    STAGES,
+    MalformedError,
+    MismatchError,
+    RefusedError,
+    SkippedError,
+)
+
+_OPERATIONS = {
+    "blockcopyoperation": block_copy.prepare,
+    "linearoperation": linear.prepare,
+    "linearparalleloperation": linear_parallel.prepare,
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Runs BlockCopyOperation, LinearOperation and LinearParallelOperation cases. One with more "
+        f"than {MOST_RANKS} ranks or {MOST_BYTES >> 30} GiB of tensors is skipped. The exit status "
+        "is 1 if any case fails."
+    )
+    parser.add_argument("file", type=Path, metavar="FILE.csv")
+    parser.add_argument("--seed", type=int, default=0, help="of the data (default: 0)")
+    parser.set_defaults(run=_run_file)
+
+
+def _run_file(arguments: argparse.Namespace) -> int:
+    rows = table.read(arguments.file)
+    if not rows:
+        raise ValueError(f"{arguments.file} has a header, but no cases")
+    counts: Counter[str] = Counter()
+    for number, row in enumerate(rows, 1):
+        torch.manual_seed(arguments.seed + number)
+        outcome, reason = _outcome(row)
+        counts[outcome] += 1
+        label = " ".join(filter(None, (row("CaseNum")[:20], row("CaseName")[:80])))
+        text = f"[{number}/{len(rows)}] {label}: {outcome}" + (
+            f": line {row.line}{reason}" if reason else ""
+        )
+        print("".join(c if c.isprintable() else "?" for c in text), flush=True)
+    print("{passed} passed, {failed} failed, {skipped} skipped".format_map(counts))
+    return 1 if counts["failed"] else 0
+
+
+def _outcome(row: table.Row) -> tuple[str, str]:
+    try:
+        _run_case(row)
+    except MalformedError as error:
+        position = row.position(error.column)
+        return (
+            "failed",
+            f", column {f'{position} ({error.column})' if position else error.column}: {error}",
+        )
+    except SkippedError as error:
+        return "skipped", f": {error}"
+    except (MismatchError, MemoryError, RuntimeError, ValueError) as error:
+        return "failed", f": {error}"
+    return "passed", ""
+
+
+def _run_case(row: table.Row) -> None:
+    row.check_length()
+    name = row("OpName").partition("_")[0]
+    if not name.lower().endswith("operation"):
+        raise MalformedError(
+            "OpName", f"expected a name such as LinearOperation, got {name[:80]!r}"
+        )
+    if name.lower() not in _OPERATIONS:
+        raise SkippedError(f"{name[:80]} is not one of the operations that this command runs")
+    case = parsing.parse(row)
+    expected = "NO_ERROR" if case.expected == "NO_ERROR" else f"{case.last_stage}:{case.expected}"
+    try:
+        execute = _OPERATIONS[name.lower()](case)
+    except RefusedError as refusal:
+        too_late = case.expected == "NO_ERROR" and STAGES.index(refusal.stage) > STAGES.index(
+            case.last_stage
+        )
+        if too_late or (refusal.stage, refusal.code) == (case.last_stage, case.expected):
+            return
+        raise MismatchError(f"expected {expected}, got {refusal}") from None
+    if case.expected != "NO_ERROR":
+        raise MismatchError(f"expected {expected}, but the case is valid")
+    if case.last_stage == "E":
+        execute()

@@ -1,0 +1,108 @@
+"""Linear layers that are split among ranks, for inference."""
+
+import torch
+from torch import Tensor
+
+from opsmith._collective import matmul
+from opsmith._collective.communicator import Communicator
+from opsmith.formats import Block
+from opsmith.nn.quantized_linear import Activations, QuantizedLinear, weight_of
+
+
+def _share(tensor: Tensor, axis: int, communicator: Communicator, parts: int = 1) -> Tensor:
+    """This rank's share of each of `parts` equal stretches of an axis."""
+    if parts < 1 or tensor.size(axis) % (parts * communicator.size):
+        raise ValueError(
+            f"{tensor.size(axis)} features do not divide into {parts} x {communicator.size} shares"
+        )
+    shares: Tensor = tensor.unflatten(axis, (parts, communicator.size, -1))
+    return shares.select(axis + 1, communicator.rank).flatten(axis, axis + 1)
+
+
+class RowParallelLinear(torch.nn.Module):
+    """Each rank has a share of the inputs, and all get the whole output.
+
+    Args:
+        shard: This rank's columns of the weights, with the whole bias, which is added once.
+    """
+
+    def __init__(self, shard: QuantizedLinear, communicator: Communicator) -> None:
+        super().__init__()
+        self.shard, self.communicator = shard, communicator
+
+    @classmethod
+    def from_float(
+        cls,
+        linear: torch.nn.Linear,
+        communicator: Communicator,
+        weights: str = "float32",
+        *,
+        activations: Activations = None,
+        group_size: int | Block | None = None,
+        offsets: bool = False,
+    ) -> "RowParallelLinear":
+        """Keeps this rank's share of a whole layer, with the options of `QuantizedLinear`."""
+        weight = _share(weight_of(linear), 1, communicator)
+        options = (weights, activations, group_size, offsets)
+        return cls(QuantizedLinear._from_weight(weight, linear.bias, *options), communicator)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """`x` is this rank's share. `residual` is the same on all ranks, and is added once."""
+        return matmul.sum_layers(x, self.shard, self.communicator, residual)
+
+
+class ColumnParallelLinear(torch.nn.Module):
+    """Each rank has the whole input, and gets a share of the outputs.
+
+    Args:
+        shard: This rank's rows of the weights and of the bias.
+        gather_output: Give every rank all the outputs.
+        parts: How many equal layers this one joins, such as 3 for queries, keys and values. A
+            rank has its share of each.
+    """
+
+    def __init__(
+        self,
+        shard: QuantizedLinear,
+        communicator: Communicator,
+        *,
+        gather_output: bool = False,
+        parts: int = 1,
+    ) -> None:
+        super().__init__()
+        self.shard, self.communicator = shard, communicator
+        self.gather_output, self.parts = gather_output, parts
+
+    @classmethod
+    def from_float(
+        cls,
+        linear: torch.nn.Linear,
+        communicator: Communicator,
+        weights: str = "float32",
+        *,
+        activations: Activations = None,
+        group_size: int | Block | None = None,
+        offsets: bool = False,
+        gather_output: bool = False,
+        parts: int = 1,
+    ) -> "ColumnParallelLinear":
+        """Keeps this rank's share of a whole layer, with the options of `QuantizedLinear`."""
+        weight = _share(weight_of(linear), 0, communicator, parts)
+        bias = None if linear.bias is None else _share(linear.bias, 0, communicator, parts)
+        shard = QuantizedLinear._from_weight(
+            weight, bias, weights, activations, group_size, offsets
+        )
+        return cls(shard, communicator, gather_output=gather_output, parts=parts)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.gather_output:
+            return self.shard.forward(x)
+        try:
+            own = self.shard.forward(x)
+        except Exception as error:
+            self.communicator._refuse(str(error))
+            raise
+        by_rank = self.communicator.all_gather(own[None])
+        width = self.shard.out_features // self.parts
+        joined = by_rank.unflatten(-1, (self.parts, width)).movedim(0, -2).flatten(-3)
+        return matmul.without_gradient(joined, [own])

@@ -1,0 +1,151 @@
+#include <cstring>
+#include <numeric>
+
+#include "base/arithmetic.h"
+#include "base/bytes.h"
+#include "base/contiguous.h"
+#include "base/cpu.h"
+#include "base/search.h"
+#include "kernels/kv_cache/kernels.h"
+#include "ops/kv_cache/caches.h"
+#include "opsmith/kv_cache.h"
+
+namespace opsmith {
+namespace kv_cache {
+namespace {
+
+struct Move {
+  int64_t source;
+  int64_t destination;
+};
+
+void check_moves(const Check& check, std::span<const Move> moves, int64_t blocks) {
+  Destinations destinations;
+  for (int64_t i = 0; i < std::ssize(moves); ++i) {
+    for (const auto& [name, block] :
+         {std::pair{"source", moves[i].source}, {"destination", moves[i].destination}}) {
+      check.that(below(block, blocks), "the {} of copy {} is block {}, but there are {} blocks",
+                 name, i, block, blocks);
+    }
+    destinations.add(moves[i].destination, i);
+  }
+  destinations.check_distinct(check, "destination block");
+  for (const Move& move : moves) {
+    check.that(!destinations.contains(move.source), "block {} is both a source and a destination",
+               move.source);
+  }
+}
+
+/// Also checks them.
+int64_t blocks_of(const Check& check, std::span<const View> caches) {
+  for (const View& cache : caches) {
+    check.that(cache.rank() >= 1, "a cache needs an axis of blocks, got shape {}", cache.shape());
+    check.that(cache.size(0) == caches[0].size(0),
+               "the caches must have equally many blocks, got shapes {} and {}", caches[0].shape(),
+               cache.shape());
+    check.writable("a cache", cache);
+  }
+  return caches.empty() ? INT64_MAX : caches[0].size(0);
+}
+
+View block_at(const View& cache, int64_t block) {
+  const auto rest = [](const Dims& dims) { return Dims(std::span(dims.begin() + 1, dims.end())); };
+  return {cache.as<std::byte>() + block * cache.byte_stride(0), cache.dtype(), rest(cache.shape()),
+          rest(cache.strides())};
+}
+
+/// Whether a block is one run of memory, in whatever order of its axes.
+bool has_dense_blocks(const View& cache) {
+  int64_t last = 0;
+  for (int axis = 1; axis < cache.rank(); ++axis)
+    last += (cache.size(axis) - 1) * std::max<int64_t>(cache.stride(axis), 0);
+  return (last + 1) * size_of(cache.dtype()) == row_bytes(cache);
+}
+
+void copy(const Context& context, std::span<const View> caches, std::span<const Move> moves) {
+  struct Dense {
+    std::byte* data;
+    int64_t stride;
+    int64_t block_bytes;
+    int64_t end;  ///< Of its part of all the bytes to copy.
+  };
+  std::vector<Dense> dense;
+  int64_t total = 0;
+  for (const View& cache : caches) {
+    if (cache.elements() == 0) continue;
+    if (has_dense_blocks(cache)) {
+      total += std::ssize(moves) * row_bytes(cache);
+      dense.push_back({cache.as<std::byte>(), cache.byte_stride(0), row_bytes(cache), total});
+      continue;
+    }
+    for (const Move& move : moves)
+      copy_elements(context, block_at(cache, move.source), block_at(cache, move.destination));
+  }
+  // Divided by bytes, so that a few large blocks keep all threads as busy as many small ones.
+  const auto stream_bytes = kv_cache_kernels(context.isa()).stream_bytes;
+  const bool streamed = total >= cache_sizes().shared / 4;
+  for_each_range(context, total, 2, [&](int64_t next, int64_t end) {
+    auto cache = std::ranges::upper_bound(dense, next, {}, &Dense::end);
+    while (next < end) {
+      if (next == cache->end) ++cache;
+      const int64_t done = next - cache->end + std::ssize(moves) * cache->block_bytes;
+      const Move& move = moves[done / cache->block_bytes];
+      const int64_t within = done % cache->block_bytes;
+      const int64_t bytes = std::min(cache->block_bytes - within, end - next);
+      const std::byte* from = cache->data + move.source * cache->stride + within;
+      std::byte* to = cache->data + move.destination * cache->stride + within;
+      streamed ? stream_bytes(from, bytes, to) : void(std::memcpy(to, from, bytes));
+      next += bytes;
+    }
+  });
+}
+
+}  // namespace
+}  // namespace kv_cache
+
+void copy_blocks(const Context& context, std::span<const View> caches, ConstView block_mapping) {
+  const Check check("copy_blocks");
+  const int64_t blocks = kv_cache::blocks_of(check, caches);
+  check.rank("block_mapping", block_mapping, 2);
+  check.shape("block_mapping", block_mapping, {block_mapping.size(0), 2});
+  check.index_dtype("block_mapping", block_mapping);
+  const Contiguous pairs(context, block_mapping);
+  std::vector<kv_cache::Move> moves(pairs.size(0));
+  for (int64_t i = 0; i < pairs.size(0); ++i)
+    moves[i] = {pairs.indices()[2 * i], pairs.indices()[2 * i + 1]};
+  kv_cache::check_moves(check, moves, blocks);
+  kv_cache::copy(context, caches, moves);
+}
+
+void block_copy(const Context& context, View key_cache, View value_cache,
+                ConstView src_block_indices, ConstView dst_block_indices, ConstView cum_sum) {
+  const Check check("block_copy");
+  const View caches[] = {key_cache, value_cache};
+  const int64_t blocks = kv_cache::blocks_of(check, caches);
+  check.index_vector("src_block_indices", src_block_indices);
+  check.index_vector("dst_block_indices", dst_block_indices);
+  check.index_vector("cum_sum", cum_sum);
+  check.shape("cum_sum", cum_sum, src_block_indices.shape());
+  const Contiguous sources(context, src_block_indices);
+  const Contiguous destinations(context, dst_block_indices);
+  const Contiguous ends(context, cum_sum);
+  std::vector<kv_cache::Move> moves;
+  for (int64_t i = 0; i < sources.size(0); ++i) {
+    const int64_t source = sources.indices()[i];
+    const int64_t end = ends.indices()[i];
+    check.that(below(source, blocks), "src_block_indices[{}] is {}, but there are {} blocks", i,
+               source, blocks);
+    check.that(end >= std::ssize(moves) && end <= destinations.size(0),
+               "cum_sum[{}] is {}, but must be from {} to the number of destinations, {}", i, end,
+               moves.size(), destinations.size(0));
+    while (std::ssize(moves) < end)
+      moves.push_back({source, destinations.indices()[std::ssize(moves)]});
+  }
+  check.that(std::ssize(moves) == destinations.size(0),
+             "cum_sum must end at the number of destinations, {}, but ends at {}",
+             destinations.size(0), moves.size());
+  kv_cache::check_moves(check, moves, blocks);
+  kv_cache::copy(context, caches, moves);
+}
+
+}  // namespace opsmith
