@@ -3,6 +3,7 @@
 #include "opsmith/collective.h"
 
 #include "handles.h"
+#include "layer_call.h"
 #include "registry.h"
 #include "scaled_matrix.h"
 
@@ -65,6 +66,29 @@ void linear_all_reduce(const Tensor& handle, const Tensor& out, const Tensor& co
                                            compression_of(compression, partial_scales, sum_scales));
 }
 
+// The commonest call, with no Python around it. Just after a layer's weights have gone through the
+// caches, the general form's Python takes 100 microseconds.
+Tensor layer_all_reduce(const Tensor& handle, const Tensor& x, const Tensor& weights,
+                        int64_t out_features, bool quantize_input, const OptionalTensor& bias,
+                        const OptionalTensor& residual, const OptionalTensor& row_scales,
+                        std::optional<ScalarType> out_dtype) {
+  const auto communicator = communicators[handle];
+  std::optional<LayerCall> call;
+  ConstScaledMatrix rows;
+  LinearOptions options;
+  try {
+    rows.codes = call.emplace(x, out_features, out_dtype).x();
+    rows.format = parse_number_format(name_of(rows.codes.dtype()));
+    options = call->options(bias, residual, {}, {}, quantize_input);
+    options.row_scales = view_of(row_scales);
+  } catch (const std::exception& error) {
+    communicator->refuse(error.what());
+    throw;
+  }
+  communicator->linear_all_reduce(torch_context(), rows, view_of(weights), call->out(), options);
+  return call->result();
+}
+
 void compress(const Tensor& tiles, const Tensor& partial, const std::string& format,
               const OptionalTensor& partial_scales, const OptionalTensor& sum_scales) {
   compress_partial(torch_context(), compression_of(format, partial_scales, sum_scales),
@@ -96,6 +120,9 @@ const Family family{
         "Tensor? bias, Tensor? residual, Tensor? inner_bias, Tensor? row_scales, "
         "Tensor? column_scales, str compression, Tensor? partial_scales, Tensor? sum_scales) -> "
         "()"),
+    bind<layer_all_reduce>("_layer_all_reduce(Tensor(a!) handle, Tensor x, Tensor packed, int "
+                           "out_features, bool quantize_input, Tensor? bias, Tensor? residual, "
+                           "Tensor? row_scales, ScalarType? out_dtype) -> Tensor"),
     bind<compress>("_compress_partial(Tensor(a!) tiles, Tensor partial, str format, "
                    "Tensor? partial_scales, Tensor? sum_scales) -> ()"),
     bind<sum_tiles>("_sum_compressed(Tensor(a!) out, Tensor tiles, int first, int n, str format, "

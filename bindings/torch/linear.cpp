@@ -2,11 +2,10 @@
 
 #include "opsmith/linear.h"
 
-#include <limits>
 #include <tuple>
 
-#include "base/contiguous.h"
 #include "bridge.h"
+#include "layer_call.h"
 #include "registry.h"
 #include "scaled_matrix.h"
 
@@ -65,57 +64,12 @@ void unpack_into(const Tensor& weights, const Tensor& codes, const OptionalTenso
                  mutable_matrix_of(codes, scales, offsets, format, layout));
 }
 
-/// A layer's input and output, whose leading axes are taken together as rows.
-class Call {
- public:
-  Call(const Tensor& x, int64_t out_features, std::optional<ScalarType> dtype)
-      : given_(view_of(x)) {
-    const Check check("linear");
-    check.that(given_.rank() >= 1 && out_features >= 0, "x of shape {} cannot give {} features",
-               given_.shape(), out_features);
-    shape_ = given_.shape();
-    shape_[shape_.rank() - 1] = out_features;
-    out_ = dtype ? new_tensor(shape_, *dtype) : new_tensor(shape_, x);
-  }
-
-  ConstView x() { return as_rows(given_, x_); }
-  const Tensor& result() const { return *out_; }
-  View out() const {
-    const View view = mutable_view_of(*out_);
-    return {view.data(), view.dtype(), {rows(), shape_[shape_.rank() - 1]}};
-  }
-
-  LinearOptions options(const OptionalTensor& bias, const OptionalTensor& residual,
-                        std::optional<double> min, std::optional<double> max,
-                        bool quantize_input = false) {
-    constexpr double unbounded = std::numeric_limits<double>::infinity();
-    if (residual) Check("linear").shape("residual", view_of(residual), shape_);
-    return {view_of(bias), residual ? as_rows(view_of(residual), residual_) : ConstView(),
-            static_cast<float>(min.value_or(-unbounded)),
-            static_cast<float>(max.value_or(unbounded)), quantize_input};
-  }
-
- private:
-  int64_t rows() const { return Dims(std::span(shape_.begin(), shape_.rank() - 1)).product(); }
-
-  ConstView as_rows(const ConstView& view, Contiguous& copy) const {
-    if (view.rank() == 2) return view;
-    copy = Contiguous(torch_context(), view);
-    return {copy.data(), view.dtype(), {rows(), view.size(view.rank() - 1)}};
-  }
-
-  ConstView given_;
-  Dims shape_;
-  std::optional<Tensor> out_;
-  Contiguous x_, residual_;
-};
-
 Tensor apply_packed(const Tensor& x, const Tensor& weights, int64_t out_features,
                     const OptionalTensor& bias, bool quantize_input, const OptionalTensor& residual,
                     std::optional<double> min, std::optional<double> max,
                     std::optional<ScalarType> out_dtype) {
   Check("linear").kernel_float("x", view_of(x));
-  Call call(x, out_features, out_dtype);
+  LayerCall call(x, out_features, out_dtype);
   const ConstView rows = call.x();
   linear(torch_context(), {rows, parse_number_format(name_of(rows.dtype()))}, view_of(weights),
          call.out(), call.options(bias, residual, min, max, quantize_input));
@@ -127,7 +81,7 @@ Tensor apply_to_codes(const Tensor& codes, const OptionalTensor& scales,
                       const Tensor& weights, int64_t out_features, const OptionalTensor& bias,
                       const OptionalTensor& residual, std::optional<double> min,
                       std::optional<double> max, ScalarType out_dtype) {
-  Call call(codes, out_features, out_dtype);
+  LayerCall call(codes, out_features, out_dtype);
   linear(torch_context(), matrix_of(codes, scales, offsets, format, layout), view_of(weights),
          call.out(), call.options(bias, residual, min, max));
   return call.result();
@@ -137,7 +91,7 @@ Tensor apply_unpacked(const Tensor& x, const Tensor& weights, const OptionalTens
                       const OptionalTensor& residual, std::optional<double> min,
                       std::optional<double> max, std::optional<ScalarType> out_dtype) {
   Check("linear").rank("weights", view_of(weights), 2);
-  Call call(x, weights.size(0), out_dtype);
+  LayerCall call(x, weights.size(0), out_dtype);
   linear_unpacked(torch_context(), call.x(), view_of(weights), call.out(),
                   call.options(bias, residual, min, max));
   return call.result();
@@ -150,7 +104,7 @@ Tensor apply_static(const Tensor& x, const Tensor& weights, int64_t out_features
   const auto rounding =
       choose<Requantization>(Check("linear_static"), "requantization", requantization,
                              {{"fp32", Requantization::fp32}, {"rndnu", Requantization::rndnu}});
-  Call call(x, out_features, std::nullopt);
+  LayerCall call(x, out_features, std::nullopt);
   linear_static(torch_context(), call.x(), view_of(weights), view_of(bias), call.out(),
                 {static_cast<float>(input_scale), input_zero_point,
                  static_cast<float>(output_scale), output_zero_point, min, max, rounding});

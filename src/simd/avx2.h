@@ -122,6 +122,14 @@ struct Avx2 {
     // On a NaN these instructions return their second operand.
     return _mm256_min_ps(high, _mm256_max_ps(low, a));
   }
+  OPSMITH_INLINE static void store_sums(float* to, int64_t count, Float a, Float b, Float c,
+                                        Float d) {
+    const Float ab = add(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+    const Float cd = add(_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+    const Float all = add(_mm256_shuffle_ps(ab, cd, 0x44), _mm256_shuffle_ps(ab, cd, 0xee));
+    const __m128 four = _mm_add_ps(_mm256_castps256_ps128(all), _mm256_extractf128_ps(all, 1));
+    x86::store_bytes(to, _mm_castps_si128(four), 4 * count);
+  }
   OPSMITH_INLINE static float sum(Float a) {
     const __m128 four = _mm_add_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps(a, 1));
     const __m128 two = _mm_add_ps(four, _mm_movehl_ps(four, four));

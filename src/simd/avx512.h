@@ -112,6 +112,15 @@ struct Avx512 {
     // On a NaN these instructions return their second operand.
     return _mm512_min_ps(high, _mm512_max_ps(low, a));
   }
+  OPSMITH_INLINE static void store_sums(float* to, int64_t count, Float a, Float b, Float c,
+                                        Float d) {
+    const Float ab = add(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
+    const Float cd = add(_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
+    Float all = add(_mm512_shuffle_ps(ab, cd, 0x44), _mm512_shuffle_ps(ab, cd, 0xee));
+    all = add(all, _mm512_shuffle_f32x4(all, all, 0x4e));
+    all = add(all, _mm512_shuffle_f32x4(all, all, 0xb1));
+    _mm_mask_storeu_ps(to, static_cast<__mmask8>(first_lanes(count)), _mm512_castps512_ps128(all));
+  }
   OPSMITH_INLINE static float sum(Float a) { return _mm512_reduce_add_ps(a); }
   OPSMITH_INLINE static float least(Float a) { return _mm512_reduce_min_ps(a); }
   OPSMITH_INLINE static float greatest(Float a) { return _mm512_reduce_max_ps(a); }

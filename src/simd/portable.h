@@ -138,6 +138,12 @@ struct Portable {
     for (int i = 1; i < width; ++i) total += a.lane[i];
     return total;
   }
+  /// Stores the first `count` of four vectors' sums.
+  OPSMITH_INLINE static void store_sums(float* to, int64_t count, Float a, Float b, Float c,
+                                        Float d) {
+    const float sums[] = {sum(a), sum(b), sum(c), sum(d)};
+    for (int64_t i = 0; i < count; ++i) to[i] = sums[i];
+  }
   /// Of lanes that are not NaN.
   OPSMITH_INLINE static float least(Float a) {
     for (int i = 1; i < width; ++i) a.lane[0] = a.lane[i] < a.lane[0] ? a.lane[i] : a.lane[0];

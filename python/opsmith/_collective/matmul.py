@@ -10,9 +10,11 @@ from opsmith._collective import modes, operands
 from opsmith._collective.communicator import Communicator
 from opsmith._collective.operands import DTypeName
 from opsmith._collective.term import Term
+from opsmith._ops.library import ops
 from opsmith.formats import FractalNZ, ScaledMatrix
 from opsmith.nn.quantized_linear import QuantizedLinear
 
+_layer_all_reduce = ops._layer_all_reduce.default
 _FLOAT_NAMES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
 
 
@@ -55,13 +57,21 @@ def matmul_all_reduce(
         raise TypeError(
             f"matmul_all_reduce: expected an opsmith.Communicator, got {communicator!r}"
         )
+    if (
+        isinstance(x2, QuantizedLinear)
+        and bias is x3 is antiquant_scale is antiquant_offset is dequant_scale is None
+        and comm_quant_scale_1 is comm_quant_scale_2 is None
+        and not (group_sizes or x1_dtype or pertoken_scale_dtype)
+        and (reduce_op == "sum" and comm_turn == comm_quant_mode == 0)
+        and _goes_directly(communicator, x1, pertoken_scale)
+    ):
+        floats = x1.dtype in _FLOAT_NAMES
+        if (floats and pertoken_scale is None) or (x1.dtype == torch.int8 and y_dtype):
+            own_bias = x2._buffers["bias"]
+            return _sum_directly(communicator, x1, x2, own_bias, None, pertoken_scale, y_dtype)
     given = {
         "x1": x1,
-        "x2": x2.storage
-        if isinstance(x2, FractalNZ)
-        else None
-        if isinstance(x2, QuantizedLinear)
-        else x2,
+        "x2": _tensor_of(x2),
         "bias": bias,
         "x3": x3,
         "antiquant_scale": antiquant_scale,
@@ -104,6 +114,8 @@ def matmul_all_reduce(
                 raise ValueError("x2 has a bias of its own, and another is given")
             term = term._replace(bias=x2.bias)
         y = x1.new_empty((*x1.shape[:-1], n), dtype=y_dtype or _default_dtype(x, dequant_scale))
+        if x3 is not None and x3.dtype != y.dtype:
+            raise ValueError(f"x3 must be {y.dtype}, as the result is; got {x3.dtype}")
         term = term._replace(
             residual=_residual_rows("x3", x3, y),
             compression=modes.compression_of(
@@ -123,6 +135,10 @@ def sum_layers(
     x: Tensor, layer: QuantizedLinear, communicator: Communicator, residual: Tensor | None
 ) -> Tensor:
     """The sum over ranks of a layer of floats. Only rank 0 adds its bias and residual."""
+    first, bias = communicator.rank == 0, layer._buffers["bias"]
+    if _goes_directly(communicator, x, residual) and x.dtype in _FLOAT_NAMES:
+        added = (bias, residual) if first else (None, None)
+        return _sum_directly(communicator, x, layer, *added, None, None)
     try:
         tensors = _checked_tensors({"x": x, "residual": residual})
         if x.dtype not in _FLOAT_NAMES or x.dim() == 0:
@@ -130,18 +146,50 @@ def sum_layers(
                 f"x must be float32, float16 or bfloat16 rows, got {x.dtype} {list(x.shape)}"
             )
         y = x.new_empty((*x.shape[:-1], layer.out_features))
-        added = (layer._buffers["bias"], _residual_rows("residual", residual, y))
+        added = (bias, _residual_rows("residual", residual, y))
         term = Term(
             ScaledMatrix(operands.as_rows(x), _FLOAT_NAMES[x.dtype]),
             layer._loaded(),
             layer.activations is not None,
-            *(added if communicator.rank == 0 else (None, None)),
+            *(added if first else (None, None)),
         )
     except Exception as error:
         communicator._refuse(str(error))
         raise
     communicator._sum_products(term, operands.as_rows(y))
     return without_gradient(y, tensors)
+
+
+def _goes_directly(communicator: Communicator, x: object, other: object) -> bool:
+    """Whether nothing about two tensors, of which the second is optional, needs Python."""
+    return (
+        communicator._across is None
+        and (type(x) is Tensor and x.is_cpu and not (x.requires_grad or x.is_sparse))
+        and (other is None or _goes_directly(communicator, other, None))
+    )
+
+
+def _sum_directly(
+    communicator: Communicator,
+    x: Tensor,
+    layer: QuantizedLinear,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    row_scales: Tensor | None,
+    dtype: torch.dtype | None,
+) -> Tensor:
+    quantize = layer.activations is not None and x.dtype != torch.int8
+    weights = (layer._buffers["_packed"], layer.out_features, quantize)
+    y: Tensor = _layer_all_reduce(
+        communicator._link, x, *weights, bias, residual, row_scales, dtype
+    )
+    return y
+
+
+def _tensor_of(x2: Tensor | FractalNZ | QuantizedLinear) -> Tensor | None:
+    if isinstance(x2, QuantizedLinear):
+        return None
+    return x2.storage if isinstance(x2, FractalNZ) else x2
 
 
 def _checked_tensors(given: dict[str, Tensor | None]) -> list[Tensor]:
@@ -166,8 +214,6 @@ def _residual_rows(name: str, residual: Tensor | None, y: Tensor) -> Tensor | No
     if residual is None:
         return None
     operands.require_shape(name, residual, y.shape)
-    if residual.dtype != y.dtype:
-        raise ValueError(f"{name} must be {y.dtype}, as the result is; got {residual.dtype}")
     return operands.as_rows(residual)
 
 

@@ -1,6 +1,10 @@
-"""The collectives all write into tensors that the caller gives."""
+"""Fake kernels of the collectives."""
 
-from opsmith._ops.library import returns_nothing
+from typing import Any
+
+from torch import Tensor
+
+from opsmith._ops.library import returns_nothing, without_gradient
 
 returns_nothing(
     "_refuse",
@@ -13,3 +17,8 @@ returns_nothing(
     "_sum_compressed",
     "_expand_sum",
 )
+
+
+@without_gradient("_layer_all_reduce")
+def _summed(handle: Tensor, x: Tensor, packed: Tensor, out_features: int, *rest: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], out_features), dtype=rest[-1] or x.dtype)

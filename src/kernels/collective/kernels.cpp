@@ -17,6 +17,9 @@ void sum_floats(const Terms terms, int64_t count, To* out) {
     auto sum = V::load(term<From>(terms, 0) + i, rest...);
     for (int64_t t = 1; t < terms.count; ++t)
       sum = V::add(sum, V::load(term<From>(terms, t) + i, rest...));
+    // Other cores' lines come slowly, and the hardware prefetches only within a page.
+    for (int64_t t = 0; t < terms.count; ++t)
+      __builtin_prefetch(reinterpret_cast<const char*>(term<From>(terms, t) + i) + 2048, 0, 2);
     V::store(out + i, sum, rest...);
   });
 }

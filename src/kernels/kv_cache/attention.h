@@ -30,8 +30,8 @@ struct HeadRun {
   }
 };
 
-/// Calls `body(run, queries)`, where `queries` is a sequence of 4, 2 or 1 numbers.
-template <class T>
+/// Calls `body(run, queries)`, where `queries` is a sequence of 4, 2 or 1 numbers, up to `most`.
+template <class T, int most>
 OPSMITH_INLINE void for_each_head_run(const CachedTokens cached, const auto& body) {
   int64_t first_token = 0;
   for (int64_t r = 0; r < cached.run_count; first_token += cached.runs[r++].count) {
@@ -45,8 +45,10 @@ OPSMITH_INLINE void for_each_head_run(const CachedTokens cached, const auto& bod
                      first_token,
                      cached.runs[r + 1].data + head * count * cached.width * sizeof(T)};
       const int64_t end = run.first_query + cached.group;
-      for (; run.first_query + 4 <= end; run.first_query += 4)
-        body(run, std::make_integer_sequence<int, 4>{});
+      if constexpr (most >= 4) {
+        for (; run.first_query + 4 <= end; run.first_query += 4)
+          body(run, std::make_integer_sequence<int, 4>{});
+      }
       for (; run.first_query + 2 <= end; run.first_query += 2)
         body(run, std::make_integer_sequence<int, 2>{});
       if (run.first_query < end) body(run, std::make_integer_sequence<int, 1>{});
@@ -60,26 +62,38 @@ void score_run(const HeadRun<T> run, const float* queries, float* scores,
   queries += run.first_query * run.width;
   scores += run.first_query * part_tokens + run.first_token;
   const int64_t row_bytes = run.width * sizeof(T);
-  // Two tokens at a time share the loads of the queries. The last of an odd number is done twice.
-  for (int64_t t = 0; t < run.count; t += 2) {
-    const int64_t next = t + 1 < run.count ? t + 1 : t;
-    for (int64_t line = 0; line < 2 * row_bytes; line += cache_line)
-      __builtin_prefetch(run.ahead + t * row_bytes + line, 0, 2);
-    [&](auto... firsts) OPSMITH_INLINE_LAMBDA {
-      [&](auto... seconds) OPSMITH_INLINE_LAMBDA {
-        simd::for_each_vector<V>(run.width, [&](int64_t i, auto... rest) OPSMITH_INLINE_LAMBDA {
-          const auto first_key = V::load(run.token(t) + i, rest...);
-          const auto second_key = V::load(run.token(next) + i, rest...);
-          const auto query = [&](int number) OPSMITH_INLINE_LAMBDA {
-            return V::load(queries + number * run.width + i, rest...);
-          };
-          ((firsts = V::fma(first_key, query(q), firsts)), ...);
-          ((seconds = V::fma(second_key, query(q), seconds)), ...);
+  const auto with_sums = [](const auto& body)
+                             OPSMITH_INLINE_LAMBDA { body((void(q), V::splat(0.0F))...); };
+  // Four tokens share the loads of the queries, and the shuffles that sum their lanes.
+  for (int64_t t = 0; t < run.count; t += 4) {
+    const int64_t count = run.count - t < 4 ? run.count - t : 4;
+    const T* keys[4];
+    for (int64_t j = 0; j < 4; ++j) keys[j] = run.token(t + (j < count) * j);
+    const std::byte* ahead = run.ahead + t * row_bytes;
+    with_sums([&](auto... a) OPSMITH_INLINE_LAMBDA {
+      with_sums([&](auto... b) OPSMITH_INLINE_LAMBDA {
+        with_sums([&](auto... c) OPSMITH_INLINE_LAMBDA {
+          with_sums([&](auto... d) OPSMITH_INLINE_LAMBDA {
+            simd::for_each_vector<V>(run.width, [&](int64_t i, auto... rest) OPSMITH_INLINE_LAMBDA {
+              for (int64_t line = 0; line < 4 * V::lanes() * int64_t{sizeof(T)}; line += cache_line)
+                __builtin_prefetch(ahead + 4 * i * sizeof(T) + line, 0, 2);
+              const auto add = [&](const T* key, auto&... sums) OPSMITH_INLINE_LAMBDA {
+                const auto part = V::load(key + i, rest...);
+                const auto query = [&](int number) OPSMITH_INLINE_LAMBDA {
+                  return V::load(queries + number * run.width + i, rest...);
+                };
+                ((sums = V::fma(part, query(q), sums)), ...);
+              };
+              add(keys[0], a...);
+              add(keys[1], b...);
+              add(keys[2], c...);
+              add(keys[3], d...);
+            });
+            (V::store_sums(scores + q * part_tokens + t, count, a, b, c, d), ...);
+          });
         });
-        ((scores[q * part_tokens + t] = V::sum(firsts)), ...);
-        ((scores[q * part_tokens + next] = V::sum(seconds)), ...);
-      }((void(q), V::splat(0.0F))...);
-    }((void(q), V::splat(0.0F))...);
+      });
+    });
   }
 }
 
@@ -125,17 +139,18 @@ void add_run(const HeadRun<T> run, const float* scores, float* sums,
 template <class V>
 void score(const CachedTokens& keys, const float* queries, float* scores) {
   with_float_type(keys.dtype, [&]<class T>(T) {
-    for_each_head_run<T>(keys, [&](const auto& run, auto few) OPSMITH_INLINE_LAMBDA {
-      score_run<V>(run, queries, scores, few);
-    });
+    for_each_head_run<T, V::registers / 8>(
+        keys, [&](const auto& run, auto few)
+                  OPSMITH_INLINE_LAMBDA { score_run<V>(run, queries, scores, few); });
   });
 }
 
 template <class V>
 void add_values(const CachedTokens& values, const float* scores, float* sums) {
   with_float_type(values.dtype, [&]<class T>(T) {
-    for_each_head_run<T>(values, [&](const auto& run, auto few)
-                                     OPSMITH_INLINE_LAMBDA { add_run<V>(run, scores, sums, few); });
+    for_each_head_run<T, 4>(values, [&](const auto& run, auto few) OPSMITH_INLINE_LAMBDA {
+      add_run<V>(run, scores, sums, few);
+    });
   });
 }
 

@@ -32,9 +32,8 @@ struct CachedTokens {
 
 /// `scores` is [query heads, part_tokens].
 struct KvCacheKernels {
-  /// memcpy that writes past the caches.
-  void (*stream_bytes)(const std::byte* from, int64_t bytes, std::byte* to);
-
+  /// memcpy that writes past the caches, and prefetches `next`. A thread's last call passes null.
+  void (*stream_bytes)(const std::byte* from, int64_t bytes, std::byte* to, const std::byte* next);
   /// `queries` is [query heads, width].
   void (*score)(const CachedTokens& keys, const float* queries, float* scores);
   /// Turns one head's scores into exp(score - greatest), and gives the greatest and their total.

@@ -19,6 +19,14 @@ struct Move {
   int64_t destination;
 };
 
+struct Run {
+  const std::byte* from;
+  std::byte* to;
+  int64_t bytes;
+};
+// A run is prefetched during the one before it.
+constexpr int64_t longest_run = 16 << 10;
+
 void check_moves(const Check& check, std::span<const Move> moves, int64_t blocks) {
   Destinations destinations;
   for (int64_t i = 0; i < std::ssize(moves); ++i) {
@@ -86,16 +94,22 @@ void copy(const Context& context, std::span<const View> caches, std::span<const 
   const bool streamed = total >= cache_sizes().shared / 4;
   for_each_range(context, total, 2, [&](int64_t next, int64_t end) {
     auto cache = std::ranges::upper_bound(dense, next, {}, &Dense::end);
-    while (next < end) {
+    const auto take = [&]() -> Run {
+      if (next == end) return {};
       if (next == cache->end) ++cache;
       const int64_t done = next - cache->end + std::ssize(moves) * cache->block_bytes;
       const Move& move = moves[done / cache->block_bytes];
       const int64_t within = done % cache->block_bytes;
-      const int64_t bytes = std::min(cache->block_bytes - within, end - next);
-      const std::byte* from = cache->data + move.source * cache->stride + within;
-      std::byte* to = cache->data + move.destination * cache->stride + within;
-      streamed ? stream_bytes(from, bytes, to) : void(std::memcpy(to, from, bytes));
+      const int64_t bytes = std::min({cache->block_bytes - within, end - next, longest_run});
       next += bytes;
+      return {cache->data + move.source * cache->stride + within,
+              cache->data + move.destination * cache->stride + within, bytes};
+    };
+    for (Run run = take(); run.bytes > 0;) {
+      const Run after = take();
+      streamed ? stream_bytes(run.from, run.bytes, run.to, after.from)
+               : void(std::memcpy(run.to, run.from, run.bytes));
+      run = after;
     }
   });
 }

@@ -53,6 +53,10 @@ struct ProbeOf {
     int64_t written = 0;
     const auto put = [&](auto... value) { (V::store(out + V::lanes() * written++, value), ...); };
     const auto put_bits = [&](auto... value) { put(V::as_float(value)...); };
+    float sums[] = {0, 0, 0, 0, 0, 0, 0, 9};
+    V::store_sums(sums, 4, a, b, c, V::add(a, c));
+    V::store_sums(sums + 4, 3, c, a, b, b);
+    for (const float sum : sums) put(V::splat(sum));
     put(V::add(a, b), V::mul(a, b), V::div(a, b), V::sqrt(V::mul(a, a)), V::fma(a, b, c),
         V::splat(V::sum(a)), V::clamp(a, V::splat(-3), V::splat(5)),
         V::clamp(V::splat(__builtin_nanf("")), a, b), V::convert(V::shift_right(x, 8)));
