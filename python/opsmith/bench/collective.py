@@ -32,14 +32,17 @@ def _seconds_in_step(calls: Sequence[Callable[[], object]], seconds: float) -> l
     def turn(call: Callable[[], object], count: int) -> float:
         distributed.barrier()
         call()  # Brings the ranks closer together than gloo's barrier does.
-        start = time.perf_counter()
+        times = []
         for _ in range(count):
+            start = time.perf_counter()
             call()
-        taken = torch.tensor((time.perf_counter() - start) / count)
+            times.append(time.perf_counter() - start)
+        # Not the mean: some of gloo's calls wait milliseconds for its own thread to get a core.
+        taken = torch.tensor(statistics.median(times))
         distributed.all_reduce(taken, distributed.ReduceOp.MAX)
         return float(taken)
 
-    counts = [max(int(_TURN_SECONDS / turn(call, 3)), 1) for call in calls]
+    counts = [max(int(_TURN_SECONDS / turn(call, 5)), 3) for call in calls]
     rounds = max(int(seconds / _TURN_SECONDS), 7)
     times = [list(map(turn, calls, counts)) for _ in range(rounds)]
     return [statistics.median(each) for each in zip(*times, strict=True)]

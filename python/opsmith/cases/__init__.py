@@ -1,6 +1,7 @@
 """`opsmith cases`: runs files in the case format of Ascend Transformer Boost (ATB)."""
 
 import argparse
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -48,7 +49,9 @@ def _run_file(arguments: argparse.Namespace) -> int:
         text = f"[{number}/{len(rows)}] {label}: {outcome}" + (
             f": line {row.line}{reason}" if reason else ""
         )
-        print("".join(c if c.isprintable() else "?" for c in text), flush=True)
+        printable = "".join(c if c.isprintable() else "?" for c in text)
+        encoding = sys.stdout.encoding or "utf-8"
+        print(printable.encode(encoding, "replace").decode(encoding), flush=True)
     print("{passed} passed, {failed} failed, {skipped} skipped".format_map(counts))
     return 1 if counts["failed"] else 0
 

@@ -74,9 +74,8 @@ def _unwrapped(line: str, outer: str | None) -> str:
 
 def _is_case(row: Row) -> bool:
     text = "".join(row.cells).strip()
-    return (
-        bool(text.strip(",;\x1a")) and not text.startswith("#") and _key(row("OpName")) != "opname"
-    )
+    comment = text.startswith("#") and not row("OpName")
+    return bool(text.strip(",;\x1a")) and not comment and _key(row("OpName")) != "opname"
 
 
 def _check_header(place: str, columns: Sequence[str]) -> None:

@@ -61,7 +61,7 @@ OPSMITH_INLINE void multiply_dots(const Dots& dots, int64_t first, int64_t pass,
   // Past the last column, the first is summed again.
   const std::byte* starts[columns];
   for (int j = 0; j < columns; ++j)
-    starts[j] = right + (first + j < dots.right.columns) * j * stride;
+    starts[j] = right + (first + j < dots.right.columns ? j * stride : 0);
   [&](auto... sums) OPSMITH_INLINE_LAMBDA {
     for (int64_t start = 0; start < depth; start += stretch_steps, left += dots.stretch_stride) {
       simd::for_each_vector<V>(

@@ -68,7 +68,7 @@ void encode_values(const float* values, int64_t count, NumberFormat format, bool
                                                              : Minifloat{8, 2, 15, 0x7b + beyond};
       store_row<V, 8>(values, count, out,
                       [&](auto x) OPSMITH_INLINE_LAMBDA { return encode_minifloat<V>(fp8, x); });
-      for (int64_t i = 0; i < count; ++i) codes[i] |= values[i] != values[i] ? 0x7f : 0;
+      for (int64_t i = 0; i < count; ++i) codes[i] |= __builtin_isnan(values[i]) ? 0x7f : 0;
     }
   }
 }

@@ -3,8 +3,8 @@
 // The one blocked, threaded matrix product. Operands differ only in how they are packed.
 //
 // The left operand is packed once, for all threads. A task then takes a block of the output. For
-// each stretch of k, it prepares one right panel at a time in the first-level cache, and passes
-// over it the block's left rows, which stay in the second. Its sums go through the epilogue last.
+// each stretch of k, it prepares one right panel at a time, and passes over it the block's left
+// rows, which stay in the second-level cache. Its sums go through the epilogue last.
 
 #include <cstdint>
 #include <optional>

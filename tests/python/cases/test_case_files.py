@@ -47,8 +47,20 @@ def rewritten(old, new):
         "My cases\n\n" + SAMPLE.upper().replace("|", " | ").replace("\n", "\n||\n"),
         *(rewritten("|", separator) for separator in ",;\t"),
         rewritten(";", ";"),
+        SAMPLE.replace("\n1|", "\n# Copies\n#N/A|"),
     ],
-    ids=["clean", "bom", "utf-16", "cp1252", "titled", "commas", "semicolons", "tabs", "padded"],
+    ids=[
+        "clean",
+        "bom",
+        "utf-16",
+        "cp1252",
+        "titled",
+        "commas",
+        "semicolons",
+        "tabs",
+        "padded",
+        "hashes",
+    ],
 )
 def test_the_sample_passes_as_people_save_it(run, contents):
     status, lines = run(contents)
