@@ -11,11 +11,14 @@ inline constexpr int64_t cache_line = 64;
 /// Starts loading every cache line of [data, data + bytes). The range need not be valid memory.
 /// The hint is for L2, which made skewed lookups about a tenth faster than L1 on Zen 3.
 OPSMITH_INLINE void prefetch(const void* data, int64_t bytes) {
-  const auto* first = static_cast<const char*>(data);
+  // As an integer, since the address of an unchecked id may wrap around.
+  const auto line_at = [data](int64_t offset) OPSMITH_INLINE_LAMBDA {
+    return reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data) + offset);
+  };
   for (int64_t offset = 0; offset < bytes; offset += cache_line)
-    __builtin_prefetch(first + offset, 0, 2);
+    __builtin_prefetch(line_at(offset), 0, 2);
   // A range that does not start on a line can end on one more.
-  __builtin_prefetch(first + bytes - 1, 0, 2);
+  __builtin_prefetch(line_at(bytes - 1), 0, 2);
 }
 
 /// How many rows ahead to prefetch so that enough lines are in flight to hide memory latency.

@@ -83,6 +83,8 @@ def matmul_all_reduce(
     }
     try:
         tensors = _checked_tensors(given)
+        if x1 is None or x2 is None:
+            raise ValueError("x1 and x2 are needed")
         if reduce_op != "sum" or comm_turn != 0:
             raise ValueError(
                 f"reduce_op must be 'sum' and comm_turn 0, got {reduce_op!r} and {comm_turn}"

@@ -26,6 +26,10 @@ _FORMATS = {
 def format_of(name: str, tensor: Tensor, declared: DTypeName) -> str:
     """Bytes may be declared to hold a format that PyTorch has no dtype for."""
     own = _FORMATS.get(str(tensor.dtype).removeprefix("torch."))
+    if own is None and tensor.dtype != torch.uint8:
+        raise ValueError(
+            f"{name} cannot be {tensor.dtype}; the formats are {sorted({*_FORMATS.values()})}"
+        )
     if declared is None:
         if own is None:
             raise ValueError(

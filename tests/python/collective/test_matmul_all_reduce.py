@@ -164,6 +164,8 @@ def test_layers_compile_whole():
         ("plain", 0, {"x2": torch.ones(200, 136)}, "x2 is float32"),
         ("plain", 0, {"x2": torch.ones(199, 136).half()}, "K = 200"),
         ("plain", 0, {"x2": torch.ones(200, 136).byte()}, "needs x2_dtype"),
+        ("plain", 0, {"x2": torch.ones(200, 136).double()}, "x2 cannot be torch.float64"),
+        ("plain", 0, {"x1": None}, "x1 and x2 are needed"),
         ("plain", 0, {"x2_dtype": "hifloat8"}, "cannot hold hifloat8"),
         (
             "plain",
