@@ -28,7 +28,10 @@ class BagTerms {
   }
 
   OPSMITH_INLINE void prefetch_ahead(int64_t i, int64_t column, int64_t columns) const {
-    prefetch(table_.at(ids_[i + distance_ < end_ ? i + distance_ : i]) + Decoder::bytes(column),
+    // As an integer, since the address of an unchecked id may wrap around.
+    const auto row =
+        reinterpret_cast<uintptr_t>(table_.at(ids_[i + distance_ < end_ ? i + distance_ : i]));
+    prefetch(reinterpret_cast<const void*>(row + Decoder::bytes(column)),
              Decoder::header_bytes + Decoder::bytes(columns));
   }
   template <class Add>

@@ -7,6 +7,7 @@
 // padded to a multiple of 8. Integer codes are stored unsigned.
 
 #include <cstdint>
+#include <type_traits>
 
 #include "base/check.h"
 #include "ops/gemm/engine.h"
@@ -23,10 +24,13 @@ struct WeightsDescription {
   DType scale_dtype;  ///< As stored. With one group it is float32.
   uint8_t lanes;
   int16_t zero_point;
+  uint32_t unused;
   int64_t n;
   int64_t k;
   int64_t group_size;  ///< Zero if all of k is one group.
 };
+// Padding would put whatever was on the stack into the packed bytes.
+static_assert(std::has_unique_object_representations_v<WeightsDescription>);
 
 struct WeightsLayout : WeightsDescription {
   explicit WeightsLayout(const WeightsDescription& description);

@@ -36,6 +36,7 @@ WeightsDescription describe(const Check& check, Isa isa, const ConstScaledMatrix
           group_size == 0 ? DType::float32 : weights.scales.dtype(),
           static_cast<uint8_t>(gemm_kernels(isa).lanes),
           static_cast<int16_t>(weights.zero_point),
+          0,
           shape.rows,
           shape.columns,
           group_size};
