@@ -15,7 +15,7 @@ from opsmith.formats import FractalNZ, ScaledMatrix
 from opsmith.nn.quantized_linear import QuantizedLinear
 
 _layer_all_reduce = ops._layer_all_reduce.default
-_FLOAT_NAMES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def matmul_all_reduce(
@@ -65,7 +65,7 @@ def matmul_all_reduce(
         and (reduce_op == "sum" and comm_turn == comm_quant_mode == 0)
         and _goes_directly(communicator, x1, pertoken_scale)
     ):
-        floats = x1.dtype in _FLOAT_NAMES
+        floats = x1.dtype in _FLOATS
         if (floats and pertoken_scale is None) or (x1.dtype == torch.int8 and y_dtype):
             own_bias = x2._buffers["bias"]
             return _sum_directly(communicator, x1, x2, own_bias, None, pertoken_scale, y_dtype)
@@ -138,19 +138,19 @@ def sum_layers(
 ) -> Tensor:
     """The sum over ranks of a layer of floats. Only rank 0 adds its bias and residual."""
     first, bias = communicator.rank == 0, layer._buffers["bias"]
-    if _goes_directly(communicator, x, residual) and x.dtype in _FLOAT_NAMES:
+    if _goes_directly(communicator, x, residual) and x.dtype in _FLOATS:
         added = (bias, residual) if first else (None, None)
         return _sum_directly(communicator, x, layer, *added, None, None)
     try:
         tensors = _checked_tensors({"x": x, "residual": residual})
-        if x.dtype not in _FLOAT_NAMES or x.dim() == 0:
+        if x.dtype not in _FLOATS or x.dim() == 0:
             raise ValueError(
                 f"x must be float32, float16 or bfloat16 rows, got {x.dtype} {list(x.shape)}"
             )
         y = x.new_empty((*x.shape[:-1], layer.out_features))
         added = (bias, _residual_rows("residual", residual, y))
         term = Term(
-            ScaledMatrix(operands.as_rows(x), _FLOAT_NAMES[x.dtype]),
+            operands.activations(x, None),
             layer._loaded(),
             layer.activations is not None,
             *(added if first else (None, None)),

@@ -79,13 +79,11 @@ class Product:
         weight = data["weight"]
         data["weight"] = weight if weight.dim() == 4 else weight.view(count, rows, columns)
         for role in data.keys() & {"bias", "offset", "scale"}:
-            width = data[role].size(-1)
-            data[role] = (
-                data[role].view(-1, 1, width).transpose(0, 1)
-                if self.group_size
-                else data[role].view(-1, 1, width)
+            # Rows are groups of the one matrix, or else there is one for each matrix.
+            by_row = data[role].view(-1, 1, data[role].size(-1))
+            data[role] = (by_row.transpose(0, 1) if self.group_size else by_row).expand(
+                count, -1, n
             )
-            data[role] = data[role].expand(count, -1, n)
         if "token_scale" in data:
             tokens = data["token_scale"].view(1, -1)
             data["token_scale"] = tokens.repeat(count, x.size(1) // tokens.size(1))

@@ -135,8 +135,7 @@ struct Task {
                                                 round_up(blocking.panel_bytes, cache_line))
                                      : 0;
     const int64_t runs_per_tile = next.runs > 1 && tiles > 1 ? divide_up(next.runs, tiles) : 0;
-    // Heights differ by at most one, since a low tile cannot hide the latency of its sums.
-    // So do the next stretch's left rows, during all of this stretch's panels.
+    // The next stretch's left rows arrive during all of this stretch's panels.
     const int64_t panels = last_panel - first_panel;
     const int64_t left_bytes = rows * blocking.row_bytes;
     tile.left_ahead = tile.left;
@@ -145,6 +144,7 @@ struct Task {
       tile.left_ahead_step =
           std::min(divide_up(2 * left_bytes, panels * tiles * pairs), cache_line);
     }
+    // Heights differ by at most one, since a low tile cannot hide the latency of its sums.
     const int64_t low = rows / tiles;
     const int64_t taller = rows % tiles;
     for (int64_t t = 0, run = 0; t < tiles; ++t) {

@@ -12,13 +12,6 @@ namespace opsmith {
 namespace products {
 namespace {
 
-template <class Void>
-BasicView<Void> transposed(const BasicView<Void>& view) {
-  if (!view.present()) return view;
-  return {
-      view.data(), view.dtype(), {view.size(1), view.size(0)}, {view.stride(1), view.stride(0)}};
-}
-
 /// Matrix `number` of a batch.
 template <class Void>
 BasicView<Void> matrix_at(const BasicView<Void>& view, int64_t number) {

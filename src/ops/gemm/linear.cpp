@@ -175,8 +175,7 @@ void Layer::apply_unpacked(const ConstView& x, const ConstView& weights) const {
   check.that(!options.quantize_input, "quantize_input needs packed integer weights");
   const LinearEpilogue epilogue(check, context, {x.size(0), weights.size(0)}, out, options,
                                 integers);
-  const ConstView columns(weights.data(), weights.dtype(), {weights.size(1), weights.size(0)},
-                          {weights.stride(1), weights.stride(0)});
+  const ConstView columns = transposed(weights);
   if (integers) {
     check.that(x.size(1) <= INT32_MAX / (128 * 128),
                "a sum of {} products could overflow int32; pack the weights", x.size(1));

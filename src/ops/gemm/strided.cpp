@@ -54,11 +54,6 @@ Block block_of(const ConstView& matrix) {
           matrix.byte_stride(0),  matrix.byte_stride(1), matrix.dtype()};
 }
 
-Block transposed(const Block& block) {
-  return {block.data,          block.columns,    block.rows,
-          block.column_stride, block.row_stride, block.dtype};
-}
-
 Product float_product(const Block& a, const Block& b) {
   const int64_t reals = reals_per_element(a.dtype);
   return {sums_in_doubles(a.dtype) ? Arithmetic::float64 : Arithmetic::float32, a.rows,

@@ -13,8 +13,14 @@ inline bool is_complex(DType dtype) {
   return dtype == DType::complex64 || dtype == DType::complex128;
 }
 
+template <class Void>
+BasicView<Void> transposed(const BasicView<Void>& view) {
+  if (!view.present()) return view;
+  return {
+      view.data(), view.dtype(), {view.size(1), view.size(0)}, {view.stride(1), view.stride(0)}};
+}
+
 Block block_of(const ConstView& matrix);
-Block transposed(const Block& block);
 
 /// The sizes of the product of float or complex a [m, k] and b [k, n].
 Product float_product(const Block& a, const Block& b);
