@@ -54,12 +54,11 @@ bool cpu_runs(Isa isa) { return isa == Isa::scalar; }
 
 const CacheSizes& cache_sizes() {
   static const CacheSizes sizes = [] {
-    CacheSizes found{32 << 10, 512 << 10, 32 << 20};
-#ifdef _SC_LEVEL1_DCACHE_SIZE
+    CacheSizes found{512 << 10, 32 << 20};
+#ifdef _SC_LEVEL2_CACHE_SIZE
     const auto ask = [](int name, int64_t& size) {
       if (const int64_t answer = sysconf(name); answer > 0) size = answer;
     };
-    ask(_SC_LEVEL1_DCACHE_SIZE, found.first);
     ask(_SC_LEVEL2_CACHE_SIZE, found.second);
     ask(_SC_LEVEL3_CACHE_SIZE, found.shared);
 #endif

@@ -9,9 +9,8 @@ namespace opsmith {
 /// Whether the CPU has the level's instructions and the operating system saves its registers.
 bool cpu_runs(Isa isa);
 
-/// In bytes: a core's first two levels of data cache, and the last level.
+/// In bytes: a core's second-level cache, and the last level.
 struct CacheSizes {
-  int64_t first;
   int64_t second;
   int64_t shared;
 };
