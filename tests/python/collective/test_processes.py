@@ -67,7 +67,10 @@ def test_a_subgroup():
 @pytest.mark.parametrize(
     ("labels", "missing", "how"),
     [
-        *[(labels, missing, "dies") for labels in LAYOUTS for missing in (0, 2)],
+        *[(labels, 0, "dies") for labels in LAYOUTS],
+        ("aaa", 2, "dies"),
+        ("abc", 2, "dies"),
+        ("aba", 2, "dies out of rank 1's sight"),
         *[(labels, 2, "is late") for labels in LAYOUTS],
         ("aa", 0, "never joins"),
     ],

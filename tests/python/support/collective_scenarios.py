@@ -73,7 +73,7 @@ def one_goes_missing(rank, labels, missing, how):
         communicator = opsmith.Communicator(host=labels[rank], timeout=60 if how == "dies" else 1.5)
         communicator.all_reduce(torch.ones(1))
         if rank == missing:
-            time.sleep(0.2 if how == "dies" else 4.5)
+            time.sleep(4.5 if how == "is late" else 0.2)
             os.kill(os.getpid(), signal.SIGKILL)
         call = functools.partial(communicator.all_reduce, torch.ones(1 << 20))
     start = time.monotonic()
