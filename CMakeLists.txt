@@ -1,12 +1,12 @@
 cmake_minimum_required(VERSION 3.24)
 
-file(STRINGS include/opsmith/version.h version_line REGEX "version = ")
-string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+include(cmake/Version.cmake)
 project(opsmith VERSION ${version} LANGUAGES CXX)
 
 option(OPSMITH_BUILD_TORCH "Build the PyTorch operators" OFF)
 option(OPSMITH_BUILD_TESTS "Build the C++ tests and examples" OFF)
 option(OPSMITH_SCALAR_ONLY "Build no vector kernels" OFF)
+option(OPSMITH_WITH_JSON "Use nlohmann/json, which saving and opening embeddings needs" ON)
 option(OPSMITH_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -22,7 +22,12 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 include(GNUInstallDirs)
 include(cmake/Isas.cmake)
-include(cmake/Json.cmake)
+include(cmake/GpuPack.cmake)
+file(CONFIGURE OUTPUT generated/gpu_interface.h
+  CONTENT "#pragma once\ninline constexpr const char* gpu_interface = \"@gpu_interface@\";\n")
+if(OPSMITH_WITH_JSON)
+  include(cmake/Json.cmake)
+endif()
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(Threads REQUIRED)
 
@@ -34,6 +39,10 @@ target_compile_options(opsmith_internal INTERFACE
   -ffp-contract=off -fno-math-errno -Wall -Wextra -Wshadow $<$<BOOL:${OPSMITH_WERROR}>:-Werror>)
 
 file(GLOB_RECURSE baseline_sources CONFIGURE_DEPENDS src/base/*.cpp src/ops/*.cpp)
+list(FILTER baseline_sources EXCLUDE REGEX "/store/format_unavailable.cpp$")
+if(NOT OPSMITH_WITH_JSON)
+  list(TRANSFORM baseline_sources REPLACE "/store/format.cpp$" "/store/format_unavailable.cpp")
+endif()
 add_library(opsmith_baseline OBJECT ${baseline_sources})
 target_link_libraries(opsmith_baseline PRIVATE opsmith_internal OpenMP::OpenMP_CXX)
 target_include_directories(opsmith_baseline SYSTEM PRIVATE ${json_include_directory})
@@ -52,7 +61,7 @@ endforeach()
 target_compile_features(opsmith PUBLIC cxx_std_20)
 target_include_directories(opsmith PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_link_libraries(opsmith PRIVATE OpenMP::OpenMP_CXX PUBLIC Threads::Threads)
+target_link_libraries(opsmith PRIVATE OpenMP::OpenMP_CXX PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 add_subdirectory(bindings/blas)
 include(cmake/Install.cmake)
 

@@ -9,9 +9,9 @@ INSTALL := $(VENV)/bin/uv pip install --quiet --compile-bytecode --python $(VENV
 NEWEST := $(CURDIR)/.venv-newest
 INSTALL_NEWEST := $(subst $(VENV)/bin/python,$(NEWEST)/bin/python,$(INSTALL))
 
-CXX_FILES = $(shell find include src bindings tests examples -name '*.cpp' -o -name '*.h')
+CXX_FILES = $(shell find include src bindings tests examples -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: build demo test test-full test-sanitizers test-threads test-newest bench lint format clean configure-tests
+.PHONY: build demo test test-full test-sanitizers test-threads test-newest test-packs packs bench lint format clean configure-tests
 
 $(VENV)/ready: requirements/common.txt requirements/dev.txt requirements/dev-torchrec.txt
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
@@ -38,8 +38,22 @@ test: configure-tests
 	$(VENV)/bin/ctest --test-dir $(BUILD) --output-on-failure --parallel 2
 	$(VENV)/bin/pytest -q $(PYTEST_ARGS)
 
-test-full: test test-sanitizers test-threads test-newest
+test-full: test test-packs test-sanitizers test-threads test-newest
 	OPSMITH_ISA=scalar $(VENV)/bin/pytest -q $(PYTEST_ARGS)
+
+# A wheel in dist/ for each. They need nvcc, or Debian's hipcc.
+ARCHITECTURES ?= sm_80 sm_90 gfx1011
+packs: $(VENV)/ready
+	set -e; for name in $(ARCHITECTURES); do \
+	  $(VENV)/bin/cmake -S packs -B build/packs/$$name -G Ninja -DARCHITECTURE=$$name; \
+	  $(VENV)/bin/cmake --build build/packs/$$name; \
+	  $(VENV)/bin/uv build --quiet --wheel --no-build-isolation -o dist build/packs/$$name \
+	    --python $(VENV)/bin/python; \
+	done
+
+test-packs: configure-tests packs
+	$(VENV)/bin/cmake --build $(BUILD) --target emulated_sm_90
+	$(VENV)/bin/pytest -q tests/packs
 
 # These builds of the core have no PyTorch in sight.
 CONFIGURE_CORE = $(VENV)/bin/cmake -S . -G Ninja --log-level=WARNING -DOPSMITH_BUILD_TESTS=ON \

@@ -67,15 +67,16 @@ BasicView<Void> view_at(Void* data, const Tensor& tensor) {
   return {data, element_type(tensor), dims(tensor.sizes()), dims(tensor.strides())};
 }
 
-Tensor allocate(const Dims& shape, int32_t code) {
+Tensor allocate(const Dims& shape, int32_t code, TensorDevice device) {
   // The allocator's own message does not survive the stable ABI.
   const Check check("opsmith");
   AtenTensorHandle handle = nullptr;
   check.that(
       aoti_torch_empty_strided(shape.rank(), shape.begin(), shape.contiguous_strides().begin(),
-                               code, aoti_torch_device_type_cpu(), -1, &handle) == 0,
+                               code, device.type, device.index, &handle) == 0,
       "cannot allocate an output of shape {}", shape);
   Tensor tensor(handle);
+  if (!device.is_cpu()) return tensor;
   advise_huge_pages(tensor.mutable_data_ptr(),
                     shape.product() * static_cast<int64_t>(tensor.element_size()));
   return tensor;
@@ -113,12 +114,21 @@ std::vector<ConstView> views_of(const Tensors& tensors) {
 
 bool same_dtype(const Tensor& a, const Tensor& b) { return dtype_code(a) == dtype_code(b); }
 
-Tensor new_tensor(const Dims& shape, ScalarType dtype) {
-  return allocate(shape, torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype)));
+TensorDevice device_of(const Tensor& tensor) {
+  TensorDevice device;
+  if (tensor.is_cpu()) return device;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &device.type));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_index(tensor.get(), &device.index));
+  return device;
 }
 
-Tensor new_tensor(const Dims& shape, const Tensor& like) {
-  return allocate(shape, dtype_code(like));
+Tensor new_tensor(const Dims& shape, ScalarType dtype, TensorDevice device) {
+  return allocate(shape, torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype)),
+                  device);
+}
+
+Tensor new_tensor(const Dims& shape, const Tensor& like, TensorDevice device) {
+  return allocate(shape, dtype_code(like), device);
 }
 
 Tensor tensor_over(const ConstView& view, ScalarType dtype, std::shared_ptr<const void> owner) {

@@ -39,10 +39,19 @@ View mutable_view_of(const OptionalTensor& tensor);
 
 bool same_dtype(const Tensor& a, const Tensor& b);
 
-/// A new contiguous tensor, on huge pages if it is large.
-Tensor new_tensor(const Dims& shape, ScalarType dtype);
+struct TensorDevice {
+  int32_t type = aoti_torch_device_type_cpu();
+  int32_t index = -1;
+
+  bool is_cpu() const { return type == aoti_torch_device_type_cpu(); }
+  bool operator==(const TensorDevice&) const = default;
+};
+TensorDevice device_of(const Tensor& tensor);
+
+/// A new contiguous tensor. On the CPU, a large one is on huge pages.
+Tensor new_tensor(const Dims& shape, ScalarType dtype, TensorDevice device = {});
 /// The same, with the dtype of `like`.
-Tensor new_tensor(const Dims& shape, const Tensor& like);
+Tensor new_tensor(const Dims& shape, const Tensor& like, TensorDevice device = {});
 
 /// A tensor over somebody else's memory, which `owner` keeps alive for as long as it is in use.
 Tensor tensor_over(const ConstView& view, ScalarType dtype, std::shared_ptr<const void> owner);

@@ -4,6 +4,7 @@
 
 #include "bridge.h"
 #include "lookup_arguments.h"
+#include "placement.h"
 #include "registry.h"
 
 namespace opsmith::bindings {
@@ -48,6 +49,7 @@ double limit_of(std::optional<double> max_gradient) {
   return max_gradient.value_or(std::numeric_limits<double>::infinity());
 }
 
+template <class On>
 Tensor forward(const Tensors& weights, const Tensor& indices, const Tensor& offsets,
                const OptionalTensor& per_sample_weights, const Ints& batch_sizes,
                const std::string& pooling, const Ints& feature_tables,
@@ -55,17 +57,20 @@ Tensor forward(const Tensors& weights, const Tensor& indices, const Tensor& offs
                std::optional<ScalarType> output_dtype, const std::optional<Tensors>& row_steps,
                const OptionalTensor& global_decay) {
   const Check check("embedding_forward");
+  const On on(check, weights, indices, offsets, per_sample_weights, row_steps);
+  on.require_on_cpu("global_decay", global_decay);
   TableList tables(check, borrowed_view_of, weights, names);
   if (row_steps) tables.fill("row_steps", &EmbeddingTable::row_steps, *row_steps);
   const auto options = parse_options(check, pooling, feature_tables, bounds_check, global_decay);
   const EmbeddingBatch batch{view_of(indices), view_of(offsets), view_of(per_sample_weights),
                              batch_sizes};
-  Tensor out = new_tensor(embedding_output_shape(tables, batch, options),
-                          output_dtype.value_or(ScalarType::Float));
-  warn_of(embedding_forward(torch_context(), tables, batch, mutable_view_of(out), options));
+  Tensor out = on.new_tensor(embedding_output_shape(tables, batch, options),
+                             output_dtype.value_or(ScalarType::Float));
+  warn_of(embedding_forward(on.executor(), tables, batch, mutable_view_of(out), options));
   return out;
 }
 
+template <class On>
 Tensor sample_weights_gradient(
     const Tensor& gradient, const Tensors& weights, const Tensor& indices, const Tensor& offsets,
     const Ints& batch_sizes, const std::string& pooling, const Ints& feature_tables,
@@ -73,11 +78,13 @@ Tensor sample_weights_gradient(
     const OptionalTensor& feature_requires_grad, std::optional<double> max_gradient,
     const std::optional<Tensors>& row_steps, const OptionalTensor& global_decay) {
   const Check check("embedding_sample_weights_gradient");
+  const On on(check, weights, gradient, indices, offsets, feature_requires_grad, row_steps);
+  on.require_on_cpu("global_decay", global_decay);
   TableList tables(check, borrowed_view_of, weights, names);
   if (row_steps) tables.fill("row_steps", &EmbeddingTable::row_steps, *row_steps);
-  Tensor out = new_tensor({indices.numel()}, ScalarType::Float);
+  Tensor out = on.new_tensor({indices.numel()}, ScalarType::Float);
   embedding_sample_weights_gradient(
-      torch_context(), tables,
+      on.executor(), tables,
       {{view_of(indices), view_of(offsets), {}, batch_sizes}, view_of(gradient)},
       mutable_view_of(out),
       parse_options(check, pooling, feature_tables, bounds_check, global_decay),
@@ -85,13 +92,15 @@ Tensor sample_weights_gradient(
   return out;
 }
 
+template <class On>
 void dense_gradient(const Tensors& table_gradients, const Tensor& gradient, const Tensor& indices,
                     const Tensor& offsets, const OptionalTensor& per_sample_weights,
                     const Ints& batch_sizes, const std::string& pooling, const Ints& feature_tables,
                     const std::string& bounds_check, const std::string& names) {
   const Check check("embedding_dense_gradient");
+  const On on(check, table_gradients, gradient, indices, offsets, per_sample_weights);
   embedding_dense_gradient(
-      torch_context(),
+      on.executor(),
       {{view_of(indices), view_of(offsets), view_of(per_sample_weights), batch_sizes},
        view_of(gradient)},
       TableList(check, mutable_view_of, table_gradients, names),
@@ -121,6 +130,7 @@ std::vector<BatchGradient> zip_batches(const Check& check, const Tensors& gradie
   return batches;
 }
 
+template <class On>
 void update(const Tensors& weights, const Tensors& squares, const Tensors& momentum,
             const Tensors& row_steps, const Tensor& step, const Tensors& gradients,
             const Tensors& indices, const Tensors& offsets,
@@ -132,6 +142,13 @@ void update(const Tensors& weights, const Tensors& squares, const Tensors& momen
             double max_norm, bool rowwise_bias_correction, std::optional<double> max_gradient,
             const OptionalTensor& rounding_seed, const OptionalTensor& global_decay) {
   const Check check("embedding_update");
+  const On on(check, weights, squares, momentum, row_steps, gradients, indices, offsets,
+              per_sample_weights);
+  on.require_on_cpu("step", step);
+  on.require_on_cpu("batch_sizes", batch_sizes);
+  on.require_on_cpu("learning_rate", learning_rate);
+  on.require_on_cpu("rounding_seed", rounding_seed);
+  on.require_on_cpu("global_decay", global_decay);
   TableList tables(check, mutable_view_of, weights, names);
   tables.fill("squares", &EmbeddingTable::squares, squares);
   tables.fill("momentum", &EmbeddingTable::momentum, momentum);
@@ -158,15 +175,17 @@ void update(const Tensors& weights, const Tensors& squares, const Tensors& momen
       .seed = static_cast<uint64_t>(
           rounding_seed ? scalar_of<int64_t>(check, "rounding_seed", *rounding_seed) : 0),
       .step = scalar_of<int64_t>(check, "step", step) + 1};
-  embedding_update(torch_context(),
+  embedding_update(on.executor(),
                    zip_batches(check, gradients, indices, offsets, per_sample_weights, batch_sizes),
                    tables, settings,
                    parse_options(check, pooling, feature_tables, bounds_check, global_decay));
   *mutable_view_of(step).as<int64_t>() = settings.step;
 }
 
+template <class On>
 void initialize(const Tensor& weights, double low, double high, int64_t seed, int64_t table) {
-  embedding_initialize(torch_context(), mutable_view_of(weights), low, high, seed, table);
+  const On on(Check("embedding_initialize"), weights);
+  embedding_initialize(on.executor(), mutable_view_of(weights), low, high, seed, table);
 }
 
 void check_bounds(const Tensor& rows_per_feature, const Tensor& indices, const Tensor& offsets,
@@ -184,23 +203,23 @@ void check_bounds(const Tensor& rows_per_feature, const Tensor& indices, const T
 }
 
 const Family family{
-    bind<forward>(
+    bind<forward<OnCpu>, forward<OnGpu>>(
         "embedding_forward(Tensor[] weights, Tensor indices, Tensor offsets, "
         "Tensor? per_sample_weights=None, SymInt[] batch_sizes=[], str pooling='sum', "
         "int[] feature_tables=[], str bounds_check='fatal', str names='', "
         "ScalarType? output_dtype=None, Tensor[]? row_steps=None, Tensor? global_decay=None) "
         "-> Tensor"),
-    bind<sample_weights_gradient>(
+    bind<sample_weights_gradient<OnCpu>, sample_weights_gradient<OnGpu>>(
         "embedding_sample_weights_gradient(Tensor gradient, Tensor[] weights, Tensor indices, "
         "Tensor offsets, SymInt[] batch_sizes=[], str pooling='sum', int[] feature_tables=[], "
         "str bounds_check='fatal', str names='', Tensor? feature_requires_grad=None, "
         "float? max_gradient=None, Tensor[]? row_steps=None, Tensor? global_decay=None) -> Tensor"),
-    bind<dense_gradient>(
+    bind<dense_gradient<OnCpu>, dense_gradient<OnGpu>>(
         "embedding_dense_gradient(Tensor(a!)[] table_gradients, Tensor gradient, Tensor indices, "
         "Tensor offsets, Tensor? per_sample_weights=None, SymInt[] batch_sizes=[], "
         "str pooling='sum', int[] feature_tables=[], str bounds_check='fatal', str names='') "
         "-> ()"),
-    bind<update>(
+    bind<update<OnCpu>, update<OnGpu>>(
         "embedding_update(Tensor(a!)[] weights, Tensor(b!)[] squares, Tensor(c!)[] momentum, "
         "Tensor(d!)[] row_steps, Tensor(e!) step, Tensor[] gradients, Tensor[] indices, "
         "Tensor[] offsets, Tensor?[] per_sample_weights, Tensor?[] batch_sizes, str pooling, "
@@ -208,7 +227,7 @@ const Family family{
         "float eps=1e-08, float beta1=0.9, float beta2=0.999, float weight_decay=0.0, "
         "str weight_decay_mode='none', float max_norm=0.0, bool rowwise_bias_correction=False, "
         "float? max_gradient=None, Tensor? rounding_seed=None, Tensor? global_decay=None) -> ()"),
-    bind<initialize>(
+    bind<initialize<OnCpu>, initialize<OnGpu>>(
         "embedding_initialize(Tensor(a!) weights, float low, float high, int seed, int table=0) "
         "-> ()"),
     bind<check_bounds>(

@@ -1,22 +1,27 @@
 #include "opsmith/kv_cache.h"
 
 #include "bridge.h"
+#include "placement.h"
 #include "registry.h"
 
 namespace opsmith::bindings {
 namespace {
 
+template <class On>
 void copy_in_all(const Tensors& key_caches, const Tensors& value_caches, const Tensor& mapping) {
+  const On on(Check("copy_blocks"), key_caches, value_caches, mapping);
   std::vector<View> caches;
   for (const Tensors* list : {&key_caches, &value_caches}) {
     for (const Tensor& cache : *list) caches.push_back(mutable_view_of(cache));
   }
-  copy_blocks(torch_context(), caches, view_of(mapping));
+  copy_blocks(on.executor(), caches, view_of(mapping));
 }
 
+template <class On>
 void copy_in_pair(const Tensor& key_cache, const Tensor& value_cache, const Tensor& sources,
                   const Tensor& destinations, const Tensor& cum_sum) {
-  block_copy(torch_context(), mutable_view_of(key_cache), mutable_view_of(value_cache),
+  const On on(Check("block_copy"), key_cache, value_cache, sources, destinations, cum_sum);
+  block_copy(on.executor(), mutable_view_of(key_cache), mutable_view_of(value_cache),
              view_of(sources), view_of(destinations), view_of(cum_sum));
 }
 
@@ -44,10 +49,12 @@ Tensor attend(const Tensor& query, const Tensor& key_cache, const Tensor& value_
 }
 
 const Family family{
-    bind<copy_in_all>("copy_blocks(Tensor(a!)[] key_caches, Tensor(b!)[] value_caches, "
-                      "Tensor block_mapping) -> ()"),
-    bind<copy_in_pair>("block_copy(Tensor(a!) key_cache, Tensor(b!) value_cache, "
-                       "Tensor src_block_indices, Tensor dst_block_indices, Tensor cum_sum) -> ()"),
+    bind<copy_in_all<OnCpu>, copy_in_all<OnGpu>>(
+        "copy_blocks(Tensor(a!)[] key_caches, Tensor(b!)[] value_caches, "
+        "Tensor block_mapping) -> ()"),
+    bind<copy_in_pair<OnCpu>, copy_in_pair<OnGpu>>(
+        "block_copy(Tensor(a!) key_cache, Tensor(b!) value_cache, "
+        "Tensor src_block_indices, Tensor dst_block_indices, Tensor cum_sum) -> ()"),
     bind<write_tokens>("write_kv_cache(Tensor keys, Tensor values, Tensor(a!) key_cache, "
                        "Tensor(b!) value_cache, Tensor slot_mapping) -> ()"),
     bind<attend>("paged_attention(Tensor query, Tensor key_cache, Tensor value_cache, "

@@ -19,6 +19,14 @@ std::map<std::string, Operator>& operators_by_name() {
   return operators;
 }
 
+Names cpu_only_operators() {
+  Names names;
+  for (const auto& [name, entry] : operators_by_name()) {
+    if (entry.gpu_kernel == nullptr) names.push_back(name);
+  }
+  return names;
+}
+
 std::tuple<Names, Ints> call_counts() {
   Names names;
   Ints counts;
@@ -45,23 +53,27 @@ void lend_kernels(const std::string& borrower, const Names& theirs, const Names&
 
 Family::Family(std::initializer_list<Operator> operators)
     : schemas_(StableLibrary::Kind::FRAGMENT, "opsmith", nullptr, __FILE__, __LINE__),
-      kernels_(StableLibrary::Kind::IMPL, "opsmith", "CPU", __FILE__, __LINE__) {
+      kernels_(StableLibrary::Kind::IMPL, "opsmith", "CPU", __FILE__, __LINE__),
+      gpu_kernels_(StableLibrary::Kind::IMPL, "opsmith", "CUDA", __FILE__, __LINE__) {
   for (const Operator& entry : operators) {
     const std::string_view schema = entry.schema;
     const std::string name(schema.substr(0, schema.find('(')));
     schemas_.def(entry.schema);
     kernels_.impl(name.c_str(), entry.kernel);
+    if (entry.gpu_kernel != nullptr) gpu_kernels_.impl(name.c_str(), entry.gpu_kernel);
     operators_by_name().emplace(name, entry);
   }
 }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(opsmith, m) {
   m.def("_call_counts() -> (str[], int[])");
+  m.def("_cpu_only_operators() -> str[]");
   m.def("_lend_kernels(str borrower, str[] theirs, str[] ours) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(opsmith, CompositeExplicitAutograd, m) {
   m.impl("_call_counts", TORCH_BOX(&call_counts));
+  m.impl("_cpu_only_operators", TORCH_BOX(&cpu_only_operators));
   m.impl("_lend_kernels", TORCH_BOX(&lend_kernels));
 }
 

@@ -4,6 +4,7 @@
 
 #include "lookup_arguments.h"
 #include "opsmith/store.h"
+#include "placement.h"
 #include "registry.h"
 
 namespace opsmith::bindings {
@@ -31,6 +32,7 @@ std::vector<QuantizedTable> tables_of(const Check& check, const Tensors& weights
   return tables;
 }
 
+template <class On>
 Tensor forward(const Tensors& weights, const OptionalTensors& remappings, const Ints& widths,
                const std::string& types, const Tensor& indices, const Tensor& offsets,
                const OptionalTensor& per_sample_weights, const Ints& batch_sizes,
@@ -38,15 +40,15 @@ Tensor forward(const Tensors& weights, const OptionalTensors& remappings, const 
                const std::string& bounds_check, const std::string& names,
                std::optional<ScalarType> output_dtype) {
   const Check check("quantized_embedding_forward");
+  const On on(check, weights, remappings, indices, offsets, per_sample_weights);
   const auto tables = tables_of(check, weights, remappings, widths, types, names);
   const EmbeddingOptions options{parse_pooling(check, pooling), feature_tables,
                                  parse_bounds_check(check, bounds_check)};
   const EmbeddingBatch batch{view_of(indices), view_of(offsets), view_of(per_sample_weights),
                              batch_sizes};
-  Tensor out = new_tensor(quantized_embedding_output_shape(tables, batch, options),
-                          output_dtype.value_or(ScalarType::Float));
-  warn_of(
-      quantized_embedding_forward(torch_context(), tables, batch, mutable_view_of(out), options));
+  Tensor out = on.new_tensor(quantized_embedding_output_shape(tables, batch, options),
+                             output_dtype.value_or(ScalarType::Float));
+  warn_of(quantized_embedding_forward(on.executor(), tables, batch, mutable_view_of(out), options));
   return out;
 }
 
@@ -66,7 +68,7 @@ void save(const Tensors& weights, const OptionalTensors& remappings, const Ints&
 }
 
 const Family family{
-    bind<forward>(
+    bind<forward<OnCpu>, forward<OnGpu>>(
         "quantized_embedding_forward(Tensor[] weights, Tensor?[] remappings, int[] widths, str "
         "types, Tensor indices, Tensor offsets, Tensor? per_sample_weights=None, SymInt[] "
         "batch_sizes=[], str pooling='sum', int[] feature_tables=[], str bounds_check='fatal', str "

@@ -1,10 +1,10 @@
-"""Fast, checked CPU operators for recommendation and language models."""
+"""Fast, checked operators for recommendation and language models."""
 
 from importlib import import_module
 from importlib.metadata import version
 from types import ModuleType
 
-from opsmith import _ops, fbgemm, formats, nn, optim
+from opsmith import _ops, fbgemm, formats, gpu, nn, optim
 from opsmith._collective.communicator import Communicator
 from opsmith._collective.matmul import matmul_all_reduce
 from opsmith._info import Info, info
@@ -24,6 +24,7 @@ __all__ = [
     "formats",
     "gemm",
     "gemm_batch",
+    "gpu",
     "info",
     "linear",
     "matmul_all_reduce",

@@ -4,6 +4,7 @@ from typing import TypedDict
 
 import torch
 
+from opsmith import gpu
 from opsmith._ops.library import ops
 
 
@@ -25,5 +26,5 @@ def info() -> Info:
         available_isas=available,
         threads=torch.get_num_threads(),
         torch=str(torch.__version__),
-        packs=[],
+        packs=sorted({pack.architecture for pack in gpu.packs() if not pack.problem}),
     )

@@ -14,5 +14,7 @@ def use_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    return use_huge_pages(torch.empty(shape, dtype=dtype))
+def empty(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device | str | None = None
+) -> torch.Tensor:
+    return use_huge_pages(torch.empty(shape, dtype=dtype, device=device))

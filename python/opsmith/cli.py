@@ -5,7 +5,7 @@ import json
 import sys
 from collections.abc import Sequence
 
-from opsmith import bench, cases, info
+from opsmith import bench, cases, gpu, info
 
 
 def _print_info(arguments: argparse.Namespace) -> None:
@@ -18,6 +18,8 @@ def _print_info(arguments: argparse.Namespace) -> None:
     print(f"instruction set  {facts['isa']} (available: {', '.join(facts['available_isas'])})")
     print(f"threads          {facts['threads']}")
     print(f"GPU packs        {', '.join(facts['packs']) or 'none'}")
+    for pack in gpu.packs():
+        print(f"  {pack.folder}" + (f" cannot be used: {pack.problem}" if pack.problem else ""))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -88,7 +88,8 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
         group = self.param_groups[0]
         lr = group["lr"]
         if isinstance(lr, Tensor):
-            rate = lr.clone()  # A scheduler may change it between forward and backward.
+            # A copy, since a scheduler may change it between forward and backward.
+            rate = lr.to("cpu", copy=True)
         else:
             rate = torch.scalar_tensor(lr, dtype=torch.float64, device="cpu")
         return Rule(self._name, rate, max_gradient=group["max_gradient"], **self._settings(group))

@@ -4,15 +4,17 @@
 
 #include <cstdint>
 
+#include "base/inline.h"
+
 namespace opsmith {
 
-inline uint32_t mix32(uint32_t x) {
+OPSMITH_INLINE uint32_t mix32(uint32_t x) {
   x = (x ^ (x >> 16)) * 0x85ebca6bU;
   x = (x ^ (x >> 13)) * 0xc2b2ae35U;
   return x ^ (x >> 16);
 }
 
-inline uint64_t mix64(uint64_t x) {
+OPSMITH_INLINE uint64_t mix64(uint64_t x) {
   x = (x ^ (x >> 33)) * 0xff51afd7ed558ccdULL;
   x = (x ^ (x >> 33)) * 0xc4ceb9fe1a85ec53ULL;
   return x ^ (x >> 33);

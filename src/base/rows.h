@@ -30,4 +30,9 @@ struct Rows {
 /// Rows has no read-only twin: write through it only if the view was writable.
 Rows rows_of(const ConstView& view);
 
+/// Whether every row starts at a multiple of `bytes`.
+OPSMITH_INLINE bool rows_aligned(const Rows& rows, int64_t bytes) {
+  return (reinterpret_cast<intptr_t>(rows.data) | rows.stride) % bytes == 0;
+}
+
 }  // namespace opsmith

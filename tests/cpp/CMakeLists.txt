@@ -5,9 +5,13 @@ FetchContent_Declare(GTest
   FIND_PACKAGE_ARGS 1.12 CONFIG)
 FetchContent_MakeAvailable(GTest)
 
+add_subdirectory(gpu/emulator)
+
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cpp support/*.cpp)
 add_library(opsmith_test_objects OBJECT ${test_sources})
 target_include_directories(opsmith_test_objects PRIVATE .)
+target_compile_definitions(opsmith_test_objects PRIVATE
+  OPSMITH_EMULATOR="$<TARGET_FILE:opsmith_emulator>")
 # Optimising the tests themselves would take longer than it saves.
 target_compile_options(opsmith_test_objects PRIVATE -O1)
 target_link_libraries(opsmith_test_objects

@@ -43,7 +43,8 @@ def _products(
 
 # A name of its own, so that products without a gradient do not pay for a Python autograd kernel.
 library.define(str(ops.gemm_forward.default._schema).replace("opsmith::gemm_forward", "gemm"))
-library.impl("gemm", ops.gemm_forward.default, "CPU")
+for key in ("CPU", "CUDA"):
+    library.impl("gemm", ops.gemm_forward.default, key)
 fake("gemm")(_product)
 
 

@@ -64,4 +64,15 @@ def returns_nothing(*names: str) -> None:
     without_gradient(*names)(lambda *_, **__: None)
 
 
+def _refuse_gpu(name: str) -> None:
+    def refuse(*_: Any, **__: Any) -> None:
+        raise NotImplementedError(
+            f"{name}: this operator has no GPU kernel, so its tensors must be on the CPU"
+        )
+
+    library.impl(name, refuse, "CUDA")
+
+
 returns_nothing("_use_huge_pages")
+for _name in ops._cpu_only_operators():
+    _refuse_gpu(_name)

@@ -12,6 +12,7 @@ FAMILIES = {
     "collective": [],
     "embedding": [],
     "gemm": ["numpy", "threadpoolctl"],
+    "gpu": [],
     "kv_cache": [],
     "serving": ["fbgemm_gpu"],
     "sparse": ["fbgemm_gpu"],
@@ -41,9 +42,12 @@ def _run(arguments: argparse.Namespace) -> None:
     settings = harness.Settings(arguments.threads, arguments.seconds, tuple(arguments.only))
     tables: list[report.Table] = []
     for family in [arguments.family] if arguments.family else FAMILIES:
-        if missing := [name for name in FAMILIES[family] if not harness.has_package(name)]:
+        missing = [name for name in FAMILIES[family] if not harness.has_package(name)]
+        if family == "gpu" and not torch.cuda.is_available():
+            missing.append("a GPU")
+        if missing:
             if arguments.family:
-                raise RuntimeError(f"bench {family} needs {' and '.join(missing)}, to compare with")
+                raise RuntimeError(f"bench {family} needs {' and '.join(missing)}")
             harness.progress(f"{family}: skipped, for want of {' and '.join(missing)}")
             continue
         tables += importlib.import_module(f"opsmith.bench.{family}").run(settings)

@@ -14,6 +14,7 @@ from opsmith.bench import harness
 from opsmith.bench.report import Row, Table
 
 _BLOCK, _WIDTH = 16, 128
+BLOCK_SHAPE = (_BLOCK, 8, _WIDTH)
 # The heads of the cache, and of the query.
 _ATTENTION = {"attention-mha": (8, 8), "attention-gqa4": (8, 32), "attention-gqa8": (4, 32)}
 # Layers, blocks, and copies in a call.
@@ -30,7 +31,7 @@ def _cache(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
 
 def _copy(name: str, settings: harness.Settings) -> Row:
     layers, blocks, count = _COPIES[name]
-    memory = _cache(2 * layers, blocks, _BLOCK, 8, _WIDTH)
+    memory = _cache(2 * layers, blocks, *BLOCK_SHAPE)
     caches = memory.unbind()
     mappings = torch.randperm(blocks).view(-1, count, 2).unbind()
     moved = len(caches) * count * memory[0, 0].nbytes

@@ -9,9 +9,7 @@ from dataclasses import asdict, dataclass, field
 from importlib.metadata import distributions
 from pathlib import Path
 
-import rich.box
-import rich.console
-import rich.table
+import torch
 
 from opsmith import info
 
@@ -32,7 +30,8 @@ def _machine() -> dict[str, object]:
     peers = {
         d.name: d.version for d in distributions() if d.name.startswith(("fbgemm", "torchrec"))
     }
-    return {"cpu": model[1] if model else platform.machine(), **info(), **peers}
+    gpu = {"gpu": torch.cuda.get_device_name()} if torch.cuda.is_available() else {}
+    return {"cpu": model[1] if model else platform.machine(), **gpu, **info(), **peers}
 
 
 def print_json(tables: Sequence[Table]) -> None:
@@ -48,6 +47,11 @@ def _cell(value: str | float | None) -> str:
 
 
 def print_tables(tables: Sequence[Table]) -> None:
+    # Here, so that JSON needs nothing but PyTorch.
+    import rich.box
+    import rich.console
+    import rich.table
+
     console = rich.console.Console(width=None if sys.stdout.isatty() else 200, markup=False)
     console.print(", ".join(f"{key}: {value}" for key, value in _machine().items() if value))
     for table in filter(lambda table: table.rows, tables):

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast, get_args
 
 import torch
@@ -35,6 +35,7 @@ class TableBatchedEmbedding(torch.nn.Module):
         stochastic_rounding: Round updates of 16-bit weights without bias, instead of to nearest.
         init_range: New weights are uniform within this of zero. The default is `1 / sqrt(rows)`.
         seed: For initialisation and rounding. By default it comes from PyTorch's generator.
+        device: Of new weights.
     """
 
     step: Tensor
@@ -54,6 +55,7 @@ class TableBatchedEmbedding(torch.nn.Module):
         stochastic_rounding: bool = True,
         init_range: float | None = None,
         seed: int | None = None,
+        device: torch.device | str | None = None,
     ) -> None:
         super().__init__()
         check_choice("pooling", pooling, get_args(Pooling))
@@ -83,13 +85,14 @@ class TableBatchedEmbedding(torch.nn.Module):
         if optimizer is not None:
             self.register_buffer("step", torch.tensor(0))
             self.register_buffer("seed", torch.tensor(seed))
+            self._keep_counters_on_cpu()
             # A parameter, so that `requires_grad_(False)` freezes the tables.
             self._anchor = torch.nn.Parameter(torch.empty(0, device="cpu"))
         for number, (name, table) in enumerate(tables.items()):
             if isinstance(table, Tensor):
                 weight = _memory.use_huge_pages(table.detach())
             else:
-                weight = _memory.empty(table, dtype)
+                weight = _memory.empty(table, dtype, device)
                 bound = 1 / math.sqrt(max(table[0], 1)) if init_range is None else init_range
                 ops.embedding_initialize(weight, -bound, bound, seed, number)
             # Not add_module, which would refuse names such as "type" and "step".
@@ -117,9 +120,9 @@ class TableBatchedEmbedding(torch.nn.Module):
             raise ValueError(f"the bags must all have mode 'sum', or all 'mean', got {modes}")
         dtype = options.get("dtype")
         weights = {
-            str(name): _memory.empty(bag.weight.shape, dtype or bag.weight.dtype).copy_(
-                bag.weight.detach()
-            )
+            str(name): _memory.empty(
+                bag.weight.shape, dtype or bag.weight.dtype, bag.weight.device
+            ).copy_(bag.weight.detach())
             for name, bag in named.items()
         }
         module = cls(weights, cast(Pooling, modes[0]), optimizer, **options)
@@ -187,7 +190,8 @@ class TableBatchedEmbedding(torch.nn.Module):
             return weight
         step = self._next_step(self.optimizer)
         row_steps = [step.tables.row_steps[list(self._modules).index(name)]]
-        ids, offsets = torch.arange(len(weight)), torch.tensor([0, len(weight)])
+        ids = torch.arange(len(weight), device=weight.device)
+        offsets = ids.new_tensor([0, len(weight)])
         decayed: Tensor = ops.embedding_forward(
             [weight],
             ids,
@@ -219,6 +223,23 @@ class TableBatchedEmbedding(torch.nn.Module):
             None if decay_bound is None else _fused.global_decay(rule, decay_bound, steps_taken),
         )
 
+    def _keep_counters_on_cpu(self) -> None:
+        # The host reads `step` and `seed` for each update, and must not wait for a GPU to do so.
+        for name, counter in self._buffers.items():
+            if counter is not None and counter.is_cuda:
+                self._buffers[name] = counter.cpu()
+
+    def _apply(
+        self, fn: Callable[[Tensor], Tensor], recurse: bool = True
+    ) -> "TableBatchedEmbedding":
+        super()._apply(fn, recurse)
+        self._keep_counters_on_cpu()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._keep_counters_on_cpu()
+
     # The anchor holds nothing, so checkpoints leave it out.
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -229,6 +250,7 @@ class TableBatchedEmbedding(torch.nn.Module):
         if self.optimizer is not None:
             state_dict = {**state_dict, f"{prefix}_anchor": self._anchor}
         super()._load_from_state_dict(state_dict, prefix, *rest, **more)
+        self._keep_counters_on_cpu()
 
 
 def _check_tables(

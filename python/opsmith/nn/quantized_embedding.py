@@ -154,8 +154,9 @@ class QuantizedTableBatchedEmbedding(torch.nn.Module):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file. If that fails, `path` is left as it was."""
         pooling, feature_tables, _, names = self._options
+        tensors = [[t.cpu() if t is not None else t for t in each] for each in self._tensors()]
         ops._save_embeddings(
-            *self._tensors(), *self._formats, pooling, feature_tables, names, os.fsencode(path)
+            *tensors, *self._formats, pooling, feature_tables, names, os.fsencode(path)
         )
 
     def extra_repr(self) -> str:

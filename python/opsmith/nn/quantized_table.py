@@ -47,7 +47,11 @@ class QuantizedTable(torch.nn.Module):
         cls, weight: Tensor, row_type: str, keep: float | Tensor | None = None
     ) -> "QuantizedTable":
         """Quantizes `weight`. `keep` prunes: it is a boolean per row, or the fraction of rows to
-        keep, which are those of the largest norm."""
+        keep, which are those of the largest norm. It does that on the CPU, and puts the result on
+        the device of `weight`."""
+        if weight.is_cuda:
+            keep = keep.cpu() if isinstance(keep, Tensor) else keep
+            return cls.from_float(weight.cpu(), row_type, keep).to(weight.device)
         weight = weight.detach()
         rows = ops.quantize_rows(weight, row_type)
         if keep is None:
@@ -60,7 +64,8 @@ class QuantizedTable(torch.nn.Module):
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The value of each id. Pruned ones are zero."""
-        values: Tensor = ops.dequantize_rows(self.weight, self.row_type, self.width, dtype)
+        values: Tensor = ops.dequantize_rows(self.weight.cpu(), self.row_type, self.width, dtype)
+        values = values.to(self.weight.device)
         if self.remapping is None:
             return values
         return torch.cat([values, values.new_zeros(1, self.width)])[self.remapping]

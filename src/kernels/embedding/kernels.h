@@ -10,20 +10,11 @@
 #include "base/inline.h"
 #include "base/rows.h"
 #include "kernels/dispatch.h"
+#include "kernels/embedding/table_rows.h"
 #include "kernels/random/philox.h"
 #include "opsmith/embedding.h"
 
 namespace opsmith {
-
-inline constexpr int64_t no_row = -1;
-
-/// The row that `id` reads, or `no_row`. Repairs as `BoundsCheck` describes.
-OPSMITH_INLINE int64_t row_of(int64_t id, int64_t rows) {
-  if (below(id, rows)) [[likely]] {
-    return id;
-  }
-  return id == no_row || rows == 0 ? no_row : 0;
-}
 
 /// Bags [first, last) of one feature.
 struct Bags {
@@ -40,12 +31,6 @@ struct Bags {
   OPSMITH_INLINE float bag_scale(int64_t length) const {
     return mean && length > 0 ? 1.0F / static_cast<float>(length) : 1.0F;
   }
-};
-
-/// One occurrence's share of a row's gradient: `scale` times the row at `gradient`.
-struct GradientSource {
-  const std::byte* gradient;
-  float scale;
 };
 
 /// The occurrences of a table's rows in a step, sorted by row. A key is the row, above
@@ -65,37 +50,6 @@ struct Occurrences {
   OPSMITH_INLINE const GradientSource& source(int64_t i) const {
     return sources[keys[i] & ((uint64_t{1} << source_bits) - 1)];
   }
-};
-
-/// One step number per row, as int64 or, the way FBGEMM keeps them, as float32.
-struct RowSteps {
-  Rows rows;
-
-  OPSMITH_INLINE int64_t get(int64_t row) const {
-    return rows.dtype == DType::int64 ? *rows.at<int64_t>(row)
-                                      : static_cast<int64_t>(*rows.at<float>(row));
-  }
-  OPSMITH_INLINE void set(int64_t row, int64_t step) const {
-    if (rows.dtype == DType::int64) {
-      *rows.at<int64_t>(row) = step;
-    } else {
-      *rows.at<float>(row) = static_cast<float>(step);
-    }
-  }
-};
-
-OPSMITH_INLINE float decay_factor(const GlobalDecay& decay, int64_t last_step) {
-  const int64_t missed = decay.step - last_step - 1;
-  if (last_step == 0) return 1;
-  const double factor = missed > 0 ? __builtin_pow(1 - decay.rate, static_cast<double>(missed)) : 1;
-  return static_cast<float>(factor > decay.lower_bound ? factor : decay.lower_bound);
-}
-
-struct TrainedRows {
-  Rows weights;
-  Rows squares;
-  Rows momentum;
-  RowSteps steps;
 };
 
 /// One thread's working rows, for tables of up to some width.

@@ -119,10 +119,6 @@ class RowwiseAdagrad {
   }
 
  private:
-  static float decay_in_mode(const EmbeddingOptimizer& optimizer, WeightDecayMode mode) {
-    return optimizer.weight_decay_mode == mode ? static_cast<float>(optimizer.weight_decay) : 0;
-  }
-
   // Goes through float32 scratch, so that 16-bit weights are still rounded only once.
   OPSMITH_INLINE void store_within_norm(const auto& weights, const auto& updated) const {
     simd::for_each_vector<V>(width_, [&](int64_t d, auto... rest) OPSMITH_INLINE_LAMBDA {
@@ -155,7 +151,7 @@ class Adam {
   explicit Adam(const UpdateTask& task)
       : table_(task.table),
         optimizer_(*task.optimizer),
-        common_correction_(correction_at(optimizer_.step)) {}
+        common_correction_(adam_correction(optimizer_, optimizer_.step)) {}
 
   OPSMITH_INLINE int64_t state_bytes() const {
     return row_bytes(table_.momentum) + row_bytes(table_.squares);
@@ -167,11 +163,11 @@ class Adam {
   }
 
   OPSMITH_INLINE void apply(int64_t row, const auto& weights, const float* gradient) const {
-    Correction correction = common_correction_;
+    AdamCorrection correction = common_correction_;
     if (optimizer_.rowwise_bias_correction) {
       const int64_t step = table_.steps.get(row) + 1;
       table_.steps.set(row, step);
-      correction = correction_at(step);
+      correction = adam_correction(optimizer_, step);
     }
     const auto minus_rate = V::splat(-correction.rate);
     const auto squares_scale = V::splat(correction.squares_scale);
@@ -192,16 +188,7 @@ class Adam {
 
  private:
   using Float = typename V::Float;
-  struct Correction {
-    float rate;
-    float squares_scale;
-  };
 
-  Correction correction_at(int64_t step) const {
-    const auto n = static_cast<double>(step);
-    return {static_cast<float>(optimizer_.learning_rate / (1 - __builtin_pow(optimizer_.beta1, n))),
-            static_cast<float>(1 / (1 - __builtin_pow(optimizer_.beta2, n)))};
-  }
   OPSMITH_INLINE static Float splat(double value) { return V::splat(static_cast<float>(value)); }
   OPSMITH_INLINE static int64_t row_bytes(const Rows& state) {
     return state.width * (state.dtype == DType::float32 ? sizeof(float) : sizeof(BFloat16));
@@ -221,7 +208,7 @@ class Adam {
 
   TrainedRows table_;
   EmbeddingOptimizer optimizer_;
-  Correction common_correction_;
+  AdamCorrection common_correction_;
 };
 
 }  // namespace opsmith::OPSMITH_TARGET

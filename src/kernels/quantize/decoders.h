@@ -42,11 +42,6 @@ struct IntegerDecoder {
   }
 };
 
-OPSMITH_INLINE Minifloat fp8_format(const RowType& type) {
-  return {8, static_cast<int>(7 - type.fp8_exponent_bits), static_cast<int>(type.fp8_exponent_bias),
-          0x7f};
-}
-
 template <class V>
 struct Fp8Decoder {
   static constexpr int64_t header_bytes = 0;

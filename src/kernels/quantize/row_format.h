@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "base/inline.h"
+#include "kernels/quantize/minifloat.h"
 #include "opsmith/quantize.h"
 
 namespace opsmith {
@@ -20,6 +21,11 @@ OPSMITH_INLINE constexpr bool has_header(RowFormat format) {
 OPSMITH_INLINE constexpr int bits_per_value(RowFormat format) {
   constexpr int bits[] = {32, 16, 8, 4, 2, 8};
   return bits[static_cast<int>(format)];
+}
+
+OPSMITH_INLINE Minifloat fp8_format(const RowType& type) {
+  return {8, static_cast<int>(7 - type.fp8_exponent_bits), static_cast<int>(type.fp8_exponent_bias),
+          0x7f};
 }
 
 }  // namespace opsmith

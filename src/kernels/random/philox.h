@@ -6,6 +6,7 @@
 
 #include "base/inline.h"
 #include "simd/loops.h"
+#include "simd/portable.h"
 
 namespace opsmith {
 
@@ -37,6 +38,28 @@ OPSMITH_INLINE void philox(PhiloxKey key, Bits& c0, Bits& c1, Bits& c2, Bits& c3
   for (uint32_t round = 0; round < philox_rounds; ++round) {
     philox_round<V>(key.of_round(round), c0, c1, c2, c3);
   }
+}
+
+/// One block of the stream that `philox_subsequences` describes.
+struct PhiloxBlock {
+  OPSMITH_INLINE PhiloxBlock(PhiloxKey key, uint64_t subsequence, uint64_t block) {
+    using V = simd::Portable<1>;
+    auto c0 = V::splat_bits(static_cast<uint32_t>(block));
+    auto c1 = V::splat_bits(static_cast<uint32_t>(block >> 32));
+    auto c2 = V::splat_bits(static_cast<uint32_t>(subsequence));
+    auto c3 = V::splat_bits(static_cast<uint32_t>(subsequence >> 32));
+    philox<V>(key, c0, c1, c2, c3);
+    words[0] = c0.lane[0];
+    words[1] = c1.lane[0];
+    words[2] = c2.lane[0];
+    words[3] = c3.lane[0];
+  }
+
+  uint32_t words[4];
+};
+
+OPSMITH_INLINE PhiloxKey philox_key(uint64_t seed) {
+  return {static_cast<uint32_t>(seed), static_cast<uint32_t>(seed >> 32)};
 }
 
 /// The most blocks that `philox_subsequences` computes at once, on any level.

@@ -43,11 +43,9 @@ CheckedBatch::CheckedBatch(const Check& check, const Context& context, Shapes ta
   find_bad_ids(context, ids_.indices(), offsets_, ranges, least_id,
                [&](int64_t range, int64_t bag, int64_t i) {
                  const Segment& segment = layout_.segments[range];
-                 violations.add(
-                     "id {} at indices[{}] (feature {}, sample {}) is outside the {} rows of {}",
-                     ids_.indices()[i], i, segment.feature,
-                     segment.first_sample + bag - segment.first_bag, ranges[range].rows,
-                     TableLabel{tables_, segment.table});
+                 violations.add(pattern_of(IndexFault::id), ids_.indices()[i], i, segment.feature,
+                                segment.first_sample + bag - segment.first_bag, ranges[range].rows,
+                                TableLabel{tables_, segment.table});
                });
   report_ = violations.report();
 }
@@ -73,9 +71,7 @@ int64_t CheckedBatch::id_count(const Piece& piece) const {
 }
 
 void CheckedBatch::prepare_output(const Check& check, const View& out) const {
-  check.shape("out", out, layout_.output_shape);
-  check.kernel_float("out", out);
-  check.contiguous_rows("out", out);
+  layout_.check_output(check, out);
   if (pooling_ != Pooling::none) return;
   const Rows rows = rows_of(out);
   for (int64_t i = 0; i < first_id(); ++i)
@@ -84,21 +80,15 @@ void CheckedBatch::prepare_output(const Check& check, const View& out) const {
 
 Rows CheckedBatch::output_rows(const Piece& piece, const ConstView& output) const {
   const Segment& segment = *piece.segment;
-  const int64_t width = tables_[segment.table].width;
-  const int64_t element_size = size_of(output.dtype());
-  const int64_t stride = (output.rank() == 1 ? width : output.stride(0)) * element_size;
-  const int64_t first_row =
-      pooling_ == Pooling::none ? piece.first : piece.first - segment.first_bag;
-  // Rows has no read-only twin. Only the forward pass writes through it, to a writable view.
-  auto* data = const_cast<std::byte*>(output.as<std::byte>());
-  data += segment.output_start * element_size + first_row * stride;
+  Rows rows = segment_rows(tables_, segment, output);
+  rows.data = rows.at(pooling_ == Pooling::none ? piece.first : piece.first - segment.first_bag);
+  rows.count = piece.last - piece.first;
   // An output that would not stay cached beside the rows that pass through is better not read
   // before it is written. That made one-hot lookups a quarter faster on Zen 3.
-  const bool whole_lines =
-      (reinterpret_cast<intptr_t>(data) | stride | width * element_size) % cache_line == 0;
-  const bool streamed =
-      whole_lines && output.dtype() == DType::float32 && output.bytes() >= cache_sizes().shared / 4;
-  return {data, piece.last - piece.first, width, stride, output.dtype(), streamed};
+  rows.streamed = rows.dtype == DType::float32 && rows_aligned(rows, cache_line) &&
+                  rows.width * size_of(rows.dtype) % cache_line == 0 &&
+                  output.bytes() >= cache_sizes().shared / 4;
+  return rows;
 }
 
 int64_t CheckedBatch::cost(const Piece& piece) const {
@@ -159,8 +149,7 @@ void decayed_scales(const EmbeddingTable& table, const GlobalDecay& decay, const
 
 Contiguous checked_gradient(const Check& check, const Context& context, const CheckedBatch& batch,
                             const ConstView& gradient) {
-  check.shape("gradient", gradient, batch.layout().output_shape);
-  check.kernel_float("gradient", gradient);
+  batch.layout().check_gradient(check, gradient);
   return {context, gradient, gradient.rank() - 1};
 }
 

@@ -37,7 +37,7 @@ bool offsets_valid(const Context& context, IndexArray offsets, int64_t bags, int
 void repair_offsets(IndexArray offsets, int64_t bags, int64_t id_count, Violations& violations,
                     int64_t* repaired) {
   if (offsets[bags] != id_count) {
-    violations.add("the last offset is {}, but there are {} ids", offsets[bags], id_count);
+    violations.add(pattern_of(IndexFault::last_offset), offsets[bags], id_count);
   }
   for (int64_t bag = 0; bag < bags; ++bag) repaired[bag] = offsets[bag];
   repaired[bags] = id_count;
@@ -45,8 +45,7 @@ void repair_offsets(IndexArray offsets, int64_t bags, int64_t id_count, Violatio
     int64_t& start = repaired[bag];
     int64_t& end = repaired[bag + 1];
     if (0 <= start && start <= end && end <= id_count) continue;
-    violations.add("offsets must ascend within [0, {}], but offsets[{}] is {} and the next is {}",
-                   id_count, bag, start, end);
+    violations.add(pattern_of(IndexFault::offset_order), id_count, bag, start, end);
     start = std::clamp<int64_t>(start, 0, id_count);
     end = std::clamp(end, start, id_count);
   }

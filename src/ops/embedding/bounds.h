@@ -8,6 +8,7 @@
 
 #include "base/check.h"
 #include "base/index_array.h"
+#include "base/index_fault.h"
 #include "opsmith/embedding.h"
 
 namespace opsmith::embedding {

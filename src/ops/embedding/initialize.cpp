@@ -1,5 +1,3 @@
-#include <cmath>
-
 #include "base/scratch.h"
 #include "base/tasks.h"
 #include "ops/embedding/tables.h"
@@ -9,12 +7,9 @@ namespace opsmith {
 
 void embedding_initialize(const Context& context, View weights, double low, double high,
                           uint64_t seed, int64_t table) {
-  const Check check("embedding_initialize");
+  const float range = embedding::checked_range(weights, low, high);
   const EmbeddingTable only{.weights = weights};
   const embedding::Tables tables(&only, 1);
-  embedding::check_weights(check, tables, {});
-  const auto range = static_cast<float>(high - low);
-  check.that(std::isfinite(range) && range >= 0, "[{}, {}] is not a finite range", low, high);
 
   const Rows rows = rows_of(weights);
   const PhiloxKey key = embedding::table_key(seed, table, 0);

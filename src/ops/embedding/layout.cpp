@@ -86,6 +86,32 @@ Layout::Layout(const Check& check, const Shapes& tables, const EmbeddingBatch& b
   output_shape = flat ? Dims{position} : Dims{segments[0].bags, position};
 }
 
+void Layout::check_output(const Check& check, const ConstView& out) const {
+  check.shape("out", out, output_shape);
+  check.kernel_float("out", out);
+  check.contiguous_rows("out", out);
+}
+
+void Layout::check_gradient(const Check& check, const ConstView& gradient) const {
+  check.shape("gradient", gradient, output_shape);
+  check.kernel_float("gradient", gradient);
+}
+
+void Layout::check_feature_flags(const Check& check, const ConstView& feature_requires_grad) const {
+  if (!feature_requires_grad.present()) return;
+  check.shape("feature_requires_grad", feature_requires_grad, {features});
+  check.index_dtype("feature_requires_grad", feature_requires_grad);
+}
+
+Rows segment_rows(const Shapes& tables, const Segment& segment, const ConstView& output) {
+  const int64_t width = tables[segment.table].width;
+  const int64_t size = size_of(output.dtype());
+  // An empty output may have no address to count from.
+  const int64_t start = output.elements() == 0 ? 0 : segment.output_start * size;
+  return {const_cast<std::byte*>(output.as<std::byte>()) + start, segment.bags, width,
+          (output.rank() == 1 ? width : output.stride(0)) * size, output.dtype()};
+}
+
 }  // namespace embedding
 
 std::string_view name_of(Pooling pooling) {

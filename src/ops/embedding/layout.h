@@ -25,9 +25,18 @@ struct Layout {
   Layout(const Check& check, const Shapes& tables, const EmbeddingBatch& batch,
          const EmbeddingOptions& options);
 
+  void check_output(const Check& check, const ConstView& out) const;
+  void check_gradient(const Check& check, const ConstView& gradient) const;
+  /// Of `embedding_sample_weights_gradient`. An absent view passes.
+  void check_feature_flags(const Check& check, const ConstView& feature_requires_grad) const;
+
   int64_t features;
   std::vector<Segment> segments;  ///< In bag order.
   Dims output_shape;
 };
+
+/// A segment's rows of `output`, which has the output's shape and contiguous rows. Without pooling
+/// they start at the first id's. Write through them only if the view was writable.
+Rows segment_rows(const Shapes& tables, const Segment& segment, const ConstView& output);
 
 }  // namespace opsmith::embedding

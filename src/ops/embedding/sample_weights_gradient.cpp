@@ -19,11 +19,8 @@ void embedding_sample_weights_gradient(const Context& context,
                                       options);
   const Contiguous incoming = checked_gradient(check, context, batch, gradient.gradient);
   check.output("out", out, DType::float32, {batch.id_count()});
+  batch.layout().check_feature_flags(check, gradient_options.feature_requires_grad);
   const Contiguous wanted(context, gradient_options.feature_requires_grad);
-  if (wanted.present()) {
-    check.shape("feature_requires_grad", wanted, {batch.layout().features});
-    check.index_dtype("feature_requires_grad", wanted);
-  }
 
   auto* result = out.as<float>();
   std::fill_n(result, batch.first_id(), 0.0F);

@@ -6,8 +6,6 @@
 #include <utility>
 #include <vector>
 
-#include "simd/portable.h"
-
 namespace opsmith::embedding {
 namespace {
 
@@ -142,6 +140,15 @@ void check_trainable(const Check& check, Tables tables, const EmbeddingOptimizer
   check_distinct(check, tables);
 }
 
+float checked_range(const View& weights, double low, double high) {
+  const Check check("embedding_initialize");
+  const EmbeddingTable only{.weights = weights};
+  check_weights(check, {&only, 1}, {});
+  const auto range = static_cast<float>(high - low);
+  check.that(std::isfinite(range) && range >= 0, "[{}, {}] is not a finite range", low, high);
+  return range;
+}
+
 int64_t RowScratches::bytes(Tables tables, int workers) {
   return scratch_words(tables) * workers * static_cast<int64_t>(sizeof(float) + sizeof(uint32_t));
 }
@@ -156,16 +163,8 @@ RowScratch RowScratches::operator[](int worker) const {
 }
 
 PhiloxKey table_key(uint64_t seed, int64_t table, int64_t step) {
-  using V = simd::Portable<1>;
-  const auto half = [](uint64_t value, int which) {
-    return static_cast<uint32_t>(value >> (32 * which));
-  };
-  auto c0 = V::splat_bits(half(step, 0));
-  auto c1 = V::splat_bits(half(step, 1));
-  auto c2 = V::splat_bits(half(table, 0));
-  auto c3 = V::splat_bits(half(table, 1));
-  philox<V>({half(seed, 0), half(seed, 1)}, c0, c1, c2, c3);
-  return {c0.lane[0], c1.lane[0]};
+  const PhiloxBlock block(philox_key(seed), table, step);
+  return {block.words[0], block.words[1]};
 }
 
 }  // namespace opsmith::embedding

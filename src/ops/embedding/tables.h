@@ -41,6 +41,26 @@ void check_max_gradient(const Check& check, double max_gradient);
 void check_trainable(const Check& check, Tables tables, const EmbeddingOptimizer& optimizer,
                      const EmbeddingOptions& options);
 
+/// The forward pass has reported what there was to report.
+inline EmbeddingOptions for_backward(EmbeddingOptions options) {
+  if (options.bounds_check == BoundsCheck::warning) options.bounds_check = BoundsCheck::ignore;
+  return options;
+}
+
+inline TrainedRows trained_rows(const EmbeddingTable& table) {
+  return {rows_of(table.weights),
+          rows_of(table.squares),
+          rows_of(table.momentum),
+          {rows_of(table.row_steps)}};
+}
+
+/// Checks the arguments of `embedding_initialize`, and returns `high - low`.
+float checked_range(const View& weights, double low, double high);
+
+/// Descending at a rate of -1 adds the gradient, exactly.
+inline constexpr EmbeddingOptimizer gradient_adder{.learning_rate = -1,
+                                                   .stochastic_rounding = false};
+
 /// A RowScratch for each worker, wide enough for any of the tables.
 class RowScratches {
  public:

@@ -63,13 +63,11 @@ int64_t find_run_ends(const Occurrences occurrences, uint64_t* ends) {
 
 std::vector<CheckedGradient> check_gradients(const Check& check, const Context& context,
                                              std::span<const BatchGradient> gradients,
-                                             Tables tables, EmbeddingOptions options) {
-  // The forward pass has reported what there was to report.
-  if (options.bounds_check == BoundsCheck::warning) options.bounds_check = BoundsCheck::ignore;
+                                             Tables tables, const EmbeddingOptions& options) {
   std::vector<CheckedGradient> checked;
   checked.reserve(gradients.size());
   for (const BatchGradient& given : gradients) {
-    CheckedBatch batch(check, context, shapes_of(tables), given.batch, options);
+    CheckedBatch batch(check, context, shapes_of(tables), given.batch, for_backward(options));
     Contiguous gradient = checked_gradient(check, context, batch, given.gradient);
     check.dtype("every gradient", gradient, gradients.front().gradient.dtype());
     checked.push_back({std::move(batch), std::move(gradient)});
@@ -108,10 +106,7 @@ void update(const Check& check, const Context& context, std::span<const BatchGra
                           .dtype = checked.front().gradient.dtype(),
                           .max_gradient = static_cast<float>(optimizer.max_gradient)};
     uint64_t* run_ends = sorted.keys.spare + slice.begin;
-    update_rows({.table = {rows_of(table.weights),
-                           rows_of(table.squares),
-                           rows_of(table.momentum),
-                           {rows_of(table.row_steps)}},
+    update_rows({.table = trained_rows(table),
                  .occurrences = own,
                  .run_ends = run_ends,
                  .runs = find_run_ends(own, run_ends),
@@ -134,9 +129,8 @@ void embedding_update(const Context& context, std::span<const BatchGradient> gra
 void embedding_dense_gradient(const Context& context, const BatchGradient& gradient,
                               std::span<const EmbeddingTable> table_gradients,
                               const EmbeddingOptions& options) {
-  // Descending at a rate of -1 adds the gradient, exactly.
   embedding::update(Check("embedding_dense_gradient"), context, {&gradient, 1}, table_gradients,
-                    {.learning_rate = -1, .stochastic_rounding = false}, options);
+                    embedding::gradient_adder, options);
 }
 
 }  // namespace opsmith

@@ -1,80 +1,16 @@
 #include "opsmith/gemm.h"
 
-#include <cmath>
 #include <vector>
 
 #include "base/check.h"
 #include "base/contiguous.h"
 #include "base/tasks.h"
+#include "ops/gemm/operands.h"
 #include "ops/gemm/strided.h"
 
 namespace opsmith {
 namespace products {
 namespace {
-
-/// Matrix `number` of a batch.
-template <class Void>
-BasicView<Void> matrix_at(const BasicView<Void>& view, int64_t number) {
-  if (view.rank() != 3) return view;
-  const int64_t offset = view.size(0) == 1 ? 0 : number * view.byte_stride(0);
-  return {view.template as<std::byte>() + offset,
-          view.dtype(),
-          {view.size(1), view.size(2)},
-          {view.stride(1), view.stride(2)}};
-}
-
-void check_types(const Check& check, const GemmOperands& operands, const GemmOptions& options) {
-  const auto& [a, b, c, d] = operands;
-  check.that(a.dtype() == b.dtype(), "a and b must have one dtype, got {} and {}", a.dtype(),
-             b.dtype());
-  check.that(!options.int8x4 || a.dtype() == DType::int32, "int8x4 needs int32 inputs, got {}",
-             a.dtype());
-  const bool integers = options.int8x4 || a.dtype() == DType::int8;
-  check.that(integers || is_kernel_float(a.dtype()) || a.dtype() == DType::float64 ||
-                 is_complex(a.dtype()),
-             "a and b must be float, complex or int8, got {}", a.dtype());
-  const auto check_result = [&](std::string_view name, const ConstView& view) {
-    if (is_kernel_float(a.dtype())) return check.kernel_float(name, view);
-    check.dtype(name, view, integers ? DType::int32 : a.dtype());
-  };
-  check_result("the output", d);
-  if (c.present()) check_result("c", c);
-  for (const auto& [name, value] : {std::pair{"alpha", options.alpha}, {"beta", options.beta}}) {
-    check.that(value.imag() == 0 || is_complex(a.dtype()), "{} must be real for {} matrices", name,
-               a.dtype());
-    check.that(!integers || (value.real() == std::rint(value.real()) && value.real() >= INT32_MIN &&
-                             value.real() <= INT32_MAX),
-               "{} must be an int32 for integer matrices, got {}", name, value.real());
-  }
-}
-
-void check_operands(const Check& check, const GemmOperands& operands, const GemmOptions& options) {
-  const auto& [a, b, c, d] = operands;
-  check.that(c.present() || options.beta == 0.0, "beta is not zero, so c is needed");
-  check.that(d.rank() == 2 || d.rank() == 3,
-             "the output must be a matrix or a batch of them, got shape {}", d.shape());
-  const int64_t batch = d.rank() == 3 ? d.size(0) : 1;
-  for (const auto& [name, view] : {std::pair{"a", &a}, {"b", &b}, {"c", &c}}) {
-    if (view == &c && !c.present()) continue;
-    check.that(
-        view->rank() == 2 || (view->rank() == 3 && (view->size(0) == 1 || view->size(0) == batch)),
-        "{} must be a matrix or a batch of {}, got shape {}", name, batch, view->shape());
-  }
-  const auto rows = [](const ConstView& view) { return view.size(view.rank() - 2); };
-  const auto columns = [](const ConstView& view) { return view.size(view.rank() - 1); };
-  check.that(columns(a) == rows(b), "a of shape {} cannot multiply b of shape {}", a.shape(),
-             b.shape());
-  for (const auto& [name, view] : {std::pair<const char*, ConstView>{"the output", d}, {"c", c}}) {
-    check.that(!view.present() || (rows(view) == rows(a) && columns(view) == columns(b)),
-               "{} must have {} rows and {} columns, got shape {}", name, rows(a), columns(b),
-               view.shape());
-  }
-  // Matrices of a strided batch may be interleaved in any way that keeps them apart.
-  if (d.elements() > 0) check.writable("the output", matrix_at(d, 0));
-  check.that(batch <= 1 || d.stride(0) != 0 || d.elements() == 0,
-             "the output must not overlap itself, got strides {}", d.strides());
-  check_types(check, operands, options);
-}
 
 void multiply_matrices(const Context& context, GemmOperands operands, GemmOptions options) {
   auto& [a, b, c, d] = operands;
@@ -158,13 +94,9 @@ void gemm(const Context& context, ConstView a, ConstView b, ConstView c, View d,
 
 void gemm_batch(const Context& context, std::span<const GemmOperands> batch,
                 const GemmOptions& options) {
+  products::check_batch(batch, options);
   std::vector<int64_t> costs;
   for (const GemmOperands& operands : batch) {
-    try {
-      products::check_operands(Check("gemm_batch"), operands, options);
-    } catch (const Error& error) {
-      throw Error(format_text("{}, in product {}", error.what(), costs.size()));
-    }
     costs.push_back(products::matrix_cost(operands));
   }
   for_each_job(context, costs, [&](const Context& threads, int64_t i) {

@@ -5,8 +5,9 @@
 #include "base/bytes.h"
 #include "base/contiguous.h"
 #include "base/cpu.h"
-#include "base/search.h"
+#include "base/index_fault.h"
 #include "kernels/kv_cache/kernels.h"
+#include "ops/kv_cache/block_arguments.h"
 #include "ops/kv_cache/caches.h"
 #include "opsmith/kv_cache.h"
 
@@ -30,44 +31,23 @@ constexpr int64_t longest_run = 16 << 10;
 void check_moves(const Check& check, std::span<const Move> moves, int64_t blocks) {
   Destinations destinations;
   for (int64_t i = 0; i < std::ssize(moves); ++i) {
-    for (const auto& [name, block] :
-         {std::pair{"source", moves[i].source}, {"destination", moves[i].destination}}) {
-      check.that(below(block, blocks), "the {} of copy {} is block {}, but there are {} blocks",
-                 name, i, block, blocks);
-    }
+    const auto [source, destination] = moves[i];
+    check.that(below(source, blocks), pattern_of(IndexFault::source_block), i, source, blocks);
+    check.that(below(destination, blocks), pattern_of(IndexFault::destination_block), i,
+               destination, blocks);
     destinations.add(moves[i].destination, i);
   }
   destinations.check_distinct(check, "destination block");
   for (const Move& move : moves) {
-    check.that(!destinations.contains(move.source), "block {} is both a source and a destination",
+    check.that(!destinations.contains(move.source), pattern_of(IndexFault::source_is_destination),
                move.source);
   }
-}
-
-/// Also checks them.
-int64_t blocks_of(const Check& check, std::span<const View> caches) {
-  for (const View& cache : caches) {
-    check.that(cache.rank() >= 1, "a cache needs an axis of blocks, got shape {}", cache.shape());
-    check.that(cache.size(0) == caches[0].size(0),
-               "the caches must have equally many blocks, got shapes {} and {}", caches[0].shape(),
-               cache.shape());
-    check.writable("a cache", cache);
-  }
-  return caches.empty() ? INT64_MAX : caches[0].size(0);
 }
 
 View block_at(const View& cache, int64_t block) {
   const auto rest = [](const Dims& dims) { return Dims(std::span(dims.begin() + 1, dims.end())); };
   return {cache.as<std::byte>() + block * cache.byte_stride(0), cache.dtype(), rest(cache.shape()),
           rest(cache.strides())};
-}
-
-/// Whether a block is one run of memory, in whatever order of its axes.
-bool has_dense_blocks(const View& cache) {
-  int64_t last = 0;
-  for (int axis = 1; axis < cache.rank(); ++axis)
-    last += (cache.size(axis) - 1) * std::max<int64_t>(cache.stride(axis), 0);
-  return (last + 1) * size_of(cache.dtype()) == row_bytes(cache);
 }
 
 void copy(const Context& context, std::span<const View> caches, std::span<const Move> moves) {
@@ -120,9 +100,7 @@ void copy(const Context& context, std::span<const View> caches, std::span<const 
 void copy_blocks(const Context& context, std::span<const View> caches, ConstView block_mapping) {
   const Check check("copy_blocks");
   const int64_t blocks = kv_cache::blocks_of(check, caches);
-  check.rank("block_mapping", block_mapping, 2);
-  check.shape("block_mapping", block_mapping, {block_mapping.size(0), 2});
-  check.index_dtype("block_mapping", block_mapping);
+  kv_cache::check_block_mapping(check, block_mapping);
   const Contiguous pairs(context, block_mapping);
   std::vector<kv_cache::Move> moves(pairs.size(0));
   for (int64_t i = 0; i < pairs.size(0); ++i)
@@ -136,10 +114,7 @@ void block_copy(const Context& context, View key_cache, View value_cache,
   const Check check("block_copy");
   const View caches[] = {key_cache, value_cache};
   const int64_t blocks = kv_cache::blocks_of(check, caches);
-  check.index_vector("src_block_indices", src_block_indices);
-  check.index_vector("dst_block_indices", dst_block_indices);
-  check.index_vector("cum_sum", cum_sum);
-  check.shape("cum_sum", cum_sum, src_block_indices.shape());
+  kv_cache::check_block_lists(check, src_block_indices, dst_block_indices, cum_sum);
   const Contiguous sources(context, src_block_indices);
   const Contiguous destinations(context, dst_block_indices);
   const Contiguous ends(context, cum_sum);
@@ -147,16 +122,14 @@ void block_copy(const Context& context, View key_cache, View value_cache,
   for (int64_t i = 0; i < sources.size(0); ++i) {
     const int64_t source = sources.indices()[i];
     const int64_t end = ends.indices()[i];
-    check.that(below(source, blocks), "src_block_indices[{}] is {}, but there are {} blocks", i,
-               source, blocks);
+    check.that(below(source, blocks), pattern_of(IndexFault::listed_source_block), i, source,
+               blocks);
     check.that(end >= std::ssize(moves) && end <= destinations.size(0),
-               "cum_sum[{}] is {}, but must be from {} to the number of destinations, {}", i, end,
-               moves.size(), destinations.size(0));
+               pattern_of(IndexFault::cum_sum_order), i, end, moves.size(), destinations.size(0));
     while (std::ssize(moves) < end)
       moves.push_back({source, destinations.indices()[std::ssize(moves)]});
   }
-  check.that(std::ssize(moves) == destinations.size(0),
-             "cum_sum must end at the number of destinations, {}, but ends at {}",
+  check.that(std::ssize(moves) == destinations.size(0), pattern_of(IndexFault::last_cum_sum),
              destinations.size(0), moves.size());
   kv_cache::check_moves(check, moves, blocks);
   kv_cache::copy(context, caches, moves);

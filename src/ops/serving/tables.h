@@ -5,6 +5,7 @@
 #include <span>
 
 #include "base/check.h"
+#include "base/index_fault.h"
 #include "base/read_mostly_lock.h"
 #include "ops/embedding/tables.h"
 #include "opsmith/serving.h"
@@ -38,8 +39,7 @@ inline IndexArray remapping_of(const QuantizedTable& table) {
 /// would touch all of a mapped file.
 inline int64_t checked_row(const Check& check, const TableLabel& label, int64_t rows, int64_t id,
                            int64_t row) {
-  check.that(row == no_row || below(row, rows),
-             "the remapping of {} sends id {} to row {}, but there are {} rows", label, id, row,
+  check.that(row == no_row || below(row, rows), pattern_of(IndexFault::remapping), label, id, row,
              rows);
   return row;
 }

@@ -223,23 +223,6 @@ std::string header_text(const Contents& contents, std::span<const Array> arrays)
 
 }  // namespace
 
-std::vector<QuantizedTable> Contents::views(std::byte* mapping) const {
-  const auto data = [&](const Extent& extent) {
-    return mapping == nullptr ? nullptr : mapping + extent.offset;
-  };
-  std::vector<QuantizedTable> views;
-  for (const auto& [name, width, type, weight, remapping] : tables) {
-    const ConstView ids(data(remapping), remapping.row_bytes == 8 ? DType::int64 : DType::int32,
-                        {remapping.rows});
-    views.push_back({.rows = View(data(weight), DType::uint8, {weight.rows, weight.row_bytes}),
-                     .width = width,
-                     .type = type,
-                     .remapping = remapping.row_bytes > 0 ? ids : ConstView(),
-                     .name = name});
-  }
-  return views;
-}
-
 Contents read_contents(const File& file) {
   try {
     return Reader(file).contents();

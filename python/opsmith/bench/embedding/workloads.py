@@ -42,7 +42,7 @@ class Workload:
         return len(batch.indices), self.tables[0].width
 
     def ids_by_table(self, batch: Batch) -> Sequence[Tensor]:
-        return batch.indices.tensor_split(batch.offsets[self.samples : -1 : self.samples])
+        return batch.indices.tensor_split(batch.offsets[self.samples : -1 : self.samples].cpu())
 
     def batches(self, distribution: str, count: int) -> list[Batch]:
         generator = torch.Generator().manual_seed(DISTRIBUTIONS.index(distribution))

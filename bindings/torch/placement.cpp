@@ -1,0 +1,109 @@
+#include "placement.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <atomic>
+#include <tuple>
+
+#include "lookup_arguments.h"
+
+namespace opsmith::bindings {
+namespace {
+
+// Not per thread, since autograd runs backward passes on threads of its own.
+std::atomic<bool> checks_deferred;
+
+// PyTorch's GPU library is looked up, not linked, so that one build serves every PyTorch.
+struct TorchGpuLibrary {
+  TorchGpuLibrary() {
+    void* library = dlopen("libtorch_hip.so", RTLD_LAZY | RTLD_NOLOAD);
+    runtime = library != nullptr ? gpu::Runtime::hip : gpu::Runtime::cuda;
+    if (library == nullptr) library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+    current_stream = reinterpret_cast<decltype(current_stream)>(
+        dlsym(library, "aoti_torch_get_current_cuda_stream"));
+  }
+
+  gpu::Runtime runtime;
+  AOTITorchError (*current_stream)(int32_t, void**);
+};
+
+const TorchGpuLibrary& torch_gpu_library() {
+  static const TorchGpuLibrary library;
+  return library;
+}
+
+// CPU tensors get here only if a caller names the CUDA dispatch key, as the tests do to reach a
+// driver that runs kernels on the CPU. They have no stream.
+void* current_stream(TensorDevice device) {
+  void* stream = nullptr;
+  if (device.is_cpu()) return stream;
+  const auto get = torch_gpu_library().current_stream;
+  Check("opsmith").that(get != nullptr && get(device.index, &stream) == 0,
+                        "PyTorch gives no current stream for cuda:{}", device.index);
+  return stream;
+}
+
+std::string to_text(TensorDevice device) {
+  return device.is_cpu() ? "cpu" : format_text("cuda:{}", device.index);
+}
+
+bool defer_checks(bool deferred) { return checks_deferred.exchange(deferred); }
+
+void check_deferred() { warn_of(gpu::check_deferred()); }
+
+using Texts = std::vector<std::string>;
+
+std::tuple<Texts, Texts, Texts> packs() {
+  Texts architectures, folders, problems;
+  for (const gpu::Pack& pack : gpu::find_packs()) {
+    architectures.push_back(pack.architecture);
+    folders.push_back(pack.folder);
+    problems.push_back(pack.problem);
+  }
+  return {architectures, folders, problems};
+}
+
+}  // namespace
+
+OnGpu::TorchStream::TorchStream(TensorDevice device)
+    : Stream(torch_gpu_library().runtime, std::max(device.index, 0), current_stream(device),
+             checks_deferred ? gpu::Checks::deferred : gpu::Checks::immediate),
+      device_(device) {}
+
+// PyTorch reuses freed memory only on the stream that it was allocated on, which is this one.
+std::shared_ptr<void> OnGpu::TorchStream::allocate(int64_t bytes) const {
+  const auto tensor =
+      std::make_shared<Tensor>(bindings::new_tensor({bytes}, ScalarType::Byte, device_));
+  return {tensor, tensor->mutable_data_ptr()};
+}
+
+void OnGpu::add(const Tensor& tensor) {
+  const TensorDevice device = device_of(tensor);
+  if (!device_) device_ = device;
+  if (device != *device_) {
+    check_.fail("all tensors must be on one device, got {} and {}", to_text(*device_),
+                to_text(device));
+  }
+}
+
+TensorDevice OnGpu::device() const {
+  check_.that(device_.has_value(), "there must be at least one tensor");
+  return *device_;
+}
+
+STABLE_TORCH_LIBRARY_FRAGMENT(opsmith, m) {
+  m.def("_defer_gpu_checks(bool deferred) -> bool");
+  m.def("_check_deferred() -> ()");
+  m.def("_find_packs() -> (str[], str[], str[])");
+  m.def("_add_pack_folder(str folder) -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(opsmith, CompositeExplicitAutograd, m) {
+  m.impl("_defer_gpu_checks", TORCH_BOX(&defer_checks));
+  m.impl("_check_deferred", TORCH_BOX(&check_deferred));
+  m.impl("_find_packs", TORCH_BOX(&packs));
+  m.impl("_add_pack_folder", TORCH_BOX(&gpu::add_pack_folder));
+}
+
+}  // namespace opsmith::bindings

@@ -1,0 +1,7 @@
+set(index "opsmith-pack 1\nversion ${VERSION}\ninterface ${INTERFACE}\narchitecture ${ARCHITECTURE}\n")
+foreach(name IN LISTS FILES)
+  cmake_path(GET name STEM family)
+  file(SIZE ${name} bytes)
+  string(APPEND index "family ${family} ${name} ${bytes}\n")
+endforeach()
+file(WRITE index.txt "${index}")

@@ -1,0 +1,114 @@
+#pragma once
+
+// The operators that have GPU kernels. Each takes a stream in place of a context, and views of that
+// device's memory; spans and options stay on the host. Otherwise the CPU operator's contract holds.
+//
+// The library links no GPU runtime. At the first call it opens the user's CUDA driver or HIP
+// runtime, and the pack of kernels for the device's architecture. docs/gpu.md has the details.
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "opsmith/embedding.h"
+#include "opsmith/gemm.h"
+#include "opsmith/serving.h"
+
+namespace opsmith::gpu {
+
+enum class Runtime : uint8_t { cuda, hip };
+
+/// Kernels check indices themselves, skip the bad ones, and record what was wrong. An operator that
+/// works in place then changes nothing. This says when the host reads that record.
+enum class Checks : uint8_t {
+  immediate,  ///< Before the call returns, which waits for the stream.
+  deferred,   ///< In `check_deferred`. Calls never wait.
+};
+
+class Stream {
+ public:
+  /// `handle` is a `cudaStream_t` or `hipStream_t` of the device. Null is its default stream.
+  explicit Stream(Runtime runtime, int device = 0, void* handle = nullptr,
+                  Checks checks = Checks::immediate)
+      : handle_(handle), device_(device), runtime_(runtime), checks_(checks) {}
+  virtual ~Stream() = default;
+
+  Runtime runtime() const { return runtime_; }
+  int device() const { return device_; }
+  void* handle() const { return handle_; }
+  Checks checks() const { return checks_; }
+
+  /// Scratch memory on the device, aligned to 16 bytes. It is released as soon as a call's kernels
+  /// are queued, and must stay theirs until they have run. This one waits for them to free it:
+  /// override it with a stream-ordered allocator.
+  virtual std::shared_ptr<void> allocate(int64_t bytes) const;
+
+ private:
+  void* handle_;
+  int device_;
+  Runtime runtime_;
+  Checks checks_;
+};
+
+/// Waits for each device that has had deferred calls, and forgets what they found. Throws one of
+/// the fatal faults, or reports those that were repaired under `BoundsCheck::warning`.
+BoundsReport check_deferred();
+
+struct Pack {
+  std::string architecture;  ///< Such as "sm_90" or "gfx1011".
+  std::string folder;
+  std::string problem;  ///< Why this library cannot use it. Empty if it can.
+};
+
+/// The packs in the folders that are searched, in that order. It opens no GPU runtime.
+std::vector<Pack> find_packs();
+
+/// Searches `folder` after `../opsmith_packs`, which is relative to the binary that holds this
+/// library. `OPSMITH_PACK_PATH`, a list with colons, replaces them all.
+void add_pack_folder(const std::string& folder);
+
+}  // namespace opsmith::gpu
+
+namespace opsmith {
+
+BoundsReport embedding_forward(const gpu::Stream& stream, std::span<const EmbeddingTable> tables,
+                               const EmbeddingBatch& batch, View out,
+                               const EmbeddingOptions& options = {});
+
+/// Needs about 33 + width / 16 bytes of scratch per id, and fewer than 2^32 ids in all.
+void embedding_update(const gpu::Stream& stream, std::span<const BatchGradient> gradients,
+                      std::span<const EmbeddingTable> tables, const EmbeddingOptimizer& optimizer,
+                      const EmbeddingOptions& options = {});
+
+void embedding_dense_gradient(const gpu::Stream& stream, const BatchGradient& gradient,
+                              std::span<const EmbeddingTable> table_gradients,
+                              const EmbeddingOptions& options = {});
+
+void embedding_sample_weights_gradient(const gpu::Stream& stream,
+                                       std::span<const EmbeddingTable> tables,
+                                       const BatchGradient& gradient, View out,
+                                       const EmbeddingOptions& options = {},
+                                       const SampleWeightsGradientOptions& gradient_options = {});
+
+void embedding_initialize(const gpu::Stream& stream, View weights, double low, double high,
+                          uint64_t seed, int64_t table = 0);
+
+BoundsReport quantized_embedding_forward(const gpu::Stream& stream,
+                                         std::span<const QuantizedTable> tables,
+                                         const EmbeddingBatch& batch, View out,
+                                         const EmbeddingOptions& options = {});
+
+void copy_blocks(const gpu::Stream& stream, std::span<const View> caches, ConstView block_mapping);
+
+void block_copy(const gpu::Stream& stream, View key_cache, View value_cache,
+                ConstView src_block_indices, ConstView dst_block_indices, ConstView cum_sum);
+
+void gemm(const gpu::Stream& stream, ConstView a, ConstView b, ConstView c, View d,
+          const GemmOptions& options = {});
+
+void gemm_batch(const gpu::Stream& stream, std::span<const GemmOperands> batch,
+                const GemmOptions& options = {});
+
+}  // namespace opsmith

@@ -1,0 +1,63 @@
+"""Builds the library and this GPU's pack in build/gpu, then runs the GPU tests and benchmarks.
+
+It needs PyTorch, pytest, CMake and nvcc or the HIP compiler. It installs and downloads nothing.
+"""
+
+import argparse
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).resolve().parent.parent
+BUILD = ROOT / "build/gpu"
+SITE = BUILD / "site"
+
+
+def run(*command: object) -> None:
+    paths = {"PYTHONPATH": str(SITE), "OPSMITH_PACK_PATH": str(SITE / "opsmith_packs")}
+    subprocess.run([str(word) for word in command], check=True, cwd=ROOT, env=os.environ | paths)
+
+
+def architecture() -> str:
+    gpu = torch.cuda.get_device_properties(0)
+    return str(gpu.gcnArchName).split(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
+
+
+def build_and_install(source: Path, name: str, component: str, *definitions: str) -> None:
+    run("cmake", "-S", source, "-B", BUILD / name, *(f"-D{each}" for each in definitions))
+    run("cmake", "--build", BUILD / name, "--parallel", os.cpu_count())
+    run("cmake", "--install", BUILD / name, "--prefix", SITE, "--component", component)
+
+
+def build(target: str) -> None:
+    shutil.rmtree(SITE, ignore_errors=True)
+    shutil.copytree(ROOT / "python", SITE)
+    version = re.findall(r'version = "(.*)"', (ROOT / "include/opsmith/version.h").read_text())[0]
+    metadata = SITE / f"opsmith-{version}.dist-info/METADATA"
+    metadata.parent.mkdir()
+    metadata.write_text(f"Metadata-Version: 2.1\nName: opsmith\nVersion: {version}\n")
+    # The CPU operators are only the reference here.
+    options = ("OPSMITH_BUILD_TORCH=ON", "OPSMITH_SCALAR_ONLY=ON", "OPSMITH_WITH_JSON=OFF")
+    build_and_install(ROOT, "library", "python", f"Python_EXECUTABLE={sys.executable}", *options)
+    build_and_install(ROOT / "packs", target, "pack", f"ARCHITECTURE={target}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", default=[], metavar="NAME", help="these benchmarks")
+    only = parser.parse_args().only
+    if not torch.cuda.is_available():
+        sys.exit("PyTorch finds no GPU. `make test` runs the same cases under emulation.")
+    build(architecture())
+    tests = "tests/python/gpu"
+    run(sys.executable, "-m", "pytest", "-q", tests, f"--confcutdir={tests}")
+    run(sys.executable, "-m", "opsmith", "bench", "gpu", "--json", *(only and ["--only", *only]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+#pragma once
+
+// What the host and every kernel agree on. Each family's arguments.h adds its kernels' arguments:
+// one plain struct each, passed by value. A pack records a hash of these files.
+
+#include <cstdint>
+
+#include "base/index_fault.h"
+#include "base/inline.h"
+#include "opsmith/view.h"
+
+namespace opsmith::gpu {
+
+inline constexpr int warp_lanes = 32;
+/// Of every block. Kernels step through their work by the size of the grid, so any grid will do.
+inline constexpr int block_threads = 256;
+inline constexpr int block_warps = block_threads / warp_lanes;
+
+/// How many faults there were, and what one of them was.
+struct FaultRecord {
+  unsigned long long count;
+  const char* operator_name;  ///< A literal of the host's.
+  IndexFault fault;
+  int64_t values[6];
+};
+
+struct FaultRecords {
+  FaultRecord fatal;
+  FaultRecord repaired;
+};
+
+struct FaultSink {
+  FaultRecords* of_call;
+  FaultRecords* deferred;  ///< Or null.
+  const char* operator_name;
+};
+
+/// Where the elements of an array lie, in row-major order.
+struct StridedLayout {
+  int64_t sizes[max_rank];
+  int64_t byte_strides[max_rank];
+  int64_t elements;
+  int rank;
+  int element_bytes;
+
+  OPSMITH_INLINE int64_t offset(int64_t element) const {
+    int64_t bytes = 0;
+    for (int axis = rank - 1; axis >= 0; --axis) {
+      bytes += element % sizes[axis] * byte_strides[axis];
+      element /= sizes[axis];
+    }
+    return bytes;
+  }
+};
+
+}  // namespace opsmith::gpu

@@ -1,0 +1,91 @@
+// The operators that read float tables on a GPU.
+
+#include "ops/embedding/gpu_batch.h"
+#include "opsmith/gpu.h"
+
+namespace opsmith {
+namespace embedding {
+namespace {
+
+std::vector<gpu::LookupTable> lookup_tables(Tables tables) {
+  std::vector<gpu::LookupTable> described;
+  described.reserve(tables.size());
+  for (const EmbeddingTable& table : tables) {
+    const DType dtype = table.weights.dtype();
+    const gpu::Encoding encoding = dtype == DType::float32   ? gpu::Encoding::float32
+                                   : dtype == DType::float16 ? gpu::Encoding::float16
+                                                             : gpu::Encoding::bfloat16;
+    described.push_back(
+        lookup_table(rows_of(table.weights), encoding, dtype == DType::float32 ? 32 : 16));
+  }
+  return described;
+}
+
+gpu::Decay send_decay(gpu::Call& call, Tables tables, const EmbeddingOptions& options) {
+  if (!options.global_decay) return {};
+  std::vector<RowSteps> steps;
+  for (const EmbeddingTable& table : tables) steps.push_back({rows_of(table.row_steps)});
+  return {call.send(steps), *options.global_decay};
+}
+
+}  // namespace
+}  // namespace embedding
+
+BoundsReport embedding_forward(const gpu::Stream& stream, std::span<const EmbeddingTable> tables,
+                               const EmbeddingBatch& batch, View out,
+                               const EmbeddingOptions& options) {
+  constexpr const char* name = "embedding_forward";
+  const Check check(name);
+  embedding::check_weights(check, tables, options);
+  const embedding::Shapes shapes = embedding::shapes_of(tables);
+  const embedding::Layout layout(check, shapes, batch, options);
+  layout.check_output(check, out);
+
+  gpu::Call call(name, stream);
+  const auto described = embedding::lookup_tables(tables);
+  const gpu::LookupTable* sent_tables = call.send(described);
+  const gpu::Decay decay = embedding::send_decay(call, tables, options);
+  gpu::Batch sent = send_batch(call, shapes, layout, batch, out, options);
+  if (options.global_decay) {
+    auto* weights = call.scratch<float>(sent.id_count);
+    call.launch("embedding", "decay_weights", {sent.id_count},
+                gpu::DecayWeights{sent, decay, weights});
+    sent.sample_weights = weights;
+  }
+  launch_lookup(call, sent, layout, described, sent_tables);
+  return options.bounds_check == BoundsCheck::ignore ? BoundsReport() : call.read_faults(shapes);
+}
+
+void embedding_sample_weights_gradient(const gpu::Stream& stream,
+                                       std::span<const EmbeddingTable> tables,
+                                       const BatchGradient& gradient, View out,
+                                       const EmbeddingOptions& options,
+                                       const SampleWeightsGradientOptions& gradient_options) {
+  constexpr const char* name = "embedding_sample_weights_gradient";
+  const Check check(name);
+  embedding::check_weights(check, tables, options);
+  embedding::check_max_gradient(check, gradient_options.max_gradient);
+  const embedding::Shapes shapes = embedding::shapes_of(tables);
+  const embedding::Layout layout(check, shapes, gradient.batch, options);
+  layout.check_gradient(check, gradient.gradient);
+  check.output("out", out, DType::float32, gradient.batch.indices.shape());
+  layout.check_feature_flags(check, gradient_options.feature_requires_grad);
+
+  gpu::Call call(name, stream);
+  const ConstView incoming = call.contiguous(gradient.gradient, gradient.gradient.rank() - 1);
+  const gpu::LookupTable* sent_tables = call.send(embedding::lookup_tables(tables));
+  const gpu::SampleWeightsGradient task{
+      .batch = send_batch(call, shapes, layout, gradient.batch, incoming,
+                          embedding::for_backward(options)),
+      .tables = sent_tables,
+      .decay = embedding::send_decay(call, tables, options),
+      .feature_flags = call.indices(gradient_options.feature_requires_grad),
+      .max_gradient = static_cast<float>(gradient_options.max_gradient),
+      .group_shift = embedding::trained_group_shift(tables),
+      .out = out.as<float>()};
+  call.launch("embedding", "sample_weights_gradient", {task.batch.id_count << task.group_shift},
+              task);
+  if (options.bounds_check == BoundsCheck::fatal) call.read_faults(shapes);
+}
+
+}  // namespace opsmith

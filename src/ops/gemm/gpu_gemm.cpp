@@ -1,0 +1,76 @@
+#include <utility>
+
+#include "gpu/gemm/arguments.h"
+#include "ops/gemm/operands.h"
+#include "ops/gpu/call.h"
+#include "opsmith/gpu.h"
+
+namespace opsmith {
+namespace products {
+namespace {
+
+gpu::Matrices matrices_of(const ConstView& view, bool conjugate = false) {
+  const int rank = view.rank();
+  return {const_cast<std::byte*>(view.as<std::byte>()),
+          rank == 3 && view.size(0) > 1 ? view.stride(0) : 0,
+          view.stride(rank - 2),
+          view.stride(rank - 1),
+          view.dtype(),
+          conjugate};
+}
+
+gpu::Matrices transposed(gpu::Matrices matrices) {
+  std::swap(matrices.row_stride, matrices.column_stride);
+  return matrices;
+}
+
+void multiply(gpu::Call& call, const GemmOperands& operands, const GemmOptions& options) {
+  const auto& [a, b, c, d] = operands;
+  const int64_t k = options.alpha == 0.0 ? 0 : a.size(a.rank() - 1);
+  const std::complex<double> alpha = k == 0 ? 0 : options.alpha;
+  gpu::Multiply task{.a = matrices_of(a, options.conjugate_a),
+                     .b = transposed(matrices_of(b, options.conjugate_b)),
+                     .c = options.beta == 0.0 ? gpu::Matrices{} : matrices_of(c),
+                     .d = matrices_of(d),
+                     .batch = d.rank() == 3 ? d.size(0) : 1,
+                     .m = d.size(d.rank() - 2),
+                     .n = d.size(d.rank() - 1),
+                     .k = k,
+                     .alpha = {alpha.real(), alpha.imag()},
+                     .beta = {options.beta.real(), options.beta.imag()}};
+  // Kernels write along rows.
+  if (task.d.row_stride == 1 && task.d.column_stride != 1) {
+    std::swap(task.a, task.b);
+    std::swap(task.m, task.n);
+    task.c = transposed(task.c);
+    task.d = transposed(task.d);
+  }
+  const auto tiles = [&](int side) { return divide_up(task.m, side) * divide_up(task.n, side); };
+  // Large tiles read half as much, but need enough of them to occupy a GPU.
+  constexpr int64_t enough_tiles = 128;
+  const bool large = size_of(a.dtype()) <= 4 && std::min(task.m, task.n) > gpu::small_tile &&
+                     task.batch * tiles(gpu::large_tile) >= enough_tiles;
+  call.launch("gemm", format_text("{}_{}", a.dtype(), large ? "large" : "small"),
+              {tiles(large ? gpu::large_tile : gpu::small_tile) * gpu::block_threads, task.batch},
+              task);
+}
+
+}  // namespace
+}  // namespace products
+
+void gemm(const gpu::Stream& stream, ConstView a, ConstView b, ConstView c, View d,
+          const GemmOptions& options) {
+  const GemmOperands operands{a, b, c, d};
+  products::check_operands(Check("gemm"), operands, options);
+  gpu::Call call("gemm", stream);
+  products::multiply(call, operands, options);
+}
+
+void gemm_batch(const gpu::Stream& stream, std::span<const GemmOperands> batch,
+                const GemmOptions& options) {
+  products::check_batch(batch, options);
+  gpu::Call call("gemm_batch", stream);
+  for (const GemmOperands& operands : batch) products::multiply(call, operands, options);
+}
+
+}  // namespace opsmith

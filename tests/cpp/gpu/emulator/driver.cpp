@@ -1,0 +1,203 @@
+// A stand-in for the CUDA driver and the HIP runtime, whose code objects are shared libraries.
+// It refuses what they would: calls without a current context, and launches past their limits.
+// Work waits in a queue until the host waits for it, unless OPSMITH_EMULATE_AT_ONCE is set.
+
+#include <dlfcn.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "threads.h"
+
+namespace {
+
+enum Status : int {
+  success = 0,
+  bad_value = 1,
+  bad_device = 101,
+  bad_image = 200,
+  no_context = 201,
+  not_found = 500,
+  deadlock = 719
+};
+
+std::recursive_mutex mutex;
+std::vector<std::function<bool()>> queue;
+std::map<void*, std::span<char>> mappings;
+thread_local int contexts = 0;
+int64_t launches = 0;
+int64_t waits = 0;
+int64_t modules = 0;
+
+int drain() {
+  const std::lock_guard lock(mutex);
+  const bool finished = std::ranges::all_of(queue, [](const auto& work) { return work(); });
+  queue.clear();
+  return finished ? success : deadlock;
+}
+
+int enqueue(std::function<bool()> work) {
+  const std::lock_guard lock(mutex);
+  queue.push_back(std::move(work));
+  return std::getenv("OPSMITH_EMULATE_AT_ONCE") != nullptr ? drain() : success;
+}
+
+int wait_for_queue() {
+  const std::lock_guard lock(mutex);
+  ++waits;
+  return drain();
+}
+
+int get_device(int* handle, int number) {
+  *handle = number;
+  return number == 0 || number == 1 ? success : bad_device;
+}
+
+int load_module(void** module, const char* path) {
+  const std::lock_guard lock(mutex);
+  ++modules;
+  *module = dlopen(path, RTLD_NOW);
+  return *module != nullptr ? success : bad_image;
+}
+
+int find_kernel(void** kernel, void* module, const char* name) {
+  *kernel = dlsym(module, name);
+  return *kernel != nullptr ? success : not_found;
+}
+
+template <uintptr_t end_marker>
+int launch(void* kernel, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned threads_y,
+           unsigned threads_z, unsigned shared, void* /*stream*/, void** parameters, void** extra) {
+  const auto marker = [&](int i) { return reinterpret_cast<uintptr_t>(extra[i]); };
+  const size_t bytes = *static_cast<size_t*>(extra[3]);
+  if (x == 0 || y == 0 || y > 65535 || uint64_t{x} * threads >> 32 != 0 ||
+      z * threads_y * threads_z != 1 || threads > 1024 || shared != 0 || parameters != nullptr ||
+      marker(0) != 1 || marker(2) != 2 || marker(4) != end_marker || bytes > 4096) {
+    return bad_value;
+  }
+  std::vector<uint64_t> arguments((bytes + 7) / 8);
+  std::memcpy(arguments.data(), extra[1], bytes);
+  const std::lock_guard lock(mutex);
+  ++launches;
+  // A small grid makes every kernel loop over its work.
+  return enqueue([=] {
+    return opsmith::emulator::run_grid(reinterpret_cast<void (*)(const void*)>(kernel),
+                                       arguments.data(), {std::min(x, 3U), std::min(y, 2U)},
+                                       threads);
+  });
+}
+
+// Full of NaNs, and followed by an unreadable page.
+int allocate(void** memory, size_t bytes) {
+  if (bytes == 0) return bad_value;
+  const size_t page = sysconf(_SC_PAGESIZE);
+  const size_t usable = (bytes + page - 1) / page * page;
+  auto* start = static_cast<char*>(
+      mmap(nullptr, usable + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  std::memset(start, 0xff, usable);
+  mprotect(start + usable, page, PROT_NONE);
+  *memory = start + usable - bytes;
+  const std::lock_guard lock(mutex);
+  mappings[*memory] = {start, usable + page};
+  return success;
+}
+
+int release(void* memory) {
+  const std::lock_guard lock(mutex);
+  const auto mapping = mappings.extract(memory);
+  return munmap(mapping.mapped().data(), mapping.mapped().size());
+}
+
+int fill(void* memory, unsigned char value, size_t bytes, void* /*stream*/) {
+  return enqueue([=] { return std::memset(memory, value, bytes) != nullptr; });
+}
+
+int copy_to_host(void* to, const void* from, size_t bytes, void* /*stream*/) {
+  return enqueue([=] { return std::memcpy(to, from, bytes) != nullptr; });
+}
+
+const char* reason(int status) {
+  return status == deadlock ? "threads wait at a barrier that others never reach"
+                            : "emulated failure";
+}
+
+}  // namespace
+
+// Exports `function` under both names.
+#define OPSMITH_EXPORT(cuda_name, hip_name, function, parameters, arguments)          \
+  int cuda_name parameters { return contexts > 0 ? function arguments : no_context; } \
+  int hip_name parameters { return function arguments; }
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+int64_t emulated_launches() { return launches; }
+int64_t emulated_waits() { return waits; }
+int64_t emulated_modules() { return modules; }
+int64_t emulated_allocations() { return std::ssize(mappings); }
+
+int cuInit(unsigned) { return success; }
+int hipInit(unsigned) { return success; }
+int cuDeviceGet(int* handle, int number) { return get_device(handle, number); }
+int hipDeviceGet(int* handle, int number) { return get_device(handle, number); }
+int cuGetErrorString(int status, const char** text) {
+  *text = reason(status);
+  return success;
+}
+const char* hipGetErrorString(int status) { return reason(status); }
+
+// Under CUDA, device 0 is an sm_90 and device 1 an sm_86. Under HIP they are gfx1011 and gfx1030.
+int cuDeviceGetAttribute(int* value, int attribute, int device) {
+  *value = attribute == 75 ? 9 - device : 6 * device;
+  return attribute == 75 || attribute == 76 ? success : bad_value;
+}
+int hipGetDeviceProperties(char* properties, int device) {
+  std::strcpy(properties, "Emulated gfx device");
+  std::strcpy(properties + 396, device == 0 ? "gfx1011:xnack-" : "gfx1030");
+  return success;
+}
+
+int cuDevicePrimaryCtxRetain(void** context, int) {
+  *context = &mutex;
+  return success;
+}
+int cuCtxPushCurrent_v2(void* context) {
+  return context == &mutex && ++contexts > 0 ? success : bad_value;
+}
+int cuCtxPopCurrent_v2(void**) { return contexts-- > 0 ? success : no_context; }
+int hipGetDevice(int* device) { return get_device(device, 0); }
+int hipSetDevice(int device) { return get_device(&device, device); }
+
+OPSMITH_EXPORT(cuModuleLoad, hipModuleLoad, load_module, (void** m, const char* path), (m, path))
+OPSMITH_EXPORT(cuModuleGetFunction, hipModuleGetFunction, find_kernel,
+               (void** kernel, void* m, const char* name), (kernel, m, name))
+OPSMITH_EXPORT(cuMemAlloc_v2, hipMalloc, allocate, (void** memory, size_t n), (memory, n))
+OPSMITH_EXPORT(cuMemFree_v2, hipFree, release, (void* memory), (memory))
+OPSMITH_EXPORT(cuMemsetD8Async, hipMemsetD8Async, fill,
+               (void* to, unsigned char value, size_t n, void* s), (to, value, n, s))
+OPSMITH_EXPORT(cuMemcpyDtoHAsync_v2, hipMemcpyDtoHAsync, copy_to_host,
+               (void* to, const void* from, size_t n, void* s), (to, from, n, s))
+OPSMITH_EXPORT(cuStreamSynchronize, hipStreamSynchronize, wait_for_queue, (void*), ())
+OPSMITH_EXPORT(cuCtxSynchronize, hipDeviceSynchronize, wait_for_queue, (), ())
+
+int cuLaunchKernel(void* f, unsigned x, unsigned y, unsigned z, unsigned tx, unsigned ty,
+                   unsigned tz, unsigned shared, void* stream, void** parameters, void** extra) {
+  return contexts > 0 ? launch<0>(f, x, y, z, tx, ty, tz, shared, stream, parameters, extra)
+                      : no_context;
+}
+int hipModuleLaunchKernel(void* f, unsigned x, unsigned y, unsigned z, unsigned tx, unsigned ty,
+                          unsigned tz, unsigned shared, void* stream, void** parameters,
+                          void** extra) {
+  return launch<3>(f, x, y, z, tx, ty, tz, shared, stream, parameters, extra);
+}
+}
+#pragma GCC visibility pop
