@@ -1,4 +1,4 @@
-"""The compiled packs and the vendors' own libraries, without a GPU. `make test-packs` runs these."""
+"""The compiled packs and the vendors' own libraries, without a GPU, for `make test-packs`."""
 
 import os
 import re

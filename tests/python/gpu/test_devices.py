@@ -16,7 +16,7 @@ real = pytest.mark.skipif(not gpu.REAL, reason="needs a GPU")
 
 
 def test_an_operator_with_no_gpu_kernel_says_so():
-    with pytest.raises(RuntimeError, match="asynchronous_complete_cumsum: .* has no GPU kernel"):
+    with pytest.raises(RuntimeError, match=r"asynchronous_complete_cumsum: .* has no GPU kernel"):
         gpu.on_gpu(torch.ops.opsmith.asynchronous_complete_cumsum, torch.arange(3))
 
 
