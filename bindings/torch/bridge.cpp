@@ -2,6 +2,7 @@
 
 #include <torch/csrc/stable/ops.h>
 
+#include "base/loop_nest.h"
 #include "opsmith/memory.h"
 
 namespace opsmith::bindings {
@@ -67,14 +68,17 @@ BasicView<Void> view_at(Void* data, const Tensor& tensor) {
   return {data, element_type(tensor), dims(tensor.sizes()), dims(tensor.strides())};
 }
 
-Tensor allocate(const Dims& shape, int32_t code, TensorDevice device) {
+int32_t dtype_code(ScalarType dtype) {
+  return torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype));
+}
+
+Tensor allocate(const Dims& shape, const Dims& strides, int32_t code, TensorDevice device) {
   // The allocator's own message does not survive the stable ABI.
   const Check check("opsmith");
   AtenTensorHandle handle = nullptr;
-  check.that(
-      aoti_torch_empty_strided(shape.rank(), shape.begin(), shape.contiguous_strides().begin(),
-                               code, device.type, device.index, &handle) == 0,
-      "cannot allocate an output of shape {}", shape);
+  check.that(aoti_torch_empty_strided(shape.rank(), shape.begin(), strides.begin(), code,
+                                      device.type, device.index, &handle) == 0,
+             "cannot allocate an output of shape {}", shape);
   Tensor tensor(handle);
   if (!device.is_cpu()) return tensor;
   advise_huge_pages(tensor.mutable_data_ptr(),
@@ -123,12 +127,17 @@ TensorDevice device_of(const Tensor& tensor) {
 }
 
 Tensor new_tensor(const Dims& shape, ScalarType dtype, TensorDevice device) {
-  return allocate(shape, torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype)),
-                  device);
+  return allocate(shape, shape.contiguous_strides(), dtype_code(dtype), device);
 }
 
 Tensor new_tensor(const Dims& shape, const Tensor& like, TensorDevice device) {
-  return allocate(shape, dtype_code(like), device);
+  return allocate(shape, shape.contiguous_strides(), dtype_code(like), device);
+}
+
+Tensor new_tensor(const Dims& shape, const Dims& order, const Tensor& like,
+                  std::optional<ScalarType> dtype) {
+  return allocate(shape, dense_strides(shape, order), dtype ? dtype_code(*dtype) : dtype_code(like),
+                  {});
 }
 
 Tensor tensor_over(const ConstView& view, ScalarType dtype, std::shared_ptr<const void> owner) {

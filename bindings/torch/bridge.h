@@ -52,6 +52,9 @@ TensorDevice device_of(const Tensor& tensor);
 Tensor new_tensor(const Dims& shape, ScalarType dtype, TensorDevice device = {});
 /// The same, with the dtype of `like`.
 Tensor new_tensor(const Dims& shape, const Tensor& like, TensorDevice device = {});
+/// On the CPU, with its axes in memory in this order, outermost first.
+Tensor new_tensor(const Dims& shape, const Dims& order, const Tensor& like,
+                  std::optional<ScalarType> dtype);
 
 /// A tensor over somebody else's memory, which `owner` keeps alive for as long as it is in use.
 Tensor tensor_over(const ConstView& view, ScalarType dtype, std::shared_ptr<const void> owner);

@@ -4,13 +4,13 @@ from importlib import import_module
 from importlib.metadata import version
 from types import ModuleType
 
-from opsmith import _ops, fbgemm, formats, gpu, nn, optim
+from opsmith import _ops, fbgemm, formats, functional, gpu, nn, optim
 from opsmith._collective.communicator import Communicator
 from opsmith._collective.matmul import matmul_all_reduce
 from opsmith._info import Info, info
 from opsmith._kv_cache import block_copy, copy_blocks, paged_attention, write_kv_cache
 from opsmith._products import gemm, gemm_batch, linear
-from opsmith._quantize_model import quantize_
+from opsmith._quantize import quantize_
 
 __version__ = version("opsmith")
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "copy_blocks",
     "fbgemm",
     "formats",
+    "functional",
     "gemm",
     "gemm_batch",
     "gpu",

@@ -38,6 +38,18 @@ void Check::addresses(DType dtype, int64_t count) const {
        "positions among {} elements overflow int32", count);
 }
 
+void Check::code(std::string_view name, DType dtype, std::string_view value_name,
+                 int64_t value) const {
+  that(is_code(dtype), "{} must be int8 or uint8, got {}", name, dtype);
+  const int64_t first = dtype == DType::int8 ? -128 : 0;
+  that(value >= first && value < first + 256, "{} is {}, which is not a {}", value_name, value,
+       dtype);
+}
+
+void Check::bounds(float min, float max) const {
+  that(min <= max, "min must be at most max, got {} and {}", min, max);
+}
+
 void Check::contiguous_rows(std::string_view name, const ConstView& view) const {
   that(view.contiguous(view.rank() - 1), "{} must have contiguous rows, got strides {}", name,
        view.strides());

@@ -15,6 +15,8 @@ inline bool is_kernel_float(DType dtype) {
   return dtype == DType::float32 || dtype == DType::float16 || dtype == DType::bfloat16;
 }
 
+inline bool is_code(DType dtype) { return dtype == DType::int8 || dtype == DType::uint8; }
+
 /// Validates the arguments of one operator. Text is built only on failure.
 class Check {
  public:
@@ -47,6 +49,10 @@ class Check {
   void index_vector(std::string_view name, const ConstView& view) const;
   /// An index type that can hold every position among `count` elements.
   void addresses(DType dtype, int64_t count) const;
+  /// int8 or uint8, and a value that it holds.
+  void code(std::string_view name, DType dtype, std::string_view value_name, int64_t value) const;
+  /// Of a clamp.
+  void bounds(float min, float max) const;
   void contiguous_rows(std::string_view name, const ConstView& view) const;
   /// No two elements share memory. An absent view passes.
   void writable(std::string_view name, const ConstView& view) const;

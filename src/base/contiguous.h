@@ -27,4 +27,15 @@ class Contiguous : public ConstView {
   Buffer copy_;
 };
 
+/// An output to write as if it were contiguous. `commit` copies it to its place, if it was not.
+class ContiguousOutput : public View {
+ public:
+  explicit ContiguousOutput(const View& view);
+  void commit(const Context& context) const;
+
+ private:
+  View place_;
+  Buffer copy_;
+};
+
 }  // namespace opsmith

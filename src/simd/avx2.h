@@ -8,6 +8,7 @@
 #include "base/inline.h"
 #include "base/unaligned.h"
 #include "opsmith/dtype.h"
+#include "simd/math.h"
 #include "simd/x86.h"
 
 namespace opsmith::simd {
@@ -122,6 +123,13 @@ struct Avx2 {
     // On a NaN these instructions return their second operand.
     return _mm256_min_ps(high, _mm256_max_ps(low, a));
   }
+  OPSMITH_INLINE static Float if_less(Float a, Float b, Float then, Float otherwise) {
+    return _mm256_blendv_ps(otherwise, then, _mm256_cmp_ps(a, b, _CMP_LT_OQ));
+  }
+  template <Toward direction>
+  OPSMITH_INLINE static Float whole(Float a) {
+    return _mm256_round_ps(a, static_cast<int>(direction) | _MM_FROUND_NO_EXC);
+  }
   OPSMITH_INLINE static void store_sums(float* to, int64_t count, Float a, Float b, Float c,
                                         Float d) {
     const Float ab = add(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
@@ -149,6 +157,7 @@ struct Avx2 {
   OPSMITH_INLINE static Float as_float(Bits a) { return _mm256_castsi256_ps(a); }
   OPSMITH_INLINE static Float convert(Bits a) { return _mm256_cvtepi32_ps(a); }
   OPSMITH_INLINE static Bits round(Float a) { return _mm256_cvtps_epi32(a); }
+  OPSMITH_INLINE static Bits truncate(Float a) { return _mm256_cvttps_epi32(a); }
   OPSMITH_INLINE static Bits shift_left(Bits a, int count) { return _mm256_slli_epi32(a, count); }
   OPSMITH_INLINE static Bits bit_and(Bits a, Bits b) { return _mm256_and_si256(a, b); }
   OPSMITH_INLINE static Bits bit_xor(Bits a, Bits b) { return _mm256_xor_si256(a, b); }

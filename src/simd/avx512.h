@@ -70,6 +70,8 @@ struct Avx512 {
   template <int bits>
   OPSMITH_INLINE static void store_codes(uint8_t* bytes, int64_t first, Bits a,
                                          int64_t count = 16) {
+    if (bits == 8 && count < 16)
+      return _mm_mask_storeu_epi8(bytes + first, first_lanes(count), _mm512_cvtepi32_epi8(a));
     x86::store_bytes(bytes + ((first * bits) >> 3), x86::pack_codes<bits>(_mm512_cvtepi32_epi8(a)),
                      divide_up(count * bits, 8));
   }
@@ -112,6 +114,13 @@ struct Avx512 {
     // On a NaN these instructions return their second operand.
     return _mm512_min_ps(high, _mm512_max_ps(low, a));
   }
+  OPSMITH_INLINE static Float if_less(Float a, Float b, Float then, Float otherwise) {
+    return _mm512_mask_mov_ps(otherwise, _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ), then);
+  }
+  template <Toward direction>
+  OPSMITH_INLINE static Float whole(Float a) {
+    return _mm512_roundscale_ps(a, static_cast<int>(direction) | _MM_FROUND_NO_EXC);
+  }
   OPSMITH_INLINE static void store_sums(float* to, int64_t count, Float a, Float b, Float c,
                                         Float d) {
     const Float ab = add(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
@@ -132,6 +141,7 @@ struct Avx512 {
   OPSMITH_INLINE static Float as_float(Bits a) { return _mm512_castsi512_ps(a); }
   OPSMITH_INLINE static Float convert(Bits a) { return _mm512_cvtepi32_ps(a); }
   OPSMITH_INLINE static Bits round(Float a) { return _mm512_cvtps_epi32(a); }
+  OPSMITH_INLINE static Bits truncate(Float a) { return _mm512_cvttps_epi32(a); }
   OPSMITH_INLINE static Bits shift_left(Bits a, int count) { return _mm512_slli_epi32(a, count); }
   OPSMITH_INLINE static Bits bit_and(Bits a, Bits b) { return _mm512_and_si512(a, b); }
   OPSMITH_INLINE static Bits bit_xor(Bits a, Bits b) { return _mm512_xor_si512(a, b); }

@@ -33,6 +33,17 @@ OPSMITH_INLINE void unrolled(const Body& body) {
   }(std::make_integer_sequence<int, count>{});
 }
 
+/// Calls `body(i, std::integer_sequence of the vectors' numbers)` for runs of `most` vectors, then
+/// for single ones. The last call has a `rest`, if that vector is not whole.
+template <class V, int most, class Body>
+OPSMITH_INLINE void for_each_vectors(int64_t count, const Body& body) {
+  int64_t i = 0;
+  for (; i + most * V::lanes() <= count; i += most * V::lanes())
+    body(i, std::make_integer_sequence<int, most>{});
+  for (; i + V::lanes() <= count; i += V::lanes()) body(i, std::integer_sequence<int, 0>{});
+  if (i < count) body(i, std::integer_sequence<int, 0>{}, count - i);
+}
+
 /// The sum of `term(i) * other(i)` over `count` elements; both are called like a body above.
 template <class V, class Term, class Other>
 OPSMITH_INLINE float sum_of_products(int64_t count, const Term& term, const Other& other) {

@@ -12,6 +12,7 @@
 #include "base/half.h"
 #include "base/inline.h"
 #include "base/unaligned.h"
+#include "simd/math.h"
 
 namespace opsmith::simd {
 
@@ -132,6 +133,15 @@ struct Portable {
       return raised > high.lane[i] ? high.lane[i] : raised;
     });
   }
+  /// `then` where a < b, and `otherwise` elsewhere, as where either is a NaN.
+  OPSMITH_INLINE static Float if_less(Float a, Float b, Float then, Float otherwise) {
+    return make<float>(
+        [&](int i) { return a.lane[i] < b.lane[i] ? then.lane[i] : otherwise.lane[i]; });
+  }
+  template <Toward direction>
+  OPSMITH_INLINE static Float whole(Float a) {
+    return whole_by_shifting<Portable, direction>(a);
+  }
   /// The sum of the lanes, in an order that is fixed for each level.
   OPSMITH_INLINE static float sum(Float a) {
     float total = a.lane[0];
@@ -166,6 +176,10 @@ struct Portable {
   OPSMITH_INLINE static Bits round(Float a) {
     const Float shifter = splat(0x1.8p23F);
     return sub_bits(as_bits(add(a, shifter)), as_bits(shifter));
+  }
+  /// Toward zero, for values that int32 holds.
+  OPSMITH_INLINE static Bits truncate(Float a) {
+    return make<uint32_t>([&](int i) { return static_cast<int32_t>(a.lane[i]); });
   }
   OPSMITH_INLINE static Bits shift_left(Bits a, int count) {
     return make<uint32_t>([&](int i) { return a.lane[i] << count; });

@@ -1,5 +1,25 @@
 """Loads `torch.ops.opsmith`, and adds each operator's fake kernel and gradient."""
 
-from opsmith._ops import collective, embedding, gemm, jagged, kv_cache, permute, serving, sparse
+from opsmith._ops import (
+    collective,
+    embedding,
+    gemm,
+    jagged,
+    kv_cache,
+    networks,
+    permute,
+    serving,
+    sparse,
+)
 
-__all__ = ["collective", "embedding", "gemm", "jagged", "kv_cache", "permute", "serving", "sparse"]
+__all__ = [
+    "collective",
+    "embedding",
+    "gemm",
+    "jagged",
+    "kv_cache",
+    "networks",
+    "permute",
+    "serving",
+    "sparse",
+]

@@ -10,6 +10,8 @@ from opsmith.bench import harness, report
 # Each with the packages that it cannot do without.
 FAMILIES = {
     "collective": [],
+    "conv": [],
+    "elementwise": [],
     "embedding": [],
     "gemm": ["numpy", "threadpoolctl"],
     "gpu": [],

@@ -6,7 +6,8 @@ from torch import Tensor
 from opsmith._collective import matmul
 from opsmith._collective.communicator import Communicator
 from opsmith.formats import Block
-from opsmith.nn.quantized_linear import Activations, QuantizedLinear, weight_of
+from opsmith.nn._packed import Activations
+from opsmith.nn.quantized_linear import QuantizedLinear, weight_of
 
 
 def _share(tensor: Tensor, axis: int, communicator: Communicator, parts: int = 1) -> Tensor:

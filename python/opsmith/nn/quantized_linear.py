@@ -1,36 +1,16 @@
 """A linear layer whose weights are packed once, in any number format."""
 
-import dataclasses
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from opsmith import _memory, _products, formats
+from opsmith import _products
 from opsmith._ops.library import ops
 from opsmith._products import Clamp
 from opsmith.formats import Block, ScaledMatrix
-
-Activations = Literal["int8"] | None
-
-_ARRAY_KEYS = {"codes": "weight", "scales": "weight_scale", "offsets": "weight_offset"}
-_ZERO_POINT_KEY = "weight_zero_point"
-_INTEGER_PRODUCTS = ("int8", "uint8", "int4", "uint4", "fp4_e2m1")
-
-
-def _quantizer_options(
-    weights: str, group_size: int | Block | None, offsets: bool
-) -> dict[str, Any]:
-    block = group_size if isinstance(group_size, tuple) else (1, group_size)
-    # A float32 scale would add a quarter to a group of 32 four-bit codes.
-    narrow = weights.endswith("int4") and block[1] is not None
-    return {
-        "block": block,
-        "scale_dtype": torch.bfloat16 if narrow else torch.float32,
-        "offsets": offsets,
-        "zero_point": {"uint8": 128, "uint4": 8}.get(weights, 0),
-    }
+from opsmith.nn._packed import Activations, PackedLayer
 
 
 def is_conv1d(layer: torch.nn.Module) -> bool:
@@ -44,7 +24,7 @@ def weight_of(layer: Any) -> Tensor:
     return weight.T if is_conv1d(layer) else weight
 
 
-class QuantizedLinear(torch.nn.Module):
+class QuantizedLinear(PackedLayer):
     """Build one with `from_float` or `from_codes`. The constructor makes one that is empty until
     a `state_dict` is loaded into it, and takes no memory until then.
 
@@ -58,9 +38,6 @@ class QuantizedLinear(torch.nn.Module):
         offsets: Give integer weights an offset beside each scale.
     """
 
-    bias: Tensor | None
-    _packed: Tensor
-
     def __init__(
         self,
         in_features: int,
@@ -72,25 +49,10 @@ class QuantizedLinear(torch.nn.Module):
         group_size: int | Block | None = None,
         offsets: bool = False,
     ) -> None:
-        super().__init__()
-        options = _quantizer_options(weights, group_size, offsets)
-        # The shapes and dtypes of the weights, whose values live only in `_packed`.
-        self._layout = ScaledMatrix.empty(
-            (out_features, in_features), weights, **options, device="meta"
+        super().__init__(
+            (out_features, in_features), weights, bias, activations, group_size, offsets
         )
-        group = self._layout.block[1]
-        if group is not None and group < in_features and group % 8:
-            raise ValueError(f"group_size must be a multiple of 8, got {group}")
-        if activations not in (None, "int8"):
-            raise ValueError(f"activations must be None or 'int8', got {activations!r}")
-        if activations and self._layout.format not in _INTEGER_PRODUCTS:
-            raise ValueError(f"activations='int8' needs integer or mxfp4 weights, got {weights!r}")
         self.in_features, self.out_features = in_features, out_features
-        self.weights, self.activations = weights, activations
-        self.register_buffer(
-            "bias", torch.zeros(out_features, dtype=torch.float32, device="cpu") if bias else None
-        )
-        self.register_buffer("_packed", torch.empty(0, dtype=torch.uint8, device="cpu"), False)
 
     @classmethod
     def from_float(
@@ -126,16 +88,7 @@ class QuantizedLinear(torch.nn.Module):
             group_size=group_size,
             offsets=offsets,
         )
-        if not weight.is_meta:
-            values = weight.detach().to(
-                "cpu", torch.float32 if weight.dtype == torch.float64 else weight.dtype
-            )
-            matrix = formats.quantize(
-                values, weights, **_quantizer_options(weights, group_size, offsets)
-            )
-            if weights == "float16" and matrix.codes.isinf().any() and not values.isinf().any():
-                raise ValueError(f"a weight of {float(values.abs().max())} overflows float16")
-            layer._assign(matrix, bias)
+        layer._quantize(weight, bias, group_size, offsets)
         return layer
 
     @classmethod
@@ -211,83 +164,8 @@ class QuantizedLinear(torch.nn.Module):
         )
         return out
 
-    def weight(self) -> ScaledMatrix:
-        """A copy of the codes and scales. A method, as in PyTorch's quantized layers."""
-        matrix = self._layout._empty_like("cpu")
-        ops.unpack_weights_into(self._loaded(), *matrix._arguments())
-        return matrix
-
     def extra_repr(self) -> str:
-        block = "" if self._layout.block == (1, None) else f", block={self._layout.block}"
-        activations = ", activations=int8" if self.activations else ""
-        return f"{self.in_features}, {self.out_features}, {self.weights}{block}{activations}"
-
-    def _loaded(self) -> Tensor:
-        packed: Any = self._buffers["_packed"]
-        if not packed.numel():
-            raise RuntimeError(f"{self} has no weights yet: load a state_dict into it")
-        return packed  # type: ignore[no-any-return]
-
-    def _assign(self, matrix: ScaledMatrix, bias: Tensor | None) -> None:
-        if bias is not None and bias.shape != (self.out_features,):
-            raise ValueError(f"bias must have shape [{self.out_features}], got {list(bias.shape)}")
-        self._packed = _memory.use_huge_pages(ops.pack_weights(*matrix._arguments()))
-        self._layout = matrix._empty_like("meta")
-        if bias is not None:
-            self.bias = bias.detach().to("cpu", torch.float32, copy=True)
-
-    # The packed bytes suit one instruction set, so checkpoints and pickles hold the codes instead.
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        matrix = self.weight() if self._packed.numel() else self._layout
-        for name, array in matrix._arrays().items():
-            destination[prefix + _ARRAY_KEYS[name]] = array
-        if matrix.zero_point or matrix.format.startswith("uint"):
-            destination[prefix + _ZERO_POINT_KEY] = torch.tensor(matrix.zero_point, device="cpu")
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
-        missing, _, errors = rest[2:5]
-        others, arrays, faults = dict(state_dict), {}, []
-        for name, expected in self._layout._arrays().items():
-            key = _ARRAY_KEYS[name]
-            if (given := others.pop(prefix + key, None)) is None:
-                missing.append(prefix + key)
-                faults.append("")
-            elif given.shape != expected.shape or _kind(name, given) != _kind(name, expected):
-                faults.append(
-                    f"{prefix}{key} must be {expected.dtype} {list(expected.shape)} for {self}, "
-                    f"got {given.dtype} {list(given.shape)}"
-                )
-            else:
-                arrays[name] = given.detach().cpu()
-        zero_point = int(others.pop(prefix + _ZERO_POINT_KEY, self._layout.zero_point))
-        errors.extend(filter(None, faults))
-        if not faults:
-            self._assign(dataclasses.replace(self._layout, zero_point=zero_point, **arrays), None)
-        super()._load_from_state_dict(others, prefix, *rest)
-
-    def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = dict(super().__getstate__())
-        if self._packed.numel():
-            # As bytes, because plain pickle cannot restore PyTorch's 8-bit floats.
-            arrays = self.weight()._arrays().items()
-            state["_stored"] = {name: array.view(torch.uint8) for name, array in arrays}
-            state["_buffers"] = {**self._buffers, "_packed": self._packed.new_empty(0)}
-        return state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if stored := self.__dict__.pop("_stored", None):
-            arrays = {
-                name: stored[name].view(like.dtype) for name, like in self._layout._arrays().items()
-            }
-            self._assign(dataclasses.replace(self._layout, **arrays), None)
-
-
-def _kind(name: str, array: Tensor) -> object:
-    """Codes keep their dtype. Scales and offsets may be any float, or else any byte, as e8m0."""
-    return array.dtype if name == "codes" else array.dtype.itemsize == 1
+        return f"{self.in_features}, {self.out_features}, {super().extra_repr()}"
 
 
 class _WithGradient(torch.autograd.Function):

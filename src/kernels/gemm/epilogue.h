@@ -1,7 +1,8 @@
 #pragma once
 
 // Finishing a block of sums. Each step is a pass over a row that is in the first-level cache, so
-// the steps combine freely at little cost. Plain loops are left to the compiler to vectorise.
+// the steps combine freely. The commonest combinations have one pass, for shallow products. Plain
+// loops are left to the compiler to vectorise.
 
 #include <cstdint>
 
@@ -102,23 +103,12 @@ OPSMITH_INLINE void finish_plainly(const Epilogue& e, const SumsRow& r) {
                   [&](int64_t i, T value) OPSMITH_INLINE_LAMBDA { out[i] = sums[i] + value; });
 }
 
-template <class V>
-OPSMITH_INLINE void requantize(const Epilogue& e, const SumsRow& r) {
+OPSMITH_INLINE void requantize_ties_up(const Epilogue& e, const SumsRow& r) {
   auto* out = output_of<uint8_t>(e, r);
   const float* scales = e.column_scales + r.column;
   const int32_t zero = e.output_zero_point;
   const float low = e.min - static_cast<float>(zero);
   const float high = e.max - static_cast<float>(zero);
-  if (e.requantization == Requantization::fp32) {
-    simd::for_each_vector<V>(r.count, [&](int64_t i, auto... rest) OPSMITH_INLINE_LAMBDA {
-      const auto sum = V::convert(V::load_bits(reinterpret_cast<const uint32_t*>(r.sums) + i));
-      const auto code = V::round(
-          V::clamp(V::mul(sum, V::load(scales + i, rest...)), V::splat(low), V::splat(high)));
-      V::template store_codes<8>(
-          out, i, V::bit_and(V::add_bits(code, V::splat_bits(zero)), V::splat_bits(255)), rest...);
-    });
-    return;
-  }
   const auto* sums = reinterpret_cast<const int32_t*>(r.sums);
   const auto least = static_cast<int64_t>(low);
   const auto greatest = static_cast<int64_t>(high);
@@ -133,7 +123,7 @@ OPSMITH_INLINE void requantize(const Epilogue& e, const SumsRow& r) {
   }
 }
 
-inline void correct_integers(const Epilogue& e, const SumsRow r) {
+OPSMITH_INLINE void correct_integers(const Epilogue& e, const SumsRow r) {
   auto* sums = reinterpret_cast<uint32_t*>(r.sums);
   if (e.row_zero_points != nullptr) {
     const uint32_t zero = e.row_zero_points[r.row];
@@ -145,9 +135,81 @@ inline void correct_integers(const Epilogue& e, const SumsRow r) {
   }
 }
 
+/// Calls `step(row, sum, at, column, rest...)` for each vector. `at(array)` loads its columns.
+template <class V>
+OPSMITH_INLINE void for_each_sum(const Rows sums, int64_t first_column, const auto& step) {
+  for (int64_t row = 0; row < sums.count; ++row) {
+    simd::for_each_vector<V>(sums.width, [&](int64_t i, auto... rest) OPSMITH_INLINE_LAMBDA {
+      const auto at = [&](const auto* by_column) OPSMITH_INLINE_LAMBDA {
+        return V::load(reinterpret_cast<const float*>(by_column) + first_column + i, rest...);
+      };
+      step(row, V::load(sums.at<float>(row) + i), at, i, rest...);
+    });
+  }
+}
+
+template <class V>
+OPSMITH_INLINE void requantize(const Epilogue& e, const Rows& sums, int64_t first_row,
+                               int64_t first_column) {
+  const auto zero = V::splat_bits(e.output_zero_point);
+  const auto low = V::splat(e.min - static_cast<float>(e.output_zero_point));
+  const auto high = V::splat(e.max - static_cast<float>(e.output_zero_point));
+  for_each_sum<V>(
+      sums, first_column,
+      [&](int64_t row, auto sum, const auto& at, int64_t i, auto... rest) OPSMITH_INLINE_LAMBDA {
+        auto total = V::as_bits(sum);
+        if (e.integer_bias != nullptr) total = V::add_bits(total, V::as_bits(at(e.integer_bias)));
+        const auto code =
+            V::round(V::clamp(V::mul(V::convert(total), at(e.column_scales)), low, high));
+        V::template store_codes<8>(
+            output_of<uint8_t>(e, {nullptr, 0, first_row + row, first_column}), i,
+            V::bit_and(V::add_bits(code, zero), V::splat_bits(255)), rest...);
+      });
+}
+
+OPSMITH_INLINE bool finishes_in_one_pass(const Epilogue& e) {
+  const bool scaled_as_usual = e.sums == DType::int32
+                                   ? e.column_scales != nullptr && e.integer_bias == nullptr
+                                   : e.column_scales == nullptr && e.alpha[0] == 1;
+  return e.out.dtype == DType::float32 && scaled_as_usual && e.row_zero_points == nullptr &&
+         e.row_scales == nullptr && e.inner_bias == nullptr && e.outer_row_scales == nullptr &&
+         e.outer_column_scales == nullptr &&
+         (e.addend.data == nullptr || (e.addend.dtype == DType::float32 && e.beta[0] == 1));
+}
+
+template <class V, bool integers>
+OPSMITH_INLINE void finish_in_one_pass(const Epilogue& e, const Rows& sums, int64_t first_row,
+                                       int64_t first_column) {
+  const auto alpha = V::splat(static_cast<float>(e.alpha[0]));
+  const auto low = V::splat(e.min);
+  const auto high = V::splat(e.max);
+  for_each_sum<V>(
+      sums, first_column,
+      [&](int64_t row, auto sum, const auto& at, int64_t i, auto... rest) OPSMITH_INLINE_LAMBDA {
+        if (integers) sum = V::mul(V::mul(V::convert(V::as_bits(sum)), alpha), at(e.column_scales));
+        if (e.bias != nullptr) sum = V::add(sum, at(e.bias));
+        if (e.addend.data != nullptr) sum = V::add(sum, at(e.addend.at<float>(first_row + row)));
+        V::store(output_of<float>(e, {nullptr, 0, first_row + row, first_column}) + i,
+                 V::clamp(sum, low, high), rest...);
+      });
+}
+
 template <class V>
 void finish(const Epilogue& given, const Rows& sums, int64_t first_row, int64_t first_column) {
-  const Epilogue e = given;
+  Epilogue e = given;
+  if (finishes_in_one_pass(e)) {
+    return e.sums == DType::int32 ? finish_in_one_pass<V, true>(e, sums, first_row, first_column)
+                                  : finish_in_one_pass<V, false>(e, sums, first_row, first_column);
+  }
+  if ((e.out.dtype == DType::int8 || e.out.dtype == DType::uint8) &&
+      e.requantization == Requantization::fp32) {
+    if (e.row_zero_points != nullptr) {
+      for (int64_t row = 0; row < sums.count; ++row)
+        correct_integers(e, {sums.at(row), sums.width, first_row + row, first_column});
+      e.integer_bias = nullptr;
+    }
+    return requantize<V>(e, sums, first_row, first_column);
+  }
   for (int64_t row = 0; row < sums.count; ++row) {
     const SumsRow r{sums.at(row), sums.width, first_row + row, first_column};
     if (e.sums == DType::int32) correct_integers(e, r);
@@ -164,7 +226,7 @@ void finish(const Epilogue& given, const Rows& sums, int64_t first_row, int64_t 
         break;
       case DType::int8:
       case DType::uint8:
-        requantize<V>(e, r);
+        requantize_ties_up(e, r);
         break;
       default:
         finish_floats<V>(e, r);

@@ -1,14 +1,13 @@
 #include "opsmith/linear.h"
 
 #include <algorithm>
-#include <cmath>
 #include <vector>
 
 #include "ops/gemm/byte_left.h"
+#include "ops/gemm/epilogues.h"
 #include "ops/gemm/layers.h"
 #include "ops/gemm/packed_weights.h"
 #include "ops/gemm/strided.h"
-#include "ops/quantize/float_vector.h"
 #include "ops/quantize/scaled_matrix.h"
 
 namespace opsmith {
@@ -37,50 +36,6 @@ class DecodedLeft final : public Left {
   int64_t depth_;
 };
 
-/// A linear layer's options, checked, as an epilogue.
-class LinearEpilogue : public Epilogue {
- public:
-  LinearEpilogue(const Check& check, const Context& context, const Dims& shape, const View& output,
-                 const LinearOptions& options, bool integer_sums)
-      : Epilogue{.sums = integer_sums ? DType::int32 : DType::float32,
-                 .min = options.min,
-                 .max = options.max} {
-    check.shape("out", output, shape);
-    check.kernel_float("out", output);
-    check.contiguous_rows("out", output);
-    check.writable("out", output);
-    out = rows_of(output);
-    check.that(options.min <= options.max, "min must be at most max, got {} and {}", options.min,
-               options.max);
-    if (options.residual.present()) {
-      check.shape("residual", options.residual, shape);
-      check.kernel_float("residual", options.residual);
-      residual_ = Contiguous(context, options.residual, 1);
-      addend = rows_of(residual_);
-      beta[0] = 1;
-    }
-    const auto floats = [&](std::string_view name, const ConstView& view, int64_t size) {
-      return view.present() ? vectors_.emplace_back(check, context, name, view, size).data()
-                            : nullptr;
-    };
-    inner_bias = floats("inner_bias", options.inner_bias, shape[1]);
-    outer_row_scales = floats("row_scales", options.row_scales, shape[0]);
-    outer_column_scales = floats("column_scales", options.column_scales, shape[1]);
-    if (integer_sums && options.bias.dtype() == DType::int32) {
-      check.shape("bias", options.bias, {shape[1]});
-      integer_bias_ = Contiguous(context, options.bias);
-      integer_bias = integer_bias_.as<int32_t>();
-    } else {
-      bias = floats("bias", options.bias, shape[1]);
-    }
-  }
-
- private:
-  Contiguous residual_;
-  Contiguous integer_bias_;
-  std::vector<FloatVector> vectors_;
-};
-
 void check_depth(const Check& check, int64_t x_columns, int64_t k) {
   check.that(x_columns == k, "x has {} columns, but the weights have {}", x_columns, k);
 }
@@ -99,31 +54,6 @@ void multiply_integers(const Context& context, const Rows& rows, PackedWeights& 
       context, product,
       ByteLeft(context.isa(), rows, product, weights.coding, weights.centre(), scales, zero_points),
       weights, epilogue, pieces);
-}
-
-std::vector<int32_t> integer_bias(const Check& check, const ConstView& bias,
-                                  const PackedWeights& weights, float input_scale) {
-  std::vector<int32_t> rounded(weights.n);
-  if (!bias.present()) return rounded;
-  check.shape("bias", bias, {weights.n});
-  if (bias.dtype() != DType::float32) check.dtype("bias", bias, DType::int32);
-  for (int64_t n = 0; n < weights.n; ++n) {
-    const int64_t i = n * bias.stride(0);
-    const double value =
-        bias.dtype() == DType::int32
-            ? bias.as<int32_t>()[i]
-            : std::rint(bias.as<float>()[i] / (double{input_scale} * weights.column_scales()[n]));
-    check.that(value >= INT32_MIN && value <= INT32_MAX,
-               "bias[{}] is {} in the sums' units, which overflows int32", n, value);
-    rounded[n] = static_cast<int32_t>(value);
-  }
-  return rounded;
-}
-
-void check_code(const Check& check, std::string_view name, int64_t value, DType dtype) {
-  const int64_t first = dtype == DType::int8 ? -128 : 0;
-  check.that(value >= first && value < first + 256, "{} is {}, which is not a {}", name, value,
-             dtype);
 }
 
 }  // namespace
@@ -204,48 +134,16 @@ void linear_static(const Context& context, ConstView x, ConstView packed_weights
                    View out, const StaticQuantization& quantization) {
   const Check check("linear_static");
   products::PackedWeights weights(check, context.isa(), packed_weights);
-  check.that(is_integer_format(weights.format) && weights.groups == 1 && !weights.has_offsets,
-             "the weights must be integers with no offsets and at most a scale per row");
-  check.that(!weights.sums_floats(), "a sum of {} products could overflow int32", weights.k);
-  for (const auto& [name, view] : {std::pair<const char*, ConstView>{"x", x}, {"out", out}}) {
-    check.rank(name, view, 2);
-    check.that(view.dtype() == DType::int8 || view.dtype() == DType::uint8,
-               "{} must be int8 or uint8, got {}", name, view.dtype());
-  }
+  check.rank("x", x, 2);
   products::check_depth(check, x.size(1), weights.k);
   check.shape("out", out, {x.size(0), weights.n});
-  check.contiguous_rows("out", out);
-  products::check_code(check, "input_zero_point", quantization.input_zero_point, x.dtype());
-  products::check_code(check, "output_zero_point", quantization.output_zero_point, out.dtype());
-  const int64_t first_code = out.dtype() == DType::int8 ? -128 : 0;
-  const int64_t min = std::max(quantization.min, first_code);
-  const int64_t max = std::min(quantization.max, first_code + 255);
-  check.that(min <= max, "no {} lies between min {} and max {}", out.dtype(), quantization.min,
-             quantization.max);
-
-  std::vector<float> scales(weights.n);
-  for (int64_t n = 0; n < weights.n; ++n) {
-    scales[n] = quantization.input_scale * weights.column_scales()[n] / quantization.output_scale;
-    check.that(scales[n] >= 0x1p-32F && scales[n] < 256,
-               "input_scale * weight scale / output_scale must be in [2^-32, 256), but is {} for "
-               "output {}",
-               scales[n], n);
-  }
+  const products::StaticEpilogue epilogue(check, context, x.dtype(), weights, bias, out,
+                                          quantization);
   const Contiguous input(context, x, 1);
-  const auto biases = products::integer_bias(check, bias, weights, quantization.input_scale);
   std::vector<int32_t> zero_points(x.size(0), static_cast<int32_t>(quantization.input_zero_point) -
                                                   (x.dtype() == DType::uint8 ? 128 : 0));
-  products::multiply_integers(
-      context, rows_of(input), weights,
-      {.sums = DType::int32,
-       .integer_bias = biases.data(),
-       .column_scales = scales.data(),
-       .min = static_cast<float>(min),
-       .max = static_cast<float>(max),
-       .requantization = quantization.requantization,
-       .output_zero_point = static_cast<int32_t>(quantization.output_zero_point),
-       .out = rows_of(out)},
-      nullptr, zero_points.data());
+  products::multiply_integers(context, rows_of(input), weights, epilogue, nullptr,
+                              zero_points.data());
 }
 
 }  // namespace opsmith

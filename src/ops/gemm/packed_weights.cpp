@@ -69,8 +69,7 @@ StoredPanel PackedWeights::stored(int64_t panel, int64_t first_step, int64_t ste
   const int64_t bits = code_bits(format);
   const int64_t first = first_step * per_step;
   const std::byte* scales = data_ + panel * panel_scale_bytes;
-  return {.words = reinterpret_cast<const uint32_t*>(data_ + codes_at + panel * panel_code_bytes +
-                                                     first * bits / 8 * width),
+  return {.words = words_of(panel) + first * bits / 32 * width,
           .first = first,
           .count = steps * per_step,
           .scales = {scales + scales_at, has_offsets ? scales + offsets_at : nullptr, scale_dtype,

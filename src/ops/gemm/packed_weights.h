@@ -61,6 +61,9 @@ class PackedWeights final : public Right, public WeightsLayout {
   const void* column_sums() const { return data_ + column_sums_at; }
   /// If there is one group.
   const float* column_scales() const { return reinterpret_cast<const float*>(data_ + scales_at); }
+  const uint32_t* words_of(int64_t panel) const {
+    return reinterpret_cast<const uint32_t*>(data_ + codes_at + panel * panel_code_bytes);
+  }
   void use_integers() { integers_ = true; }
 
   void prepare(int64_t panel, int64_t first_step, Tile& tile, std::byte* buffer) const override;

@@ -67,6 +67,12 @@ struct ProbeOf {
         V::first_from(a, (V::lanes() + 1) / 2, b), V::splat(Float16{0x3555}), V::convert(low),
         V::min(V::splat(__builtin_nanf("")), a), V::max(V::splat(__builtin_nanf("")), a));
     put_bits(V::round(V::mul(a, V::splat(0.5F))), V::shift_left(x, 3));
+    const auto quarters = V::mul(a, V::mul(b, V::splat(0.25F)));
+    put(V::if_less(a, b, c, a), V::if_less(V::splat(__builtin_nanf("")), b, c, a),
+        V::template whole<simd::Toward::nearest>(V::add(quarters, quarters)),
+        V::template whole<simd::Toward::below>(quarters),
+        V::template whole<simd::Toward::above>(quarters),
+        V::template whole<simd::Toward::zero>(quarters), V::as_float(V::truncate(quarters)));
     const auto small = V::bit_and(low, V::splat_bits(0x7f7f7f7f));
     const auto finite_halves = V::bit_and(low, V::splat_bits(0xbfffbfff));
     put(V::look_up(first, V::bit_and(high, V::splat_bits(V::lanes() - 1))),

@@ -74,7 +74,7 @@ TEST_P(Vector, ArithmeticMatchesThePortableHeader) {
   // Small odd integers, so that neither fusing nor the order of a sum changes a result.
   std::vector<float> in(3 * probe.lanes);
   const auto run = [&](const VectorProbe& level) {
-    std::vector<float> out(64 * probe.lanes);
+    std::vector<float> out(128 * probe.lanes);
     const float* a = in.data();
     out.resize(probe.lanes * level.compute(a, a + probe.lanes, a + 2 * probe.lanes, out.data()));
     std::vector<uint32_t> bits;

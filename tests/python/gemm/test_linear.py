@@ -276,7 +276,7 @@ def test_quantizing_a_model_skips_what_it_is_told_and_fails_whole():
     ):
         opsmith.quantize_(layers, "int8")
     assert type(layers[0]) is torch.nn.Linear
-    with pytest.raises(ValueError, match="skip has 'head', which names no linear layer"):
+    with pytest.raises(ValueError, match="skip has 'head', which names no linear"):
         opsmith.quantize_(layers, "int8", skip="head")
     opsmith.quantize_(layers, "int8", skip=["[23]"])
     assert [type(layers[i]) for i in (0, 2)] == [QuantizedLinear, torch.nn.Linear]

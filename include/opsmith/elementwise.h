@@ -1,0 +1,108 @@
+#pragma once
+
+// What goes between a network's products. Arithmetic is float32, rounded once to the output, and
+// docs/networks.md gives each approximation's error. Unless a function says otherwise, its operands
+// are floats of one type, or else all are 8-bit codes. Any strides work.
+// No result depends on the number of threads, and no 8-bit one on the instruction set.
+
+#include <cstdint>
+#include <limits>
+#include <span>
+
+#include "opsmith/context.h"
+#include "opsmith/scaled_view.h"
+
+namespace opsmith {
+
+// Element by element. Inputs broadcast to the shape of `out`, which may be one of them, but must
+// not overlap them otherwise.
+
+enum class Unary : uint8_t {
+  abs,
+  neg,
+  square,
+  sqrt,
+  rsqrt,
+  clamp,
+  relu,
+  leaky_relu,
+  elu,
+  hardsigmoid,
+  hardswish,
+  sigmoid,
+  silu,
+  tanh,
+  round,  ///< Ties go to even.
+  trunc,
+  ceil,
+  floor,
+};
+
+/// A NaN passes it.
+struct Clamp {
+  float min = -std::numeric_limits<float>::infinity();
+  float max = std::numeric_limits<float>::infinity();
+};
+
+struct UnaryOptions {
+  Clamp clamp{};    ///< For `clamp`.
+  float alpha = 1;  ///< The factor below zero, for `leaky_relu` and `elu`.
+};
+
+void unary(const Context& context, Unary function, ConstScaledView x, ScaledView out,
+           const UnaryOptions& options = {});
+
+enum class Binary : uint8_t {
+  add,
+  sub,
+  mul,
+  div,
+  minimum,  ///< Both give NaN if either operand is.
+  maximum,
+  squared_difference,
+  prelu,  ///< a, or a * b where a is negative.
+};
+
+/// An operand of one element may be of any of the types.
+void binary(const Context& context, Binary function, ConstScaledView a, ConstScaledView b,
+            ScaledView out, Clamp clamp = {});
+
+/// x * scale + bias, such as a batch norm with one of each per channel.
+void multiply_add(const Context& context, ConstScaledView x, ConstScaledView scale,
+                  ConstScaledView bias, ScaledView out, Clamp clamp = {});
+
+/// The last axis of each operand is a real and an imaginary part. For floats.
+void complex_multiply(const Context& context, ConstView a, ConstView b, View out);
+
+/// Between any two of the types, and between quantizations.
+void convert(const Context& context, ConstScaledView x, ScaledView out);
+
+/// out = table[x's byte]. All three have one-byte elements, and `table` has 256.
+void look_up(const Context& context, ConstView x, ConstView table, View out);
+
+// Along axes. A negative axis counts from the end.
+
+enum class Reduction : uint8_t { sum, mean, min, max };
+
+/// Reduces the axes along which `out`, of the same rank, has size 1. A NaN wins. The minimum and
+/// the maximum of nothing are errors. A global average pool is a mean.
+void reduce(const Context& context, Reduction reduction, ConstScaledView x, ScaledView out);
+/// Both, in one pass over memory.
+void reduce_range(const Context& context, ConstScaledView x, ScaledView min, ScaledView max);
+
+/// `out` may be `x`. 8-bit codes go through a table of exponentials.
+void softmax(const Context& context, ConstScaledView x, ScaledView out, int axis = -1);
+
+// Moving elements of any type. An output must not overlap an input.
+
+/// `x` broadcasts, so one element fills `out`. A slice, a transposition, a channel shuffle and
+/// depth-to-space are each a copy from a view.
+void copy(const Context& context, ConstView x, View out);
+
+/// Axis i of `out` is axis `order[i]` of `x`.
+void transpose(const Context& context, ConstView x, std::span<const int64_t> order, View out);
+
+/// Puts `x` at position `before` in `out`, and the one element of `value` everywhere else.
+void pad(const Context& context, ConstView x, const Dims& before, ConstView value, View out);
+
+}  // namespace opsmith

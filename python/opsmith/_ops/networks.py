@@ -1,0 +1,128 @@
+"""Fake kernels of convolution, pooling and the operators between them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opsmith._ops.library import fake, returns_nothing, without_gradient
+
+returns_nothing("copy_into")
+
+
+def _laid_out_like(x: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    order = sorted(range(x.dim()), key=lambda axis: -x.stride(axis))
+    return torch.empty_permuted(shape, order, dtype=dtype, device=x.device)
+
+
+def _result(*inputs: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    shape = torch.broadcast_shapes(*(x.shape for x in inputs))
+    for x in inputs:
+        if x.shape == shape and 0 not in x.stride():
+            return _laid_out_like(x, shape, dtype or inputs[0].dtype)
+    return inputs[0].new_empty(shape, dtype=dtype)
+
+
+@without_gradient("unary", "binary_with_number", "softmax")
+def _mapped(x: Tensor, *_: Any) -> Tensor:
+    return _result(x)
+
+
+@without_gradient("binary", "complex_multiply")
+def _combined(a: Tensor, b: Tensor, *_: Any) -> Tensor:
+    return _result(a, b, dtype=b.dtype if a.dim() == 0 < b.dim() else a.dtype)
+
+
+@without_gradient("multiply_add")
+def _scaled(x: Tensor, scale: Tensor, bias: Tensor, *_: Any) -> Tensor:
+    return _result(x, scale, bias)
+
+
+@without_gradient("convert")
+def _converted(x: Tensor, dtype: torch.dtype, *_: Any) -> Tensor:
+    return _result(x, dtype=dtype)
+
+
+@without_gradient("look_up")
+def _looked_up(x: Tensor, table: Tensor) -> Tensor:
+    return _result(x, dtype=table.dtype)
+
+
+@without_gradient("reduce")
+def _reduced(x: Tensor, kind: str, axes: Sequence[int], keep_axes: bool = False, *_: Any) -> Tensor:
+    gone = {axis % x.dim() for axis in axes}
+    sizes = [(axis in gone, size) for axis, size in enumerate(x.shape)]
+    return x.new_empty([1 if reduced else n for reduced, n in sizes if keep_axes or not reduced])
+
+
+@without_gradient("reduce_range")
+def _range(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return _reduced(x, "min", *rest), _reduced(x, "max", *rest)
+
+
+@without_gradient("pad")
+def _padded(x: Tensor, before: Sequence[int], after: Sequence[int], value: Tensor) -> Tensor:
+    return _laid_out_like(x, [sum(n) for n in zip(x.shape, before, after, strict=True)], x.dtype)
+
+
+def _image(x: Tensor, channels: int, size: Sequence[int], channels_last: bool = False) -> Tensor:
+    channels_last = channels_last or (x.stride(1) == 1 and not x.is_contiguous())
+    order = (0, 2, 3, 1) if channels_last else (0, 1, 2, 3)
+    return torch.empty_permuted((x.size(0), channels, *size), order, dtype=x.dtype, device=x.device)
+
+
+def _output_size(
+    x: Tensor, window: Sequence[int], output_padding: Sequence[int] | None, ceil_mode: bool = False
+) -> list[int]:
+    sizes = []
+    for axis, pixels in enumerate(x.shape[2:]):
+        taps, stride, dilation, before, after = window[axis::2]
+        shrinks = (taps - 1) * dilation + 1 - before - after
+        if output_padding is not None:
+            sizes.append((pixels - 1) * stride + shrinks + output_padding[axis])
+        elif ceil_mode:
+            sizes.append((pixels - 1 + min(stride - shrinks, before)) // stride + 1)
+        else:
+            sizes.append((pixels - shrinks) // stride + 1)
+    return sizes
+
+
+@without_gradient("convolve")
+def _convolved(
+    x: Tensor, packed: Tensor, bias: Any, channels: int, window: Sequence[int], *rest: Any
+) -> Tensor:
+    return _image(x, channels, _output_size(x, window, rest[1] if len(rest) > 1 else None))
+
+
+@fake("convolve_static")
+def _convolved_static(
+    x: Tensor, packed: Tensor, bias: Any, channels: int, window: Sequence[int], *rest: Any
+) -> Tensor:
+    return _image(x, channels, _output_size(x, window, rest[1]), channels_last=True)
+
+
+@without_gradient("convolve_sparse")
+def _convolved_sparse(x: Tensor, offsets: Tensor, *_: Any) -> Tensor:
+    return _image(x, offsets.size(0) - 1, x.shape[2:])
+
+
+@without_gradient("max_pool", "average_pool")
+def _pooled(x: Tensor, window: Sequence[int], ceil_mode: bool = False, *_: Any) -> Tensor:
+    return _image(x, x.size(1), _output_size(x, window, None, ceil_mode))
+
+
+@without_gradient("argmax_pool")
+def _pooled_with_indices(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    out = _pooled(x, *rest)
+    return out, torch.empty_like(out, dtype=torch.int32)
+
+
+@without_gradient("resize_bilinear")
+def _resized(x: Tensor, height: int, width: int, *_: Any) -> Tensor:
+    return _image(x, x.size(1), (height, width))
+
+
+@without_gradient("unpool")
+def _unpooled(x: Tensor, indices: Tensor, height: int, width: int) -> Tensor:
+    return _resized(x, height, width)

@@ -1,0 +1,117 @@
+"""The range of each of a model's activations, over sample inputs."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils import _pytree
+
+from opsmith import functional
+from opsmith._quantize import dataflow
+
+Sample = Tensor | tuple[Any, ...]
+
+# A range may shrink to these shares of the extremes, which trades rare clipping for finer steps.
+_SHARES = torch.linspace(1, 0.25, 16)
+_KEPT_PER_SAMPLE = 1 << 14
+
+
+class Activation:
+    """What is known of one float tensor of the model."""
+
+    def __init__(self, value: Tensor) -> None:
+        self.shape, self.dtype, self.contiguous = value.shape, value.dtype, value.is_contiguous()
+        self._low, self._high = torch.zeros(()), torch.zeros(())
+        self._values, self._weights = torch.zeros(0), torch.zeros(0)
+        self._generator = torch.Generator().manual_seed(0)
+
+    def record(self, value: Tensor) -> None:
+        flat = value.flatten().float()
+        self._low, self._high = self._low.minimum(flat.min()), self._high.maximum(flat.max())
+        # The rare large values are kept exactly, and a draw from the others stands for them.
+        large = flat.abs() > _SHARES[-1] * torch.maximum(-self._low, self._high)
+        parts = [
+            self._drawn(part, torch.ones_like(part), _KEPT_PER_SAMPLE)
+            for part in (flat[large], flat[~large])
+        ]
+        values, weights = (
+            torch.cat(x) for x in zip((self._values, self._weights), *parts, strict=True)
+        )
+        self._values, self._weights = self._drawn(values, weights, 16 * _KEPT_PER_SAMPLE)
+
+    def _drawn(self, values: Tensor, weights: Tensor, most: int) -> tuple[Tensor, Tensor]:
+        if len(values) <= most:
+            return values, weights
+        chosen = torch.randint(len(values), (most,), generator=self._generator)
+        return values[chosen], weights[chosen] * (len(values) / most)
+
+    @property
+    def finite(self) -> bool:
+        return bool((self._high - self._low).isfinite())
+
+    def quantization(self) -> tuple[float, int]:
+        """The one with the least squared error."""
+
+        def error(quantization: tuple[float, int]) -> float:
+            restored = functional.quantize(self._values, *quantization).dequantize()
+            return float((restored - self._values).double().square() @ self._weights.double())
+
+        ranges = [(float(self._low * share), float(self._high * share)) for share in _SHARES]
+        return min((functional.quantization_for(*bounds) for bounds in ranges), key=error)
+
+
+@dataclass
+class Observed:
+    traced: fx.GraphModule
+    activations: dict[fx.Node, Activation]
+    sizes: dict[fx.Node, Any]
+    """Numbers and shapes that the model works out, as they were for the first sample."""
+
+
+class _Recorder(fx.Interpreter):
+    def __init__(self, observed: Observed) -> None:
+        super().__init__(observed.traced)
+        self.activations, self.sizes = observed.activations, observed.sizes
+
+    def run_node(self, n: fx.Node) -> Any:
+        value = super().run_node(n)
+        if isinstance(value, Tensor) and value.is_floating_point() and value.numel():
+            if n not in self.activations:
+                self.activations[n] = Activation(value)
+            self.activations[n].record(value)
+        elif isinstance(value, int | float | torch.Size):
+            self.sizes.setdefault(n, value)
+        return value
+
+
+@torch.no_grad()
+def observe(model: torch.nn.Module, samples: Iterable[Sample]) -> Observed:
+    if isinstance(samples, Tensor):
+        samples = [samples]
+    if any(module.training for module in model.modules()):
+        raise ValueError("calibration needs the model in eval mode")
+    batches = ((sample,) if isinstance(sample, Tensor) else sample for sample in samples)
+    if (first := next(batches, None)) is None:
+        raise ValueError("calibration has no samples")
+    expected = model(*_copied(first))
+    try:
+        observed = Observed(dataflow.trace(model, len(first)), {}, {})
+        torch.testing.assert_close(observed.traced(*_copied(first)), expected, equal_nan=True)
+    except Exception as error:
+        raise ValueError(
+            f"calibration needs a model that torch.fx can trace faithfully ({error}); calibrate its "
+            "parts one by one, or use activations='int8'"
+        ) from error
+    for number, batch in enumerate(itertools.chain([first], batches)):
+        if any(isinstance(x, Tensor) and x.isnan().any() for x in batch):
+            raise ValueError(f"calibration sample {number} holds a NaN")
+        _Recorder(observed).run(*_copied(batch))
+    return observed
+
+
+def _copied(arguments: tuple[Any, ...]) -> Any:
+    """A model may change its input in place."""
+    return _pytree.tree_map_only(Tensor, torch.clone, arguments)

@@ -1,0 +1,102 @@
+"""Which of a model's layers feeds which, found by tracing it with `torch.fx`."""
+
+import inspect
+from collections import Counter
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from torch import fx, nn
+
+from opsmith.nn.quantized_linear import is_conv1d
+
+# Traced through, so that a module and its function give one kind of node.
+_THIN_MODULES = (
+    nn.AdaptiveAvgPool2d, nn.AvgPool2d, nn.ChannelShuffle, nn.Dropout, nn.Dropout2d, nn.ELU, nn.Flatten,
+    nn.Hardsigmoid, nn.Hardswish, nn.Hardtanh, nn.Identity, nn.LeakyReLU, nn.MaxPool2d, nn.PixelShuffle,
+    nn.PixelUnshuffle, nn.ReLU, nn.ReLU6, nn.Sigmoid, nn.SiLU, nn.Tanh, nn.Upsample, nn.ZeroPad2d,
+)  # fmt: skip
+
+
+def is_convolution(layer: nn.Module) -> bool:
+    return type(layer) in (nn.Conv2d, nn.ConvTranspose2d) and layer.padding_mode == "zeros"
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+class _Tracer(fx.Tracer):
+    def __init__(self, inputs: list[str]) -> None:
+        super().__init__()
+        self._inputs = inputs
+
+    def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
+        return root_fn, [
+            self.root,
+            *(self.create_proxy("placeholder", name, (), {}) for name in self._inputs),
+        ]
+
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        if _has_hooks(m) or is_conv1d(m) or type(m).__module__.startswith("opsmith."):
+            return True
+        return type(m) not in _THIN_MODULES and super().is_leaf_module(m, module_qualified_name)
+
+
+def trace(model: nn.Module, arguments: int | None = None) -> fx.GraphModule:
+    """With so many arguments, or else those with no default. The result shares the model's layers."""
+    parameters = list(inspect.signature(model.forward).parameters.values())
+    needed = sum(p.default is p.empty and p.kind is not p.VAR_KEYWORD for p in parameters)
+    count = max(needed, 1) if arguments is None else arguments
+    inputs = [parameters[i].name if i < len(parameters) else f"input_{i}" for i in range(count)]
+    # Tracing leaves its constants on the model, and whatever the model stores as it runs.
+    before = [(module, dict(vars(module)), dict(module._buffers)) for module in model.modules()]
+    try:
+        return fx.GraphModule(model, _Tracer(inputs).trace(model))
+    finally:
+        for module, attributes, buffers in before:
+            vars(module).clear()
+            vars(module).update(attributes)
+            module._buffers.update(buffers)
+
+
+def _traceable_parts(module: nn.Module) -> Iterator[fx.GraphModule]:
+    if any(type(inner) is nn.BatchNorm2d for inner in module.modules() if inner is not module):
+        try:
+            yield trace(module)
+        except Exception:  # Any code may run, and fail in its own way on a symbolic input.
+            for child in module.children():
+                yield from _traceable_parts(child)
+
+
+def foldable_norms(
+    model: nn.Module, layers: Collection[nn.Module]
+) -> dict[nn.Module, nn.BatchNorm2d]:
+    """For each of these convolutions, the batch norm that alone reads it, and reads nothing else."""
+    names = Counter(module for _, module in model.named_modules(remove_duplicate=False))
+    uses: Counter[nn.Module] = Counter()
+    pairs: list[tuple[nn.Module, Any]] = []
+    for part in _traceable_parts(model):
+        called = {}
+        for node in part.graph.nodes:
+            if node.op == "call_module":
+                called[node] = part.get_submodule(node.target)
+                uses[called[node]] += 1
+            elif node.op == "get_attr":
+                uses[part.get_submodule(node.target.rpartition(".")[0])] += 1
+        pairs += [
+            (module, called.get(next(iter(node.users))))
+            for node, module in called.items()
+            if len(node.users) == 1
+        ]
+    return {
+        conv: norm
+        for conv, norm in pairs
+        if conv in layers
+        and is_convolution(conv)
+        and type(norm) is nn.BatchNorm2d
+        and not norm.training
+        and norm.running_mean is not None
+        and all(
+            uses[module] == names[module] == 1 and not _has_hooks(module) for module in (conv, norm)
+        )
+    }

@@ -1,0 +1,85 @@
+"""A traced graph as a plain list of calls. Unlike a `GraphModule`, it is pickled as it stands."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+from torch import fx, nn
+
+
+@dataclass(frozen=True, slots=True)
+class _Slot:
+    number: int
+
+
+@dataclass(frozen=True, slots=True)
+class _Call:
+    function: Callable[..., Any] | str
+    """Or the name of a method of the first argument."""
+    arguments: list[Any]
+    keywords: dict[str, Any]
+    result: int
+    last_reads: list[int]
+
+
+class Program:
+    def __init__(self, root: nn.Module, graph: fx.Graph) -> None:
+        nodes = list(graph.nodes)
+        numbers = {node: number for number, node in enumerate(nodes)}
+
+        def template(argument: Any) -> Any:
+            return _filled(
+                argument, lambda leaf: _Slot(numbers[leaf]) if isinstance(leaf, fx.Node) else leaf
+            )
+
+        self._inputs = [numbers[node] for node in nodes if node.op == "placeholder"]
+        self._start = [
+            attrgetter(node.target)(root) if node.op == "get_attr" else None for node in nodes
+        ]
+        self._output = template(nodes[-1].args[0])
+        self._calls = [
+            _Call(
+                root.get_submodule(node.target) if node.op == "call_module" else node.target,
+                template(list(node.args)),
+                template(node.kwargs),
+                numbers[node],
+                [numbers[read] for read in node.all_input_nodes if max(read.users) is node],
+            )
+            for node in nodes
+            if node.op.startswith("call_")
+        ]
+
+    def __call__(self, *inputs: Any) -> Any:
+        values = list(self._start)
+        for number, value in zip(self._inputs, inputs, strict=True):
+            values[number] = value
+
+        def read(leaf: Any) -> Any:
+            return values[leaf.number] if type(leaf) is _Slot else leaf
+
+        for call in self._calls:
+            function = call.function
+            arguments = [
+                values[x.number] if type(x) is _Slot else _filled(x, read) for x in call.arguments
+            ]
+            if isinstance(function, str):
+                function = getattr(arguments.pop(0), function)
+            values[call.result] = function(
+                *arguments, **(call.keywords and _filled(call.keywords, read))
+            )
+            for number in call.last_reads:
+                values[number] = None
+        return _filled(self._output, read)
+
+
+def _filled(template: Any, read: Callable[[Any], Any]) -> Any:
+    if type(template) is tuple:
+        return tuple([_filled(x, read) for x in template])
+    if isinstance(template, list):
+        return [_filled(x, read) for x in template]
+    if isinstance(template, dict):
+        return {key: _filled(x, read) for key, x in template.items()}
+    if isinstance(template, slice):
+        return slice(*_filled([template.start, template.stop, template.step], read))
+    return read(template)

@@ -1,0 +1,157 @@
+"""`opsmith bench conv`: the layers of two networks at batch 1, and sparse weights."""
+
+import contextlib
+import copy
+import time
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional as stock
+
+from opsmith import functional, info
+from opsmith.bench import harness
+from opsmith.bench.conv.networks import NETWORKS, Layer
+from opsmith.bench.report import Row, Table
+from opsmith.nn import Conv2d, SparseConv2d
+
+# Weights and images rotate through this much, or so many copies. That is about a network's worth:
+# they come from the last-level cache, and not from a core's own.
+_ROTATED_BYTES, _MOST_COPIES = 16 << 20, 16
+_GIVEN, _WANTED = (0.03, -5), (0.01, -128)
+_RELU = (0, None)
+
+
+def _problem(layer: Layer) -> tuple[torch.nn.Conv2d, list[Tensor]]:
+    conv = torch.nn.Conv2d(
+        layer.inputs, layer.outputs, layer.size, layer.stride, layer.size // 2, groups=layer.groups
+    )
+    x = torch.randn(1, layer.side, layer.side, layer.inputs).permute(0, 3, 1, 2)
+    copies = min(max(_ROTATED_BYTES // (x.nbytes + conv.weight.nbytes), 2), _MOST_COPIES)
+    return conv.to(memory_format=torch.channels_last), [x.clone() for _ in range(copies)]  # type: ignore[call-overload]
+
+
+@contextlib.contextmanager
+def _others_asleep() -> Iterator[None]:
+    """Each library's idle threads spin for a while, which would slow the other's."""
+    time.sleep(0.03)
+    yield
+    time.sleep(0.03)
+
+
+def _xnnpack(
+    conv: torch.nn.Conv2d, ours: Conv2d, x: Tensor, threads: int, copies: int
+) -> harness.Call:
+    from opsmith.bench.conv.xnnpack import Convolution
+
+    matrix, bias, stride = ours.weight(), ours.get_buffer("bias"), conv.stride[0]
+    filters, scales = matrix.codes.unflatten(1, (*conv.kernel_size, -1)), None
+    if matrix.scales is not None:
+        scales = (_GIVEN, matrix.scales[:, 0], _WANTED)
+        x, bias = (
+            functional.quantize(x, *_GIVEN).codes,
+            (bias / (scales[1] * _GIVEN[0])).round().int(),
+        )
+    models = [
+        Convolution(x.permute(0, 2, 3, 1), filters, bias, stride, threads, scales)
+        for _ in range(copies)
+    ]
+    # At stride 2, "SAME" pads one pixel less before the image. So ours gets it one pixel later,
+    # and makes one more output before the same ones.
+    shift = int(stride == 2 and conv.kernel_size[0] > 1)
+    x = stock.pad(x, (shift, 0, shift, 0), value=_GIVEN[1] if scales else 0)
+    out = (
+        ours.forward_static(functional.Quantized(x, *_GIVEN), _WANTED).codes
+        if scales
+        else ours(x, clamp=_RELU)
+    )
+    difference = out[..., shift:, shift:].float() - models[0].result()
+    harness.require_same("XNNPACK", difference, torch.zeros_like(difference), 1 if scales else 1e-4)
+    return lambda n: models[n % copies].run()
+
+
+def _dense(layer: Layer, settings: harness.Settings) -> Row:
+    conv, images = _problem(layer)
+    count = len(images)
+    convs = [copy.deepcopy(conv) for _ in images]
+    floats, integers = (
+        [Conv2d.from_float(conv, kind) for _ in images] for kind in ("float32", "int8")
+    )
+    codes = [functional.quantize(x, *_GIVEN) for x in images]
+    calls: list[harness.Call] = [
+        lambda n: floats[n % count].forward(images[n % count], clamp=_RELU),
+        lambda n: integers[n % count].forward_static(codes[n % count], _WANTED),
+        lambda n: convs[n % count].forward(images[n % count]),
+    ]
+    expected = conv(images[0]).relu()
+    harness.require_same("PyTorch", floats[0](images[0], clamp=_RELU), expected, 1e-4)
+    rounded = integers[0].forward_static(codes[0], _WANTED).dequantize()
+    harness.require_same("PyTorch", rounded, expected.clamp(max=2.55), 0.25)
+    conditions: list[harness.Condition] = [contextlib.nullcontext] * 3
+    if harness.has_package("ai_edge_litert"):
+        calls += [
+            _xnnpack(conv, ours[0], images[0], settings.threads, count)
+            for ours in (floats, integers)
+        ]
+        conditions += [_others_asleep] * 2
+    f32, int8, pytorch, *xnnpack = harness.median_seconds(calls, settings.seconds / 2, conditions)
+    return {
+        "layer": str(layer),
+        "f32 us": 1e6 * f32,
+        "GFLOP/s": layer.operations / f32 / 1e9,
+        "x PyTorch": pytorch / f32,
+        "x XNNPACK": xnnpack[0] / f32 if xnnpack else None,
+        "int8 us": 1e6 * int8,
+        "int8 x f32": f32 / int8,
+        "int8 x XNNPACK": xnnpack[1] / int8 if xnnpack else None,
+    }
+
+
+def _sparse(layer: Layer, seconds: float) -> Row:
+    conv, images = _problem(layer)
+    conv.weight.mul_(torch.rand_like(conv.weight) >= 0.85)
+    planes, count = [x.contiguous() for x in images], len(images)
+    dense, sparse = (
+        [Conv2d.from_float(conv) for _ in images],
+        [SparseConv2d.from_float(conv) for _ in images],
+    )
+    harness.require_same("the dense layer", sparse[0](planes[0]), dense[0](images[0]), 1e-4)
+    ours, whole = harness.median_seconds(
+        [
+            lambda n: sparse[n % count].forward(planes[n % count]),
+            lambda n: dense[n % count].forward(images[n % count]),
+        ],
+        seconds / 4,
+    )
+    return {"layer": str(layer), "us": 1e6 * ours, "x dense": whole / ours}
+
+
+def _mean(name: str, rows: list[Row]) -> Row:
+    columns = [key for key in rows[0] if key != "layer"]
+    figures: dict[str, list[float | None]] = {key: [row[key] for row in rows] for key in columns}  # type: ignore[misc]
+    return {
+        "layer": name,
+        **{key: harness.geometric_mean(values) for key, values in figures.items()},
+    }
+
+
+def run(settings: harness.Settings) -> list[Table]:
+    target = 2 if "vnni" in info()["isa"] else 1.3
+    dense = Table(
+        "Convolutions at batch 1, channels last, with bias and ReLU (PyTorch without the ReLU). "
+        f"Targets for the geometric mean: f32 1.2x PyTorch, int8 {target}x f32."
+    )
+    sparse = Table("1x1 convolutions with 85% zeros, channels first. Target: faster than dense.")
+    pointwise = [x for layers in NETWORKS.values() for x in layers if x.size == x.stride == 1]
+    with torch.inference_mode():
+        for name, layers in settings.select({**NETWORKS, "sparse": pointwise}).items():
+            harness.progress(name)
+            for layer in layers:
+                if name == "sparse":
+                    sparse.rows.append(_sparse(layer, settings.seconds))
+                else:
+                    dense.rows.append(_dense(layer, settings))
+    for table in (dense, sparse):
+        if table.rows:
+            table.rows.append(_mean("geometric mean", table.rows))
+    return [dense, sparse]

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+
+#include "opsmith/view.h"
+
+namespace opsmith {
+
+/// The fewest loops that visit up to four views of one shape, innermost first, in the order of the
+/// first view's memory. Loops past `rank` have one turn.
+struct LoopNest {
+  using Offsets = std::array<int64_t, 4>;  ///< In bytes, for each view.
+  struct Loop {
+    int64_t size = 1;
+    Offsets strides{};
+  };
+
+  explicit LoopNest(std::span<const ConstView> views);
+
+  /// Of the loops from `first` on, together.
+  int64_t turns(int first) const;
+  Offsets offsets(int first, int64_t turn) const;
+  void drop_innermost();
+
+  std::array<Loop, max_rank> loops;
+  int rank = 0;
+};
+
+/// The view with its axes in another order: axis i is `order[i]` of the old.
+template <class Void>
+BasicView<Void> permuted(const BasicView<Void>& view, const Dims& order) {
+  if (!view.present()) return view;
+  Dims shape, strides;
+  for (const int64_t axis : order) {
+    shape.push_back(view.size(static_cast<int>(axis)));
+    strides.push_back(view.stride(static_cast<int>(axis)));
+  }
+  return {view.data(), view.dtype(), shape, strides};
+}
+
+/// The view's axes from the longest stride to the shortest.
+Dims memory_order(const ConstView& view);
+
+/// The strides of an array with no gaps whose axes lie in memory in this order.
+Dims dense_strides(const Dims& shape, const Dims& order);
+
+}  // namespace opsmith

@@ -1,0 +1,63 @@
+#include <algorithm>
+#include <vector>
+
+#include "base/bytes.h"
+#include "base/contiguous.h"
+#include "kernels/conv/kernels.h"
+#include "ops/elementwise/operands.h"
+#include "opsmith/conv.h"
+
+namespace opsmith {
+namespace {
+
+std::vector<Between> sources(int64_t inputs, int64_t outputs, int64_t step, bool align_corners) {
+  const double ratio = align_corners ? static_cast<double>(inputs - 1) /
+                                           static_cast<double>(std::max<int64_t>(outputs - 1, 1))
+                                     : static_cast<double>(inputs) / static_cast<double>(outputs);
+  const double centre = align_corners ? 0 : 0.5;
+  std::vector<Between> found(outputs);
+  for (int64_t i = 0; i < outputs; ++i) {
+    const double place = std::clamp((static_cast<double>(i) + centre) * ratio - centre, 0.0,
+                                    static_cast<double>(inputs - 1));
+    const auto first = static_cast<int64_t>(place);
+    found[i] = {first * step, std::min(first + 1, inputs - 1) * step,
+                static_cast<float>(place - static_cast<double>(first))};
+  }
+  return found;
+}
+
+}  // namespace
+
+void resize_bilinear(const Context& context, ConstScaledView x, ScaledView out,
+                     bool align_corners) {
+  const Check check("resize_bilinear");
+  const RealFormat from = elementwise::checked_format(check, "x", x);
+  const RealFormat to = elementwise::checked_format(check, "out", out);
+  elementwise::check_alike(check, "x", x, out);
+  check.rank("x", x, 4);
+  check.rank("out", out, 4);
+  check.shape("out", out, {x.size(0), out.size(1), out.size(2), x.size(3)});
+  check.writable("out", out);
+  if (out.elements() == 0) return;
+  check.that(x.elements() > 0, "an image must have pixels, got {} x {}", x.size(1), x.size(2));
+
+  const Contiguous input(context, x);
+  const ContiguousOutput output(out);
+  const auto rows = sources(x.size(1), out.size(1), row_bytes(x, 2), align_corners);
+  const auto columns = sources(x.size(2), out.size(2), row_bytes(x, 3), align_corners);
+  const int64_t image_bytes = row_bytes(x);
+  const int64_t line_bytes = row_bytes(out, 2);
+  for_each_range(
+      context, out.size(0) * out.size(1), out.size(2) * (8 * out.size(3) + 64),
+      [&](int64_t begin, int64_t end) {
+        for (int64_t number = begin; number < end; ++number) {
+          conv_kernels(context.isa())
+              .resize({from, to, input.as<std::byte>() + number / out.size(1) * image_bytes,
+                       rows[number % out.size(1)], columns.data(), out.size(2), x.size(3),
+                       output.as<std::byte>() + number * line_bytes, line_bytes / out.size(2)});
+        }
+      });
+  output.commit(context);
+}
+
+}  // namespace opsmith

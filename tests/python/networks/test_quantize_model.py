@@ -1,0 +1,193 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as stock
+
+import opsmith
+from opsmith.nn import Conv2d
+
+
+def unit(inputs, outputs, size=1, stride=1, groups=1, activation=nn.ReLU6):
+    conv = nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs), activation())
+
+
+class Network(nn.Module):
+    """Residuals, a gate, a branch, a resize, and activations that are shared or in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(unit(3, 16, 3, 2, activation=nn.Hardswish), nn.MaxPool2d(3, 2, 1))
+        self.block = nn.Sequential(
+            unit(16, 48), unit(48, 48, 3, groups=48), unit(48, 16, activation=nn.Identity)
+        )
+        self.gate = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(16, 16, 1), nn.Hardsigmoid())
+        self.branch, self.relu = unit(16, 8, 3, 2), nn.ReLU(inplace=True)
+        self.head = nn.Sequential(nn.Dropout(), nn.Linear(24, 32), self.relu, nn.Linear(32, 10))
+
+    def forward(self, x, temperature=None):
+        x = self.stem(x)
+        x = self.relu(x + self.block(x))
+        x = x * self.gate(x)
+        x = torch.cat([x, stock.interpolate(self.branch(x), x.shape[2:], mode="bilinear")], 1)
+        out = self.head(stock.avg_pool2d(x, 2).mean((2, 3), keepdim=True).view(x.size(0), -1))
+        return out if temperature is None else out / temperature
+
+
+def trained(model, seed=0):
+    torch.manual_seed(seed)
+    for module in model.modules():
+        if hasattr(module, "reset_parameters"):
+            module.reset_parameters()
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = 1
+            module.bias.data.normal_(0, 0.3)
+    model(images())
+    return model.eval().requires_grad_(False)
+
+
+def images():
+    return torch.randn(4, 3, 32, 32) + torch.randn(4, 3, 1, 1)
+
+
+def error(out, expected):
+    return float((out - expected).norm() / expected.norm())
+
+
+def calls_of(function):
+    before = dict(zip(*torch.ops.opsmith._call_counts(), strict=True))
+    function()
+    after = zip(*torch.ops.opsmith._call_counts(), strict=True)
+    return {name: count - before[name] for name, count in after if count > before[name]}
+
+
+@pytest.mark.parametrize(
+    ("weights", "options", "bound"),
+    [
+        ("float32", {}, 1e-5),
+        ("int8", {}, 0.01),
+        ("int8", {"activations": "int8"}, 0.02),
+        ("int4", {"group_size": 8}, 0.15),
+    ],
+)
+def test_convolutions_are_replaced_and_norms_folded(weights, options, bound):
+    model, x = trained(Network()), images()
+    expected = model(x)
+    opsmith.quantize_(model, weights, **options)
+    assert not any(isinstance(m, nn.Conv2d | nn.BatchNorm2d | nn.Linear) for m in model.modules())
+    assert error(model(x), expected) < bound
+
+
+class Tangled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.read_twice, self.called_twice, self.plain = (unit(3, 3) for _ in range(3))
+
+    def forward(self, x):
+        x = self.read_twice[0](self.plain(x))
+        x = self.read_twice[1](x) + x
+        return self.called_twice(x) + self.called_twice[0](x)
+
+
+class Untraceable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = Tangled()
+
+    def forward(self, x):
+        self.last_input = x
+        return self.inner(x) if x.sum() > -1e9 else x
+
+
+@pytest.mark.parametrize("kind", [Tangled, Untraceable])
+def test_a_norm_is_folded_only_where_that_changes_nothing(kind):
+    model, x = trained(kind()), images()
+    expected = model(x)
+    opsmith.quantize_(model, "float32")
+    assert getattr(model, "last_input", x) is x
+    assert sum(isinstance(m, nn.BatchNorm2d) for m in model.modules()) == 2
+    assert error(model(x), expected) < 1e-5
+
+
+def test_a_norm_that_is_training_stays():
+    model = opsmith.quantize_(unit(3, 4), "float32")
+    assert [type(m) for m in model[:2]] == [Conv2d, nn.BatchNorm2d]
+
+
+def test_a_calibrated_model_stays_int8():
+    model, x = trained(Network()), images()
+    expected = model(x)
+    opsmith.quantize_(model, "int8", calibration=(images() for _ in range(8)))
+    assert error(model(x), expected) < 0.03
+    calls = calls_of(lambda: model(x))
+    # The input, the two that are joined, and the last layer's input, whose result is floats.
+    assert (
+        calls["convert"],
+        calls["convolve_static"],
+        calls["linear_static"],
+        calls["linear"],
+    ) == (4, 6, 1, 1)
+    assert calls["unary"] == 2
+    assert model(x=torch.randn(1, 3, 48, 40)).shape == (1, 10)
+    with pytest.raises(TypeError, match="only the arguments it was calibrated with"):
+        model(x, 2)
+
+
+class Mixed(nn.Module):
+    """Steps with no int8 form between those with one, and results that are changed in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.kept, self.last = (
+            unit(3, 8),
+            nn.Conv2d(8, 8, 3),
+            unit(8, 8),
+            nn.Linear(32, 4),
+        )
+
+    def forward(self, x):
+        x = self.second(stock.gelu(self.first(x)))
+        stock.relu(x, inplace=True)
+        x.mul_(2)
+        x = stock.adaptive_avg_pool2d(self.kept(torch.add(x, x, alpha=2)), 2)
+        return {"features": x, "logits": self.last(x.view(-1, 32))}
+
+
+def test_other_steps_run_in_floats():
+    model, x = trained(Mixed()), images()
+    expected = model(x)
+    opsmith.quantize_(model, "int8", calibration=[images() for _ in range(8)], skip="kept.0")
+    assert all(error(value, expected[key]) < 0.03 for key, value in model(x).items())
+
+
+def test_a_calibrated_model_is_saved_and_copied():
+    model, x = opsmith.quantize_(trained(Network()), "int8", calibration=[images()]), images()
+    fresh = opsmith.quantize_(trained(Network(), seed=1), "int8", calibration=[9 * x])
+    twins = [fresh, copy.deepcopy(fresh), pickle.loads(pickle.dumps(fresh))]
+    before = fresh(x)
+    for twin in reversed(twins):
+        assert torch.equal(twin(x), before)
+        twin.load_state_dict(model.state_dict())
+        assert torch.equal(twin(x), model(x))
+    assert torch.equal(torch.compile(model, fullgraph=True, backend="aot_eager")(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("model", "weights", "samples", "message"),
+    [
+        (Tangled().eval(), "int4", [images()], "needs 'int8' weights"),
+        (Tangled(), "int8", [images()], "eval mode"),
+        (Tangled().eval(), "int8", [], "no samples"),
+        (Tangled().eval(), "int8", [images(), images() * torch.nan], "sample 1 holds a NaN"),
+        (Untraceable().eval(), "int8", [images()], "torch.fx can trace"),
+    ],
+)
+def test_a_refused_calibration_changes_nothing(model, weights, samples, message):
+    before = list(model.modules())
+    with pytest.raises(ValueError, match=message):
+        opsmith.quantize_(model, weights, calibration=samples)
+    assert list(model.modules()) == before
+    assert "forward" not in vars(model)
