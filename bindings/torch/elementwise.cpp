@@ -88,6 +88,14 @@ Tensor apply_binary(const Tensor& a, const Tensor& b, const std::string& functio
   return out;
 }
 
+// Each argument costs time, even at its default.
+Tensor apply_plain_unary(const Tensor& x, const std::string& function) {
+  return apply_unary(x, function, 1, {}, {}, {});
+}
+Tensor apply_plain_binary(const Tensor& a, const Tensor& b, const std::string& function) {
+  return apply_binary(a, b, function, {}, {}, {});
+}
+
 Tensor apply_with_number(const Tensor& x, double number, const std::string& function, bool reverse,
                          std::optional<double> min, std::optional<double> max,
                          const OptionalFloats& quantization) {
@@ -214,6 +222,8 @@ const Family family{
         "float[]? quantization=None) -> Tensor"),
     bind<apply_binary>("binary(Tensor a, Tensor b, str function, float? min=None, float? max=None, "
                        "float[]? quantization=None) -> Tensor"),
+    bind<apply_plain_unary>("unary_plain(Tensor x, str function) -> Tensor"),
+    bind<apply_plain_binary>("binary_plain(Tensor a, Tensor b, str function) -> Tensor"),
     bind<apply_with_number>(
         "binary_with_number(Tensor x, float number, str function, bool reverse=False, "
         "float? min=None, float? max=None, float[]? quantization=None) -> Tensor"),

@@ -131,7 +131,7 @@ void copy_elements(const Context& context, const ConstView& from, const View& to
   }
   const Tile whole{from.as<std::byte>(), to.as<std::byte>(), {}, {}};
   if (bytes > tile_bytes) {
-    return for_each_range(context, nest.turns(0) * bytes, 2, [&](int64_t begin, int64_t end) {
+    return for_each_share(context, nest.turns(0) * bytes, 2, [&](int64_t begin, int64_t end) {
       while (begin < end) {
         const auto at = nest.offsets(0, begin / bytes);
         const int64_t within = begin % bytes;
@@ -155,9 +155,22 @@ void copy_elements(const Context& context, const ConstView& from, const View& to
   const int64_t across = divide_up(loops[0].size, inners);
   const int64_t tiles = across * divide_up(loops[1].size, outers);
   const auto copy = copier_of(bytes);
-  for_each_range(
+  for_each_share(
       context, nest.turns(2) * tiles, 3 * inners * outers * bytes, [&](int64_t begin, int64_t end) {
         for (int64_t number = begin; number < end; ++number) {
+          if (tiles == 1) {
+            // Small planes step along the next loop, without a division each.
+            const auto at = nest.offsets(2, number);
+            Tile plane{whole.from + at[source], whole.to + at[target], loops[0], loops[1]};
+            copy(plane, bytes);
+            for (int64_t turn = number % loops[2].size + 1;
+                 turn < loops[2].size && number + 1 < end; ++turn, ++number) {
+              plane.from += loops[2].strides[source];
+              plane.to += loops[2].strides[target];
+              copy(plane, bytes);
+            }
+            continue;
+          }
           const auto at = nest.offsets(2, number / tiles);
           const int64_t i = number % across * inners;
           const int64_t o = number % tiles / across * outers;

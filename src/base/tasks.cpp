@@ -19,6 +19,8 @@ constexpr int64_t least_worker_cost = 96 << 10;
 constexpr int64_t least_task_cost = 32 << 10;
 // Threads finish within one task of each other, so this bounds idle time to a few percent.
 constexpr int64_t tasks_per_worker = 16;
+// About a tenth of a millisecond.
+constexpr int64_t most_fixed_share_cost = 8 << 20;
 
 struct alignas(cache_line) Share {
   std::atomic<int64_t> next;
@@ -94,6 +96,23 @@ void for_each_range(const Context& context, int64_t count, int64_t item_cost,
   run_tasks(context, workers, tasks, [&](int64_t task, int) {
     body(part_start(count, tasks, task), part_start(count, tasks, task + 1));
   });
+}
+
+void for_each_share(const Context& context, int64_t count, int64_t item_cost,
+                    FunctionRef<void(int64_t, int64_t)> body) {
+  const int64_t cost = count * item_cost;
+  const auto workers = static_cast<int>(std::min<int64_t>(workers_for(context, cost), count));
+  if (workers <= 1 || cost > workers * most_fixed_share_cost)
+    return for_each_range(context, count, item_cost, body);
+  FirstFault fault;
+  context.parallel_for(workers, [&](int worker) {
+    try {
+      body(part_start(count, workers, worker), part_start(count, workers, worker + 1));
+    } catch (...) {
+      fault.record(worker);
+    }
+  });
+  fault.rethrow();
 }
 
 bool all_ranges(const Context& context, int64_t count, int64_t item_cost,

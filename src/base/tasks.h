@@ -26,6 +26,11 @@ void run_tasks(const Context& context, int workers, int64_t count,
 void for_each_range(const Context& context, int64_t count, int64_t item_cost,
                     FunctionRef<void(int64_t, int64_t)> body);
 
+/// The same for streaming work. A short job gives each thread one fixed range: taking over another
+/// core's part would move its cache lines, which costs more than waiting for it.
+void for_each_share(const Context& context, int64_t count, int64_t item_cost,
+                    FunctionRef<void(int64_t, int64_t)> body);
+
 /// Whether `test(begin, end)` holds on all of those ranges.
 bool all_ranges(const Context& context, int64_t count, int64_t item_cost,
                 FunctionRef<bool(int64_t, int64_t)> test);

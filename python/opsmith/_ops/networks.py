@@ -24,12 +24,12 @@ def _result(*inputs: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return inputs[0].new_empty(shape, dtype=dtype)
 
 
-@without_gradient("unary", "binary_with_number", "softmax")
+@without_gradient("unary", "unary_plain", "binary_with_number", "softmax")
 def _mapped(x: Tensor, *_: Any) -> Tensor:
     return _result(x)
 
 
-@without_gradient("binary", "complex_multiply")
+@without_gradient("binary", "binary_plain", "complex_multiply")
 def _combined(a: Tensor, b: Tensor, *_: Any) -> Tensor:
     return _result(a, b, dtype=b.dtype if a.dim() == 0 < b.dim() else a.dtype)
 

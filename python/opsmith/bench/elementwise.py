@@ -127,9 +127,8 @@ def _inputs(
     ]
     if dtype != torch.int8:
         return copies, copies
-    return [ours.quantize(x, *_CODES) for x in copies], [
-        torch.quantize_per_tensor(x, *_CODES, torch.qint8) for x in copies
-    ]
+    coded = [ours.quantize(x, *_CODES) for x in copies]
+    return coded, [torch._make_per_tensor_quantized_tensor(x.codes, *_CODES) for x in coded]
 
 
 def _real(x: Any) -> Tensor:

@@ -10,6 +10,7 @@ from opsmith._products import Clamp
 from opsmith.functional._operands import Output, Quantized, Real, apply, floats, inference_only
 
 _UNARY, _BINARY = ops.unary.default, ops.binary.default
+_PLAIN_UNARY, _PLAIN_BINARY = ops.unary_plain.default, ops.binary_plain.default
 
 
 class _Unary(Protocol):
@@ -35,7 +36,7 @@ def _named(function: Any, name: str) -> Any:
 def _unary(name: str) -> _Unary:
     def function(x: Any, *, output: Output = None) -> Any:
         if isinstance(x, Tensor) and output is None:
-            return _UNARY(floats(x), name)
+            return _PLAIN_UNARY(floats(x), name)
         return apply(_UNARY, x, output, name, 1, None, None)
 
     named: _Unary = _named(function, name)
@@ -45,6 +46,8 @@ def _unary(name: str) -> _Unary:
 def _binary(name: str) -> _Binary:
     def function(a: Any, b: Any, *, clamp: Clamp = (None, None), output: Output = None) -> Any:
         if isinstance(a, Tensor) and isinstance(b, Tensor) and output is None:
+            if clamp == (None, None):
+                return _PLAIN_BINARY(floats(a), floats(b), name)
             return _BINARY(floats(a), floats(b), name, *clamp)
         if isinstance(a, Quantized) and isinstance(b, Quantized):
             output = output or (a.scale, a.zero_point)

@@ -85,7 +85,7 @@ def floats(x: Tensor) -> Tensor:
     # The operators would take bare integers as codes, and saturate where PyTorch wraps.
     if not x.dtype.is_floating_point:
         raise TypeError(f"expected floats or Quantized codes, got a tensor of {x.dtype}")
-    return inference_only(x)
+    return inference_only(x) if x.requires_grad else x
 
 
 def move(x: Real, function: Callable[[Tensor], Tensor]) -> Real:

@@ -54,6 +54,10 @@ struct DepthwiseFilter {
   float min;
   float max;
   bool integers;  ///< The sums are whole, and are stored as int32.
+  /// With scales, whole sums are stored as codes instead.
+  const float* scales = nullptr;
+  const int32_t* integer_bias = nullptr;
+  int32_t zero_point = 0;
 };
 
 enum class Pool : uint8_t { max, argmax, average };

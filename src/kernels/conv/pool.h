@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "kernels/conv/kernels.h"
+#include "simd/bytes.h"
 #include "simd/loops.h"
 #include "simd/math.h"
 
@@ -88,8 +89,29 @@ void find_maxima(const WindowRow row, const PoolRow pool) {
   }
 }
 
+/// For codes that keep their quantization.
+template <class V>
+void largest_codes(const WindowRow row, uint8_t flip) {
+  for (int64_t pixel = 0; pixel < row.pixels; ++pixel) {
+    const PoolWindow window(row, pixel);
+    simd::Bytes<V>::cover(
+        row.channels, [&]<class T>(int64_t channel, const T*) OPSMITH_INLINE_LAMBDA {
+          T largest{}, x;
+          window.for_each_tap([&](const std::byte* tap, int64_t, int64_t) OPSMITH_INLINE_LAMBDA {
+            __builtin_memcpy(&x, tap + channel, sizeof(T));
+            x ^= flip;
+            largest = x > largest ? x : largest;
+          });
+          largest ^= flip;
+          __builtin_memcpy(row.out + pixel * row.out_step + channel, &largest, sizeof(T));
+        });
+  }
+}
+
 template <class V>
 void pool(const WindowRow& row, const PoolRow& given) {
+  if (given.kind == Pool::max && given.from.coded() && given.from.same_as(given.to))
+    return largest_codes<V>(row, given.from.flip());
   with_codec<V>(given.from, [&]<class Codec>(Codec) {
     if (given.kind == Pool::argmax) return find_maxima<V, Codec>(row, given);
     if (given.kind == Pool::max) return fold_windows<V, Pool::max, Codec>(row, given);

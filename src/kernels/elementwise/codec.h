@@ -15,6 +15,11 @@ struct RealFormat {
   int32_t zero = 0;  ///< The zero point, as if int8 codes were uint8 ones 128 higher.
 
   OPSMITH_INLINE bool coded() const { return dtype == DType::int8 || dtype == DType::uint8; }
+  /// What makes a code unsigned, by exclusive or.
+  OPSMITH_INLINE uint8_t flip() const { return dtype == DType::int8 ? 0x80 : 0; }
+  OPSMITH_INLINE bool same_as(const RealFormat& other) const {
+    return dtype == other.dtype && scale == other.scale && zero == other.zero;
+  }
 };
 
 template <class V, class T>
@@ -36,7 +41,7 @@ class ByteCodec {
       : scale_(format.scale),
         inverse_(1 / format.scale),
         zero_(format.zero),
-        flip_(format.dtype == DType::int8 ? 0x80 : 0) {}
+        flip_(format.flip()) {}
 
   OPSMITH_INLINE auto load(const std::byte* array, int64_t i, auto... rest) const {
     const auto codes =

@@ -12,6 +12,7 @@ constinit const ElementwiseKernels elementwise_kernels_table{
     .multiply_add = multiply_add<Vector>,
     .complex_multiply = complex_multiply<Vector>,
     .convert = convert<Vector>,
+    .clamp_codes = clamp_codes<Vector>,
     .look_up = look_up<Vector>,
     .reduce_rows = reduce_rows<Vector>,
     .reduce_columns = reduce_columns<Vector>,

@@ -38,6 +38,8 @@ struct ElementwiseKernels {
   /// `count` is of pairs.
   void (*complex_multiply)(const MapRows& mapping);
   void (*convert)(const MapRows& mapping);
+  /// For codes that keep their quantization. The bounds are unsigned, as after a flip.
+  void (*clamp_codes)(uint8_t low, uint8_t high, const MapRows& mapping);
   void (*look_up)(const uint8_t* table, const MapRows& mapping);
 
   /// `reduction` is not the mean. Writes one result for each row, `out_step` apart.

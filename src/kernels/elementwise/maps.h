@@ -7,6 +7,7 @@
 
 #include "base/unaligned.h"
 #include "kernels/elementwise/functions.h"
+#include "simd/bytes.h"
 #include "simd/loops.h"
 
 namespace opsmith::OPSMITH_TARGET {
@@ -115,6 +116,23 @@ void complex_multiply(const MapRows& m) {
       }
       if (narrow) convert<V>({part(m.out), {in_block(2)}, 1, count, 0, 0, 0});
     }
+  }
+}
+
+template <class V>
+void clamp_codes(uint8_t low, uint8_t high, const MapRows& given) {
+  const MapRows m = given;
+  const uint8_t flip = m.out.format.flip();
+  for (int64_t r = 0; r < m.rows; ++r) {
+    simd::Bytes<V>::cover(m.count, [&]<class T>(int64_t i, const T*) OPSMITH_INLINE_LAMBDA {
+      T x;
+      __builtin_memcpy(&x, m.in[0].row(r) + i, sizeof(T));
+      x ^= flip;
+      x = x < low ? low : x;
+      x = x > high ? high : x;
+      x ^= flip;
+      __builtin_memcpy(m.out.row(r) + i, &x, sizeof(T));
+    });
   }
 }
 

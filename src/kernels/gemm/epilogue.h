@@ -8,6 +8,7 @@
 
 #include "base/half.h"
 #include "kernels/gemm/kernels.h"
+#include "kernels/gemm/requantize.h"
 #include "simd/loops.h"
 
 namespace opsmith::OPSMITH_TARGET {
@@ -151,19 +152,14 @@ OPSMITH_INLINE void for_each_sum(const Rows sums, int64_t first_column, const au
 template <class V>
 OPSMITH_INLINE void requantize(const Epilogue& e, const Rows& sums, int64_t first_row,
                                int64_t first_column) {
-  const auto zero = V::splat_bits(e.output_zero_point);
-  const auto low = V::splat(e.min - static_cast<float>(e.output_zero_point));
-  const auto high = V::splat(e.max - static_cast<float>(e.output_zero_point));
   for_each_sum<V>(
       sums, first_column,
       [&](int64_t row, auto sum, const auto& at, int64_t i, auto... rest) OPSMITH_INLINE_LAMBDA {
         auto total = V::as_bits(sum);
         if (e.integer_bias != nullptr) total = V::add_bits(total, V::as_bits(at(e.integer_bias)));
-        const auto code =
-            V::round(V::clamp(V::mul(V::convert(total), at(e.column_scales)), low, high));
-        V::template store_codes<8>(
-            output_of<uint8_t>(e, {nullptr, 0, first_row + row, first_column}), i,
-            V::bit_and(V::add_bits(code, zero), V::splat_bits(255)), rest...);
+        store_requantized<V>(output_of<uint8_t>(e, {nullptr, 0, first_row + row, first_column}), i,
+                             total, at(e.column_scales), e.min, e.max, e.output_zero_point,
+                             rest...);
       });
 }
 

@@ -48,6 +48,20 @@ Band Bands::operator[](int64_t number) const {
           std::min(columns_, pass_.columns.outputs - column)};
 }
 
+std::span<const std::byte> Bands::input_of(int64_t number) const {
+  const ConstView& x = pass_.x;
+  const Band band = (*this)[std::min(number, count() - 1)];
+  const auto at = [&](int64_t rows, int64_t columns) {
+    const int64_t row = std::clamp<int64_t>(pass_.rows.start(band.row) + rows, 0, x.size(1) - 1);
+    const int64_t column =
+        std::clamp<int64_t>(pass_.columns.start(band.column) + columns, 0, x.size(2));
+    return x.as<std::byte>() +
+           ((band.image * x.size(1) + row) * x.size(2) + column) * x.size(3) * size_of(x.dtype());
+  };
+  return {at(0, 0),
+          std::max(at(0, 0), at(pass_.rows.span(band.rows) - 1, pass_.columns.span(band.columns)))};
+}
+
 void Bands::stage_row(const Band& band, int64_t input_row, std::byte* to) const {
   const ConstView& x = pass_.x;
   const int64_t start = pass_.columns.start(band.column);

@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "kernels/gemm/indirect.h"
 #include "ops/conv/geometry.h"
@@ -52,6 +53,8 @@ class Bands {
 
   int64_t count() const { return pass_.x.size(0) * down_ * across_; }
   Band operator[](int64_t number) const;
+  /// The memory from the first to the last input pixel of a band, if there is such a band.
+  std::span<const std::byte> input_of(int64_t number) const;
   int64_t most_pixels() const { return rows_ * columns_; }
   int64_t most_columns() const { return columns_; }
 

@@ -92,12 +92,21 @@ Words words_for(const Pass& pass, Isa isa) {
                                                                           : Words::halves;
 }
 
+/// Where there are few pieces, the threads get equal numbers of bands.
+int64_t pixels_for(const Pass& pass, int workers) {
+  const int64_t pixels = pass.x.size(0) * pass.rows.outputs * pass.columns.outputs;
+  if (pass.weights.panels >= int64_t{4} * workers) return band_pixels;
+  const int64_t each = divide_up(pixels, round_up(divide_up(pixels, band_pixels), workers));
+  return round_up(each,
+                  pass.rows.outputs == 1 ? most_tile_rows : std::min(each, pass.columns.outputs));
+}
+
 struct Plan {
-  Plan(const Pass& given, Isa level)
+  Plan(const Pass& given, Isa level, int workers)
       : pass(given),
         isa(level),
         words(words_for(pass, isa)),
-        bands(pass, isa, words, true, band_pixels,
+        bands(pass, isa, words, true, pixels_for(pass, workers),
               std::max<int64_t>(cache_sizes().second / 2, 512 << 10)),
         pieces(pieces_of(pass)),
         stretches(stretches_of(pass, bands)) {}
@@ -144,6 +153,7 @@ class alignas(cache_line) Worker {
  private:
   void open(int64_t number) {
     const Band previous = std::exchange(band_, plan_.bands[number]);
+    has_seen_weights_ = band_number_ >= 0;
     band_number_ = number;
     left_ = plan_.bands.open(band_, staged_);
     if (previous.image != band_.image) ready_ = nullptr;
@@ -197,11 +207,22 @@ class alignas(cache_line) Worker {
     return {codes + next.first * bytes_per_k, static_cast<size_t>(next.count * bytes_per_k)};
   }
 
+  /// Weights that stay in the cache leave the prefetcher to this piece's share of the next band.
+  std::span<const std::byte> upcoming(const Piece& piece, const Stretch& stretch) const {
+    if (!has_seen_weights_ || pass_.weights.bytes > cache_sizes().second / 4)
+      return weights_after(piece.panel, stretch);
+    const auto input = plan_.bands.input_of(band_number_ + 1);
+    const int64_t parts = std::ssize(plan_.pieces) * std::ssize(plan_.stretches);
+    const int64_t part = (&piece - plan_.pieces.data()) * std::ssize(plan_.stretches) +
+                         (&stretch - plan_.stretches.data());
+    return input.subspan(input.size() / parts * part, input.size() / parts);
+  }
+
   void multiply(const Piece& piece, const Stretch& stretch) {
     prepare(piece.panel, stretch);
     const int64_t width = pass_.weights.width;
     const int64_t pixels = band_.rows * band_.columns;
-    const auto ahead = weights_after(piece.panel, stretch);
+    const auto ahead = upcoming(piece, stretch);
     IndirectTile tile{
         .left = left_ + piece.group * plan_.bands.pixel_bytes() / pass_.groups,
         .rows = pixels_,
@@ -260,6 +281,7 @@ class alignas(cache_line) Worker {
   std::byte* staged_;
 
   int64_t band_number_ = -1;
+  bool has_seen_weights_ = false;
   Band band_{};
   const std::byte* left_ = nullptr;
   const Stretch* ready_ = nullptr;
@@ -270,13 +292,14 @@ class alignas(cache_line) Worker {
 }  // namespace
 
 void convolve_densely(const Context& context, const Pass& pass) {
-  const Plan plan(pass, context.isa());
   const int64_t steps =
-      pass.rows.taps * pass.columns.taps * plan.bands.pixel_bytes() / pass.groups / 4;
+      pass.rows.taps * pass.columns.taps * pass.x.size(3) / pass.groups / (pass.integers() ? 4 : 1);
+  // Finishing a sum costs about as much as 16 steps.
   const int count = workers_for(
       context, products::cost_of({Arithmetic::float32,
                                   pass.x.size(0) * pass.rows.outputs * pass.columns.outputs,
-                                  pass.weights.n, steps}));
+                                  pass.weights.n, steps + 16}));
+  const Plan plan(pass, context.isa(), count);
   Scratch scratch(count * Worker::bytes(plan));
   std::vector<Worker> workers;
   workers.reserve(count);

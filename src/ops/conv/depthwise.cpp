@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <vector>
 
 #include "base/arithmetic.h"
 #include "base/cpu.h"
@@ -80,7 +81,13 @@ struct Depthwise {
         .min = epilogue.min,
         .max = epilogue.max,
         .integers = pass.integers()};
-    if (!pass.integers() && epilogue.out.dtype == DType::float32 && epilogue.addend.data == nullptr)
+    if (is_code(epilogue.out.dtype) && epilogue.requantization == Requantization::fp32) {
+      filter.scales = epilogue.column_scales;
+      filter.integer_bias = epilogue.integer_bias;
+      filter.zero_point = epilogue.output_zero_point;
+    }
+    if (filter.scales != nullptr || (!pass.integers() && epilogue.out.dtype == DType::float32 &&
+                                     epilogue.addend.data == nullptr))
       return conv_kernels(isa).depthwise(row, filter);
 
     filter.bias = nullptr;
@@ -105,25 +112,30 @@ void convolve_depthwise(const Context& context, const Pass& pass) {
   const int64_t pixels = pass.x.size(0) * pass.rows.outputs * pass.columns.outputs;
   const int workers =
       workers_for(context, pixels * weights.n * (pass.rows.taps * pass.columns.taps + 4));
+  // Each band stages the rows at its edges again, so there are few.
   const Bands bands(pass, context.isa(), Words::floats, false,
-                    std::max(pixels / (4 * int64_t{workers}), pass.columns.outputs),
-                    cache_sizes().second / 2);
+                    round_up(divide_up(pixels, workers), pass.columns.outputs),
+                    cache_sizes().second / 4);
   const int64_t sums_stride = round_up(4 * weights.n, 2 * cache_line);
   const int64_t together =
       std::min(round_up(divide_up(sums_bytes_wanted, sums_stride), depthwise_pixels_together),
                bands.most_columns());
-  const int64_t worker_bytes = together * sums_stride + round_up(bands.staged_bytes(), cache_line);
-  const int64_t expanded = weights.panels * weights.depth * weights.width;
-  Scratch scratch(workers * worker_bytes + 4 * expanded);
+  const int64_t staged_bytes = round_up(bands.staged_bytes(), cache_line);
+  const int64_t worker_bytes =
+      together * sums_stride + staged_bytes +
+      round_up(4 * weights.panels * weights.depth * weights.width, cache_line);
+  Scratch scratch(workers * worker_bytes);
   std::byte* memory = scratch.take<std::byte>(workers * worker_bytes);
-  const Depthwise work{
-      pass,        context.isa(),
-      bands,       float_weights(pass, context.isa(), scratch.take<float>(expanded)),
-      sums_stride, together};
+  // Each thread expands its own, which costs less than fetching them from another core.
+  std::vector<const float*> expanded(workers);
   run_tasks(context, workers, bands.count(), [&](int64_t number, int worker) {
     const Band band = bands[number];
     std::byte* sums = memory + worker * worker_bytes;
     std::byte* staged = sums + together * sums_stride;
+    if (expanded[worker] == nullptr)
+      expanded[worker] =
+          float_weights(pass, context.isa(), reinterpret_cast<float*>(staged + staged_bytes));
+    const Depthwise work{pass, context.isa(), bands, expanded[worker], sums_stride, together};
     if (bands.staged()) bands.open(band, staged);
     for (int64_t r = 0; r < band.rows; ++r) work.make_row(band, r, staged, sums);
   });

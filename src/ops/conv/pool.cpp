@@ -51,7 +51,7 @@ void pool(const Check& check, const Context& context, Pool kind, const ConstScal
   const int64_t pixel_bytes = row_bytes(x, 3);
   const int64_t line_bytes = row_bytes(x, 2);
   const int64_t row_elements = out.size(2) * out.size(3);
-  for_each_range(
+  for_each_share(
       context, out.size(0) * rows.outputs, row_elements * (rows.taps * columns.taps + 4),
       [&](int64_t begin, int64_t end) {
         PoolRow row = settings;
@@ -124,7 +124,7 @@ void unpool(const Context& context, ConstView x, ConstView indices, View out) {
   const int64_t size = size_of(x.dtype());
   const int64_t together = 64 / size;
   const int64_t groups = divide_up(channels, together);
-  for_each_range(context, x.size(0) * groups, 512 * pixels, [&](int64_t begin, int64_t end) {
+  for_each_share(context, x.size(0) * groups, 512 * pixels, [&](int64_t begin, int64_t end) {
     const auto scatter = [&](const auto bytes) {
       for (int64_t number = begin; number < end; ++number) {
         const int64_t first = number % groups * together;

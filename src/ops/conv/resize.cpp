@@ -47,7 +47,7 @@ void resize_bilinear(const Context& context, ConstScaledView x, ScaledView out,
   const auto columns = sources(x.size(2), out.size(2), row_bytes(x, 3), align_corners);
   const int64_t image_bytes = row_bytes(x);
   const int64_t line_bytes = row_bytes(out, 2);
-  for_each_range(
+  for_each_share(
       context, out.size(0) * out.size(1), out.size(2) * (8 * out.size(3) + 64),
       [&](int64_t begin, int64_t end) {
         for (int64_t number = begin; number < end; ++number) {

@@ -65,7 +65,7 @@ struct Map {
 
     const LoopNest::Loop inner = nest.loops[0], outer = nest.loops[1];
     const int64_t total = out.elements();
-    for_each_range(context, divide_up(total, grain), grain * cost, [&](int64_t begin, int64_t end) {
+    for_each_share(context, divide_up(total, grain), grain * cost, [&](int64_t begin, int64_t end) {
       MapRows mapping{{}, {}, 0, 0, clamp.min, clamp.max, alpha};
       for (begin *= grain, end = std::min(end * grain, total); begin < end;
            begin += mapping.rows * mapping.count) {
@@ -154,9 +154,16 @@ void unary(const Context& context, Unary function, ConstScaledView x, ScaledView
              static_cast<int>(function));
   const Clamp clamp = function == Unary::relu ? Clamp{.min = 0} : options.clamp;
   check.bounds(clamp.min, clamp.max);
-  if (from.format.coded())
-    return look_up(check, context, x,
-                   table_of(function, from.format, to.format, clamp, options.alpha).data(), out);
+  if (from.format.coded()) {
+    const auto table = table_of(function, from.format, to.format, clamp, options.alpha);
+    if ((function != Unary::clamp && function != Unary::relu) || !from.format.same_as(to.format))
+      return look_up(check, context, x, table.data(), out);
+    const uint8_t flip = to.format.flip();
+    return Map{check, context}.run({to, from}, 2, false, [&](const MapRows& m) {
+      elementwise_kernels(context.isa())
+          .clamp_codes(table[flip] ^ flip, table[flip ^ 255] ^ flip, m);
+    });
+  }
   const bool slow = function == Unary::sqrt || function == Unary::rsqrt || function == Unary::elu ||
                     (function >= Unary::sigmoid && function <= Unary::tanh);
   Map{check, context, clamp, options.alpha}.run(

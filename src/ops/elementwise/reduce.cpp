@@ -48,7 +48,7 @@ int64_t fold_chunks(const Context& context, const Slab& x, bool along_rows,
   for (Result& result : results) result.partial = Buffer(4 * x.outer * chunks * x.inner);
   const int64_t cost =
       4 * rows * (std::min(length, x.reduced) * std::min(x.inner, columns_together) + 16);
-  for_each_range(
+  for_each_share(
       context, divide_up(x.outer, rows) * chunks * across, cost, [&](int64_t begin, int64_t end) {
         for (int64_t number = begin; number < end; ++number) {
           const int64_t outer = number / across / chunks * rows;

@@ -29,7 +29,7 @@ Exponentials exponentials_of(float scale) {
 /// The sums are of integers, so every level gives the same codes.
 void softmax_of_codes(const ElementwiseKernels& kernels, const Exponentials& table,
                       const MapRows& m, float* terms) {
-  const uint8_t flip = m.in[0].format.dtype == DType::int8 ? 0x80 : 0;
+  const uint8_t flip = m.in[0].format.flip();
   const int64_t count = m.count;
   for (int64_t r = 0; r < m.rows; ++r) {
     const auto* codes = reinterpret_cast<const uint8_t*>(m.in[0].row(r));
@@ -70,7 +70,7 @@ void softmax(const Context& context, ConstScaledView x, ScaledView out, int axis
   const int64_t count = x.size(axis);
   const int64_t stride = count * size_of(x.dtype());
   const Exponentials table = from.coded() ? exponentials_of(from.scale) : Exponentials{};
-  for_each_range(context, x.elements() / count, 16 * count + 256, [&](int64_t begin, int64_t end) {
+  for_each_share(context, x.elements() / count, 16 * count + 256, [&](int64_t begin, int64_t end) {
     const Buffer terms = x.dtype() == DType::float32 ? Buffer() : Buffer(4 * count);
     const MapRows rows{
         {output.as<std::byte>() + begin * stride, stride, to},

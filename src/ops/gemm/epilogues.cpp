@@ -1,6 +1,7 @@
 #include "ops/gemm/epilogues.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "ops/quantize/scaled_matrix.h"
@@ -11,13 +12,22 @@ namespace {
 std::vector<int32_t> in_units_of_sums(const Check& check, const ConstView& bias,
                                       const PackedWeights& weights, float input_scale) {
   std::vector<int32_t> rounded(weights.n);
-  for (int64_t n = 0; n < weights.n; ++n) {
-    const double value = std::rint(bias.as<float>()[n * bias.stride(0)] /
-                                   (double{input_scale} * weights.column_scales()[n]));
-    check.that(value >= INT32_MIN && value <= INT32_MAX,
-               "bias[{}] is {} in the sums' units, which overflows int32", n, value);
-    rounded[n] = static_cast<int32_t>(value);
+  const float* values = bias.as<float>();
+  const float* scales = weights.column_scales();
+  const auto exact = [&, step = bias.stride(0)](int64_t n) {
+    return values[n * step] / (double{input_scale} * scales[n]);
+  };
+  const auto fits = [](double value) { return std::abs(value) <= INT32_MAX; };
+  // With no call or exit in it, this loop is vectorised. The shift leaves the integer in the low
+  // bits.
+  int64_t misfits = 0;
+  for (int64_t n = 0, count = weights.n; n < count; ++n) {
+    misfits += fits(exact(n)) ? 0 : 1;
+    rounded[n] = static_cast<int32_t>(std::bit_cast<uint64_t>(exact(n) + 0x1.8p52));
   }
+  for (int64_t n = 0; misfits > 0; ++n)
+    check.that(fits(exact(n)), "bias[{}] is {} in the sums' units, which overflows int32", n,
+               exact(n));
   return rounded;
 }
 

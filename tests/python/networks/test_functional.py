@@ -59,6 +59,7 @@ def test_unary(name, x, code):
     exact = getattr(stock, name, None) if not hasattr(torch, name) else getattr(torch, name)
     assert_rounds(getattr(ours, name)(x), exact(x.double()))
     codes = coded(x, code)
+    assert_nearest(ours.clamp(codes, -1, 2), codes.dequantize().clamp(-1, 2))
     assert_nearest(getattr(ours, name)(codes, output=(0.03, 9)), exact(codes.dequantize().double()))
 
 
@@ -265,6 +266,8 @@ def test_every_operator_passes_opcheck(layout):
         "resize_bilinear": (x, 5, 9),
         "unpool": (x, x.int().abs(), 5, 9),
         "unary": (x, "tanh"),
+        "unary_plain": (x, "relu"),
+        "binary_plain": (x, x[0], "sub"),
         "binary": (x[0, 0], x, "mul"),
         "binary_with_number": (x, 2.0, "div", True),
         "multiply_add": (x, x[0], x[0, 0]),

@@ -52,10 +52,7 @@ def _xnnpack(
             functional.quantize(x, *_GIVEN).codes,
             (bias / (scales[1] * _GIVEN[0])).round().int(),
         )
-    models = [
-        Convolution(x.permute(0, 2, 3, 1), filters, bias, stride, threads, scales)
-        for _ in range(copies)
-    ]
+    model = Convolution(x.permute(0, 2, 3, 1), filters, bias, stride, threads, copies, scales)
     # At stride 2, "SAME" pads one pixel less before the image. So ours gets it one pixel later,
     # and makes one more output before the same ones.
     shift = int(stride == 2 and conv.kernel_size[0] > 1)
@@ -65,9 +62,9 @@ def _xnnpack(
         if scales
         else ours(x, clamp=_RELU)
     )
-    difference = out[..., shift:, shift:].float() - models[0].result()
+    difference = out[..., shift:, shift:].float() - model.result()
     harness.require_same("XNNPACK", difference, torch.zeros_like(difference), 1 if scales else 1e-4)
-    return lambda n: models[n % copies].run()
+    return lambda _: model.run()
 
 
 def _dense(layer: Layer, settings: harness.Settings) -> Row:
@@ -100,10 +97,10 @@ def _dense(layer: Layer, settings: harness.Settings) -> Row:
         "f32 us": 1e6 * f32,
         "GFLOP/s": layer.operations / f32 / 1e9,
         "x PyTorch": pytorch / f32,
-        "x XNNPACK": xnnpack[0] / f32 if xnnpack else None,
+        "x XNNPACK": xnnpack[0] / count / f32 if xnnpack else None,
         "int8 us": 1e6 * int8,
         "int8 x f32": f32 / int8,
-        "int8 x XNNPACK": xnnpack[1] / int8 if xnnpack else None,
+        "int8 x XNNPACK": xnnpack[1] / count / int8 if xnnpack else None,
     }
 
 

@@ -1,4 +1,4 @@
-"""XNNPACK's convolution, as a LiteRT model of one operator."""
+"""XNNPACK's convolution, as a LiteRT model."""
 
 import flatbuffers
 import torch
@@ -16,7 +16,9 @@ _TYPES = {
 
 
 class Convolution:
-    """With padding "SAME", and a ReLU. Arrays are channels last, and the model holds its input.
+    """With padding "SAME", and a ReLU. Arrays are channels last, and the model holds its inputs.
+
+    It has several copies of the operator, each with its own arrays, which share one thread pool.
 
     Args:
         quantizations: For codes: those of the input, the filters' channels, and the output.
@@ -29,28 +31,29 @@ class Convolution:
         bias: Tensor,
         stride: int,
         threads: int,
+        copies: int,
         quantizations: tuple[Quantization, Tensor, Quantization] | None = None,
     ) -> None:
         depthwise, side = filters.size(3) < x.size(3), x.size(1) // stride
         out = x.new_empty(1, side, side, len(filters))
         arrays = [x, filters.transpose(0, 3) if depthwise else filters, bias, out]
+        arrays *= copies
         tensors = [schema.TensorT(list(a.shape), _TYPES[a.dtype], i) for i, a in enumerate(arrays)]
         buffers = [
             schema.BufferT(
-                a.contiguous().view(torch.uint8).flatten().numpy() if i in (1, 2) else None
+                a.contiguous().view(torch.uint8).flatten().numpy() if i % 4 in (1, 2) else None
             )
             for i, a in enumerate(arrays)
         ]
         if quantizations is not None:
             given, scales, wanted = quantizations
             all_scales = ([given[0]], scales.tolist(), (scales * given[0]).tolist(), [wanted[0]])
-            for tensor, each, zero in zip(
-                tensors, all_scales, (given[1], 0, 0, wanted[1]), strict=True
-            ):
+            for i, tensor in enumerate(tensors):
+                each, zero = all_scales[i % 4], (given[1], 0, 0, wanted[1])[i % 4]
                 tensor.quantization = schema.QuantizationParametersT(
                     scale=each, zeroPoint=[zero] * len(each)
                 )
-            tensors[1].quantization.quantizedDimension = 3 * depthwise
+                tensor.quantization.quantizedDimension = 3 if depthwise and i % 4 == 1 else 0
 
         name, code = (
             ("DepthwiseConv2DOptions", "DEPTHWISE_CONV_2D")
@@ -63,14 +66,13 @@ class Convolution:
             fusedActivationFunction=schema.ActivationFunctionType.RELU,
         )
         options.depthMultiplier = 1
-        operator = schema.OperatorT(
-            0, [0, 1, 2], [3], getattr(schema.BuiltinOptions, name), options
-        )
+        firsts, kind = range(0, len(arrays), 4), getattr(schema.BuiltinOptions, name)
+        operators = [schema.OperatorT(0, [i, i + 1, i + 2], [i + 3], kind, options) for i in firsts]
         number = getattr(schema.BuiltinOperator, code)
         model = schema.ModelT(
             3,
             [schema.OperatorCodeT(number, builtinCode=number)],
-            [schema.SubGraphT(tensors, [0], [3], [operator])],
+            [schema.SubGraphT(tensors, list(firsts), [i + 3 for i in firsts], operators)],
             buffers=buffers,
         )
         builder = flatbuffers.Builder()
@@ -79,7 +81,8 @@ class Convolution:
         self._interpreter.allocate_tensors()
         if self._interpreter._get_ops_details()[-1]["op_name"] != "DELEGATE":
             raise RuntimeError("LiteRT did not hand the convolution to XNNPACK")
-        self._interpreter.set_tensor(0, x.contiguous().numpy())
+        for first in firsts:
+            self._interpreter.set_tensor(first, x.contiguous().numpy())
         self.run = self._interpreter.invoke
 
     def result(self) -> Tensor:
