@@ -93,6 +93,18 @@ def test_the_gemm_benchmark_checks_and_times_every_format(capsys, monkeypatch):
     assert [len(t["rows"]) for t in json.loads(capsys.readouterr().out)["tables"]] == [1, 13, 24]
 
 
+def test_the_network_benchmarks_check_and_time_every_operator(capsys, monkeypatch):
+    from opsmith.bench import conv, elementwise
+
+    layers = [conv.Layer(8, 16, 24), conv.Layer(8, 16, 16, 3, 2, 16), conv.Layer(8, 3, 8, 7, 2)]
+    monkeypatch.setattr(conv, "NETWORKS", {"tiny": layers})
+    monkeypatch.setattr(elementwise, "_SHAPES", {"tiny": (1, 8, 6, 6)})
+    monkeypatch.setattr(elementwise, "_ROTATED_BYTES", 0)
+    for family, rows in [("conv", [4, 2]), ("elementwise", [97])]:
+        assert main(["bench", family, "--seconds", "0", "--json"]) == 0
+        assert [len(t["rows"]) for t in json.loads(capsys.readouterr().out)["tables"]] == rows
+
+
 def test_an_unknown_workload_is_an_error(capsys):
     assert main(["bench", "embedding", "--only", "huge"]) == 1
     assert "no workload 'huge'" in capsys.readouterr().err

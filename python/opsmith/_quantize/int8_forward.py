@@ -112,7 +112,7 @@ class _Rewriter:
                 if node in forms:
                     forms[inputs[0]] = forms[node]
 
-    def _layer(self, node: fx.Node) -> nn.Module | None:
+    def _layer(self, node: fx.Node) -> Any:
         if (
             node.op != "call_module"
             or len(node.args) != 1
@@ -161,12 +161,10 @@ class _Rewriter:
     def _add_coded(self, node: fx.Node) -> None:
         last, clamp = self._fused_clamp(node)
         if layer := self._layer(node):
-            arguments = (
-                self.graph.get_attr(str(node.target)),
-                self._as_codes(node.all_input_nodes[0]),
-            )
+            x, output = self._as_codes(node.all_input_nodes[0]), self._quantization(last)
+            layer.fit_scales_(x.meta["scale"], output.meta["scale"])
             step = steps.convolve if isinstance(layer, Conv2d) else steps.linear
-            made = self._call(step, *arguments, self._quantization(last), clamp)
+            made = self._call(step, self.graph.get_attr(str(node.target)), x, output, clamp)
         else:
             found: Any = self._step(node)
             step, arguments, keywords = found[0], *fx.map_arg(found[1:], self._as_codes)
@@ -184,11 +182,20 @@ class _Rewriter:
         return (user, bounds) if bounds else (node, (None, None))
 
     def _call(self, step: steps.Step, *arguments: Any, **keywords: Any) -> fx.Node:
-        return self.graph.call_function(step, arguments, keywords)
+        node = self.graph.call_function(step, arguments, keywords)
+        # That of the quantization it is given, or else of its first operand.
+        scaled = [given for given in node.all_input_nodes if "scale" in given.meta]
+        given = [source for source in scaled if source.target is operator.getitem]
+        node.meta["scale"] = (given or scaled)[0].meta["scale"]
+        return node
 
     def _quantization(self, node: fx.Node) -> fx.Node:
         self.quantizations.append(self.activations[node].quantization())
-        return self.graph.call_function(operator.getitem, (self.table, len(self.quantizations) - 1))
+        entry = self.graph.call_function(
+            operator.getitem, (self.table, len(self.quantizations) - 1)
+        )
+        entry.meta["scale"] = self.quantizations[-1][0]
+        return entry
 
     def _as_codes(self, node: fx.Node) -> fx.Node:
         if node not in self.activations:

@@ -69,6 +69,20 @@ class PackedLayer(torch.nn.Module):
         ops.unpack_weights_into(self._loaded(), *matrix._arguments())
         return matrix
 
+    def fit_scales_(self, input_scale: float, output_scale: float) -> None:
+        """Readies int8 weights for `forward_static`, if some output's are next to nothing.
+
+        Training leaves such outputs. Their scale is too small to requantize by, or to hold their
+        bias in int32, so it is raised. That changes a weight by far less than the output resolves.
+        """
+        matrix = self.weight()
+        if matrix.format != "int8" or matrix.scales is None or matrix.block != (1, None):
+            raise ValueError(f"{self} does not have int8 weights with a scale for each output")
+        bias = torch.zeros(1) if self.bias is None else self.bias.float().abs()
+        scales = matrix.scales.maximum(bias[:, None].clamp(min=output_scale) * 2**-30 / input_scale)
+        codes = (matrix.codes * (matrix.scales / scales)).round().to(torch.int8)
+        self._assign(dataclasses.replace(matrix, codes=codes, scales=scales), None)
+
     def extra_repr(self) -> str:
         block = "" if self._layout.block == (1, None) else f", block={self._layout.block}"
         return f"{self.weights}{block}{', activations=int8' if self.activations else ''}"

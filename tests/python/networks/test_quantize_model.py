@@ -136,6 +136,14 @@ def test_a_calibrated_model_stays_int8():
         model(x, 2)
 
 
+def test_channels_that_training_has_switched_off():
+    model, x = trained(Network()), images()
+    model.block[0][1].weight[:3] = torch.tensor([0, 1e-15, 1e-8])
+    expected = model(x)
+    opsmith.quantize_(model, "int8", calibration=[x])
+    assert error(model(x), expected) < 0.03
+
+
 class Mixed(nn.Module):
     """Steps with no int8 form between those with one, and results that are changed in place."""
 
