@@ -76,8 +76,8 @@ def main() -> None:
         pictures = [
             Image.open(path).convert("RGB") for path in arguments.pictures
         ] or sample_pictures()
-    except OSError as error:
-        parser.error(str(error))
+    except OSError as fault:
+        parser.error(str(fault))
 
     torch.manual_seed(0)
     model = timm.create_model(arguments.model, pretrained=True).eval()

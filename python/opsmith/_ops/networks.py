@@ -12,7 +12,7 @@ returns_nothing("copy_into")
 
 
 def _laid_out_like(x: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    order = sorted(range(x.dim()), key=lambda axis: -x.stride(axis))
+    order = sorted(range(x.dim()), key=lambda axis: -x.stride()[axis])
     return torch.empty_permuted(shape, order, dtype=dtype, device=x.device)
 
 

@@ -102,8 +102,8 @@ def observe(model: torch.nn.Module, samples: Iterable[Sample]) -> Observed:
         torch.testing.assert_close(observed.traced(*_copied(first)), expected, equal_nan=True)
     except Exception as error:
         raise ValueError(
-            f"calibration needs a model that torch.fx can trace faithfully ({error}); calibrate its "
-            "parts one by one, or use activations='int8'"
+            f"calibration needs a model that torch.fx can trace faithfully ({error}); calibrate "
+            "its parts one by one, or use activations='int8'"
         ) from error
     for number, batch in enumerate(itertools.chain([first], batches)):
         if any(isinstance(x, Tensor) and x.isnan().any() for x in batch):

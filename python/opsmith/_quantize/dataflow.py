@@ -11,9 +11,10 @@ from opsmith.nn.quantized_linear import is_conv1d
 
 # Traced through, so that a module and its function give one kind of node.
 _THIN_MODULES = (
-    nn.AdaptiveAvgPool2d, nn.AvgPool2d, nn.ChannelShuffle, nn.Dropout, nn.Dropout2d, nn.ELU, nn.Flatten,
-    nn.Hardsigmoid, nn.Hardswish, nn.Hardtanh, nn.Identity, nn.LeakyReLU, nn.MaxPool2d, nn.PixelShuffle,
-    nn.PixelUnshuffle, nn.ReLU, nn.ReLU6, nn.Sigmoid, nn.SiLU, nn.Tanh, nn.Upsample, nn.ZeroPad2d,
+    nn.AdaptiveAvgPool2d, nn.AvgPool2d, nn.ChannelShuffle, nn.Dropout, nn.Dropout2d, nn.ELU,
+    nn.Flatten, nn.Hardsigmoid, nn.Hardswish, nn.Hardtanh, nn.Identity, nn.LeakyReLU, nn.MaxPool2d,
+    nn.PixelShuffle, nn.PixelUnshuffle, nn.ReLU, nn.ReLU6, nn.Sigmoid, nn.SiLU, nn.Tanh,
+    nn.Upsample, nn.ZeroPad2d,
 )  # fmt: skip
 
 
@@ -43,7 +44,7 @@ class _Tracer(fx.Tracer):
 
 
 def trace(model: nn.Module, arguments: int | None = None) -> fx.GraphModule:
-    """With so many arguments, or else those with no default. The result shares the model's layers."""
+    """With so many arguments, or else those with no default. It shares the model's layers."""
     parameters = list(inspect.signature(model.forward).parameters.values())
     needed = sum(p.default is p.empty and p.kind is not p.VAR_KEYWORD for p in parameters)
     count = max(needed, 1) if arguments is None else arguments
@@ -71,7 +72,7 @@ def _traceable_parts(module: nn.Module) -> Iterator[fx.GraphModule]:
 def foldable_norms(
     model: nn.Module, layers: Collection[nn.Module]
 ) -> dict[nn.Module, nn.BatchNorm2d]:
-    """For each of these convolutions, the batch norm that alone reads it, and reads nothing else."""
+    """For these convolutions, the batch norms that alone read them, and read nothing else."""
     names = Counter(module for _, module in model.named_modules(remove_duplicate=False))
     uses: Counter[nn.Module] = Counter()
     pairs: list[tuple[nn.Module, Any]] = []

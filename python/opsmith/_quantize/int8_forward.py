@@ -20,7 +20,7 @@ _BUFFER = "activation_quantizations"
 
 
 class Int8Forward:
-    """Its program takes the quantizations as an argument, so that a `state_dict` can change them."""
+    """The quantizations are its program's first argument, so a `state_dict` can change them."""
 
     def __init__(
         self, program: Program, inputs: list[str], quantizations: list[Quantization]
@@ -122,7 +122,7 @@ class _Rewriter:
             return None
         layer = self.root.get_submodule(str(node.target))
         fits = isinstance(layer, QuantizedLinear) or (
-            isinstance(layer, Conv2d) and len(self.activations[node.args[0]].shape) == 4
+            isinstance(layer, Conv2d) and len(self.activations[node.all_input_nodes[0]].shape) == 4
         )
         return layer if fits and layer.weights == "int8" and layer.activations else None
 
@@ -163,11 +163,12 @@ class _Rewriter:
         if layer := self._layer(node):
             x, output = self._as_codes(node.all_input_nodes[0]), self._quantization(last)
             layer.fit_scales_(x.meta["scale"], output.meta["scale"])
-            step = steps.convolve if isinstance(layer, Conv2d) else steps.linear
+            step: steps.Step = steps.convolve if isinstance(layer, Conv2d) else steps.linear
             made = self._call(step, self.graph.get_attr(str(node.target)), x, output, clamp)
         else:
             found: Any = self._step(node)
-            step, arguments, keywords = found[0], *fx.map_arg(found[1:], self._as_codes)
+            step = found[0]
+            arguments, keywords = (fx.map_arg(given, self._as_codes) for given in found[1:])
             if step not in steps.TAKES_CLAMP:
                 last = node
             more = {"output": self._quantization(last)} if _computes(step) else {}

@@ -17,7 +17,10 @@ Function = Callable[[Any, Any], Any]
 # Channels-last images of about 100,000, a million and ten million elements.
 _SHAPES = {"0.1M": (1, 128, 28, 28), "1M": (1, 320, 56, 56), "10M": (4, 192, 112, 112)}
 _ROTATED_BYTES = 8 << 20
-_UNARY = "abs ceil elu floor hardsigmoid hardswish leaky_relu neg relu round rsqrt sigmoid silu sqrt square tanh trunc"
+_UNARY = (
+    "abs ceil elu floor hardsigmoid hardswish leaky_relu neg relu round rsqrt sigmoid silu sqrt "
+    "square tanh trunc"
+)
 _TABLE = torch.arange(255, -1, -1).to(torch.uint8)
 _CODES = (0.02, 3)
 
@@ -64,7 +67,7 @@ _FLOATS: dict[str, tuple[Function, Function]] = {
     ),
     "argmax-pool": (
         lambda x, _: ours.max_pool2d_with_indices(x, 2)[0],
-        lambda x, _: stock.max_pool2d_with_indices(x, 2)[0],
+        lambda x, _: stock.max_pool2d_with_indices(x, (2, 2))[0],
     ),
     "average-pool": (
         lambda x, _: ours.avg_pool2d(x, 3, 2, 1),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -29,7 +29,7 @@ class Quantized:
         return values
 
 
-Real = TypeVar("Real", Tensor, Quantized)
+Real = TypeVar("Real", bound=Tensor | Quantized)
 
 
 def quantize(
@@ -65,7 +65,7 @@ def codes_of(clamp: Clamp, quantization: Quantization) -> tuple[int, int]:
 def inference_only(x: Tensor) -> Tensor:
     if x.requires_grad and torch.is_grad_enabled():
         raise RuntimeError(
-            "opsmith.functional has no gradients: call it under torch.no_grad(), or detach the input"
+            "opsmith.functional has no gradients: use torch.no_grad(), or detach the input"
         )
     return x
 
@@ -73,11 +73,12 @@ def inference_only(x: Tensor) -> Tensor:
 def apply(operator: Callable[..., Any], x: Real, output: Output, *arguments: Any) -> Real:
     """Calls an operator of one operand, whose last argument is its quantizations."""
     if isinstance(x, Quantized):
-        output = output or (x.scale, x.zero_point)
-        return Quantized(operator(x.codes, *arguments, (x.scale, x.zero_point, *output)), *output)
+        scale, zero_point = output or (x.scale, x.zero_point)
+        codes = operator(x.codes, *arguments, (x.scale, x.zero_point, scale, zero_point))
+        return Quantized(codes, scale, zero_point)  # type: ignore[return-value]
     if output is not None:
         raise ValueError("output is a quantization, so the input must be Quantized")
-    result: Tensor = operator(floats(x), *arguments)
+    result: Real = operator(floats(x), *arguments)
     return result
 
 
@@ -90,9 +91,10 @@ def floats(x: Tensor) -> Tensor:
 
 def move(x: Real, function: Callable[[Tensor], Tensor]) -> Real:
     """Applies a function that only rearranges elements."""
-    if isinstance(x, Quantized):
-        return Quantized(function(x.codes), x.scale, x.zero_point)
-    return function(inference_only(x))
+    moved = (
+        Quantized(function(x.codes), x.scale, x.zero_point) if isinstance(x, Quantized) else function(inference_only(x))
+    )
+    return cast(Real, moved)
 
 
 def shape_of(x: Tensor | Quantized) -> torch.Size:

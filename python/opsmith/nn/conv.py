@@ -75,7 +75,7 @@ class Conv2d(PackedLayer):
     ) -> None:
         if groups < 1 or in_channels % groups or out_channels % groups:
             raise ValueError(
-                f"{groups} groups cannot share {in_channels} input and {out_channels} output channels"
+                f"{groups} groups cannot share {in_channels} inputs and {out_channels} outputs"
             )
         if activations and weights not in ("int8", "uint8"):
             raise ValueError(f"activations='int8' needs int8 or uint8 weights, got {weights!r}")
@@ -87,6 +87,7 @@ class Conv2d(PackedLayer):
         super().__init__(
             (out_channels, math.prod(size) * in_channels // groups), weights, bias, activations
         )
+        edges: tuple[int, ...]
         if not isinstance(padding, str):
             edges = pair("padding", padding) * 2
         elif padding == "valid" or (padding == "same" and steps == (1, 1)):
@@ -112,7 +113,7 @@ class Conv2d(PackedLayer):
         activations: Activations = None,
         batch_norm: torch.nn.BatchNorm2d | None = None,
     ) -> "Conv2d":
-        """Packs a layer, with the batch norm that follows it. The meta device gives an empty one."""
+        """Packs a layer, with the batch norm that follows it. On the meta device it is empty."""
         if conv.padding_mode != "zeros":
             raise ValueError(f"padding_mode must be 'zeros', got {conv.padding_mode!r}")
         with torch.no_grad():
@@ -157,7 +158,7 @@ class Conv2d(PackedLayer):
             out = out if residual is None else out + residual
             return out if clamp == (None, None) else out.clamp(*clamp)
         more = self.output_padding if output_size is None else self._padding_for(x, output_size)
-        out = ops.convolve.default(
+        result: Tensor = ops.convolve.default(
             x,
             self._loaded(),
             self._buffers["bias"],
@@ -169,7 +170,7 @@ class Conv2d(PackedLayer):
             residual,
             *clamp,
         )
-        return out
+        return result
 
     def forward_static(
         self,

@@ -10,7 +10,10 @@ from opsmith.nn import Conv2d, SparseConv2d
 ops = torch.ops.opsmith
 seeded = settings(max_examples=60, derandomize=True, deadline=None)
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
-UNARY = "abs ceil elu floor hardsigmoid hardswish leaky_relu neg relu round rsqrt sigmoid silu sqrt square tanh trunc"
+UNARY = (
+    "abs ceil elu floor hardsigmoid hardswish leaky_relu neg relu round rsqrt sigmoid silu sqrt "
+    "square tanh trunc"
+)
 BINARY = {
     **{name: getattr(torch, name) for name in ("add", "sub", "mul", "div", "minimum", "maximum")},
     "squared_difference": lambda a, b: (a - b).square(),
