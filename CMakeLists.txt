@@ -36,7 +36,8 @@ find_package(Threads REQUIRED)
 add_library(opsmith_internal INTERFACE)
 target_include_directories(opsmith_internal INTERFACE include src ${PROJECT_BINARY_DIR}/generated)
 target_compile_options(opsmith_internal INTERFACE
-  -ffp-contract=off -fno-math-errno -Wall -Wextra -Wshadow $<$<BOOL:${OPSMITH_WERROR}>:-Werror>)
+  -ffp-contract=off -fno-math-errno -Wall -Wextra -Wshadow -Wno-psabi -Wno-unknown-pragmas
+  $<$<BOOL:${OPSMITH_WERROR}>:-Werror>)
 
 file(GLOB_RECURSE baseline_sources CONFIGURE_DEPENDS src/base/*.cpp src/ops/*.cpp)
 list(FILTER baseline_sources EXCLUDE REGEX "/store/format_unavailable.cpp$")

@@ -24,6 +24,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT OPSMITH_SCALAR_ONLY)
   opsmith_extend_isa(avx512vnni avx512 avx512vnni.h Avx512Vnni -mavx512vnni)
 endif()
 
+# Where a vector level always runs, the scalar one is only a reference, and is built to compile fast.
+if(NOT OPSMITH_ISAS STREQUAL "scalar")
+  set(OPSMITH_scalar_FLAGS -O1)
+endif()
+
 set(isa_calls "")
 foreach(isa IN LISTS OPSMITH_ISAS)
   string(APPEND isa_calls " X(${isa}, ${OPSMITH_${isa}_BASE}, __VA_ARGS__)")
@@ -36,6 +41,9 @@ function(opsmith_add_isa_objects target isa)
   add_library(${target} OBJECT ${ARGN})
   target_link_libraries(${target} PRIVATE opsmith_internal)
   target_compile_options(${target} PRIVATE ${OPSMITH_${isa}_FLAGS})
+  # Butterflies are written with operators, and no result of theirs has to match another level's.
+  set_source_files_properties(${PROJECT_SOURCE_DIR}/src/kernels/fft/kernels.cpp
+    PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
   target_compile_definitions(${target} PRIVATE
     OPSMITH_TARGET=${isa}
     OPSMITH_TARGET_HEADER="simd/${OPSMITH_${isa}_HEADER}"

@@ -13,7 +13,9 @@
 #include <vector>
 
 #include "opsmith/embedding.h"
+#include "opsmith/fft.h"
 #include "opsmith/gemm.h"
+#include "opsmith/random.h"
 #include "opsmith/serving.h"
 
 namespace opsmith::gpu {
@@ -110,5 +112,13 @@ void gemm(const gpu::Stream& stream, ConstView a, ConstView b, ConstView c, View
 
 void gemm_batch(const gpu::Stream& stream, std::span<const GemmOperands> batch,
                 const GemmOptions& options = {});
+
+/// As `FftPlan::run`, with the signal's type taken from `x`, or from `out` if it is an inverse.
+void fft(const gpu::Stream& stream, const Dims& lengths, ConstView x, View out,
+         const FftOptions& options = {});
+
+/// For Philox, and the uniform, normal and log-normal distributions.
+uint64_t draw(const gpu::Stream& stream, const RandomStream& from, const Distribution& distribution,
+              View out);
 
 }  // namespace opsmith

@@ -4,7 +4,7 @@ from importlib import import_module
 from importlib.metadata import version
 from types import ModuleType
 
-from opsmith import _ops, fbgemm, formats, functional, gpu, nn, optim
+from opsmith import _ops, audio, fbgemm, fft, formats, functional, gpu, nn, optim, random
 from opsmith._collective.communicator import Communicator
 from opsmith._collective.matmul import matmul_all_reduce
 from opsmith._info import Info, info
@@ -18,9 +18,11 @@ __all__ = [
     "Info",
     "__version__",
     "_ops",
+    "audio",
     "block_copy",
     "copy_blocks",
     "fbgemm",
+    "fft",
     "formats",
     "functional",
     "gemm",
@@ -33,6 +35,7 @@ __all__ = [
     "optim",
     "paged_attention",
     "quantize_",
+    "random",
     "write_kv_cache",
 ]
 

@@ -9,6 +9,7 @@ from opsmith._ops import (
     networks,
     permute,
     serving,
+    signal,
     sparse,
 )
 
@@ -21,5 +22,5 @@ __all__ = [
     "networks",
     "permute",
     "serving",
-    "sparse",
+    "signal", "sparse",
 ]

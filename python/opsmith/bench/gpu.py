@@ -18,6 +18,8 @@ DEVICE = "cuda"
 # Layers, blocks, and copies in a call.
 COPIES = {"copy-one-layer": (1, 65536, 8192), "copy-all-layers": (32, 2048, 256)}
 SQUARES = {"gemm-1024": 1024, "gemm-4096": 4096}
+SIGNAL_POINTS = 1 << 24
+_SIGNALS = ("fft", "uniform", "normal")
 PROBE_BYTES = 1 << 30
 # A timing covers this many calls and one wait, so that launching overlaps with running.
 QUEUED_CALLS = 10
@@ -144,23 +146,39 @@ def _product(side: int, dtype: torch.dtype, seconds: float) -> Row:
     }
 
 
+def _beside_the_vendor(name: str, seconds: float) -> Row:
+    x = torch.randn(_BATCHES, SIGNAL_POINTS // 1024, 1024, device=DEVICE)
+    if name == "fft":
+        signals = torch.complex(x, x.flip(1))
+        harness.require_same("torch.fft", opsmith.fft.fft(signals[0]), torch.fft.fft(signals[0]), 1e-3)
+        calls: list[harness.Call] = [lambda n: opsmith.fft.fft(signals[n % _BATCHES]), lambda n: torch.fft.fft(signals[n % _BATCHES])]
+    else:
+        fill = getattr(opsmith.random.Generator(1), name + "_")
+        calls = [lambda n: fill(x[n % _BATCHES]), lambda n: getattr(x[n % _BATCHES], name + "_")()]
+    own, vendor = _seconds(calls, seconds)
+    return {"workload": name, "µs": 1e6 * own, "x PyTorch": vendor / own}
+
+
 def run(settings: harness.Settings) -> list[Table]:
     lookups = Table("GPU lookups of uniform ids. GB/s counts what is read and what is written.")
     steps = Table("GPU training steps, beside sparse EmbeddingBag and torch.optim.")
     copies = Table("GPU block copy.")
     products = Table("GPU square products, beside torch.mm.")
+    signals = Table(f"GPU transforms of length 1024, and random numbers: {SIGNAL_POINTS} of each.")
     seconds = settings.seconds
-    for name in settings.select({**WORKLOADS, **COPIES, **SQUARES}):
+    for name in settings.select({**WORKLOADS, **COPIES, **SQUARES, **dict.fromkeys(_SIGNALS)}):
         harness.progress(name)
         if name in WORKLOADS:
             for row_type in ("float32", "float16", "int8", "int4"):
                 lookups.rows.append(_lookup(name, WORKLOADS[name], row_type, seconds))
             for optimizer, ids in itertools.product(("sgd", "adagrad", "adam"), DISTRIBUTIONS):
                 steps.rows.append(_training(name, WORKLOADS[name], optimizer, ids, seconds))
+        elif name in _SIGNALS:
+            signals.rows.append(_beside_the_vendor(name, seconds))
         elif name in COPIES:
             copies.rows.append(_copy(name, seconds))
         else:
             reals = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int8)
             for dtype in (*reals, torch.complex64, torch.complex128):
                 products.rows.append(_product(SQUARES[name], dtype, seconds))
-    return [lookups, steps, copies, products]
+    return [lookups, steps, copies, products, signals]

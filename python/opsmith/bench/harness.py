@@ -97,6 +97,14 @@ def threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+@contextlib.contextmanager
+def others_asleep() -> Iterator[None]:
+    """Each library's idle threads spin for a while, which would slow the other's."""
+    time.sleep(0.03)
+    yield
+    time.sleep(0.03)
+
+
 ALL_AND_ONE_THREAD: Sequence[Condition] = (contextlib.nullcontext, lambda: threads(1))
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from opsmith import info
+from opsmith.bench.harness import geometric_mean
 
 Row = dict[str, str | float | None]
 
@@ -22,6 +23,16 @@ class Table:
 
     title: str
     rows: list[Row] = field(default_factory=list)
+
+    def add_geometric_mean(self) -> None:
+        """Of each column of figures, as a last row."""
+        if not self.rows:
+            return
+        mean: Row = {}
+        for key, first in self.rows[0].items():
+            figures = (x for row in self.rows if not isinstance(x := row[key], str))
+            mean[key] = ("" if mean else "geometric mean") if isinstance(first, str) else geometric_mean(figures)
+        self.rows.append(mean)
 
 
 def _machine() -> dict[str, object]:

@@ -92,7 +92,9 @@ def floats(x: Tensor) -> Tensor:
 def move(x: Real, function: Callable[[Tensor], Tensor]) -> Real:
     """Applies a function that only rearranges elements."""
     moved = (
-        Quantized(function(x.codes), x.scale, x.zero_point) if isinstance(x, Quantized) else function(inference_only(x))
+        Quantized(function(x.codes), x.scale, x.zero_point)
+        if isinstance(x, Quantized)
+        else function(inference_only(x))
     )
     return cast(Real, moved)
 

@@ -31,14 +31,6 @@ def _problem(layer: Layer) -> tuple[torch.nn.Conv2d, list[Tensor]]:
     return conv.to(memory_format=torch.channels_last), [x.clone() for _ in range(copies)]  # type: ignore[call-overload]
 
 
-@contextlib.contextmanager
-def _others_asleep() -> Iterator[None]:
-    """Each library's idle threads spin for a while, which would slow the other's."""
-    time.sleep(0.03)
-    yield
-    time.sleep(0.03)
-
-
 def _xnnpack(
     conv: torch.nn.Conv2d, ours: Conv2d, x: Tensor, threads: int, copies: int
 ) -> harness.Call:
@@ -90,7 +82,7 @@ def _dense(layer: Layer, settings: harness.Settings) -> Row:
             _xnnpack(conv, ours[0], images[0], settings.threads, count)
             for ours in (floats, integers)
         ]
-        conditions += [_others_asleep] * 2
+        conditions += [harness.others_asleep] * 2
     f32, int8, pytorch, *xnnpack = harness.median_seconds(calls, settings.seconds / 2, conditions)
     return {
         "layer": str(layer),
@@ -123,15 +115,6 @@ def _sparse(layer: Layer, seconds: float) -> Row:
     return {"layer": str(layer), "us": 1e6 * ours, "x dense": whole / ours}
 
 
-def _mean(name: str, rows: list[Row]) -> Row:
-    columns = [key for key in rows[0] if key != "layer"]
-    figures: dict[str, list[float | None]] = {key: [row[key] for row in rows] for key in columns}  # type: ignore[misc]
-    return {
-        "layer": name,
-        **{key: harness.geometric_mean(values) for key, values in figures.items()},
-    }
-
-
 def run(settings: harness.Settings) -> list[Table]:
     target = 2 if "vnni" in info()["isa"] else 1.3
     dense = Table(
@@ -148,7 +131,6 @@ def run(settings: harness.Settings) -> list[Table]:
                     sparse.rows.append(_sparse(layer, settings.seconds))
                 else:
                     dense.rows.append(_dense(layer, settings))
-    for table in (dense, sparse):
-        if table.rows:
-            table.rows.append(_mean("geometric mean", table.rows))
+    dense.add_geometric_mean()
+    sparse.add_geometric_mean()
     return [dense, sparse]

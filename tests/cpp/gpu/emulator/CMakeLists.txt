@@ -12,7 +12,7 @@ foreach(family IN LISTS gpu_families)
   add_library(emulated_${family} MODULE ${source})
   target_include_directories(emulated_${family} PRIVATE include)
   target_link_libraries(emulated_${family} PRIVATE opsmith_internal opsmith_emulator)
-  target_compile_options(emulated_${family} PRIVATE -O1 -fno-strict-aliasing -Wno-unknown-pragmas
+  target_compile_options(emulated_${family} PRIVATE -O1 -fno-strict-aliasing
     -fsanitize=alignment -fsanitize-undefined-trap-on-error)
   set_target_properties(emulated_${family} PROPERTIES
     PREFIX "" OUTPUT_NAME ${family} LIBRARY_OUTPUT_DIRECTORY ${packs}/sm_90)

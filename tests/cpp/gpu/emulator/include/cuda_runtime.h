@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <numbers>
 
 #include "../threads.h"
 
@@ -38,6 +39,13 @@ inline uint32_t __ballot_sync(uint32_t lanes, bool vote) {
   uint32_t votes = 0;
   for (int lane = 0; lane < 32; ++lane) votes |= static_cast<uint32_t>(of_lane[lane]) << lane;
   return votes;
+}
+
+using std::fma;
+
+inline void sincospi(double x, double* sine, double* cosine) {
+  *sine = static_cast<double>(std::sin(x * std::numbers::pi_v<long double>));
+  *cosine = static_cast<double>(std::cos(x * std::numbers::pi_v<long double>));
 }
 
 inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }

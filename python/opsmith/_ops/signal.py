@@ -1,0 +1,67 @@
+"""Fake kernels of the transforms and random numbers, and `fft` with its gradient."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opsmith._ops.library import differentiate, fake, library, ops, returns_nothing, without_gradient
+
+returns_nothing("fft_in_place", "draw_into", "sobol_into", "bfly4", "fftr")
+
+# The normalization under which a transform's opposite has the same factor.
+OPPOSITE_NORM = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
+
+
+@without_gradient("fft_forward")
+def _transformed(x: Tensor, axes: Sequence[int], inverse: bool, norm: str, real_length: int | None = None) -> Tensor:
+    shape, single = list(x.shape), x.dtype in (torch.float32, torch.complex64)
+    if real_length is not None:
+        shape[axes[-1]] = real_length if inverse else real_length // 2 + 1
+        if inverse:
+            return x.new_empty(shape, dtype=torch.float32 if single else torch.float64)
+    return x.new_empty(shape, dtype=torch.complex64 if single else torch.complex128)
+
+
+# A name of its own, so that transforms without a gradient do not pay for a Python autograd kernel.
+library.define(str(ops.fft_forward.default._schema).replace("opsmith::fft_forward", "fft"))
+for key in ("CPU", "CUDA"):
+    library.impl("fft", ops.fft_forward.default, key)
+fake("fft")(_transformed)
+
+
+def _keep_settings(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    ctx.settings = inputs[1:]
+
+
+@differentiate(_keep_settings, "fft")
+def _transform_gradient(ctx: Any, gradient: Tensor) -> dict[int, Tensor]:
+    axes, inverse, norm, real_length = ctx.settings
+
+    def weighted(bins: Tensor, factor: float) -> Tensor:
+        """A bin that is not its own mirror image stands for two."""
+        weights = bins.real.new_ones(bins.size(axes[-1]))
+        weights[1 : (real_length + 1) // 2] = factor
+        return bins * weights.view(-1, *[1] * (bins.dim() - 1 - axes[-1] % bins.dim()))
+
+    if real_length is not None and not inverse:
+        gradient = weighted(gradient, 0.5)
+    found = ops.fft(gradient, axes, not inverse, OPPOSITE_NORM[norm], real_length)
+    return {0: weighted(found, 2) if real_length is not None and inverse else found}
+
+
+@fake("fixed_point_rfft")
+def _bins(samples: Tensor) -> Tensor:
+    return samples.new_empty(samples.size(0), samples.size(1) // 2 + 1, 2)
+
+
+@fake("filterbank_accumulate")
+def _accumulated(x: Tensor, widths: Tensor, weights: Tensor) -> Tensor:
+    return x.new_empty(x.size(0), widths.size(0) - 1, dtype=torch.int64)
+
+
+@fake("mel_filterbank")
+def _mel(samples: Tensor, rate: int, window: int, step: int, channels: int, *_: Any) -> tuple[Tensor, Tensor]:
+    shape = (samples.size(0), max((samples.size(1) - window) // step + 1, 0))
+    return samples.new_empty(*shape, channels, dtype=torch.int64), samples.new_empty(shape, dtype=torch.int32)
