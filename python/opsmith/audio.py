@@ -11,7 +11,15 @@ from torch import Tensor
 
 from opsmith._ops.library import ops
 
-__all__ = ["MelEnergies", "bfly4", "fftr", "filterbank_accumulate", "mel_filterbank", "rfft", "twiddles"]
+__all__ = [
+    "MelEnergies",
+    "bfly4",
+    "fftr",
+    "filterbank_accumulate",
+    "mel_filterbank",
+    "rfft",
+    "twiddles",
+]
 
 
 def _as_rows(x: Tensor, axes: int) -> Tensor:
@@ -54,7 +62,9 @@ def filterbank_accumulate(x: Tensor, widths: Tensor, weights: Tensor) -> Tensor:
     """
     if x.dtype != torch.uint32 or weights.dtype != torch.uint16:
         raise TypeError(f"x must be uint32 and weights uint16, got {x.dtype} and {weights.dtype}")
-    out: Tensor = ops.filterbank_accumulate(_as_rows(x.view(torch.int32), 1), widths, weights.view(torch.int16))
+    out: Tensor = ops.filterbank_accumulate(
+        _as_rows(x.view(torch.int32), 1), widths, weights.view(torch.int16)
+    )
     return out.view(*x.shape[:-1], out.size(1))
 
 
@@ -70,10 +80,18 @@ class MelEnergies(NamedTuple):
 
 
 def mel_filterbank(
-    samples: Tensor, sample_rate: int = 16000, *, window_ms: float = 25, step_ms: float = 10,
-    channels: int = 32, low_hz: float = 125, high_hz: float = 7500,
+    samples: Tensor,
+    sample_rate: int = 16000,
+    *,
+    window_ms: float = 25,
+    step_ms: float = 10,
+    channels: int = 32,
+    low_hz: float = 125,
+    high_hz: float = 7500,
 ) -> MelEnergies:
     """The energy in each mel band, for each whole window of int16 `samples`."""
     window, step = (int(sample_rate * ms / 1000) for ms in (window_ms, step_ms))
-    both = ops.mel_filterbank(_as_rows(samples, 1), sample_rate, window, step, channels, low_hz, high_hz)
+    both = ops.mel_filterbank(
+        _as_rows(samples, 1), sample_rate, window, step, channels, low_hz, high_hz
+    )
     return MelEnergies(*(x.view((*samples.shape[:-1], *x.shape[1:])) for x in both))

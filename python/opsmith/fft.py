@@ -26,20 +26,40 @@ Kind = Literal["fft", "ifft", "rfft", "irfft", "hfft", "ihfft"]
 
 
 class _AlongOneAxis(Protocol):
-    def __call__(self, input: Tensor, n: int | None = None, dim: int = -1, norm: str | None = None, *, out: Tensor | None = None) -> Tensor: ...
+    def __call__(
+        self,
+        input: Tensor,
+        n: int | None = None,
+        dim: int = -1,
+        norm: str | None = None,
+        *,
+        out: Tensor | None = None,
+    ) -> Tensor: ...
 
 
 class _AlongAxes(Protocol):
-    def __call__(self, input: Tensor, s: Sizes = None, dim: Sizes | int = ..., norm: str | None = None, *, out: Tensor | None = None) -> Tensor: ...
+    def __call__(
+        self,
+        input: Tensor,
+        s: Sizes = None,
+        dim: Sizes | int = ...,
+        norm: str | None = None,
+        *,
+        out: Tensor | None = None,
+    ) -> Tensor: ...
 
 
 def _resized(x: Tensor, axis: int, size: int) -> Tensor:
     if size <= x.size(axis):
         return x if size == x.size(axis) else x.narrow(axis, 0, size)
-    return torch.nn.functional.pad(x, [0, 0] * (x.dim() - 1 - axis % x.dim()) + [0, size - x.size(axis)])
+    return torch.nn.functional.pad(
+        x, [0, 0] * (x.dim() - 1 - axis % x.dim()) + [0, size - x.size(axis)]
+    )
 
 
-def _transform(kind: Kind, x: Tensor, sizes: Sizes, axes: Sequence[int], norm: str | None, out: Tensor | None) -> Tensor:
+def _transform(
+    kind: Kind, x: Tensor, sizes: Sizes, axes: Sequence[int], norm: str | None, out: Tensor | None
+) -> Tensor:
     norm = "backward" if norm is None else norm
     if norm not in OPPOSITE_NORM:
         raise ValueError(f"{kind}: norm must be one of {list(OPPOSITE_NORM)}, got {norm!r}")
@@ -47,15 +67,24 @@ def _transform(kind: Kind, x: Tensor, sizes: Sizes, axes: Sequence[int], norm: s
     if from_reals and x.is_complex():
         raise TypeError(f"{kind} takes real numbers, got {x.dtype}")
     double = x.dtype in (torch.float64, torch.complex128)
-    dtype = (torch.float64 if double else torch.float32) if from_reals else (torch.complex128 if double else torch.complex64)
+    dtype = (
+        (torch.float64 if double else torch.float32)
+        if from_reals
+        else (torch.complex128 if double else torch.complex64)
+    )
     if x.dtype != dtype:
         x = x.to(dtype)
 
     real_length = None
     if sizes is not None or from_reals or to_reals:
         if not axes or (sizes is not None and len(sizes) != len(axes)):
-            raise ValueError(f"{kind}: s and dim must name the same one or more axes, got {sizes} and {axes}")
-        lengths = [x.size(axis) if n == -1 else n for axis, n in zip(axes, sizes or [-1] * len(axes), strict=True)]
+            raise ValueError(
+                f"{kind}: s and dim must name the same one or more axes, got {sizes} and {axes}"
+            )
+        lengths = [
+            x.size(axis) if n == -1 else n
+            for axis, n in zip(axes, sizes or [-1] * len(axes), strict=True)
+        ]
         if to_reals and (sizes is None or sizes[-1] == -1):
             lengths[-1] = 2 * (lengths[-1] - 1)
         if min(lengths) < 1:
@@ -76,7 +105,9 @@ def _transform(kind: Kind, x: Tensor, sizes: Sizes, axes: Sequence[int], norm: s
         torch.autograd.graph.increment_version(x)
         return x
     operator = ops.fft.default if tracked else ops.fft_forward.default
-    result: Tensor = operator(x.conj() if kind == "hfft" else x, axes, to_reals or kind == "ifft", norm, real_length)
+    result: Tensor = operator(
+        x.conj() if kind == "hfft" else x, axes, to_reals or kind == "ifft", norm, real_length
+    )
     if kind == "ihfft":
         result = result.conj().resolve_conj()
     if out is not None and not torch.can_cast(result.dtype, out.dtype):
@@ -85,7 +116,14 @@ def _transform(kind: Kind, x: Tensor, sizes: Sizes, axes: Sequence[int], norm: s
 
 
 def _along_one_axis(kind: Kind) -> _AlongOneAxis:
-    def function(input: Tensor, n: int | None = None, dim: int = -1, norm: str | None = None, *, out: Tensor | None = None) -> Tensor:
+    def function(
+        input: Tensor,
+        n: int | None = None,
+        dim: int = -1,
+        norm: str | None = None,
+        *,
+        out: Tensor | None = None,
+    ) -> Tensor:
         return _transform(kind, input, None if n is None else (n,), (dim,), norm, out)
 
     function.__name__ = function.__qualname__ = kind
@@ -93,7 +131,14 @@ def _along_one_axis(kind: Kind) -> _AlongOneAxis:
 
 
 def _along_axes(kind: Kind, usual: Sizes = None) -> _AlongAxes:
-    def function(input: Tensor, s: Sizes = None, dim: Sizes | int = usual, norm: str | None = None, *, out: Tensor | None = None) -> Tensor:
+    def function(
+        input: Tensor,
+        s: Sizes = None,
+        dim: Sizes | int = usual,
+        norm: str | None = None,
+        *,
+        out: Tensor | None = None,
+    ) -> Tensor:
         if dim is None:
             dim = list(range(-(input.dim() if s is None else len(s)), 0))
         return _transform(kind, input, s, (dim,) if isinstance(dim, int) else dim, norm, out)

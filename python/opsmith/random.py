@@ -10,7 +10,16 @@ from opsmith._ops.library import ops
 
 __all__ = ["Engine", "Generator", "Sobol"]
 
-Engine = Literal["philox", "threefry2x32", "threefry2x64", "threefry4x32", "threefry4x64", "xorwow", "mrg32k3a", "mt19937"]
+Engine = Literal[
+    "philox",
+    "threefry2x32",
+    "threefry2x64",
+    "threefry4x32",
+    "threefry4x64",
+    "xorwow",
+    "mrg32k3a",
+    "mt19937",
+]
 
 _PLACE = ("seed", "subsequence", "offset")
 _FORMAT = 1
@@ -22,8 +31,18 @@ class Generator:
     Give each Python thread, worker or rank a `subsequence` of its own.
     """
 
-    def __init__(self, seed: int, engine: Engine = "philox", *, subsequence: int = 0, offset: int = 0) -> None:
-        self.load_state_dict({"format": _FORMAT, "engine": engine, "seed": seed, "subsequence": subsequence, "offset": offset})
+    def __init__(
+        self, seed: int, engine: Engine = "philox", *, subsequence: int = 0, offset: int = 0
+    ) -> None:
+        self.load_state_dict(
+            {
+                "format": _FORMAT,
+                "engine": engine,
+                "seed": seed,
+                "subsequence": subsequence,
+                "offset": offset,
+            }
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """Plain numbers and a name, which JSON can hold."""
@@ -32,12 +51,18 @@ class Generator:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state.get("format") != _FORMAT:
-            raise ValueError(f"a generator's state must have format {_FORMAT}, got {state.get('format')!r}")
+            raise ValueError(
+                f"a generator's state must have format {_FORMAT}, got {state.get('format')!r}"
+            )
         if state.get("engine") not in get_args(Engine):
-            raise ValueError(f"engine must be one of {get_args(Engine)}, got {state.get('engine')!r}")
+            raise ValueError(
+                f"engine must be one of {get_args(Engine)}, got {state.get('engine')!r}"
+            )
         for name in _PLACE:
             if not isinstance(state.get(name), int) or not 0 <= state[name] < 2**64:
-                raise ValueError(f"{name} must be an integer from 0 to 2^64 - 1, got {state.get(name)!r}")
+                raise ValueError(
+                    f"{name} must be an integer from 0 to 2^64 - 1, got {state.get(name)!r}"
+                )
         place = torch.tensor([state[name] for name in _PLACE], dtype=torch.uint64, device="cpu")
         # An empty draw finds a place that the engine does not have.
         ops.draw_into(place.new_empty(0), place.view(torch.int64), state["engine"], "bits")
@@ -81,7 +106,9 @@ class Generator:
 
     def _fill(self, out: Tensor, *distribution: Any) -> Tensor:
         if out.requires_grad and torch.is_grad_enabled():
-            raise RuntimeError("a tensor that requires a gradient can be filled only under torch.no_grad()")
+            raise RuntimeError(
+                "a tensor that requires a gradient can be filled only under torch.no_grad()"
+            )
         ops.draw_into.default(out, self._state, self.engine, *distribution)
         torch.autograd.graph.increment_version(out)
         return out
@@ -95,14 +122,21 @@ class Sobol:
         shifts: `[dimensions]`, to exclusive-or each point with.
     """
 
-    def __init__(self, directions: Tensor, bits: int = 32, *, shifts: Tensor | None = None, position: int = 0) -> None:
+    def __init__(
+        self, directions: Tensor, bits: int = 32, *, shifts: Tensor | None = None, position: int = 0
+    ) -> None:
         self.directions, self.bits, self.shifts, self.position = directions, bits, shifts, position
         self.draw(0)
 
     @classmethod
     def from_engine(cls, engine: torch.quasirandom.SobolEngine) -> "Sobol":
         """It goes on with the points that the engine would draw, scrambled or not."""
-        return cls(engine.sobolstate.clone(), engine.MAXBIT, shifts=engine.shift.clone(), position=engine.num_generated)
+        return cls(
+            engine.sobolstate.clone(),
+            engine.MAXBIT,
+            shifts=engine.shift.clone(),
+            position=engine.num_generated,
+        )
 
     @classmethod
     def from_polynomials(cls, rows: Iterable[tuple[int, Sequence[int]]], bits: int = 32) -> "Sobol":
@@ -110,8 +144,14 @@ class Sobol:
         table = [[1 << bits - i for i in range(1, bits + 1)]]
         for a, m in rows:
             degree = len(m)
-            if not m or not 0 <= a < 1 << degree - 1 or any(x % 2 == 0 or not 0 < x < 2 << i for i, x in enumerate(m)):
-                raise ValueError(f"dimension {len(table) + 1} has no such numbers as a = {a}, m = {m}")
+            if (
+                not m
+                or not 0 <= a < 1 << degree - 1
+                or any(x % 2 == 0 or not 0 < x < 2 << i for i, x in enumerate(m))
+            ):
+                raise ValueError(
+                    f"dimension {len(table) + 1} has no such numbers as a = {a}, m = {m}"
+                )
             v = [x << bits - i for i, x in enumerate(m[:bits], 1)]
             while len(v) < bits:
                 number = v[-degree] ^ v[-degree] >> degree
@@ -121,7 +161,9 @@ class Sobol:
             table.append(v)
         return cls(torch.tensor(table, dtype=torch.uint64).view(torch.int64), bits)
 
-    def draw(self, count: int, dtype: torch.dtype = torch.float32, *, normal: bool = False) -> Tensor:
+    def draw(
+        self, count: int, dtype: torch.dtype = torch.float32, *, normal: bool = False
+    ) -> Tensor:
         """`[count, dimensions]`: fractions, their bits if `dtype` is an integer, or normal numbers."""
         out = torch.empty(count, len(self.directions), dtype=dtype, device="cpu")
         ops.sobol_into(out, self.directions, self.bits, self.position, self.shifts, normal)

@@ -22,5 +22,6 @@ __all__ = [
     "networks",
     "permute",
     "serving",
-    "signal", "sparse",
+    "signal",
+    "sparse",
 ]

@@ -6,7 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opsmith._ops.library import differentiate, fake, library, ops, returns_nothing, without_gradient
+from opsmith._ops.library import (
+    differentiate,
+    fake,
+    library,
+    ops,
+    returns_nothing,
+    without_gradient,
+)
 
 returns_nothing("fft_in_place", "draw_into", "sobol_into", "bfly4", "fftr")
 
@@ -15,7 +22,9 @@ OPPOSITE_NORM = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 
 
 @without_gradient("fft_forward")
-def _transformed(x: Tensor, axes: Sequence[int], inverse: bool, norm: str, real_length: int | None = None) -> Tensor:
+def _transformed(
+    x: Tensor, axes: Sequence[int], inverse: bool, norm: str, real_length: int | None = None
+) -> Tensor:
     shape, single = list(x.shape), x.dtype in (torch.float32, torch.complex64)
     if real_length is not None:
         shape[axes[-1]] = real_length if inverse else real_length // 2 + 1
@@ -62,6 +71,10 @@ def _accumulated(x: Tensor, widths: Tensor, weights: Tensor) -> Tensor:
 
 
 @fake("mel_filterbank")
-def _mel(samples: Tensor, rate: int, window: int, step: int, channels: int, *_: Any) -> tuple[Tensor, Tensor]:
+def _mel(
+    samples: Tensor, rate: int, window: int, step: int, channels: int, *_: Any
+) -> tuple[Tensor, Tensor]:
     shape = (samples.size(0), max((samples.size(1) - window) // step + 1, 0))
-    return samples.new_empty(*shape, channels, dtype=torch.int64), samples.new_empty(shape, dtype=torch.int32)
+    return samples.new_empty(*shape, channels, dtype=torch.int64), samples.new_empty(
+        shape, dtype=torch.int32
+    )

@@ -32,7 +32,13 @@ def _row(kind: str, length: int, settings: harness.Settings) -> Row:
     for peer, call in zip(("torch.fft", "scipy.fft"), calls[1:], strict=True):
         harness.require_same(peer, ours(batches[0]), torch.as_tensor(call(0)), 1e-3)
     own, *peers = harness.median_seconds(calls, settings.seconds / 2, [harness.others_asleep] * 3)
-    return {"signal": kind, "length": str(length), "ns a point": 1e9 * own / batches[0].numel(), "x torch.fft": peers[0] / own, "x scipy.fft": peers[1] / own}
+    return {
+        "signal": kind,
+        "length": str(length),
+        "ns a point": 1e9 * own / batches[0].numel(),
+        "x torch.fft": peers[0] / own,
+        "x scipy.fft": peers[1] / own,
+    }
 
 
 def _mel(seconds: float) -> Row:
@@ -43,7 +49,9 @@ def _mel(seconds: float) -> Row:
 
 
 def run(settings: harness.Settings) -> list[Table]:
-    table = Table(f"Batches of {_POINTS} points. Targets for the geometric mean: 0.7x torch.fft, 1.5x scipy.fft.")
+    table = Table(
+        f"Batches of {_POINTS} points. Targets for the geometric mean: 0.7x torch.fft, 1.5x scipy.fft."
+    )
     mel = Table("The fixed-point mel filterbank, on 80 seconds at 16 kHz.")
     chosen = settings.select({**_KINDS, "mel": None})
     for kind, length in itertools.product(_KINDS, _LENGTHS):

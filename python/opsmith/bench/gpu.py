@@ -150,8 +150,13 @@ def _beside_the_vendor(name: str, seconds: float) -> Row:
     x = torch.randn(_BATCHES, SIGNAL_POINTS // 1024, 1024, device=DEVICE)
     if name == "fft":
         signals = torch.complex(x, x.flip(1))
-        harness.require_same("torch.fft", opsmith.fft.fft(signals[0]), torch.fft.fft(signals[0]), 1e-3)
-        calls: list[harness.Call] = [lambda n: opsmith.fft.fft(signals[n % _BATCHES]), lambda n: torch.fft.fft(signals[n % _BATCHES])]
+        harness.require_same(
+            "torch.fft", opsmith.fft.fft(signals[0]), torch.fft.fft(signals[0]), 1e-3
+        )
+        calls: list[harness.Call] = [
+            lambda n: opsmith.fft.fft(signals[n % _BATCHES]),
+            lambda n: torch.fft.fft(signals[n % _BATCHES]),
+        ]
     else:
         fill = getattr(opsmith.random.Generator(1), name + "_")
         calls = [lambda n: fill(x[n % _BATCHES]), lambda n: getattr(x[n % _BATCHES], name + "_")()]

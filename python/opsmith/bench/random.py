@@ -25,21 +25,37 @@ _DISTRIBUTIONS: dict[str, tuple[tuple[object, ...], Callable[[Tensor], Tensor], 
 
 def _row(name: str, engine: Engine, dtype: torch.dtype, seconds: float) -> Row:
     parameters, theirs, target = _DISTRIBUTIONS[name]
-    ours, tensors = getattr(Generator(1, engine), name + "_"), torch.zeros(_TENSORS, _COUNT, dtype=dtype).unbind()
-    moments = [torch.stack(torch.std_mean(x.double())) for x in (ours(tensors[0], *parameters), theirs(tensors[1]))]
+    ours, tensors = (
+        getattr(Generator(1, engine), name + "_"),
+        torch.zeros(_TENSORS, _COUNT, dtype=dtype).unbind(),
+    )
+    moments = [
+        torch.stack(torch.std_mean(x.double()))
+        for x in (ours(tensors[0], *parameters), theirs(tensors[1]))
+    ]
     harness.require_same(f"PyTorch's {name}", moments[0], moments[1], 20 / _COUNT**0.5)
     own, stock = harness.median_seconds(
-        [lambda n: ours(tensors[n % _TENSORS], *parameters), lambda n: theirs(tensors[n % _TENSORS])], seconds / 2
+        [
+            lambda n: ours(tensors[n % _TENSORS], *parameters),
+            lambda n: theirs(tensors[n % _TENSORS]),
+        ],
+        seconds / 2,
     )
     return {
-        "distribution": name, "engine": engine, "type": str(dtype).removeprefix("torch."),
-        "million/s": _COUNT / own / 1e6, "PyTorch's": _COUNT / stock / 1e6, "x PyTorch": stock / own,
+        "distribution": name,
+        "engine": engine,
+        "type": str(dtype).removeprefix("torch."),
+        "million/s": _COUNT / own / 1e6,
+        "PyTorch's": _COUNT / stock / 1e6,
+        "x PyTorch": stock / own,
         "target": target if (engine, dtype) == ("philox", torch.float32) else None,
     }
 
 
 def run(settings: harness.Settings) -> list[Table]:
-    table = Table(f"Filling {_COUNT} elements. PyTorch's generator uses one thread for most of these.")
+    table = Table(
+        f"Filling {_COUNT} elements. PyTorch's generator uses one thread for most of these."
+    )
     for name in settings.select(_DISTRIBUTIONS):
         harness.progress(name)
         for engine in get_args(Engine) if name == "uniform" else ["philox"]:

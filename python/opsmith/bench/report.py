@@ -31,7 +31,11 @@ class Table:
         mean: Row = {}
         for key, first in self.rows[0].items():
             figures = (x for row in self.rows if not isinstance(x := row[key], str))
-            mean[key] = ("" if mean else "geometric mean") if isinstance(first, str) else geometric_mean(figures)
+            mean[key] = (
+                ("" if mean else "geometric mean")
+                if isinstance(first, str)
+                else geometric_mean(figures)
+            )
         self.rows.append(mean)
 
 

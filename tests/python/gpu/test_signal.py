@@ -13,7 +13,9 @@ def test_transforms_of_every_kind_of_length(length, dtype):
     for name in ("fft", "ifft", "rfft", "irfft"):
         given = x.real if name == "rfft" else x
         out = gpu.on_gpu(getattr(fft, name), given, length)
-        exact = getattr(torch.fft, name)(given.to(torch.promote_types(given.dtype, torch.float64)), length)
+        exact = getattr(torch.fft, name)(
+            given.to(torch.promote_types(given.dtype, torch.float64)), length
+        )
         assert (out - exact).norm() <= 4 * eps * length.bit_length() ** 0.5 * exact.norm()
 
 

@@ -47,7 +47,10 @@ def test_bfly4_on_any_numbers(m):
     data, table = noise(3, 4 * m, 2), noise(6 * m, 2)
     u = rounded(8191 * as_complex(data)).reshape(3, 4, m)
     u[:, 1:] = rounded(u * as_complex(table)[2 * np.outer(range(4), range(m))])[:, 1:]
-    expected = np.array([[1, -1j, -1, 1j][p * q % 4] for p in range(4) for q in range(4)]).reshape(4, 4) @ u
+    expected = (
+        np.array([[1, -1j, -1, 1j][p * q % 4] for p in range(4) for q in range(4)]).reshape(4, 4)
+        @ u
+    )
     assert torch.equal(audio.bfly4(data, table, 2), wrapped(expected.reshape(3, -1)))
 
 
@@ -94,14 +97,21 @@ def mel_energies(bins, rate, channels, low, high):
 
     width = rate / (2 * (bins.size(-2) - 1))
     edges, places = np.linspace(mel(low), mel(high), channels + 2), np.arange(bins.size(-2))
-    triangles = [np.interp(mel(places * width), edges[c : c + 3], [0, 1, 0]) for c in range(channels)]
+    triangles = [
+        np.interp(mel(places * width), edges[c : c + 3], [0, 1, 0]) for c in range(channels)
+    ]
     weights = np.floor(4096 * np.array(triangles) + 0.5) * (places >= int(1.5 + low / width))
     return bins.long().square().sum(-1) @ torch.from_numpy(weights).long().T
 
 
 def test_the_front_end_on_loud_quiet_and_silent_frames():
-    samples = (torch.randn(3, 2000) * torch.tensor([[8000], [30], [0]])).clamp(-32768, 32767).short()
-    window = (4096 * (0.5 - 0.5 * torch.cos(2 * torch.pi * (torch.arange(400).double() + 0.5) / 400)) + 0.5).long()
+    samples = (
+        (torch.randn(3, 2000) * torch.tensor([[8000], [30], [0]])).clamp(-32768, 32767).short()
+    )
+    window = (
+        4096 * (0.5 - 0.5 * torch.cos(2 * torch.pi * (torch.arange(400).double() + 0.5) / 400))
+        + 0.5
+    ).long()
     frames = samples.unfold(1, 400, 160) * window >> 12
     shifts = (15 - torch.frexp(frames.abs().amax(-1).double()).exponent).clamp(min=0)
     bins = audio.rfft(torch.nn.functional.pad(frames << shifts[..., None], (0, 112)).short())

@@ -32,7 +32,23 @@ def widened(x):
 @pytest.mark.parametrize("kind", KINDS[:4])
 def test_every_kind_of_length_against_long_double(kind, double):
     torch.manual_seed(0)
-    longer = [256, 258, 360, 512, 514, 1000, 1024, 2021, 2209, 4096, 4099, 8198, 15625, 65536, 65537]
+    longer = [
+        256,
+        258,
+        360,
+        512,
+        514,
+        1000,
+        1024,
+        2021,
+        2209,
+        4096,
+        4099,
+        8198,
+        15625,
+        65536,
+        65537,
+    ]
     for length in [*range(1, 130), *longer, 3 * 2**16]:
         x = signal(kind, (19 if length < 3000 else 2, length), double)
         out = getattr(fft, kind)(x, length)
@@ -40,7 +56,12 @@ def test_every_kind_of_length_against_long_double(kind, double):
 
 
 @settings(max_examples=300, derandomize=True, deadline=None)
-@given(st.sampled_from(KINDS), st.sampled_from([None, "backward", "ortho", "forward"]), st.booleans(), st.data())
+@given(
+    st.sampled_from(KINDS),
+    st.sampled_from([None, "backward", "ortho", "forward"]),
+    st.booleans(),
+    st.data(),
+)
 def test_axes_sizes_and_strides(kind, norm, double, data):
     shape = data.draw(st.lists(st.sampled_from([2, 3, 8, 17, 53, 300]), min_size=1, max_size=4))
     assume(np.prod(shape) < 200000)
@@ -51,7 +72,9 @@ def test_axes_sizes_and_strides(kind, norm, double, data):
     before = x.clone()
     out = getattr(fft, kind + "n")(x, sizes, axes, norm)
     assert torch.equal(x, before)
-    assert_within_bound(out, getattr(scipy.fft, kind + "n")(widened(x), sizes, axes, norm), out.numel())
+    assert_within_bound(
+        out, getattr(scipy.fft, kind + "n")(widened(x), sizes, axes, norm), out.numel()
+    )
 
 
 @pytest.mark.parametrize("name", [name for name in fft.__all__ if name.rstrip("2n") in KINDS])
@@ -104,7 +127,9 @@ def test_it_compiles_and_passes_opcheck():
     x = torch.randn(6, 9, requires_grad=True)
     assert torch.equal(torch.compile(smooth, fullgraph=True, backend="aot_eager")(x), smooth(x))
     torch.library.opcheck(torch.ops.opsmith.fft, (x, [1, 0], False, "ortho", 6))
-    torch.library.opcheck(torch.ops.opsmith.fft_in_place, (signal("fft", (4, 6)), [0], True, "forward"))
+    torch.library.opcheck(
+        torch.ops.opsmith.fft_in_place, (signal("fft", (4, 6)), [0], True, "forward")
+    )
 
 
 @pytest.mark.parametrize(

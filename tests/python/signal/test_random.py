@@ -24,7 +24,12 @@ def test_published_streams():
     assert words(4, 0, "xorwow").tolist() == [1658062815, 633775184, 2811841078, 4174562784]
     assert words(2, 0, "xorwow", subsequence=1).tolist() == [2775040388, 1406973819]
     fractions = Generator(12345, "mrg32k3a").uniform_(torch.empty(4, dtype=torch.float64))
-    assert (fractions * 4294967087).round().tolist() == [3078005992, 631176402, 2684665388, 3616026351]
+    assert (fractions * 4294967087).round().tolist() == [
+        3078005992,
+        631176402,
+        2684665388,
+        3616026351,
+    ]
     assert words(1, 5489, "mt19937", offset=9999) == 4123659995
 
 
@@ -42,20 +47,33 @@ def test_numbers_come_from_words_as_documented():
         return getattr(Generator(5), method)(torch.empty(count, dtype=dtype)).numpy()
 
     def box_muller(u):
-        radius, angle = np.sqrt(-2 * np.log(u[::2].astype(np.longdouble))), 8 * np.arctan(np.longdouble(1)) * u[1::2]
+        radius, angle = (
+            np.sqrt(-2 * np.log(u[::2].astype(np.longdouble))),
+            8 * np.arctan(np.longdouble(1)) * u[1::2],
+        )
         return np.stack([radius * np.sin(angle), radius * np.cos(angle)], 1).ravel()
 
     singles = w.astype(np.float32) * np.float32(2**-32) + np.float32(2**-32)
     assert np.array_equal(drawn("uniform_", torch.float32, 4000), singles)
-    assert np.array_equal(drawn("uniform_", torch.float64, 2000), (w[::2] + (w[1::2] >> 11 << 32) + 1) * 2.0**-53)
+    assert np.array_equal(
+        drawn("uniform_", torch.float64, 2000), (w[::2] + (w[1::2] >> 11 << 32) + 1) * 2.0**-53
+    )
     halves = (words(4000, 5).view(np.uint16) + 1.0) * 2**-16
     assert np.array_equal(drawn("uniform_", torch.float16, 8000), halves.astype(np.float16))
-    for dtype, u in [(torch.float32, singles), (torch.float64, ((w[::2] ^ w[1::2] << 21) + 1) * 2.0**-53)]:
+    for dtype, u in [
+        (torch.float32, singles),
+        (torch.float64, ((w[::2] ^ w[1::2] << 21) + 1) * 2.0**-53),
+    ]:
         eps, normal = torch.finfo(dtype).eps, drawn("normal_", dtype, len(u))
         np.testing.assert_allclose(normal, box_muller(u), rtol=3 * eps, atol=1e-18)
-        np.testing.assert_allclose(drawn("log_normal_", dtype, len(u)), np.exp(normal.astype(np.longdouble)), rtol=2 * eps)
+        np.testing.assert_allclose(
+            drawn("log_normal_", dtype, len(u)), np.exp(normal.astype(np.longdouble)), rtol=2 * eps
+        )
     long_words = words(20, 5, "threefry4x64").view(np.uint64)
-    assert np.array_equal(Generator(5, "threefry4x64").uniform_(torch.empty(10).double()), ((long_words >> 11) + 1) * 2.0**-53)
+    assert np.array_equal(
+        Generator(5, "threefry4x64").uniform_(torch.empty(10).double()),
+        ((long_words >> 11) + 1) * 2.0**-53,
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -77,7 +95,10 @@ def assert_follows(sample, expected):
     counts = np.bincount(np.searchsorted(edges, sample.numpy()), minlength=len(edges) + 1)
     shares = np.diff([0, *expected.cdf(edges), 1])
     assert not counts[shares < 1e-12].any()
-    assert stats.chisquare(counts[shares >= 1e-12], len(sample) * shares[shares >= 1e-12]).pvalue > SIGNIFICANCE
+    assert (
+        stats.chisquare(counts[shares >= 1e-12], len(sample) * shares[shares >= 1e-12]).pvalue
+        > SIGNIFICANCE
+    )
 
 
 @pytest.mark.parametrize("engine", ["philox", "mrg32k3a", "mt19937"])
@@ -115,7 +136,9 @@ def test_state_saves_and_restores(engine):
 
 def test_a_compiled_function_moves_on():
     compiled, eager = Generator(3), Generator(3)
-    function = torch.compile(lambda x: x + compiled.normal_(torch.empty_like(x)), fullgraph=True, backend="aot_eager")
+    function = torch.compile(
+        lambda x: x + compiled.normal_(torch.empty_like(x)), fullgraph=True, backend="aot_eager"
+    )
     for _ in range(2):
         assert torch.equal(function(torch.zeros(9)), eager.normal_(torch.empty(9)))
 
@@ -161,7 +184,15 @@ def test_sobol_goes_on_from_pytorchs_engine(scramble):
 
 @pytest.mark.parametrize("bits", [32, 64])
 def test_sobol_from_polynomials(bits):
-    rows = [(0, [1]), (1, [1, 3]), (1, [1, 3, 1]), (2, [1, 1, 1]), (1, [1, 1, 3, 3]), (4, [1, 3, 5, 13]), (2, [1, 1, 5, 5, 17])]
+    rows = [
+        (0, [1]),
+        (1, [1, 3]),
+        (1, [1, 3, 1]),
+        (2, [1, 1, 1]),
+        (1, [1, 1, 3, 3]),
+        (4, [1, 3, 5, 13]),
+        (2, [1, 1, 5, 5, 17]),
+    ]
     points = stats.qmc.Sobol(8, scramble=False).random(4096)
     assert np.array_equal(Sobol.from_polynomials(rows, bits).draw(4096, torch.float64), points)
     normal = Sobol.from_polynomials(rows, bits).draw(4096, torch.float64, normal=True)
