@@ -35,6 +35,7 @@ find_package(Threads REQUIRED)
 # fused only where a kernel asks for it.
 add_library(opsmith_internal INTERFACE)
 target_include_directories(opsmith_internal INTERFACE include src ${PROJECT_BINARY_DIR}/generated)
+target_compile_definitions(opsmith_internal INTERFACE _FILE_OFFSET_BITS=64)
 target_compile_options(opsmith_internal INTERFACE
   -ffp-contract=off -fno-math-errno -Wall -Wextra -Wshadow -Wno-psabi -Wno-unknown-pragmas
   $<$<BOOL:${OPSMITH_WERROR}>:-Werror>)
@@ -53,9 +54,7 @@ add_library(opsmith STATIC $<TARGET_OBJECTS:opsmith_baseline>)
 add_library(opsmith::opsmith ALIAS opsmith)
 foreach(isa IN LISTS OPSMITH_ISAS)
   set(sources ${kernel_sources})
-  if(NOT isa STREQUAL OPSMITH_${isa}_BASE)
-    list(FILTER sources INCLUDE REGEX "/kernels/gemm/")
-  endif()
+  list(FILTER sources INCLUDE REGEX "/kernels/(${OPSMITH_${isa}_FAMILIES})/")
   opsmith_add_isa_objects(opsmith_${isa} ${isa} ${sources})
   target_sources(opsmith PRIVATE $<TARGET_OBJECTS:opsmith_${isa}>)
 endforeach()

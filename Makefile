@@ -6,12 +6,13 @@ BUILD := build/dev
 export PATH := $(VENV)/bin:$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 INSTALL := $(VENV)/bin/uv pip install --quiet --compile-bytecode --python $(VENV)/bin/python
+CTEST_ARGS := --output-on-failure --no-tests=error --parallel $(CMAKE_BUILD_PARALLEL_LEVEL)
 NEWEST := $(CURDIR)/.venv-newest
 INSTALL_NEWEST := $(subst $(VENV)/bin/python,$(NEWEST)/bin/python,$(INSTALL))
 
 CXX_FILES = $(shell find include src bindings tests examples -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: build demo test test-full test-sanitizers test-threads test-newest test-packs packs bench lint format clean configure-tests
+.PHONY: build demo test test-full test-baseline test-cross test-sanitizers test-threads test-newest test-packs packs fuzz fuzz-indices fuzz-cases bench lint format clean configure-tests
 
 $(VENV)/ready: requirements/common.txt requirements/dev.txt requirements/dev-torchrec.txt
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
@@ -35,10 +36,10 @@ configure-tests: build
 
 test: configure-tests
 	$(VENV)/bin/cmake --build $(BUILD)
-	$(VENV)/bin/ctest --test-dir $(BUILD) --output-on-failure --parallel 2
+	$(VENV)/bin/ctest --test-dir $(BUILD) $(CTEST_ARGS) --label-exclude emulated
 	$(VENV)/bin/pytest -q $(PYTEST_ARGS)
 
-test-full: test test-packs test-sanitizers test-threads test-newest
+test-full: test test-cross test-packs test-sanitizers test-threads test-newest
 	OPSMITH_ISA=scalar $(VENV)/bin/pytest -q $(PYTEST_ARGS)
 
 # A wheel in dist/ for each. They need nvcc, or Debian's hipcc.
@@ -57,20 +58,49 @@ test-packs: configure-tests packs
 
 # These builds of the core have no PyTorch in sight.
 CONFIGURE_CORE = $(VENV)/bin/cmake -S . -G Ninja --log-level=WARNING -DOPSMITH_BUILD_TESTS=ON \
-  -DCMAKE_PREFIX_PATH=$(wildcard $(VENV)/lib/*/site-packages) \
-  -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG="-Og"
+  -DCMAKE_PREFIX_PATH=$(wildcard $(VENV)/lib/*/site-packages)
+CONFIGURE_DEBUG = $(CONFIGURE_CORE) -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG="-Og"
+
+# These need qemu-user, and the packages that the toolchain files name.
+test-baseline: configure-tests
+	$(VENV)/bin/cmake --build $(BUILD)
+	$(VENV)/bin/ctest --test-dir $(BUILD) $(CTEST_ARGS) --tests-regex on_qemu64
+
+test-cross: configure-tests $(addprefix test-cross-,aarch64 arm riscv64)
+	$(VENV)/bin/cmake --build $(BUILD)
+	$(VENV)/bin/ctest --test-dir $(BUILD) $(CTEST_ARGS) --label-regex emulated
+	$(VENV)/bin/python scripts/inner_loops.py build/aarch64
+
+test-cross-%: $(VENV)/ready
+	$(CONFIGURE_CORE) -B build/$* --toolchain $(CURDIR)/cmake/toolchains/$*.cmake -DOPSMITH_WERROR=ON \
+	  -DFETCHCONTENT_SOURCE_DIR_GTEST=/usr/src/googletest -Wno-deprecated
+	$(VENV)/bin/cmake --build build/$*
+	$(VENV)/bin/ctest --test-dir build/$* $(CTEST_ARGS)
 
 test-threads: $(VENV)/ready
-	$(CONFIGURE_CORE) -B build/threads -DOPSMITH_SCALAR_ONLY=ON -DCMAKE_CXX_FLAGS="-fsanitize=thread"
+	$(CONFIGURE_DEBUG) -B build/threads -DOPSMITH_SCALAR_ONLY=ON -DCMAKE_CXX_FLAGS="-fsanitize=thread"
 	$(VENV)/bin/cmake --build build/threads --target opsmith_thread_tests
 	setarch -R build/threads/tests/cpp/opsmith_thread_tests
 
 # Watching the scope of every inlined vector would multiply the compile time.
 test-sanitizers: $(VENV)/ready
-	$(CONFIGURE_CORE) -B build/sanitize -DCMAKE_CXX_FLAGS="-fsanitize=address,undefined \
+	$(CONFIGURE_DEBUG) -B build/sanitize -DCMAKE_CXX_FLAGS="-fsanitize=address,undefined \
 	  -fno-sanitize-recover=all -fno-sanitize-address-use-after-scope"
 	$(VENV)/bin/cmake --build build/sanitize
-	$(VENV)/bin/ctest --test-dir build/sanitize --output-on-failure --parallel 2
+	$(VENV)/bin/ctest --test-dir build/sanitize $(CTEST_ARGS) --label-exclude emulated
+
+# It needs clang-19, libclang-rt-19-dev and libomp-19-dev. With `make -j2` the two run side by side.
+FUZZ_ARGS = -max_total_time=600 -timeout=20 -artifact_prefix=build/fuzz/
+fuzz: fuzz-indices fuzz-cases
+fuzz-indices: $(VENV)/ready
+	$(CONFIGURE_DEBUG) -B build/fuzz -DCMAKE_CXX_COMPILER=clang++-19 -DOPSMITH_SCALAR_ONLY=ON \
+	  -DCMAKE_CXX_FLAGS="-fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all"
+	$(VENV)/bin/cmake --build build/fuzz --target opsmith_fuzzer
+	mkdir -p build/fuzz/indices
+	build/fuzz/tests/cpp/opsmith_fuzzer build/fuzz/indices -max_len=600 -len_control=0 $(FUZZ_ARGS)
+fuzz-cases: build
+	$(INSTALL) atheris
+	$(VENV)/bin/python tests/fuzz/case_files.py build/fuzz/cases $(FUZZ_ARGS)
 
 # The wheel built against the pinned PyTorch, unchanged, under the next releases of all three.
 test-newest: build

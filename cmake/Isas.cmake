@@ -7,31 +7,58 @@ macro(opsmith_define_isa name header vector)
   set(OPSMITH_${name}_VECTOR ${vector})
   set(OPSMITH_${name}_FLAGS ${ARGN})
   set(OPSMITH_${name}_BASE ${name})
+  set(OPSMITH_${name}_DECODING ${name})
+  set(OPSMITH_${name}_FAMILIES ".*")
   list(APPEND OPSMITH_ISAS ${name})
 endmacro()
 
-# A level that adds instructions for matrix products. Other families use its base's kernels.
-macro(opsmith_extend_isa name base header vector)
+# A level that has kernels of its own only for these families. The others use its base's.
+macro(opsmith_extend_isa name base families header vector)
   opsmith_define_isa(${name} ${header} ${vector} ${OPSMITH_${base}_FLAGS} ${ARGN})
   set(OPSMITH_${name}_BASE ${base})
+  set(OPSMITH_${name}_FAMILIES ${families})
+  if(NOT "${families}" MATCHES serving)
+    set(OPSMITH_${name}_DECODING ${base})
+  endif()
 endmacro()
 
 opsmith_define_isa(scalar portable.h Portable<1>)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT OPSMITH_SCALAR_ONLY)
+if(OPSMITH_SCALAR_ONLY)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  opsmith_define_isa(sse2 sse2.h Sse2)
+  opsmith_extend_isa(sse41 sse2 "gemm|serving" sse41.h Sse41 -msse4.1)
   opsmith_define_isa(avx2 avx2.h Avx2 -mavx2 -mfma -mf16c)
+  opsmith_extend_isa(avxvnni avx2 gemm avxvnni.h AvxVnni -mavxvnni)
   opsmith_define_isa(avx512 avx512.h Avx512 ${OPSMITH_avx2_FLAGS}
     -mavx512f -mavx512cd -mavx512bw -mavx512dq -mavx512vl)
-  opsmith_extend_isa(avx512vnni avx512 avx512vnni.h Avx512Vnni -mavx512vnni)
+  opsmith_extend_isa(avx512vnni avx512 gemm avx512vnni.h Avx512Vnni -mavx512vnni)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  # g++ would hoist a tile's loads until its sums spill.
+  opsmith_define_isa(neon aarch64.h Neon $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  opsmith_extend_isa(neondot neon gemm aarch64.h NeonDot -march=armv8.2-a+dotprod)
+  opsmith_extend_isa(neoni8mm neon gemm aarch64.h NeonI8mm -march=armv8.2-a+dotprod+i8mm)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^arm")
+  opsmith_define_isa(neon armv7.h Neon -mfpu=neon $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  opsmith_extend_isa(neonfp16 neon "gemm|serving" armv7.h NeonFp16 -mfpu=neon-vfpv4
+    $<$<CXX_COMPILER_ID:GNU>:-mfp16-format=ieee>)
+  # It lets g++ use NEON for operators on vectors of floats. The rest takes back all else.
+  set(fft_flags $<$<CXX_COMPILER_ID:GNU>:-funsafe-math-optimizations> -fno-associative-math
+    -fno-reciprocal-math -fsigned-zeros)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "riscv64" AND CMAKE_CXX_COMPILER_ID STREQUAL "Clang"
+    AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 19)
+  opsmith_define_isa(rvv rvv.h Rvv<4> -march=rv64gcv)
+  opsmith_define_isa(rvv256 rvv.h Rvv<8> -march=rv64gcv_zvl256b)
 endif()
 
 # Where a vector level always runs, the scalar one is only a reference, and is built to compile fast.
-if(NOT OPSMITH_ISAS STREQUAL "scalar")
+if(OPSMITH_ISAS MATCHES "sse2|neondot")
   set(OPSMITH_scalar_FLAGS -O1)
 endif()
 
 set(isa_calls "")
 foreach(isa IN LISTS OPSMITH_ISAS)
-  string(APPEND isa_calls " X(${isa}, ${OPSMITH_${isa}_BASE}, __VA_ARGS__)")
+  string(APPEND isa_calls
+    " X(${isa}, ${OPSMITH_${isa}_BASE}, ${OPSMITH_${isa}_DECODING}, __VA_ARGS__)")
 endforeach()
 file(CONFIGURE OUTPUT generated/built_isas.h
   CONTENT "#pragma once\n#define OPSMITH_FOR_EACH_BUILT_ISA(X, ...)@isa_calls@\n")
@@ -43,7 +70,7 @@ function(opsmith_add_isa_objects target isa)
   target_compile_options(${target} PRIVATE ${OPSMITH_${isa}_FLAGS})
   # Butterflies are written with operators, and no result of theirs has to match another level's.
   set_source_files_properties(${PROJECT_SOURCE_DIR}/src/kernels/fft/kernels.cpp
-    PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+    PROPERTIES COMPILE_OPTIONS "-ffp-contract=fast;${fft_flags}")
   target_compile_definitions(${target} PRIVATE
     OPSMITH_TARGET=${isa}
     OPSMITH_TARGET_HEADER="simd/${OPSMITH_${isa}_HEADER}"

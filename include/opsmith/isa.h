@@ -6,8 +6,22 @@
 
 namespace opsmith {
 
-/// The instruction-set levels that kernels are built for.
-enum class Isa : uint8_t { scalar, avx2, avx512, avx512vnni };
+/// The instruction-set levels that kernels are built for. docs/cpus.md describes each.
+enum class Isa : uint8_t {
+  scalar,
+  avx2,
+  avx512,
+  avx512vnni,
+  sse2,
+  sse41,
+  avxvnni,
+  neon,
+  neonfp16,
+  neondot,
+  neoni8mm,
+  rvv,
+  rvv256
+};
 
 std::string_view name_of(Isa isa);
 

@@ -36,7 +36,7 @@ def twiddles(length: int) -> Tensor:
 
 def bfly4(data: Tensor, twiddles: Tensor, stride: int) -> Tensor:
     """One forward radix-4 pass over `[4 * m, 2]`, scaled by 1/4."""
-    rows = _as_rows(data, 2).clone()
+    rows = _as_rows(data, 2).clone(memory_format=torch.contiguous_format)
     ops.bfly4(rows, twiddles, stride)
     return rows.view(data.shape)
 

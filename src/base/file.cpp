@@ -30,6 +30,8 @@ void check_path(const std::string& path) {
 
 // Without MAP_NORESERVE, Linux refuses a private, writable mapping that is larger than memory.
 Mapping map_privately(int descriptor, int64_t bytes, const std::string& name) {
+  Check(name).that(std::in_range<ptrdiff_t>(bytes), "{} bytes are more than this CPU can address",
+                   bytes);
   const int flags = MAP_PRIVATE | MAP_NORESERVE | (descriptor < 0 ? MAP_ANONYMOUS : 0);
   void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, descriptor, 0);
   require(data != MAP_FAILED, format_text("map {} bytes", bytes), name);

@@ -14,7 +14,9 @@ namespace opsmith {
 namespace {
 
 // In the order of the enumeration.
-constexpr auto names = std::to_array<std::string_view>({"scalar", "avx2", "avx512", "avx512vnni"});
+constexpr auto names = std::to_array<std::string_view>(
+    {"scalar", "avx2", "avx512", "avx512vnni", "sse2", "sse41", "avxvnni", "neon", "neonfp16",
+     "neondot", "neoni8mm", "rvv", "rvv256"});
 
 #define OPSMITH_ENUMERATOR(level, ...) Isa::level,
 constexpr std::array built_isas{OPSMITH_FOR_EACH_BUILT_ISA(OPSMITH_ENUMERATOR, )};

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <new>
+#include <utility>
 
 #include "base/prefetch.h"
 
@@ -36,7 +37,9 @@ void move_to_huge_pages(void* data, int64_t bytes) {
 Buffer::Buffer(int64_t bytes) : bytes_(bytes) {
   void* data = nullptr;
   const int64_t alignment = bytes >= huge_page ? huge_page : cache_line;
-  if (posix_memalign(&data, alignment, std::max<int64_t>(bytes, 1)) != 0) throw std::bad_alloc();
+  if (!std::in_range<ptrdiff_t>(bytes) ||
+      posix_memalign(&data, alignment, std::max<int64_t>(bytes, 1)) != 0)
+    throw std::bad_alloc();
   data_.reset(data);
   advise_huge_pages(data, bytes);
 }

@@ -9,6 +9,7 @@
 #include "base/unaligned.h"
 #include "opsmith/dtype.h"
 #include "simd/math.h"
+#include "simd/quads.h"
 #include "simd/x86.h"
 
 namespace opsmith::simd {
@@ -203,10 +204,13 @@ struct Avx2 {
   OPSMITH_INLINE static Bits add_byte_pairs(Bits sums, Bits u, Bits s) {
     return x86::add_byte_pairs(sums, u, s);
   }
+  OPSMITH_INLINE static Bits add_nibble_pairs(Bits sums, Bits u, Bits s) {
+    return add_byte_pairs(sums, u, s);
+  }
   OPSMITH_INLINE static Bits add_half_pairs(Bits sums, Bits a, Bits b) {
     return x86::add_half_pairs(sums, a, b);
   }
-  static constexpr bool has_byte_quads = false;
+  static constexpr Quads quads = Quads::none;
 
   OPSMITH_INLINE static Float add_products(Float sums, Float a, Float b) {
     return x86::add_float_products(sums, a, b);

@@ -7,7 +7,7 @@
 namespace opsmith::simd {
 
 struct Avx512Vnni : Avx512 {
-  static constexpr bool has_byte_quads = true;
+  static constexpr Quads quads = Quads::mixed;
   // As assembly, for the reason given in x86.h.
   OPSMITH_INLINE static Bits add_byte_quads(Bits sums, Bits u, Bits s) {
     asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(u), "v"(s));

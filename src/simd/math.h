@@ -3,13 +3,27 @@
 // Small functions that any level builds from its own operations.
 
 #include <cstdint>
+#include <type_traits>
 
 #include "base/inline.h"
+#include "base/unaligned.h"
 
 namespace opsmith::simd {
 
 /// Which way to round. The values are x86's.
 enum class Toward : uint8_t { nearest, below, above, zero };
+
+/// A float, a double or a word for every lane of a tile's products. It is a splat, except on a
+/// level whose products can take it from one lane.
+template <class V, class T>
+OPSMITH_INLINE auto load_factor(const T* from) {
+  if constexpr (requires { V::load_factor(from); })
+    return V::load_factor(from);
+  else if constexpr (std::is_same_v<T, uint32_t>)
+    return V::splat_bits(read_unaligned<T>(from));
+  else
+    return V::splat(read_unaligned<T>(from));
+}
 
 template <class V>
 OPSMITH_INLINE auto abs(typename V::Float a) {

@@ -13,6 +13,7 @@
 #include "base/inline.h"
 #include "base/unaligned.h"
 #include "simd/math.h"
+#include "simd/quads.h"
 
 namespace opsmith::simd {
 
@@ -245,15 +246,20 @@ struct Portable {
   OPSMITH_INLINE static Bits add_byte_pairs(Bits sums, Bits u, Bits s) {
     return make_halves([&](int h) { return half(sums, h) + byte_pair(u, s, h); });
   }
+  /// The same where the bytes of `u` are below 128.
+  OPSMITH_INLINE static Bits add_nibble_pairs(Bits sums, Bits u, Bits s) {
+    return add_byte_pairs(sums, u, s);
+  }
   /// Adds to each lane the products of its two signed halves of `a` and `b`.
   OPSMITH_INLINE static Bits add_half_pairs(Bits sums, Bits a, Bits b) {
     const auto product = [&](int h) { return static_cast<uint32_t>(half(a, h) * half(b, h)); };
     return make<uint32_t>(
         [&](int i) { return sums.lane[i] + product(2 * i) + product(2 * i + 1); });
   }
-  /// Whether `add_byte_quads` exists and is one instruction. Sixteen lanes stand in for VNNI.
-  static constexpr bool has_byte_quads = width == 16;
-  /// Adds to each lane the products of its four unsigned bytes of `u` and signed bytes of `s`.
+  /// Sixteen lanes stand in for VNNI.
+  static constexpr Quads quads = width == 16 ? Quads::mixed : Quads::none;
+  /// Adds to each lane the products of its four bytes of `u` and signed bytes of `s`. Those of `u`
+  /// are unsigned or signed as `quads` says, and with `none` a level need not have this.
   OPSMITH_INLINE static Bits add_byte_quads(Bits sums, Bits u, Bits s) {
     return make<uint32_t>(
         [&](int i) { return sums.lane[i] + byte_pair(u, s, 2 * i) + byte_pair(u, s, 2 * i + 1); });

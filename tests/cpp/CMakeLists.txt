@@ -5,13 +5,12 @@ FetchContent_Declare(GTest
   FIND_PACKAGE_ARGS 1.12 CONFIG)
 FetchContent_MakeAvailable(GTest)
 
-add_subdirectory(gpu/emulator)
-
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cpp support/*.cpp)
-add_library(opsmith_test_objects OBJECT ${test_sources})
+if(CMAKE_CROSSCOMPILING)
+  list(FILTER test_sources EXCLUDE REGEX "/cpp/gpu/")
+endif()
+add_library(opsmith_test_objects OBJECT ${test_sources} ../fuzz/index_operators.cpp)
 target_include_directories(opsmith_test_objects PRIVATE .)
-target_compile_definitions(opsmith_test_objects PRIVATE
-  OPSMITH_EMULATOR="$<TARGET_FILE:opsmith_emulator>")
 # Optimising the tests themselves would take longer than it saves.
 target_compile_options(opsmith_test_objects PRIVATE -O1)
 target_link_libraries(opsmith_test_objects
@@ -26,7 +25,23 @@ endforeach()
 
 add_executable(opsmith_tests ${probe_objects})
 target_link_libraries(opsmith_tests PRIVATE opsmith_test_objects opsmith)
+include(OtherCpus.cmake)
+
+if(vector_objects)
+  add_test(NAME levels_share_no_code COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM}
+    "-DOBJECTS=${vector_objects}" "-DISAS=${OPSMITH_ISAS}"
+    -P ${CMAKE_CURRENT_SOURCE_DIR}/levels_share_no_code.cmake)
+endif()
+
+# The rest runs programs directly.
+if(CMAKE_CROSSCOMPILING)
+  return()
+endif()
+
 add_test(NAME core COMMAND opsmith_tests --gtest_brief=1)
+add_subdirectory(gpu/emulator)
+target_compile_definitions(opsmith_test_objects PRIVATE
+  OPSMITH_EMULATOR="$<TARGET_FILE:opsmith_emulator>")
 
 # A program of its own, so that ThreadSanitizer need not build the other tests, or meet OpenMP.
 add_executable(opsmith_thread_tests serving/threads.cpp)
@@ -42,12 +57,6 @@ add_executable(opsmith_wide_tests ${probe_objects} ${vector_objects})
 target_link_libraries(opsmith_wide_tests PRIVATE opsmith_test_objects opsmith_baseline opsmith_wide)
 add_test(NAME core_at_16_lanes COMMAND opsmith_wide_tests --gtest_brief=1 --gtest_filter=*/scalar)
 
-if(vector_objects)
-  add_test(NAME levels_share_no_code COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM}
-    "-DOBJECTS=${vector_objects}" "-DISAS=${OPSMITH_ISAS}"
-    -P ${CMAKE_CURRENT_SOURCE_DIR}/levels_share_no_code.cmake)
-endif()
-
 # A sanitizer's runtime cannot be preloaded into programs that were built without it.
 if(NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
   foreach(precision s d c z)
@@ -61,6 +70,11 @@ endif()
 add_test(NAME installed_package COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR}
   -DEXAMPLES=${PROJECT_SOURCE_DIR}/examples -DCOMPILER=${CMAKE_CXX_COMPILER}
   "-DFLAGS=${CMAKE_CXX_FLAGS}" -P ${CMAKE_CURRENT_SOURCE_DIR}/installed_package.cmake)
+
+if(CMAKE_CXX_FLAGS MATCHES "fuzzer-no-link")
+  add_executable(opsmith_fuzzer ../fuzz/index_operators.cpp)
+  target_link_libraries(opsmith_fuzzer PRIVATE opsmith -fsanitize=fuzzer)
+endif()
 
 # So that the examples are linted with everything else.
 file(GLOB example_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/examples/*.cpp)

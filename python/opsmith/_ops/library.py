@@ -5,6 +5,7 @@ from importlib.resources import files
 from typing import Any, TypeVar
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 torch.ops.load_library(str(files("opsmith") / "libopsmith_torch.so"))
 
@@ -14,12 +15,24 @@ library = torch.library.Library("opsmith", "FRAGMENT")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+def _on_one_device(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """One meta tensor sends a call to the fake kernel, which would quietly do nothing."""
+
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        leaves = tree_leaves((args, kwargs))
+        if len({t.is_meta for t in leaves if isinstance(t, torch.Tensor) and t.dim() > 0}) > 1:
+            raise RuntimeError(f"{name}: some tensors are on the meta device, and others are not")
+        return function(*args, **kwargs)
+
+    return checked
+
+
 def fake(*names: str) -> Callable[[Function], Function]:
     """Registers a function as the fake kernel of these operators."""
 
     def register(function: Function) -> Function:
         for name in names:
-            torch.library.register_fake(f"opsmith::{name}", function)
+            torch.library.register_fake(f"opsmith::{name}", _on_one_device(name, function))
         return function
 
     return register

@@ -12,15 +12,17 @@
 
 namespace opsmith::OPSMITH_TARGET {
 
-// Eight sums leave room for a scale, a loaded value and two bounds in sixteen registers.
-inline constexpr int tile_vectors = 8;
+// Eight sums leave room for a scale, a loaded value and two bounds in sixteen registers. Each
+// size of tile is compiled, which for scalars, with their branching conversions, is slow.
+template <class V>
+inline constexpr int tile_vectors = V::lanes() == 1 ? 4 : 8;
 
 /// Calls `body` with a constant: how many vectors the last tile of a row holds, or 0 for a row
 /// narrower than one vector.
-template <class V, int vectors = tile_vectors, class Body>
+template <class V, int vectors = tile_vectors<V>, class Body>
 OPSMITH_INLINE auto with_last_tile(int64_t width, const Body& body) {
   if constexpr (vectors > 0) {
-    if (width < V::lanes() || (divide_up(width, V::lanes()) - 1) % tile_vectors + 1 != vectors) {
+    if (width < V::lanes() || (divide_up(width, V::lanes()) - 1) % tile_vectors<V> + 1 != vectors) {
       return with_last_tile<V, vectors - 1>(width, body);
     }
   }
@@ -61,11 +63,11 @@ OPSMITH_INLINE void sum_rows(const Terms& terms, int64_t begin, int64_t end, int
   if constexpr (last_tile == 0) {
     sum_tile<V>(terms, begin, end, 0, 0, finish, std::integer_sequence<int, 0>{}, width);
   } else {
-    const int64_t tile_width = tile_vectors * V::lanes();
+    const int64_t tile_width = tile_vectors<V> * V::lanes();
     int64_t column = 0;
     for (; column + tile_width < width; column += tile_width) {
       sum_tile<V>(terms, begin, end, column, column + tile_width - V::lanes(), finish,
-                  std::make_integer_sequence<int, tile_vectors>{});
+                  std::make_integer_sequence<int, tile_vectors<V>>{});
     }
     // The last vector overlaps its neighbour instead of being masked: both store the same sums.
     sum_tile<V>(terms, begin, end, column, width - V::lanes(), finish,

@@ -29,7 +29,7 @@ struct DotArithmetic<V, uint32_t> {
   OPSMITH_INLINE static auto zero() { return V::splat_bits(0); }
   OPSMITH_INLINE static auto load(const std::byte* column, int64_t k, auto... rest) {
     return V::bit_xor(V::as_bits(V::load(reinterpret_cast<const float*>(column) + k, rest...)),
-                      V::splat_bits(0x80808080));
+                      V::splat_bits(0x80808080 ^ simd::quad_flip<V>));
   }
   OPSMITH_INLINE static auto add(auto sums, auto right, auto left) {
     return V::add_byte_quads(sums, right, V::as_bits(left));
@@ -113,7 +113,7 @@ void multiply_dots(const Dots& dots, std::integer_sequence<int, row...> /*height
 template <class V>
 void multiply_dots(const Dots& dots) {
   constexpr auto heights = std::make_integer_sequence<int, most_tile_rows>{};
-  if constexpr (V::has_byte_quads) {
+  if constexpr (simd::has_quads<V>) {
     if (dots.right.dtype == DType::int32) return multiply_dots<V, uint32_t>(dots, heights);
   }
   with_float_type(dots.right.dtype, [&]<class T>(T) { multiply_dots<V, T>(dots, heights); });

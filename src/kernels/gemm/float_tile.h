@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "kernels/gemm/panel.h"
+#include "simd/math.h"
 
 namespace opsmith::OPSMITH_TARGET {
 
@@ -53,9 +54,9 @@ OPSMITH_INLINE void multiply_floats(const Tile& tile, std::integer_sequence<int,
   Ahead ahead(tile);
   [&](auto... sums) OPSMITH_INLINE_LAMBDA {
     for_each_step<V>(0, tile.steps, ahead, [&](int64_t k) OPSMITH_INLINE_LAMBDA {
-      ((sums = F::add_products(sums,
-                               F::splat(reinterpret_cast<const T*>(left + i / vectors * stride)[k]),
-                               F::load(right + (k * vectors + i % vectors) * F::lanes()))),
+      ((sums = F::add_products(
+            sums, simd::load_factor<F>(reinterpret_cast<const T*>(left + i / vectors * stride) + k),
+            F::load(right + (k * vectors + i % vectors) * F::lanes()))),
        ...);
     });
     std::byte* to = tile.sums;

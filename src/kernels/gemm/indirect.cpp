@@ -1,5 +1,6 @@
 #include "simd/target.h"
 
+#include "kernels/gemm/byte_matrices.h"
 #include "kernels/gemm/indirect.h"
 #include "kernels/gemm/panel.h"
 #include "simd/loops.h"
@@ -9,15 +10,14 @@ namespace {
 
 template <class V, Words words>
 OPSMITH_INLINE auto add_step(auto sums, const std::byte* left, const uint32_t* right) {
+  [[maybe_unused]] const auto* word = reinterpret_cast<const uint32_t*>(left);
   if constexpr (words == Words::floats) {
-    return V::add_products(sums, V::splat(read_unaligned<float>(left)),
+    return V::add_products(sums, simd::load_factor<V>(reinterpret_cast<const float*>(left)),
                            V::load(reinterpret_cast<const float*>(right)));
   } else if constexpr (words == Words::quads) {
-    return V::add_byte_quads(sums, V::splat_bits(read_unaligned<uint32_t>(left)),
-                             V::load_bits(right));
+    return V::add_byte_quads(sums, simd::load_factor<V>(word), V::load_bits(right));
   } else {
-    return V::add_half_pairs(sums, V::splat_bits(read_unaligned<uint32_t>(left)),
-                             V::load_bits(right));
+    return V::add_half_pairs(sums, V::load_bits(right), simd::load_factor<V>(word));
   }
 }
 
@@ -25,6 +25,7 @@ OPSMITH_INLINE auto add_step(auto sums, const std::byte* left, const uint32_t* r
 template <class V, Words words, int vectors, int... i>
 OPSMITH_INLINE void multiply(const IndirectTile& tile, std::integer_sequence<int, i...> /*sums*/) {
   constexpr int rows = sizeof...(i) / vectors;
+  using Matrices [[maybe_unused]] = ByteMatrices<V, rows, vectors>;
   const auto start = [&](int vector) OPSMITH_INLINE_LAMBDA {
     if constexpr (words == Words::floats)
       return V::splat(0.0F);
@@ -36,19 +37,36 @@ OPSMITH_INLINE void multiply(const IndirectTile& tile, std::integer_sequence<int
   const std::byte* ahead = tile.ahead;
   const int64_t ahead_step = tile.ahead_step;
   [&](auto... sums) OPSMITH_INLINE_LAMBDA {
-    for (const RowSegment* segment = tile.segments; segment != tile.segments_end; ++segment) {
-      const uint32_t* right = tile.right + segment->right * panel_columns<V>();
-      int64_t at = segment->left;
-      const int64_t end = at + 4 * segment->steps;
-      do {
-        __builtin_prefetch(ahead, 0, 2);
-        ahead += ahead_step;
-        ((sums =
-              add_step<V, words>(sums, left[i / vectors] + at, right + i % vectors * V::lanes())),
-         ...);
-        right += panel_columns<V>();
-        at += 4;
-      } while (at != end);
+    if constexpr (words == Words::quads && has_byte_matrices<V>) {
+      Matrices matrices(sums...);
+      for (const RowSegment* segment = tile.segments; segment != tile.segments_end; ++segment) {
+        const uint32_t* right = tile.right + segment->right * panel_columns<V>();
+        int64_t at = segment->left;
+        const auto row = [&](int r) OPSMITH_INLINE_LAMBDA { return left[r] + at; };
+        for (const int64_t end = at + 4 * (segment->steps & ~1); at != end; at += 8) {
+          __builtin_prefetch(ahead, 0, 2);
+          ahead += 2 * ahead_step;
+          matrices.add_two_steps(row, right);
+          right += 2 * panel_columns<V>();
+        }
+        if (segment->steps % 2 != 0) matrices.add_last_step(row, right);
+      }
+      matrices.finish(sums...);
+    } else {
+      for (const RowSegment* segment = tile.segments; segment != tile.segments_end; ++segment) {
+        const uint32_t* right = tile.right + segment->right * panel_columns<V>();
+        int64_t at = segment->left;
+        const int64_t end = at + 4 * segment->steps;
+        do {
+          __builtin_prefetch(ahead, 0, 2);
+          ahead += ahead_step;
+          ((sums =
+                add_step<V, words>(sums, left[i / vectors] + at, right + i % vectors * V::lanes())),
+           ...);
+          right += panel_columns<V>();
+          at += 4;
+        } while (at != end);
+      }
     }
     float* to = tile.sums;
     const auto total = [&](int number) OPSMITH_INLINE_LAMBDA {
@@ -92,7 +110,7 @@ template <class V, int... vector>
 OPSMITH_INLINE void expand_to_quads(const CodeSegment codes, uint32_t left_zero, uint32_t* to,
                                     uint32_t* start,
                                     std::integer_sequence<int, vector...> /*vectors*/) {
-  const auto zeros = V::splat_bits(left_zero * 0x01010101U);
+  const auto zeros = V::splat_bits(left_zero * 0x01010101U ^ simd::quad_flip<V>);
   [&](auto... excess) OPSMITH_INLINE_LAMBDA {
     for (int64_t k = 0; k < codes.count; k += 4, to += panel_columns<V>()) {
       const auto expand = [&](auto sums, int64_t column) OPSMITH_INLINE_LAMBDA {
@@ -129,10 +147,13 @@ OPSMITH_INLINE void expand_to_halves(const CodeSegment codes, uint32_t* to) {
 template <class V>
 void expand_codes(Words words, const CodeSegment& codes, uint32_t left_zero, uint32_t* to,
                   uint32_t* start) {
-  if constexpr (V::has_byte_quads) {
-    if (words == Words::quads)
-      return expand_to_quads<V>(codes, left_zero, to, start,
-                                std::make_integer_sequence<int, panel_vectors<V>>{});
+  if constexpr (simd::has_quads<V>) {
+    if (words == Words::quads) {
+      expand_to_quads<V>(codes, left_zero, to, start,
+                         std::make_integer_sequence<int, panel_vectors<V>>{});
+      if constexpr (has_byte_matrices<V>) pair_steps<V>(to, (codes.count + 3) / 4);
+      return;
+    }
   }
   expand_to_halves<V>(codes, to);
 }
@@ -157,7 +178,8 @@ void arrange_codes(Words words, const uint8_t* __restrict from, int64_t count, u
   const auto arrange = [&]<class T>(T* typed, int32_t less) OPSMITH_INLINE_LAMBDA {
     for (int64_t i = 0; i < count; ++i) typed[i] = static_cast<T>((from[i] ^ flip) - less);
   };
-  if (words == Words::quads) return arrange(reinterpret_cast<uint8_t*>(to), 0);
+  if (words == Words::quads)
+    return arrange(reinterpret_cast<uint8_t*>(to), simd::quad_flip<Vector> & 0x80);
   if (words == Words::halves) return arrange(reinterpret_cast<int16_t*>(to), zero);
   arrange(reinterpret_cast<float*>(to), zero);
 }
@@ -174,7 +196,7 @@ constexpr IndirectKernels table_of() {
     };
     fill.template operator()<Words::floats>();
     fill.template operator()<Words::halves>();
-    if constexpr (V::has_byte_quads) fill.template operator()<Words::quads>();
+    if constexpr (simd::has_quads<V>) fill.template operator()<Words::quads>();
   }(std::make_integer_sequence<int, most_tile_rows / 2 * panel_vectors<V>>{});
   return table;
 }

@@ -13,7 +13,7 @@ namespace opsmith {
 /// What a step's word holds.
 enum class Words : uint8_t {
   floats,
-  quads,   ///< Unsigned left bytes and signed right ones. Only with `has_byte_quads`.
+  quads,   ///< Left bytes as the level's `Quads` wants them, and signed right ones.
   halves,  ///< int16 on both sides.
 };
 

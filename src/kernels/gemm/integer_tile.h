@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/unaligned.h"
+#include "kernels/gemm/byte_matrices.h"
 #include "kernels/gemm/float_tile.h"
 #include "simd/loops.h"
 
@@ -18,12 +19,12 @@ inline constexpr uint8_t e2m1_codes[16] = {12, 13, 14, 15, 16, 18, 20, 24,
 /// How many steps one packed word feeds. With two, the first takes its even k and the second its
 /// odd.
 template <class V, Coding coding>
-inline constexpr int steps_per_word = coding == Coding::int8 && V::has_byte_quads ? 1 : 2;
+inline constexpr int steps_per_word = coding == Coding::int8 && simd::has_quads<V> ? 1 : 2;
 
 template <class V, Coding coding>
 OPSMITH_INLINE auto step_of_word(typename V::Bits word, int which) {
   if constexpr (steps_per_word<V, coding> == 1) {
-    return word;
+    return V::bit_xor(word, V::splat_bits(simd::quad_flip<V>));
   } else if constexpr (coding == Coding::int8) {
     return V::bit_and(which == 0 ? word : V::shift_right(word, 8), V::splat_bits(0x00ff00ff));
   } else {
@@ -40,12 +41,11 @@ OPSMITH_INLINE void with_integer_coding(Coding coding, const auto& body) {
 }
 
 template <class V, bool nibbles>
-OPSMITH_INLINE auto add_products(typename V::Bits sums, typename V::Bits right,
-                                 typename V::Bits left) {
-  if constexpr (V::has_byte_quads) {
+OPSMITH_INLINE auto add_products(typename V::Bits sums, typename V::Bits right, auto left) {
+  if constexpr (simd::has_quads<V>) {
     return V::add_byte_quads(sums, right, left);
   } else if constexpr (nibbles) {
-    return V::add_byte_pairs(sums, right, left);
+    return V::add_nibble_pairs(sums, right, left);
   } else {
     return V::add_half_pairs(sums, right, left);
   }
@@ -65,7 +65,7 @@ OPSMITH_INLINE void for_each_run(const Tile tile, std::integer_sequence<int, i..
     return reinterpret_cast<float*>(tile.sums + row * tile.sums_stride) + vector * V::lanes();
   };
   const auto widened = [](auto sum) OPSMITH_INLINE_LAMBDA {
-    if (!nibbles || V::has_byte_quads) return sum;
+    if (!nibbles || simd::has_quads<V>) return sum;
     return V::add_half_pairs(V::splat_bits(0), sum, V::splat_bits(0x10001));
   };
   for (int64_t first = 0; first < tile.steps;
@@ -109,15 +109,30 @@ OPSMITH_INLINE void multiply_integers(const Tile& tile, std::integer_sequence<in
   const int64_t stride = tile.left_stride;
   const auto* right = reinterpret_cast<const uint32_t*>(tile.right);
   Ahead ahead(tile);
-  for_each_run<V, nibbles>(
-      tile, numbers, [&](int64_t first, int64_t last, auto&... sums) OPSMITH_INLINE_LAMBDA {
-        for_each_step<V>(first, last, ahead, [&](int64_t k) OPSMITH_INLINE_LAMBDA {
-          ((sums = add_products<V, nibbles>(
-                sums, V::load_bits(right + (k * vectors + i % vectors) * V::lanes()),
-                V::splat_bits(read_unaligned<uint32_t>(left + i / vectors * stride + 4 * k)))),
-           ...);
+  if constexpr (has_byte_matrices<V>) {
+    using Matrices = ByteMatrices<V, sizeof...(i) / vectors, vectors>;
+    for_each_run<V, nibbles>(
+        tile, numbers, [&](int64_t first, int64_t last, auto&... sums) OPSMITH_INLINE_LAMBDA {
+          Matrices matrices(sums...);
+          for_each_step<V>(first / 2, last / 2, ahead, [&](int64_t pair) OPSMITH_INLINE_LAMBDA {
+            matrices.add_two_steps(
+                [&](int row) OPSMITH_INLINE_LAMBDA { return left + row * stride + 8 * pair; },
+                right + 2 * pair * panel_columns<V>());
+          });
+          matrices.finish(sums...);
         });
-      });
+  } else {
+    for_each_run<V, nibbles>(
+        tile, numbers, [&](int64_t first, int64_t last, auto&... sums) OPSMITH_INLINE_LAMBDA {
+          for_each_step<V>(first, last, ahead, [&](int64_t k) OPSMITH_INLINE_LAMBDA {
+            ((sums = add_products<V, nibbles>(
+                  sums, V::load_bits(right + (k * vectors + i % vectors) * V::lanes()),
+                  simd::load_factor<V>(
+                      reinterpret_cast<const uint32_t*>(left + i / vectors * stride) + k))),
+             ...);
+          });
+        });
+  }
 }
 
 template <class V, bool nibbles, int rows>
@@ -138,7 +153,8 @@ OPSMITH_INLINE void multiply_integer_row(const Tile& tile,
         for (int64_t k = first; k < last; k += per_word, words += panel_columns<V>()) {
           prefetch_stream<V>(words);
           simd::unrolled<per_word>([&](auto which) OPSMITH_INLINE_LAMBDA {
-            const auto bytes = V::splat_bits(read_unaligned<uint32_t>(left + 4 * (k + which)));
+            const auto bytes =
+                simd::load_factor<V>(reinterpret_cast<const uint32_t*>(left) + k + which);
             ((sums = add_products<V, nibbles>(
                   sums, step_of_word<V, coding>(V::load_bits(words + vector * V::lanes()), which),
                   bytes)),
@@ -170,6 +186,7 @@ void expand_integers(Coding coding, const uint32_t* words, int64_t count, uint32
         });
       }
     }
+    if constexpr (has_byte_matrices<V>) pair_steps<V>(to, count * per_word);
   });
 }
 
@@ -184,7 +201,7 @@ void arrange_bytes(Coding coding, const int8_t* __restrict row, int64_t count, i
       simd::unrolled<8>([&](auto j)
                             OPSMITH_INLINE_LAMBDA { bytes[k + j] = row[k + j % 4 * 2 + j / 4]; });
     }
-  } else if (V::has_byte_quads) {
+  } else if (simd::has_quads<V>) {
     __builtin_memcpy(to, row, count);
   } else {
     auto* halves = reinterpret_cast<int16_t*>(to);
@@ -193,7 +210,8 @@ void arrange_bytes(Coding coding, const int8_t* __restrict row, int64_t count, i
                             OPSMITH_INLINE_LAMBDA { halves[k + j] = row[k + j % 2 * 2 + j / 2]; });
     }
   }
-  const bool in_halves = coding != Coding::int8 && !V::has_byte_quads;
+  if (coding == Coding::int8 && simd::quad_flip<V> != 0) centre -= 128;
+  const bool in_halves = coding != Coding::int8 && !simd::has_quads<V>;
   for (int64_t first = 0; first < count; first += run, starts += starts_stride) {
     const int64_t last = first + run < count ? first + run : count;
     if (in_halves) {

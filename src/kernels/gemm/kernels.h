@@ -12,6 +12,7 @@
 #include "base/rows.h"
 #include "kernels/dispatch.h"
 #include "opsmith/linear.h"
+#include "simd/quads.h"
 
 namespace opsmith {
 
@@ -113,7 +114,7 @@ struct Dots {
   int64_t rows;
   int64_t left_stride;
   int64_t stretch_stride;
-  /// Floats with contiguous columns. With `has_byte_quads` also int32: four int8, taken plus 128.
+  /// Floats with contiguous columns. With quads also int32: four int8, plus 128 if `mixed`.
   Block right;
   std::byte* sums;
   int64_t sums_stride;
@@ -151,7 +152,7 @@ struct GemmKernels {
   int64_t lanes;
   int64_t panel_columns;         ///< In 32-bit words.
   int64_t double_panel_columns;  ///< In doubles.
-  bool has_byte_quads;
+  simd::Quads quads;
 
   /// By arithmetic, and by the number of rows less one.
   TileKernel multiply[arithmetics][most_tile_rows];

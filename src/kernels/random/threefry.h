@@ -3,6 +3,7 @@
 // Threefry with 20 rounds (Salmon, Moraes, Dror and Shaw, 2011).
 
 #include <cstdint>
+#include <type_traits>
 
 #include "simd/loops.h"
 
@@ -10,7 +11,7 @@ namespace opsmith {
 
 /// Replaces a counter with its random words.
 template <class Word, int n>
-OPSMITH_INLINE void threefry(Word (&x)[n], const Word (&key)[n]) {
+OPSMITH_INLINE void threefry(Word (&x)[n], const std::type_identity_t<Word[n]>& key) {
   constexpr int bits = 8 * sizeof(Word);
   constexpr int rotations[2][2][16] = {
       {{13, 15, 26, 6, 17, 29, 16, 24}, {16, 42, 12, 31, 16, 32, 24, 21}},

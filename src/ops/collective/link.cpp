@@ -34,6 +34,8 @@ void write_text(char* to, std::string_view text) { to[text.copy(to, text_bytes -
 void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
+#elif defined(__aarch64__) || defined(__arm__)
+  asm volatile("yield");
 #endif
 }
 

@@ -70,7 +70,8 @@ void Bands::stage_row(const Band& band, int64_t input_row, std::byte* to) const 
   const int64_t last = below(input_row, pass_.rows.inputs)
                            ? std::clamp(pass_.columns.inputs - start, first, span)
                            : first;
-  const int padding = words_ == Words::quads ? pass_.unsigned_zero(band.image) : 0;
+  const int flip = gemm_kernels(isa_).quads == simd::Quads::all_signed ? 0x80 : 0;
+  const int padding = words_ == Words::quads ? pass_.unsigned_zero(band.image) ^ flip : 0;
   std::memset(to, padding, first * pixel_bytes());
   std::memset(to + last * pixel_bytes(), padding, (span - last) * pixel_bytes());
   if (first == last) return;

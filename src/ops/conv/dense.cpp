@@ -88,8 +88,9 @@ std::vector<Stretch> stretches_of(const Pass& pass, const Bands& bands) {
 
 Words words_for(const Pass& pass, Isa isa) {
   if (!pass.integers()) return Words::floats;
-  return gemm_kernels(isa).has_byte_quads && pass.weights.centre() == 128 ? Words::quads
-                                                                          : Words::halves;
+  return gemm_kernels(isa).quads != simd::Quads::none && pass.weights.centre() == 128
+             ? Words::quads
+             : Words::halves;
 }
 
 /// Where there are few pieces, the threads get equal numbers of bands.

@@ -13,7 +13,8 @@ Product integer_product(const GemmKernels& kernels, Coding coding, int64_t m, in
                         int64_t group_size) {
   const int64_t depth = values_per_step(kernels, coding);
   const bool nibbles = coding != Coding::int8;
-  const int64_t longest_run = nibbles && !kernels.has_byte_quads ? 32 : stretch_steps * depth;
+  const int64_t longest_run =
+      nibbles && kernels.quads == simd::Quads::none ? 32 : stretch_steps * depth;
   return {nibbles ? Arithmetic::nibbles : Arithmetic::bytes, m, n, round_up(k, 8) / depth,
           std::gcd(longest_run, group_size) / depth};
 }

@@ -7,7 +7,7 @@
 namespace opsmith::products {
 
 inline int64_t values_per_step(const GemmKernels& kernels, Coding coding) {
-  return coding == Coding::int8 && !kernels.has_byte_quads ? 2 : 4;
+  return coding == Coding::int8 && kernels.quads == simd::Quads::none ? 2 : 4;
 }
 
 /// The sizes of an integer product whose right codes share a scale in groups along k, or all do if

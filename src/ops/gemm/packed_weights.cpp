@@ -94,8 +94,8 @@ void PackedWeights::prepare(int64_t panel, int64_t first_step, Tile& tile,
                             std::byte* buffer) const {
   const StoredPanel codes = stored(panel, first_step, tile.steps);
   if (integers_) set_scales(codes, tile);
-  const bool as_stored =
-      integers_ ? coding == Coding::int8 && kernels_.has_byte_quads : coding == Coding::float32;
+  const bool as_stored = integers_ ? coding == Coding::int8 && kernels_.quads == simd::Quads::mixed
+                                   : coding == Coding::float32;
   tile.right = as_stored ? reinterpret_cast<const std::byte*>(codes.words) : buffer;
   if (as_stored) return;
   if (integers_) {

@@ -153,7 +153,7 @@ bool ByteRight::multiply_few(const FewRows& task) const {
     if (words.row_stride != 1 || words.rows % 4 != 0) return false;
     words = {words.data, words.rows / 4, words.columns, 4, words.column_stride, DType::int32};
   }
-  if (!kernels_.has_byte_quads || !multiply_as_dots(kernels_, task, words)) return false;
+  if (kernels_.quads == simd::Quads::none || !multiply_as_dots(kernels_, task, words)) return false;
   const Tile& tile = task.tile;
   for (int64_t row = 0; row < task.rows; ++row) {
     uint32_t start = 0;

@@ -120,7 +120,7 @@ class Attention {
   /// weight.
   void attend(int64_t number, float* scores, float* result) const {
     const Part& part = parts_[number];
-    const Part& next = parts_[std::min(number + 1, std::ssize(parts_) - 1)];
+    const Part& next = parts_[std::min<int64_t>(number + 1, std::ssize(parts_) - 1)];
     float* queries = scores + heads_ * part_tokens;
     const int64_t query_size = heads_ * keys_.size(3);
     quantize_kernels(context_.isa())

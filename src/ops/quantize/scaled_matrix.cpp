@@ -220,7 +220,7 @@ void dequantize(const Context& context, const ConstScaledMatrix& matrix, View ou
         continue;
       }
       for (int64_t column = 0; column < given.columns; column += std::ssize(values)) {
-        const int64_t count = std::min(std::ssize(values), given.columns - column);
+        const int64_t count = std::min<int64_t>(std::ssize(values), given.columns - column);
         given.decode(r, column, count, values.data());
         convert(values.data(), DType::float32, count, rows.at(r) + column * size_of(rows.dtype),
                 rows.dtype);

@@ -22,7 +22,7 @@ void copy_rows(std::span<const RowCopy> copies) {
   constexpr int64_t block = 4096;
   constexpr int64_t distance = 16;
   for (int64_t first = 0; first < std::ssize(copies); first += block) {
-    const int64_t last = std::min(first + block, std::ssize(copies));
+    const int64_t last = std::min<int64_t>(first + block, std::ssize(copies));
     const std::scoped_lock lock(rows_lock());
     for (int64_t i = first; i < last; ++i) {
       const RowCopy& later = copies[std::min(i + distance, last - 1)];

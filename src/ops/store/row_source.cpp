@@ -135,7 +135,7 @@ Buffer RowSource::fetch(const Context& context, std::span<int64_t> keys) {
 void RowSource::copy_from_memory(std::span<Wanted> wanted) {
   constexpr int64_t distance = 12;
   const auto ahead = [&](int64_t i) -> const Wanted& {
-    return wanted[std::min(i, std::ssize(wanted) - 1)];
+    return wanted[std::min<int64_t>(i, std::ssize(wanted) - 1)];
   };
   const std::shared_lock lock(lock_);
   for (int64_t i = 0; i < std::ssize(wanted); ++i) {

@@ -18,6 +18,12 @@ TEST(Isa, NamesRoundTripAndOthersAreRefused) {
   EXPECT_REFUSED(parse_isa("mmx"), "\"mmx\" is not a known instruction set; choose from scalar");
 }
 
+TEST(Isa, AKnownCpuGetsItsBestLevel) {
+  const char* expected = std::getenv("OPSMITH_EXPECTED_ISA");
+  if (expected == nullptr) GTEST_SKIP() << "only an emulated CPU is known beforehand";
+  EXPECT_EQ(name_of(default_isa()), expected);
+}
+
 TEST(Tasks, EachRunsOnce) {
   for (const int threads : {1, 3, 8}) {
     std::vector<std::atomic<int>> runs(1001);

@@ -135,9 +135,9 @@ TEST(Pruning, AHashTableAgreesWithAnArray) {
     for (int64_t i = 0; i < 2 * count; ++i) every_id[i] = i % count, --rows[i];
     const DType dtype = random.index_dtype();
     const Array remappings(random.index_dtype(), rows),
-        starts(DType::int64, std::vector{0L, count, 2 * count});
+        starts(DType::int64, std::vector<int64_t>{0, count, 2 * count});
     const Array slots(random.index_dtype(), Dims{4 * count, 2}),
-        slot_starts(DType::int32, std::vector{0L, 2 * count, 4 * count});
+        slot_starts(DType::int32, std::vector<int64_t>{0, 2 * count, 4 * count});
     pruned_hashmap_insert(context, Array(dtype, every_id), remappings, starts, slots, slot_starts);
 
     const Array ids(dtype, random.integers(2 * count, size)), out(dtype, ids.shape());

@@ -79,8 +79,10 @@ struct ProbeOf {
         V::template widen_halves<0>(finite_halves), V::template widen_halves<1>(finite_halves));
     put_bits(V::shift_right_signed(low, 5), V::shift_halves_right_signed(low, 3),
              V::look_up_bytes(reinterpret_cast<const uint8_t*>(out), low),
-             V::add_byte_pairs(x, small, high), V::add_half_pairs(x, low, high));
-    if constexpr (V::has_byte_quads) {
+             V::add_byte_pairs(x, small, high), V::add_nibble_pairs(x, small, high),
+             V::add_byte_pairs(x, low, V::bit_and(high, V::splat_bits(0x3f3f3f3f))),
+             V::add_half_pairs(x, low, high));
+    if constexpr (simd::has_quads<V>) {
       put_bits(V::add_byte_quads(x, small, high));
     } else {
       put_bits(V::add_half_pairs(x, V::add_byte_pairs(V::splat_bits(0), small, high),

@@ -14,6 +14,7 @@ OPSMITH_TEST_EACH_ISA(Vector);
 
 const VectorProbe& portable_probe(int64_t lanes) {
   if (lanes == 1) return ProbeOf<simd::Portable<1>>::table;
+  if (lanes == 4) return ProbeOf<simd::Portable<4>>::table;
   return lanes == 8 ? ProbeOf<simd::Portable<8>>::table : ProbeOf<simd::Portable<16>>::table;
 }
 

@@ -88,6 +88,7 @@ std::vector<int64_t> offsets_of(const std::vector<int64_t>& lengths) {
 }
 
 double unit_roundoff(DType dtype) {
+  if (dtype == DType::float64) return 0x1p-53;
   return dtype == DType::float16 ? 0x1p-11 : dtype == DType::bfloat16 ? 0x1p-8 : 0x1p-24;
 }
 

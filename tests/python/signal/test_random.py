@@ -109,7 +109,8 @@ def test_discrete_distributions(engine):
     assert_follows(generator.bernoulli_(x, 0.03), stats.bernoulli(0.03))
     weights = torch.arange(50.0).square() * (torch.arange(50) % 7 != 0)
     assert weights[generator.discrete_(x, weights)].all()
-    assert_follows(x, stats.rv_discrete(values=(range(50), weights.double() / weights.sum())))
+    shares = (weights.double() / weights.sum()).numpy()
+    assert_follows(x, stats.rv_discrete(values=(range(50), shares)))
 
 
 def test_edges_of_the_parameters():

@@ -1,0 +1,7 @@
+# With Debian's g++-aarch64-linux-gnu.
+
+set(CMAKE_SYSTEM_NAME Linux)
+set(CMAKE_SYSTEM_PROCESSOR aarch64)
+set(CMAKE_C_COMPILER aarch64-linux-gnu-gcc)
+set(CMAKE_CXX_COMPILER aarch64-linux-gnu-g++)
+set(OPSMITH_TARGET_ROOT /usr/aarch64-linux-gnu)

@@ -1,0 +1,179 @@
+"""A valid call of every public operator, recorded from the front end where there is one.
+
+Each scenario takes the size of its batch.
+"""
+
+import functools
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn, tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+import opsmith
+from opsmith import audio, formats
+from opsmith import functional as f
+from support.bags import offsets_of, random_bags
+from support.quantized import Packed, mixed_module
+from support.row_cache import Cache
+from support.sparse_cases import CASES, arguments_for
+
+ops = torch.ops.opsmith
+PUBLIC = sorted(
+    name
+    for schema in torch._C._jit_get_all_schemas()
+    if (name := schema.name.removeprefix("opsmith::")) != schema.name and name[0] != "_"
+)
+_open_files = []
+
+
+def training(n):
+    batch = random_bags([60, 50], n)
+    scales = torch.rand(len(batch[0]), requires_grad=True)
+    tables = {"a": (60, 20), "b": (50, 7)}
+    module = opsmith.nn.TableBatchedEmbedding(tables, optimizer=opsmith.optim.Adagrad(lr=0.1))
+    module(*batch, scales).square().sum().backward()
+    weights = [torch.randn(shape, requires_grad=True) for shape in tables.values()]
+    ops.embedding_lookup(weights, *batch).square().sum().backward()
+    ops.bounds_check_indices(tensor([60, 50]), *batch, "fatal", tensor([0]))
+
+
+def serving(n):
+    module = mixed_module()
+    batch = random_bags([50] * 7, n)
+    module(*batch)
+    with tempfile.TemporaryDirectory() as folder:
+        module.save(path := Path(folder, "tables"))
+        _open_files.append(opsmith.nn.DiskEmbedding(path, 1 << 20))
+    _open_files[-1](*batch)
+    values = torch.randn(n, 40)
+    ops.dequantize_rows(ops.quantize_rows(values, "int4"), "int4", 40)
+    fused = ops.float_or_half_to_fused_nbit_rowwise(values, 4)
+    ops.fused_nbit_rowwise_to_float(fused, 4)
+    ops.fused_nbit_rowwise_to_half(fused, 4)
+    ops.fused_nbit_rowwise_to_float_or_half(fused, 4, 5)
+
+
+def packed_tables(n):
+    packed, (ids, offsets) = Packed(["int8", "int8"], [8, 8], 5), random_bags([5, 5], n)
+    ops.int_nbit_split_embedding_codegen_lookup_function(*packed.lookup_arguments(ids, offsets))
+    starts, tables = tensor([0, 5, 10]), torch.randint(2, ids.shape).int()
+    ops.pruned_array_lookup(ids, offsets, torch.arange(10), starts)
+    ops.pruned_array_lookup_from_row_idx(ids, tables, torch.arange(10), starts)
+    slots = torch.full((10, 2), -1)
+    ops.pruned_hashmap_insert(ids, ids + 1, offsets, slots, starts)
+    ops.pruned_hashmap_lookup(ids, offsets, slots, starts)
+    ops.init_address_lookup(torch.zeros(2 * n).long(), tensor([0, n, 2 * n]), tensor([n, n // 2]))
+    new = packed.buffer.flip(0)
+    ops.emb_inplace_update(*packed.layout(), new, tables, ids, ids * 12)
+    ops.linearize_cache_indices(starts, ids, offsets)
+    ops.linearize_cache_indices_from_row_idx(starts, tables, ids)
+    for cache in (Cache("lru", 2, 4), Cache("lfu", 2, 4), Cache("direct", 4, 1)):
+        cache.populate(ids, 1)
+        cache.lookup(ids)
+
+
+def sparse(n):
+    for name in CASES:
+        if hasattr(ops, name):
+            getattr(ops, name)(*arguments_for(name, 5, max(n, 1)))
+    lengths = torch.randint(1, 4, (n,))
+    offsets, order, count = offsets_of(lengths), torch.randperm(n), int(lengths.sum())
+    ops.permute_sparse_data_backward(torch.randn(count), order, lengths, count)
+    ops.jagged_to_padded_dense_backward(torch.randn(n, 3, 5), [offsets], count)
+    ops.group_index_select_dim0_backward([torch.randn(n, 9)], [order // 2], [n])
+    ops.select_dim1_to_permute(lengths, offsets, order, n)
+
+
+def products(n):
+    x, weight = torch.randn(n, 72), torch.randn(40, 72)
+    opsmith.gemm(x.clone().requires_grad_(), weight.T, torch.randn(n, 40), beta=2)
+    opsmith.gemm(x, weight.T, alpha=2)
+    opsmith.gemm(x, weight.T)
+    opsmith.gemm(x, weight.T, out=torch.zeros(n, 40))
+    opsmith.gemm_batch([x, x], [weight.T, weight.T])
+    opsmith.linear(x, weight, torch.randn(40))
+    layer = opsmith.nn.QuantizedLinear.from_float(nn.Linear(72, 40), "int8")
+    codes = formats.quantize(x, "int8")
+    layer(x, torch.randn(n, 40)), layer(codes), layer.weight().dequantize()
+    layer.forward_static(codes.codes, 0.02, 0, 0.05, 3)
+    formats.quantize_rows_dynamically(x)
+    formats.convert_qs16_to_qs8((99 * x).short(), 1.0, 2.0)
+
+
+def paged_cache(n):
+    keys, values = torch.randn(2, 2 * n + 1, 4, 2, 8).unbind()
+    new, blocks = torch.randn(n, 2, 8), torch.arange(n)
+    opsmith.block_copy(keys, values, blocks, blocks + n, blocks + 1)
+    opsmith.copy_blocks([keys], [values], torch.stack([blocks, blocks + n], 1))
+    opsmith.write_kv_cache(new, -new, keys, values, 3 * blocks)
+    opsmith.paged_attention(new, keys, values, torch.arange(2 * n).view(n, 2), blocks % 8 + 1)
+
+
+def networks(n):
+    x = torch.randn(n, 8, 5, 6).contiguous(memory_format=torch.channels_last)
+    conv = opsmith.nn.Conv2d.from_float(nn.Conv2d(8, 12, 3, padding=1), "int8")
+    codes = f.quantize(x, 0.03, 1)
+    conv(x), conv.forward_static(codes, (0.05, 0))
+    opsmith.nn.SparseConv2d.from_float(nn.Conv2d(8, 4, 1))(x)
+    f.max_unpool2d(*f.max_pool2d_with_indices(x, 2), (5, 6))
+    f.max_pool2d(x, 2), f.avg_pool2d(x, 2), f.resize_bilinear(x, (7, 4))
+    f.tanh(x), f.elu(x, 2.0), f.add(x, -x / 3), f.mul(x, x[:, :1], clamp=(0, 1)), f.sub(x, 2.0)
+    f.multiply_add(x, torch.randn(8, 1, 1), torch.randn(8, 1, 1))
+    f.complex_multiply(x.to(torch.complex64), x.to(torch.complex64))
+    f.sum(x, (0, 2)), f.aminmax(x, 1), f.softmax(x, 1), f.pad(x, (1, 2)), f.permute(x, (0, 3, 1, 2))
+    f.look_up(codes.codes.view(torch.uint8), torch.randperm(256).byte())
+
+
+def signals(n):
+    x = torch.randn(n, 60, dtype=torch.complex64)
+    opsmith.fft.fft(x), opsmith.fft.fft(x.clone().requires_grad_())
+    ops.fft_in_place(x, [1], False, "ortho")
+    sound = torch.randint(-9000, 9000, (n, 512), dtype=torch.int16)
+    audio.rfft(sound), audio.mel_filterbank(sound)
+    audio.fftr(audio.bfly4(sound.view(n, 256, 2), audio.twiddles(256), 1))
+    ops.filterbank_accumulate(sound[:, :4].int(), tensor([1, 2, 1]).byte(), sound.new_ones(4, 2))
+    opsmith.random.Generator(1).normal_(torch.zeros(n, 99))
+    opsmith.random.Sobol.from_engine(torch.quasirandom.SobolEngine(9)).draw(n)
+
+
+@dataclass
+class Call:
+    operator: torch._ops.OpOverload
+    arguments: dict
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, operator, _, args=(), kwargs=None):
+        if operator.namespace == "opsmith":
+            names = [argument.name for argument in operator._schema.arguments]
+            given = {**dict(zip(names, args, strict=False)), **(kwargs or {})}
+            self.calls.setdefault(operator._opname, Call(operator, copy_of(given)))
+        return operator(*args, **(kwargs or {}))
+
+
+def copy_of(arguments, copy=lambda t: t.detach().clone()):
+    """A handle is an open file, which a copy would not be."""
+    return {
+        name: value if name == "handle" else tree_map_only(torch.Tensor, copy, value)
+        for name, value in arguments.items()
+    }
+
+
+@functools.cache
+def calls_of_size(n):
+    with torch.random.fork_rng([]), Recorder() as recorder:
+        torch.manual_seed(n)
+        for scenario in (training, serving, packed_tables, sparse, products, paged_cache, networks, signals):
+            scenario(n)
+    # It is made of other operators, which are all that the recorder sees.
+    given = recorder.calls["embedding_forward"].arguments
+    batch = {name: given[name] for name in ("weights", "indices", "offsets")}
+    return {**recorder.calls, "embedding_lookup": Call(ops.embedding_lookup.default, batch)}
