@@ -198,6 +198,19 @@ void copy_into(const Tensor& x, const Tensor& out) {
   copy(torch_context(), view_of(x), mutable_view_of(out));
 }
 
+Tensor shuffled(const Tensor& x, const std::string& name, int64_t factor) {
+  using enum Shuffle;
+  const Check check("shuffle");
+  const auto kind = choose<Shuffle>(check, "kind", name,
+                                    {{"channels", channels},
+                                     {"depth_to_space", depth_to_space},
+                                     {"space_to_depth", space_to_depth}});
+  const ConstView images = image_of(check, "x", view_of(x));
+  Tensor out = new_image(shuffled_shape(kind, images.shape(), factor), x, is_channels_last(images));
+  shuffle(torch_context(), kind, images, factor, image_of(check, "out", mutable_view_of(out)));
+  return out;
+}
+
 Tensor padded(const Tensor& x, const Ints& before, const Ints& after, const Tensor& value) {
   const Check check("pad");
   const ConstView input = view_of(x);
@@ -238,6 +251,7 @@ const Family family{
         "reduce_range(Tensor x, int[] axes, bool keep_axes=False) -> (Tensor, Tensor)"),
     bind<apply_softmax>("softmax(Tensor x, int axis=-1, float[]? quantization=None) -> Tensor"),
     bind<copy_into>("copy_into(Tensor x, Tensor(a!) out) -> ()"),
+    bind<shuffled>("shuffle(Tensor x, str kind, int factor) -> Tensor"),
     bind<padded>("pad(Tensor x, SymInt[] before, SymInt[] after, Tensor value) -> Tensor"),
 };
 

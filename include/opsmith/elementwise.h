@@ -95,12 +95,18 @@ void softmax(const Context& context, ConstScaledView x, ScaledView out, int axis
 
 // Moving elements of any type. An output must not overlap an input.
 
-/// `x` broadcasts, so one element fills `out`. A slice, a transposition, a channel shuffle and
-/// depth-to-space are each a copy from a view.
+/// `x` broadcasts, so one element fills `out`. A slice is a copy from a view.
 void copy(const Context& context, ConstView x, View out);
 
 /// Axis i of `out` is axis `order[i]` of `x`.
 void transpose(const Context& context, ConstView x, std::span<const int64_t> order, View out);
+
+/// In the order of PyTorch's `channel_shuffle`, `pixel_shuffle` and `pixel_unshuffle`.
+enum class Shuffle : uint8_t { channels, depth_to_space, space_to_depth };
+
+/// For images [batch, height, width, channels]. `factor` is the groups, or the side of a block.
+Dims shuffled_shape(Shuffle kind, const Dims& images, int64_t factor);
+void shuffle(const Context& context, Shuffle kind, ConstView x, int64_t factor, View out);
 
 /// Puts `x` at position `before` in `out`, and the one element of `value` everywhere else.
 void pad(const Context& context, ConstView x, const Dims& before, ConstView value, View out);

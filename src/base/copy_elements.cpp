@@ -1,6 +1,7 @@
 // Copying between any two layouts, by tiles of the two loops along which each is densest.
 
 #include <algorithm>
+#include <bit>
 #include <cstdlib>
 #include <cstring>
 #include <utility>
@@ -10,6 +11,8 @@
 #include "base/loop_nest.h"
 #include "base/tasks.h"
 #include "base/unaligned.h"
+#include "base/weave.h"
+#include "base/zip.h"
 
 namespace opsmith {
 namespace {
@@ -53,30 +56,6 @@ void copy_singly(Tile tile, int64_t bytes) {
   }
 }
 
-// In the 16-byte vectors that every architecture's baseline has. Zipping the first half of the
-// rows with the second, log2(side) times, transposes a square.
-template <class T, int... i>
-OPSMITH_INLINE void transpose_square(const std::byte* from, int64_t from_stride, std::byte* to,
-                                     int64_t to_stride,
-                                     std::integer_sequence<int, i...> /*lanes*/) {
-  using Row [[gnu::vector_size(16)]] = T;
-  constexpr int side = sizeof...(i);
-  Row rows[side];
-  (std::memcpy(&rows[i], from + i * from_stride, 16), ...);
-#pragma GCC unroll 4
-  for (int done = 1; done < side; done *= 2) {
-    Row zipped[side];
-#pragma GCC unroll 8
-    for (int r = 0; r < side; r += 2) {
-      const Row a = rows[r / 2], b = rows[(r + side) / 2];
-      zipped[r] = __builtin_shufflevector(a, b, (i / 2 + i % 2 * side)...);
-      zipped[r + 1] = __builtin_shufflevector(a, b, (side / 2 + i / 2 + i % 2 * side)...);
-    }
-    ((rows[i] = zipped[i]), ...);
-  }
-  (std::memcpy(to + i * to_stride, &rows[i], 16), ...);
-}
-
 template <class T>
 void copy_in_squares(const Tile tile, int64_t bytes) {
   if (tile.inner.strides[target] != bytes || tile.outer.strides[source] != bytes)
@@ -87,8 +66,9 @@ void copy_in_squares(const Tile tile, int64_t bytes) {
   for (int64_t o = 0; o < outers; o += side) {
     for (int64_t i = 0; i < inners; i += side) {
       const Tile square = tile.part(i, side, o, side);
-      transpose_square<T>(square.from, tile.inner.strides[source], square.to,
-                          tile.outer.strides[target], std::make_integer_sequence<int, side>{});
+      zip_rows<T, side, std::countr_zero(unsigned{side})>(
+          [&](int r) OPSMITH_INLINE_LAMBDA { return square.from + r * tile.inner.strides[source]; },
+          [&](int r) OPSMITH_INLINE_LAMBDA { return square.to + r * tile.outer.strides[target]; });
     }
   }
   if (inners < tile.inner.size)
@@ -141,6 +121,7 @@ void copy_elements(const Context& context, const ConstView& from, const View& to
       }
     });
   }
+  if (copy_if_woven(context, nest, bytes, whole.from, whole.to)) return;
   const auto read_step = [](const Loop& loop) { return std::abs(loop.strides[source]); };
   for (int i = 2; i < nest.rank; ++i) {
     if (read_step(loops[i]) != 0 && read_step(loops[i]) < read_step(loops[1]))

@@ -72,6 +72,12 @@ def _image(x: Tensor, channels: int, size: Sequence[int], channels_last: bool = 
     return torch.empty_permuted((x.size(0), channels, *size), order, dtype=x.dtype, device=x.device)
 
 
+@without_gradient("shuffle")
+def _shuffled(x: Tensor, kind: str, factor: int) -> Tensor:
+    up, down = (factor if kind == name else 1 for name in ("depth_to_space", "space_to_depth"))
+    return _image(x, x.size(1) * down**2 // up**2, [n * up // down for n in x.shape[2:]])
+
+
 def _output_size(
     x: Tensor, window: Sequence[int], output_padding: Sequence[int] | None, ceil_mode: bool = False
 ) -> list[int]:

@@ -43,58 +43,17 @@ def pad(x: Real, pad: Sequence[int], value: float = 0) -> Real:
     return move(x, padded)
 
 
-def _new_image(like: Tensor, channels: int, height: int, width: int) -> Tensor:
-    last = like.stride(1) == 1 and not like.is_contiguous()
-    order = (0, 2, 3, 1) if last else (0, 1, 2, 3)
-    return torch.empty_permuted(
-        (len(like), channels, height, width), order, dtype=like.dtype, device=like.device
-    )
-
-
-def _sizes(x: Tensor, name: str, factor: int, *divided: int) -> torch.Size:
-    if x.dim() != 4 or factor < 1 or any(x.size(axis) % factor for axis in divided):
-        raise ValueError(f"{name} of {factor} does not suit images of shape {list(x.shape)}")
-    return x.shape[1:]
+def _shuffle(x: Real, kind: str, factor: int) -> Real:
+    return move(x, lambda codes: ops.shuffle.default(codes, kind, factor))
 
 
 def channel_shuffle(x: Real, groups: int) -> Real:
-    def shuffled(codes: Tensor) -> Tensor:
-        out = _new_image(codes, *_sizes(codes, "groups", groups, 1))
-        each = codes.size(1) // groups
-        copy_(out.unflatten(1, (each, groups)), codes.unflatten(1, (groups, each)).transpose(1, 2))
-        return out
-
-    return move(x, shuffled)
-
-
-def _as_blocks(deep: Tensor, wide: Tensor, side: int) -> tuple[Tensor, Tensor]:
-    """Views of an image before and after `pixel_shuffle` that have their elements in one order."""
-    shape = (len(deep), wide.size(1), side, side, *deep.shape[2:])
-    blocks = wide.unflatten(3, (shape[5], side)).unflatten(2, (shape[4], side))
-    return deep.unflatten(1, shape[1:4]), blocks.permute(0, 1, 3, 5, 2, 4)
+    return _shuffle(x, "channels", groups)
 
 
 def pixel_shuffle(x: Real, upscale_factor: int) -> Real:
-    """Depth to space."""
-    side = upscale_factor
-
-    def spread(deep: Tensor) -> Tensor:
-        channels, height, width = _sizes(deep, "upscale_factor squared", side * abs(side), 1)
-        wide = _new_image(deep, channels // side**2, height * side, width * side)
-        copy_(*reversed(_as_blocks(deep, wide, side)))
-        return wide
-
-    return move(x, spread)
+    return _shuffle(x, "depth_to_space", upscale_factor)
 
 
 def pixel_unshuffle(x: Real, downscale_factor: int) -> Real:
-    """Space to depth."""
-    side = downscale_factor
-
-    def gathered(wide: Tensor) -> Tensor:
-        channels, height, width = _sizes(wide, "downscale_factor", side, 2, 3)
-        deep = _new_image(wide, channels * side**2, height // side, width // side)
-        copy_(*_as_blocks(deep, wide, side))
-        return deep
-
-    return move(x, gathered)
+    return _shuffle(x, "space_to_depth", downscale_factor)

@@ -25,7 +25,7 @@ std::vector<int32_t> in_units_of_sums(const Check& check, const ConstView& bias,
     misfits += fits(exact(n)) ? 0 : 1;
     rounded[n] = static_cast<int32_t>(std::bit_cast<uint64_t>(exact(n) + 0x1.8p52));
   }
-  for (int64_t n = 0; misfits > 0; ++n)
+  for (int64_t n = 0; misfits > 0 && n < weights.n; ++n)
     check.that(fits(exact(n)), "bias[{}] is {} in the sums' units, which overflows int32", n,
                exact(n));
   return rounded;

@@ -175,5 +175,23 @@ TEST(Movement, TransposesElementsOfAnySize) {
   }
 }
 
+TEST(Movement, InterleavesAndSeparatesAFewRows) {
+  Random random(5);
+  for (int trial = 0; trial < 200; ++trial) {
+    const DType dtype = std::array{DType::int8, DType::int16, DType::int32}[trial % 3];
+    const int64_t planes = random.integer(1, 3), rows = random.integer(2, 5);
+    const int64_t length = random.integer(1, trial % 20 == 0 ? 20'000 : 40);
+    const Array x = random.uniform(dtype, {planes, rows, length}, -128, 127);
+    const Array woven(dtype, {planes, length, rows}), back(dtype, x.shape());
+    const std::vector<int64_t> order{0, 2, 1};
+    transpose(OpenMpContext(3), x, order, woven);
+    transpose(OpenMpContext(3), woven, order, back);
+    for (int64_t i = 0; i < x.elements(); ++i)
+      ASSERT_EQ(woven.get((i / (rows * length) * length + i % length) * rows + i / length % rows),
+                x.get(i));
+    ASSERT_TRUE(back.same_bits(x));
+  }
+}
+
 }  // namespace
 }  // namespace opsmith::test

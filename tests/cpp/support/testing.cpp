@@ -28,6 +28,7 @@ Array::Array(DType dtype, const Dims& shape) {
 double Array::get(int64_t i) const {
   if (dtype() == DType::uint8) return as<uint8_t>()[i];
   if (dtype() == DType::int8) return as<int8_t>()[i];
+  if (dtype() == DType::int16) return as<int16_t>()[i];
   if (dtype() == DType::int32) return as<int32_t>()[i];
   if (dtype() == DType::int64) return static_cast<double>(as<int64_t>()[i]);
   if (dtype() == DType::float64) return as<double>()[i];
@@ -37,6 +38,8 @@ double Array::get(int64_t i) const {
 void Array::set(int64_t i, double value) const {
   if (size_of(dtype()) == 1) {
     as<uint8_t>()[i] = static_cast<uint8_t>(static_cast<int>(value));
+  } else if (dtype() == DType::int16) {
+    as<int16_t>()[i] = static_cast<int16_t>(value);
   } else if (dtype() == DType::int32) {
     as<int32_t>()[i] = static_cast<int32_t>(value);
   } else if (dtype() == DType::int64) {

@@ -172,12 +172,23 @@ def test_moving_elements(x, dtype, data):
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_shuffles(layout):
-    x = torch.randn(2, 36, 6, 9).to(memory_format=layout)
-    for name in ("channel_shuffle", "pixel_shuffle", "pixel_unshuffle"):
-        out = getattr(ours, name)(x, 3)
-        assert out.is_contiguous(memory_format=layout)
-        assert torch.equal(out, getattr(stock, name)(x, 3))
+@pytest.mark.parametrize("dtype", [torch.int8, torch.half, torch.float32, torch.float64])
+@pytest.mark.parametrize("name", ["channel_shuffle", "pixel_shuffle", "pixel_unshuffle"])
+def test_shuffles(layout, dtype, name):
+    # Rows shorter than a vector, with a part of one, and long enough for threads to share.
+    for factor, depth, height, width in [
+        (3, 4, 2, 3),
+        (2, 1, 1, 3),
+        (2, 19, 3, 17),
+        (4, 5, 2, 21),
+        (2, 1, 1, 9001),
+    ]:
+        shape = (2, depth * factor**2, height * factor, width * factor)
+        x = torch.randint(-128, 128, shape).to(dtype, memory_format=layout)
+        for images in (x, x[:, :, :, factor:]):
+            out = getattr(ours, name)(images, factor)
+            assert out.is_contiguous(memory_format=layout)
+            assert torch.equal(out, getattr(stock, name)(images.contiguous(), factor))
 
 
 @seeded

@@ -125,6 +125,7 @@ def networks(n):
     f.multiply_add(x, torch.randn(8, 1, 1), torch.randn(8, 1, 1))
     f.complex_multiply(x.to(torch.complex64), x.to(torch.complex64))
     f.sum(x, (0, 2)), f.aminmax(x, 1), f.softmax(x, 1), f.pad(x, (1, 2)), f.permute(x, (0, 3, 1, 2))
+    f.pixel_shuffle(x, 2)
     f.look_up(codes.codes.view(torch.uint8), torch.randperm(256).byte())
 
 
@@ -171,7 +172,16 @@ def copy_of(arguments, copy=lambda t: t.detach().clone()):
 def calls_of_size(n):
     with torch.random.fork_rng([]), Recorder() as recorder:
         torch.manual_seed(n)
-        for scenario in (training, serving, packed_tables, sparse, products, paged_cache, networks, signals):
+        for scenario in (
+            training,
+            serving,
+            packed_tables,
+            sparse,
+            products,
+            paged_cache,
+            networks,
+            signals,
+        ):
             scenario(n)
     # It is made of other operators, which are all that the recorder sees.
     given = recorder.calls["embedding_forward"].arguments

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/loop_nest.h"
+#include "opsmith/context.h"
+
+namespace opsmith {
+
+/// Copies elements of `bytes` each, if one side has two or four rows that the other interleaves,
+/// as shuffles of channels and pixels do. The nest's views are the target and then the source.
+bool copy_if_woven(const Context& context, const LoopNest& nest, int64_t bytes,
+                   const std::byte* from, std::byte* to);
+
+}  // namespace opsmith
