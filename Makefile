@@ -99,7 +99,7 @@ fuzz-indices: $(VENV)/ready
 	mkdir -p build/fuzz/indices
 	build/fuzz/tests/cpp/opsmith_fuzzer build/fuzz/indices -max_len=600 -len_control=0 $(FUZZ_ARGS)
 fuzz-cases: build
-	$(INSTALL) atheris
+	$(INSTALL) atheris==3.0.0
 	$(VENV)/bin/python tests/fuzz/case_files.py build/fuzz/cases $(FUZZ_ARGS)
 
 # The wheel built against the pinned PyTorch, unchanged, under the next releases of all three.

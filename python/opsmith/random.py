@@ -164,7 +164,7 @@ class Sobol:
     def draw(
         self, count: int, dtype: torch.dtype = torch.float32, *, normal: bool = False
     ) -> Tensor:
-        """`[count, dimensions]`: fractions, their bits if `dtype` is an integer, or normal numbers."""
+        """`[count, dimensions]`: fractions, their bits for an integer `dtype`, or normals."""
         out = torch.empty(count, len(self.directions), dtype=dtype, device="cpu")
         ops.sobol_into(out, self.directions, self.bits, self.position, self.shifts, normal)
         self.position += count

@@ -1,5 +1,7 @@
+import contextlib
 import json
 import os
+import statistics
 import subprocess
 import sys
 
@@ -7,6 +9,7 @@ import pytest
 import torch
 
 import opsmith
+from opsmith.bench import harness
 from opsmith.cli import main
 
 
@@ -103,6 +106,41 @@ def test_the_network_benchmarks_check_and_time_every_operator(capsys, monkeypatc
     for family, rows in [("conv", [4, 2]), ("elementwise", [97])]:
         assert main(["bench", family, "--seconds", "0", "--json"]) == 0
         assert [len(t["rows"]) for t in json.loads(capsys.readouterr().out)["tables"]] == rows
+
+
+def test_the_signal_benchmarks_check_and_time_every_kind(capsys, monkeypatch):
+    from opsmith.bench import fft, random
+
+    monkeypatch.setattr(fft, "_LENGTHS", (64, 101))
+    monkeypatch.setattr(fft, "_POINTS", 512)
+    monkeypatch.setattr(harness, "others_asleep", contextlib.nullcontext)
+    monkeypatch.setattr(random, "_COUNT", 4096)
+    for family, rows in [("fft", [9, 1]), ("random", [15])]:
+        assert main(["bench", family, "--seconds", "0", "--json"]) == 0
+        assert [len(t["rows"]) for t in json.loads(capsys.readouterr().out)["tables"]] == rows
+
+
+def test_results_are_saved_and_charted(tmp_path):
+    pytest.importorskip("matplotlib")
+    saved, chart = tmp_path / "results.json", tmp_path / "chart.SVG"
+    command = ["bench", "random", "--only", "normal", "--seconds", "0"]
+    assert main([*command, "--save", str(saved), "--chart", str(chart)]) == 0
+    ratios = [row["x PyTorch"] for row in json.loads(saved.read_text())["tables"][0]["rows"]]
+    assert ">Random numbers / PyTorch<" in chart.read_text()
+    assert f">{statistics.geometric_mean(ratios):.2f}<" in chart.read_text()
+
+
+@pytest.mark.parametrize(
+    ("flag", "name", "message"),
+    [
+        ("--save", "absent/a.json", "cannot write"),
+        ("--save", "", "cannot write"),
+        ("--chart", "a.txt", "--chart"),
+    ],
+)
+def test_a_bad_output_is_refused_before_measuring(tmp_path, capsys, flag, name, message):
+    assert main(["bench", "random", flag, str(tmp_path / name)]) == 1
+    assert capsys.readouterr().err.startswith(f"opsmith: {message}")
 
 
 def test_an_unknown_workload_is_an_error(capsys):

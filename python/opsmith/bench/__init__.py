@@ -2,6 +2,8 @@
 
 import argparse
 import importlib
+import os
+from pathlib import Path
 
 import torch
 
@@ -27,6 +29,10 @@ FAMILIES = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("family", nargs="?", choices=FAMILIES, help="by default, all of them")
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    parser.add_argument("--save", type=Path, metavar="FILE", help="also write JSON to this file")
+    parser.add_argument(
+        "--chart", type=Path, metavar="FILE", help="also draw the ratios, in an .svg or .png file"
+    )
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument(
         "--only", metavar="NAME", nargs="+", default=(), help="run only these workloads"
@@ -37,11 +43,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_run)
 
 
+def _check_outputs(save: Path | None, chart: Path | None) -> None:
+    """Before the measurements, which take minutes."""
+    for path in filter(None, (save, chart)):
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise ValueError(f"cannot write {path}: name a file in a folder that you can write to")
+    if chart is None:
+        return
+    if not harness.has_package("matplotlib"):
+        raise RuntimeError("--chart needs matplotlib")
+    from opsmith.bench.chart import FORMATS
+
+    if chart.suffix[1:].lower() not in FORMATS:
+        raise ValueError(f"--chart must end in a picture's format, such as .svg, got {chart}")
+
+
 def _run(arguments: argparse.Namespace) -> None:
     if arguments.threads < 1:
         raise ValueError(f"--threads must be at least 1, got {arguments.threads}")
     if arguments.only and arguments.family is None:
         raise ValueError("--only needs a family, such as: opsmith bench embedding --only small")
+    _check_outputs(arguments.save, arguments.chart)
     torch.set_num_threads(arguments.threads)
     settings = harness.Settings(arguments.threads, arguments.seconds, tuple(arguments.only))
     tables: list[report.Table] = []
@@ -56,3 +78,9 @@ def _run(arguments: argparse.Namespace) -> None:
             continue
         tables += importlib.import_module(f"opsmith.bench.{family}").run(settings)
     (report.print_json if arguments.json else report.print_tables)(tables)
+    if arguments.save:
+        arguments.save.write_text(report.as_json(tables) + "\n")
+    if arguments.chart:
+        from opsmith.bench import chart
+
+        chart.draw(tables, arguments.chart)

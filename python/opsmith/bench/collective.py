@@ -137,6 +137,14 @@ def run(settings: harness.Settings) -> list[Table]:
         torch.multiprocessing.spawn(_rank, (Path(folder), chosen, settings.seconds), _RANKS)  # type: ignore[attr-defined]
         sums, products = json.loads((Path(folder) / "0.json").read_text())
     return [
-        Table("All-reduce of float32 on two ranks of one thread.", sums),
-        Table(f"Matmul + all-reduce, with K = {_K} on each rank and N = {_N}.", products),
+        Table(
+            "All-reduce of float32 on two ranks of one thread.",
+            sums,
+            charted={"x gloo": "All-reduce / gloo"},
+        ),
+        Table(
+            f"Matmul + all-reduce, with K = {_K} on each rank and N = {_N}.",
+            products,
+            charted={"x that": "Matmul + all-reduce / F.linear + gloo"},
+        ),
     ]

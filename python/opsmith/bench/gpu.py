@@ -166,10 +166,16 @@ def _beside_the_vendor(name: str, seconds: float) -> Row:
 
 def run(settings: harness.Settings) -> list[Table]:
     lookups = Table("GPU lookups of uniform ids. GB/s counts what is read and what is written.")
-    steps = Table("GPU training steps, beside sparse EmbeddingBag and torch.optim.")
+    steps = Table(
+        "GPU training steps, beside sparse EmbeddingBag and torch.optim.",
+        charted={"x PyTorch": "GPU embedding step / PyTorch"},
+    )
     copies = Table("GPU block copy.")
     products = Table("GPU square products, beside torch.mm.")
-    signals = Table(f"GPU transforms of length 1024, and random numbers: {SIGNAL_POINTS} of each.")
+    signals = Table(
+        f"GPU transforms of length 1024, and random numbers: {SIGNAL_POINTS} of each.",
+        charted={"x PyTorch": "GPU FFT and random numbers / PyTorch"},
+    )
     seconds = settings.seconds
     for name in settings.select({**WORKLOADS, **COPIES, **SQUARES, **dict.fromkeys(_SIGNALS)}):
         harness.progress(name)

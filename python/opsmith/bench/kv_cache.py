@@ -119,8 +119,13 @@ def _attention(name: str, dtype: torch.dtype, seconds: float) -> Row:
 
 
 def run(settings: harness.Settings) -> list[Table]:
-    copies = Table("Block copy. GB/s counts each byte once.")
-    attention = Table("Decode attention of 8 sequences of 2048 tokens, with heads 128 wide.")
+    copies = Table(
+        "Block copy. GB/s counts each byte once.", charted={"x indexing": "Block copy / indexing"}
+    )
+    attention = Table(
+        "Decode attention of 8 sequences of 2048 tokens, with heads 128 wide.",
+        charted={"x gather + SDPA": "Decode attention / gather + SDPA"},
+    )
     with torch.inference_mode():
         for name in settings.select({**_COPIES, **_ATTENTION}):
             harness.progress(name)

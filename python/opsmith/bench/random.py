@@ -54,11 +54,12 @@ def _row(name: str, engine: Engine, dtype: torch.dtype, seconds: float) -> Row:
 
 def run(settings: harness.Settings) -> list[Table]:
     table = Table(
-        f"Filling {_COUNT} elements. PyTorch's generator uses one thread for most of these."
+        f"Filling {_COUNT} elements. PyTorch's generator uses one thread for most of these.",
+        charted={"x PyTorch": "Random numbers / PyTorch"},
     )
     for name in settings.select(_DISTRIBUTIONS):
         harness.progress(name)
-        for engine in get_args(Engine) if name == "uniform" else ["philox"]:
+        for engine in get_args(Engine)[: None if name == "uniform" else 1]:
             wide = engine == "philox" and name in ("uniform", "normal")
             for dtype in (torch.float32, torch.float64)[: 1 + wide]:
                 table.rows.append(_row(name, engine, dtype, settings.seconds))

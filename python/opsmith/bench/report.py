@@ -15,6 +15,7 @@ from opsmith import info
 from opsmith.bench.harness import geometric_mean
 
 Row = dict[str, str | float | None]
+_MEAN = "geometric mean"
 
 
 @dataclass
@@ -23,6 +24,16 @@ class Table:
 
     title: str
     rows: list[Row] = field(default_factory=list)
+    charted: dict[str, str] = field(default_factory=dict)
+    """A label for each column that is a peer's time over opsmith's."""
+
+    def comparisons(self) -> dict[str, list[float]]:
+        cases = [row for row in self.rows if _MEAN not in row.values()]
+        return {
+            label: ratios
+            for column, label in self.charted.items()
+            if (ratios := [x for row in cases if isinstance(x := row.get(column), float)])
+        }
 
     def add_geometric_mean(self) -> None:
         """Of each column of figures, as a last row."""
@@ -31,15 +42,12 @@ class Table:
         mean: Row = {}
         for key, first in self.rows[0].items():
             figures = (x for row in self.rows if not isinstance(x := row[key], str))
-            mean[key] = (
-                ("" if mean else "geometric mean")
-                if isinstance(first, str)
-                else geometric_mean(figures)
-            )
+            label = "" if mean else _MEAN
+            mean[key] = label if isinstance(first, str) else geometric_mean(figures)
         self.rows.append(mean)
 
 
-def _machine() -> dict[str, object]:
+def machine() -> dict[str, object]:
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
     peers = {
@@ -49,8 +57,12 @@ def _machine() -> dict[str, object]:
     return {"cpu": model[1] if model else platform.machine(), **gpu, **info(), **peers}
 
 
+def as_json(tables: Sequence[Table]) -> str:
+    return json.dumps({"machine": machine(), "tables": [asdict(t) for t in tables]}, indent=2)
+
+
 def print_json(tables: Sequence[Table]) -> None:
-    print(json.dumps({"machine": _machine(), "tables": [asdict(t) for t in tables]}, indent=2))
+    print(as_json(tables))
 
 
 def _cell(value: str | float | None) -> str:
@@ -68,7 +80,7 @@ def print_tables(tables: Sequence[Table]) -> None:
     import rich.table
 
     console = rich.console.Console(width=None if sys.stdout.isatty() else 200, markup=False)
-    console.print(", ".join(f"{key}: {value}" for key, value in _machine().items() if value))
+    console.print(", ".join(f"{key}: {value}" for key, value in machine().items() if value))
     for table in filter(lambda table: table.rows, tables):
         console.print(f"\n{table.title}", style="bold")
         shown = rich.table.Table(box=rich.box.MARKDOWN)

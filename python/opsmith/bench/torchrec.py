@@ -118,7 +118,10 @@ def _dlrm_rows(seconds: float) -> list[Row]:
 def run(settings: harness.Settings) -> list[Table]:
     modules = Table("A step of FBGEMM's training module.")
     summary = Table("The same, as geometric means.")
-    dlrm = Table("A whole step of TorchRec's DLRM on one rank.")
+    dlrm = Table(
+        "A whole step of TorchRec's DLRM on one rank.",
+        charted={"speed-up": "DLRM step / stock TorchRec"},
+    )
     workloads = {name: workload for name, workload in WORKLOADS.items() if workload.target}
     for name, workload in settings.select({**workloads, "dlrm": None}).items():
         if workload is None:

@@ -17,7 +17,7 @@ SMALL, LARGE = 5, 3000
 INDEX = (torch.int32, torch.int64)
 LIBC = ctypes.CDLL(None)
 
-# State is never copied, so its layout and its type are fixed. So are those of a quantizer's outputs.
+# State is never copied, so its layout and type are fixed. So are those of a quantizer's outputs.
 FIXED = re.compile(
     r"""\w+\.(packed|lxu_cache_\w+|\w*state|uvm_cache_stats|dev_weights|D_offsets|hash_table
              |address_lookups|remappings|table_gradients|squares|step|warning)
@@ -55,7 +55,13 @@ def outcome(call):
 
 def assert_same(actual, expected, what=""):
     torch.testing.assert_close(
-        actual, expected, rtol=0, atol=0, equal_nan=True, check_dtype=False, msg=f"{what}: {{}}".format
+        actual,
+        expected,
+        rtol=0,
+        atol=0,
+        equal_nan=True,
+        check_dtype=False,
+        msg=f"{what}: {{}}".format,
     )
 
 
@@ -88,7 +94,9 @@ def check_same_or_fixed(name, change, wanted):
             refused.append(key)
         else:
             # Another layout can take another kernel, with another order of summing.
-            torch.testing.assert_close(actual, expected, check_dtype=False, msg=f"{key}: {{}}".format)
+            torch.testing.assert_close(
+                actual, expected, check_dtype=False, msg=f"{key}: {{}}".format
+            )
     unexpected = [key for key in refused if not FIXED.fullmatch(f"{name}.{key}")]
     assert not unexpected, f"{name} refuses {unexpected}"
 
@@ -147,7 +155,9 @@ def test_another_type_or_shape_is_refused_or_handled(name, change):
 @each_operator
 def test_a_tensor_on_another_device_is_refused(name):
     call = calls_of_size(SMALL)[name]
-    given = [key for key, value in call.arguments.items() if any(t.dim() for t in tensors_in(value))]
+    given = [
+        key for key, value in call.arguments.items() if any(t.dim() for t in tensors_in(value))
+    ]
     for _, arguments in variants(call, lambda t: t.to("meta"), lambda t: t.dim() and given[1:]):
         with pytest.raises(RuntimeError, match="some tensors are on the meta device"):
             call.operator(**arguments)
@@ -162,7 +172,10 @@ def test_wild_integers_stay_in_bounds(name, value):
         def spoil(t, position=position):
             if t.dtype in INDEX and t.numel():
                 limits = torch.iinfo(t.dtype)
-                t.put_(torch.tensor(position % t.numel()), t.new_tensor(min(max(value, limits.min), limits.max)))
+                t.put_(
+                    torch.tensor(position % t.numel()),
+                    t.new_tensor(min(max(value, limits.min), limits.max)),
+                )
             return t
 
         for key, arguments in variants(call, spoil, lambda t: t.dtype in INDEX):
@@ -210,7 +223,12 @@ def test_forked_data_loader_workers():
         return number
 
     loader = torch.utils.data.DataLoader(
-        range(len(calls)), None, num_workers=2, collate_fn=check, multiprocessing_context="fork", timeout=60
+        range(len(calls)),
+        None,
+        num_workers=2,
+        collate_fn=check,
+        multiprocessing_context="fork",
+        timeout=60,
     )
     assert list(loader) == list(range(len(calls)))
 
@@ -227,5 +245,7 @@ def test_it_compiles_as_one_graph(name):
     call = calls_of_size(SMALL)[name]
     torch.compiler.reset()
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
-        compiled = torch.compile(lambda **given: call.operator(**given), fullgraph=True, backend="aot_eager")
+        compiled = torch.compile(
+            lambda **given: call.operator(**given), fullgraph=True, backend="aot_eager"
+        )
         assert_same(effects(compiled, copy_of(call.arguments)), outcome(call))

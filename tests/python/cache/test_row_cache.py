@@ -6,7 +6,6 @@ from hypothesis import example, given
 import opsmith  # noqa: F401
 from support.bags import random_bags
 from support.cache_model import CacheModel
-from support.quantized import Packed
 from support.row_cache import Cache
 
 ops = torch.ops.opsmith
@@ -128,4 +127,3 @@ def test_a_bad_call_leaves_the_cache_as_it_was(policy):
     with pytest.raises(RuntimeError, match="linear index 9 is outside the"):
         cache.populate([1, 2, 9], 2)
     assert state_of(cache) == before
-    torch.library.opcheck(*cache.call([1, 2], 2))

@@ -55,11 +55,12 @@ def test_the_benchmark_checks_and_times_each_kernel(monkeypatch):
     monkeypatch.setattr(benchmark, "WORKLOADS", {"tiny": Workload([TableShape(50, 8, 2)] * 2, 4)})
     monkeypatch.setattr(benchmark, "COPIES", {"copy": (1, 8, 2)})
     monkeypatch.setattr(benchmark, "SQUARES", {"square": 32})
+    monkeypatch.setattr(benchmark, "SIGNAL_POINTS", 1024)
     monkeypatch.setattr(benchmark, "PROBE_BYTES", 4096)
     monkeypatch.setattr(benchmark, "QUEUED_CALLS", 1)
     with gpu.running():
         tables = benchmark.run(harness.Settings(1, 0))
-    assert [len(table.rows) for table in tables] == [4, 6, 1, 7]
+    assert [len(table.rows) for table in tables] == [4, 6, 1, 7, 3]
 
 
 @real

@@ -160,12 +160,3 @@ def test_bad_attention_names_the_cause(heads, table, length, message):
             torch.tensor([table]),
             torch.tensor([length]),
         )
-
-
-def test_the_operators_are_described_rightly():
-    keys, values, new = torch.randn(3, 4, 2, 8), torch.randn(3, 4, 2, 8), torch.randn(1, 2, 8)
-    ops, one = torch.ops.opsmith, torch.tensor([1])
-    torch.library.opcheck(ops.block_copy, (keys, values, one - 1, one, one))
-    torch.library.opcheck(ops.copy_blocks, ([keys], [values], torch.tensor([[0, 2]])))
-    torch.library.opcheck(ops.write_kv_cache, (new, new, keys, values, one))
-    torch.library.opcheck(ops.paged_attention, (new, keys, values, one[None], one))

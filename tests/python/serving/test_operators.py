@@ -148,32 +148,8 @@ def test_address_lookups():
     assert addresses.tolist() == [0, 1, 2, 0, 0, 0, 1, 0, 9]
 
 
-def opcheck_cases():
-    packed = Packed(["int8", "int8"], [8, 8], 5)
-    ids, offsets, two = ints(4, -1, 0), ints(0, 2, 3), ints(0, 1, 1, dtype=torch.int32)
-    fused, remapping = torch.zeros(3, 8, dtype=torch.uint8), (ints(*range(10)), ints(0, 5, 10))
-    for pooling in (0, 2):
-        for output in (0, 1, 2, 5):
-            yield lookup, packed.lookup_arguments(ids, offsets, pooling, output=output)
-    yield ops.quantized_embedding_forward, (packed.tables, [], [8, 8], "int8.int8", ids, offsets)
-    yield ops.quantize_rows, (torch.randn(3, 7), "int2")
-    yield ops.dequantize_rows, (fused, "int4", 7, torch.half)
-    yield ops.float_or_half_to_fused_nbit_rowwise, (torch.randn(3, 8).half(), 4)
-    yield ops.fused_nbit_rowwise_to_float, (fused, 2)
-    yield ops.fused_nbit_rowwise_to_half, (fused, 4)
-    yield ops.fused_nbit_rowwise_to_float_or_half, (fused, 8, 5, False)
-    yield ops.pruned_array_lookup, (ids, offsets, *remapping)
-    yield ops.pruned_array_lookup_from_row_idx, (ids.int(), two, *remapping)
-    yield ops.pruned_hashmap_lookup, (ids, offsets, torch.full((10, 2), -1), remapping[1])
-    yield ops.pruned_hashmap_insert, (ids, ids, offsets, torch.full((10, 2), -1), remapping[1])
-    yield ops.init_address_lookup, (ints(*range(10)), remapping[1], ints(1, 2))
-    yield ops.emb_inplace_update, (*packed.layout(), fused.flatten(), two, ids, ints(0, 0, 12))
-    yield ops.linearize_cache_indices, (remapping[1], ids.int(), offsets)
-    yield ops.linearize_cache_indices_from_row_idx, (remapping[1], two, ids.int())
-    yield ops.lxu_cache_lookup, (ids, torch.zeros(2, 4).long(), 9, True, torch.zeros(6).int())
-    yield ops.direct_mapped_lxu_cache_lookup, (ids, torch.zeros(2, 1).long())
-
-
-@pytest.mark.parametrize(("operator", "arguments"), list(opcheck_cases()))
-def test_opcheck(operator, arguments):
-    torch.library.opcheck(operator, arguments)
+@pytest.mark.parametrize("pooling", [0, 2])
+@pytest.mark.parametrize("output", [0, 1, 2, 5])
+def test_each_kind_of_lookup_passes_opcheck(pooling, output):
+    packed, batch = Packed(["int8", "int8"], [8, 8], 5), (ints(4, -1, 0), ints(0, 2, 3))
+    torch.library.opcheck(lookup, packed.lookup_arguments(*batch, pooling, output=output))

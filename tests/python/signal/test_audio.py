@@ -123,13 +123,3 @@ def test_the_front_end_on_loud_quiet_and_silent_frames():
     assert audio.mel_filterbank(samples[:, :399]).energies.shape == (3, 0, 32)
     with pytest.raises(RuntimeError, match="within half the sample rate of 8000"):
         audio.mel_filterbank(samples, 8000)
-
-
-def test_opcheck():
-    ops, samples = torch.ops.opsmith, noise(2, 512)
-    widths = torch.tensor([2, 3], dtype=torch.uint8)
-    torch.library.opcheck(ops.fixed_point_rfft, (samples,))
-    torch.library.opcheck(ops.mel_filterbank, (samples, 16000, 400, 50, 9, 0.0, 7000.0))
-    torch.library.opcheck(ops.filterbank_accumulate, (noise(2, 5).int(), widths, noise(5, 2)))
-    torch.library.opcheck(ops.bfly4, (noise(2, 8, 2), noise(9, 2), 1))
-    torch.library.opcheck(ops.fftr, (noise(2, 9, 2),))

@@ -2,8 +2,6 @@
 
 import contextlib
 import copy
-import time
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -119,7 +117,12 @@ def run(settings: harness.Settings) -> list[Table]:
     target = 2 if "vnni" in info()["isa"] else 1.3
     dense = Table(
         "Convolutions at batch 1, channels last, with bias and ReLU (PyTorch without the ReLU). "
-        f"Targets for the geometric mean: f32 1.2x PyTorch, int8 {target}x f32."
+        f"Targets for the geometric mean: f32 1.2x PyTorch, int8 {target}x f32.",
+        charted={
+            "x PyTorch": "Convolution / PyTorch",
+            "x XNNPACK": "Convolution / XNNPACK",
+            "int8 x XNNPACK": "Convolution, int8 / XNNPACK",
+        },
     )
     sparse = Table("1x1 convolutions with 85% zeros, channels first. Target: faster than dense.")
     pointwise = [x for layers in NETWORKS.values() for x in layers if x.size == x.stride == 1]

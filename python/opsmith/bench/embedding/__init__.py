@@ -92,7 +92,10 @@ def _bandwidth(workload: Workload, seconds: float) -> list[float]:
 
 
 def run(settings: harness.Settings) -> list[Table]:
-    cases = Table("Embedding training step. 'x A' is A's time over opsmith's, in the same race.")
+    cases = Table(
+        "Embedding training step. 'x A' is A's time over opsmith's, in the same race.",
+        charted={"x FBGEMM": "Embedding step / FBGEMM", "x PyTorch": "Embedding step / PyTorch"},
+    )
     summary = Table("Geometric means over SGD, both Adagrads, and both id distributions.")
     for name, workload in settings.select(WORKLOADS).items():
         contest = Contest(workload, settings.seconds)

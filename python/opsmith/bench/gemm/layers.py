@@ -201,7 +201,10 @@ def run(shapes: Sequence[str], seconds: float) -> list[Table]:
     single = Table(
         f"One row. Bytes are those of the codes and scales; int4 is in groups of {_GROUP}."
     )
-    many = Table("Many rows. qd8 is activations='int8'.")
+    many = Table(
+        "Many rows. qd8 is activations='int8'.",
+        charted={"x peer": "Linear layers, many rows / PyTorch"},
+    )
     for shape in shapes:
         harness.progress(f"linear layers, {shape}")
         source = torch.nn.Linear(*SHAPES[shape], bias=False)

@@ -48,7 +48,7 @@ def _case(name: str, size: int, seconds: float) -> Row:
 
 
 def run(names: Sequence[str], settings: harness.Settings) -> Table:
-    table = Table("Square products.")
+    table = Table("Square products.", charted={"x the faster": "Square products / MKL or OpenBLAS"})
     with threadpoolctl.threadpool_limits(settings.threads, "blas"):
         for name in names:
             harness.progress(f"squares, {name}")

@@ -92,7 +92,10 @@ def _summary(name: str, cases: Sequence[dict[str, Any]]) -> Row:
 
 @torch.inference_mode()
 def run(workloads: Mapping[str, Workload], seconds: float) -> list[Table]:
-    cases = Table("Quantized lookups. FBGEMM's kernel uses one thread.")
+    cases = Table(
+        "Quantized lookups. FBGEMM's kernel uses one thread.",
+        charted={"x FBGEMM": "Quantized lookup / FBGEMM"},
+    )
     latency = Table("Latency of small batches, with uniform ids.")
     for name, workload in workloads.items():
         batches = {ids: workload.batches(ids, _BATCHES) for ids in DISTRIBUTIONS}

@@ -38,5 +38,7 @@ def run(seconds: float) -> Table:
     harness.progress("quantization")
     cases = itertools.product((32, 128), (torch.float32, torch.float16), (8, 4, 2))
     return Table(
-        "Row-wise quantization of 16M values. Target: 2x.", [_case(*c, seconds) for c in cases]
+        "Row-wise quantization of 16M values. Target: 2x.",
+        [_case(*c, seconds) for c in cases],
+        charted={"x FBGEMM": "Row-wise quantization / FBGEMM"},
     )

@@ -83,7 +83,10 @@ def _summary(size: str, rows: Sequence[dict[str, Any]]) -> Row:
 
 def run(settings: harness.Settings) -> list[Table]:
     importlib.import_module("fbgemm_gpu")
-    operators = Table("Sparse operators. 'x A' is A's time over opsmith's.")
+    operators = Table(
+        "Sparse operators. 'x A' is A's time over opsmith's.",
+        charted={"x FBGEMM": "Sparse and jagged / FBGEMM"},
+    )
     summary = Table("Sparse operators. The mean leaves out the two that are compared with PyTorch.")
     for size in settings.select(cases.SIZES):
         rows = [_compare(name, size, settings.seconds) for name in cases.OPERATORS]
