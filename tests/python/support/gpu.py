@@ -27,6 +27,7 @@ class _AsIfOnGpu(TorchDispatchMode):
         if (
             operator.namespace != "opsmith"
             or operator._opname in on_cpu_anyway
+            or (operator._opname == "draw_into" and args[0].numel() == 0)  # A check of the state.
             or not any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(args))
         ):
             return operator(*args, **(kwargs or {}))
