@@ -24,6 +24,7 @@ FORMATS = [
     *("fp8_e4m3", "fp8_e5m2", "hifloat8", "mxfp8", "mxfp4"),
 ]
 WINDOW = 512
+MANUAL = " ".join(topics["types"].split())
 
 
 class Result(NamedTuple):
@@ -101,11 +102,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=2048, help="how much of the text to use")
     arguments = parser.parse_args()
     try:
-        text = (
-            arguments.text.read_text("utf-8-sig")
-            if arguments.text
-            else " ".join(topics["types"].split())
-        )
+        text = arguments.text.read_text("utf-8-sig") if arguments.text else MANUAL
         tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
         stock = transformers.AutoModelForCausalLM.from_pretrained(
             arguments.model, dtype=torch.float32
