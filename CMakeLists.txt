@@ -21,6 +21,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 include(GNUInstallDirs)
+include(cmake/Folders.cmake)
 include(cmake/Isas.cmake)
 include(cmake/GpuPack.cmake)
 file(CONFIGURE OUTPUT generated/gpu_interface.h
@@ -48,6 +49,8 @@ endif()
 add_library(opsmith_baseline OBJECT ${baseline_sources})
 target_link_libraries(opsmith_baseline PRIVATE opsmith_internal OpenMP::OpenMP_CXX)
 target_include_directories(opsmith_baseline SYSTEM PRIVATE ${json_include_directory})
+# Apart, so that only its callers link the OpenMP runtime.
+opsmith_compile_by_folder(opsmith_baseline openmp_context.cpp)
 
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS src/kernels/*.cpp)
 add_library(opsmith STATIC $<TARGET_OBJECTS:opsmith_baseline>)

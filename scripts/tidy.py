@@ -17,7 +17,8 @@ def choose_commands(build: Path) -> list[dict[str, str]]:
     chosen = {}
     for command in json.loads((build / "compile_commands.json").read_text()):
         source = Path(command["file"])
-        if build in source.parents or "opsmith_wide" in command["output"]:
+        downloaded = build / "_deps" in source.parents
+        if downloaded or "opsmith_wide" in command["output"]:
             continue
         chosen[command["output"] if "opsmith_probe" in command["output"] else source] = command
     return list(chosen.values())
@@ -32,6 +33,7 @@ def main() -> int:
             tidy = [
                 str(Path(sys.executable).with_name("clang-tidy")),
                 "--quiet",
+                f"--config-file={ROOT / '.clang-tidy'}",
                 "-p",
                 database,
                 source,
@@ -43,7 +45,7 @@ def main() -> int:
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             results = list(pool.map(passes, sorted({command["file"] for command in commands})))
-    print(f"clang-tidy: {sum(results)} of {len(results)} files are clean")
+    print(f"clang-tidy: {sum(results)} of {len(results)} units are clean")
     return 0 if all(results) else 1
 
 

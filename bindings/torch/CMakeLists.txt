@@ -8,6 +8,7 @@ find_library(torch_cpu torch_cpu PATHS ${torch_directory}/lib REQUIRED NO_DEFAUL
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_library(opsmith_torch MODULE ${sources})
+opsmith_compile_by_folder(opsmith_torch)
 target_include_directories(opsmith_torch SYSTEM PRIVATE ${torch_directory}/include)
 target_compile_definitions(opsmith_torch PRIVATE TORCH_TARGET_VERSION=0x020b000000000000)
 target_link_libraries(opsmith_torch PRIVATE opsmith opsmith_internal ${torch_cpu})

@@ -41,7 +41,7 @@ std::tuple<Tensor, Tensor> mel_energies(const Tensor& samples, int64_t sample_ra
   return {energies, shifts};
 }
 
-const Family family{
+const Family audio_family{
     bind<apply_bfly4>("bfly4(Tensor(a!) data, Tensor twiddles, int stride) -> ()"),
     bind<apply_fftr>("fftr(Tensor(a!) data) -> ()"),
     bind<transformed>("fixed_point_rfft(Tensor samples) -> Tensor"),

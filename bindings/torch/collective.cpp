@@ -108,7 +108,7 @@ void expand(const Tensor& out, const Tensor& tiles, const std::string& format,
              mutable_view_of(out));
 }
 
-const Family family{
+const Family collective_family{
     bind<refuse>("_refuse(Tensor(a!) handle, str reason) -> ()"),
     bind<all_reduce>("_all_reduce(Tensor(a!) handle, Tensor(b!) out, Tensor? input=None) -> ()"),
     bind<reduce_scatter>("_reduce_scatter(Tensor(a!) handle, Tensor(b!) out, Tensor input) -> ()"),

@@ -134,7 +134,7 @@ Tensor unpooled(const Tensor& x, const Tensor& indices, int64_t height, int64_t 
   return *call.result;
 }
 
-const Family family{
+const Family conv_family{
     bind<convolved>("convolve(Tensor x, Tensor packed, Tensor? bias, int out_channels, int[] "
                     "window, int groups=1, "
                     "int[]? output_padding=None, bool quantize_input=False, Tensor? residual=None, "

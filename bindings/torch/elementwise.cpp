@@ -229,7 +229,7 @@ Tensor padded(const Tensor& x, const Ints& before, const Ints& after, const Tens
   return out;
 }
 
-const Family family{
+const Family elementwise_family{
     bind<apply_unary>(
         "unary(Tensor x, str function, float alpha=1, float? min=None, float? max=None, "
         "float[]? quantization=None) -> Tensor"),

@@ -202,7 +202,7 @@ void check_bounds(const Tensor& rows_per_feature, const Tensor& indices, const T
   warn_of(report);
 }
 
-const Family family{
+const Family embedding_family{
     bind<forward<OnCpu>, forward<OnGpu>>(
         "embedding_forward(Tensor[] weights, Tensor indices, Tensor offsets, "
         "Tensor? per_sample_weights=None, SymInt[] batch_sizes=[], str pooling='sum', "

@@ -72,7 +72,7 @@ Tensors products(const Tensors& a, const Tensors& b, const Tensors& c, double al
   return outs;
 }
 
-const Family family{
+const Family gemm_family{
     bind<product<OnCpu>, product<OnGpu>>(
         "gemm_forward(Tensor a, Tensor b, Tensor? c=None, float alpha=1.0, float beta=0.0, "
         "ScalarType? out_dtype=None, float alpha_imag=0.0, float beta_imag=0.0, bool "

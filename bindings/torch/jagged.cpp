@@ -62,7 +62,7 @@ Tensor to_dense_backward(const Tensor& gradient, const Tensors& offsets, int64_t
   return to_jagged(gradient, offsets, total_length);
 }
 
-const Family family{
+const Family jagged_family{
     bind<to_dense>("jagged_to_padded_dense(Tensor values, Tensor[] offsets, SymInt[] max_lengths, "
                    "float padding_value=0.) -> Tensor"),
     bind<to_dense_backward>("jagged_to_padded_dense_backward(Tensor grad_output, Tensor[] offsets, "

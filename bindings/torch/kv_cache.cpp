@@ -48,7 +48,7 @@ Tensor attend(const Tensor& query, const Tensor& key_cache, const Tensor& value_
   return out;
 }
 
-const Family family{
+const Family kv_cache_family{
     bind<copy_in_all<OnCpu>, copy_in_all<OnGpu>>(
         "copy_blocks(Tensor(a!)[] key_caches, Tensor(b!)[] value_caches, "
         "Tensor block_mapping) -> ()"),

@@ -111,7 +111,7 @@ Tensor apply_static(const Tensor& x, const Tensor& weights, int64_t out_features
   return call.result();
 }
 
-const Family family{
+const Family linear_family{
     bind<quantize_into>(
         "quantize_into(Tensor values, Tensor(a!) codes, Tensor(b!)? scales, Tensor(c!)? offsets, "
         "str format, SymInt[] layout, bool saturate=True) -> ()"),

@@ -114,11 +114,11 @@ Tensor lookup(const Tensor& dev_weights, const Tensor& uvm_weights, const Tensor
   return call.floats(float_type_of(check, output_dtype));
 }
 
-void update(const Tensor& dev_weights, const Tensor& uvm_weights, const Tensor& placements,
-            const Tensor& starts, const Tensor& types, const Tensor& width_sums,
-            const Tensor& bytes, const Tensor& tables, const Tensor& rows, const Tensor& offsets,
-            int64_t row_alignment, const OptionalTensor& cache_rows,
-            const OptionalTensor& cache_locations) {
+void update_packed(const Tensor& dev_weights, const Tensor& uvm_weights, const Tensor& placements,
+                   const Tensor& starts, const Tensor& types, const Tensor& width_sums,
+                   const Tensor& bytes, const Tensor& tables, const Tensor& rows,
+                   const Tensor& offsets, int64_t row_alignment, const OptionalTensor& cache_rows,
+                   const OptionalTensor& cache_locations) {
   emb_inplace_update(
       torch_context(), {view_of(bytes), view_of(tables), view_of(rows), view_of(offsets)},
       unpack_tables({mutable_view_of(dev_weights), mutable_view_of(uvm_weights), view_of(starts),
@@ -127,7 +127,7 @@ void update(const Tensor& dev_weights, const Tensor& uvm_weights, const Tensor& 
       {mutable_view_of(cache_rows), view_of(cache_locations)});
 }
 
-const Family family{
+const Family packed_tables_family{
     bind<lookup>(
         "int_nbit_split_embedding_codegen_lookup_function(Tensor dev_weights, Tensor uvm_weights, "
         "Tensor weights_placements, Tensor weights_offsets, Tensor weights_tys, Tensor D_offsets, "
@@ -136,11 +136,12 @@ const Family family{
         "int output_dtype=1, Tensor? lxu_cache_weights=None, Tensor? lxu_cache_locations=None, "
         "int? row_alignment=None, int? max_float8_D=0, int? fp8_exponent_bits=-1, int? "
         "fp8_exponent_bias=-1) -> Tensor"),
-    bind<update>("emb_inplace_update(Tensor(a!) dev_weights, Tensor(b!) uvm_weights, Tensor "
-                 "weights_placements, Tensor weights_offsets, Tensor weights_tys, Tensor "
-                 "D_offsets, Tensor update_weights, Tensor update_table_indices, Tensor "
-                 "update_row_indices, Tensor update_offsets, int row_alignment=1, Tensor(c!)? "
-                 "lxu_cache_weights=None, Tensor? lxu_cache_locations=None) -> ()"),
+    bind<update_packed>(
+        "emb_inplace_update(Tensor(a!) dev_weights, Tensor(b!) uvm_weights, Tensor "
+        "weights_placements, Tensor weights_offsets, Tensor weights_tys, Tensor "
+        "D_offsets, Tensor update_weights, Tensor update_table_indices, Tensor "
+        "update_row_indices, Tensor update_offsets, int row_alignment=1, Tensor(c!)? "
+        "lxu_cache_weights=None, Tensor? lxu_cache_locations=None) -> ()"),
 };
 
 }  // namespace

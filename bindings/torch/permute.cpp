@@ -13,7 +13,7 @@ namespace {
 
 using Permuted = std::tuple<Tensor, Tensor, OptionalTensor>;
 
-const Check check("permute_sparse_data");
+const Check permuting("permute_sparse_data");
 
 // Flat lengths as rows of `stride`.
 ConstView as_rows(const ConstView& flat, int64_t rows, int64_t stride) {
@@ -26,12 +26,12 @@ Permuted permute_segments(const ConstView& permute, const Tensor& lengths,
                           const OptionalTensor& weights, std::optional<int64_t> size) {
   const Context& context = torch_context();
   const ConstView input = view_of(values);
-  check.that(input.rank() > 0, "values must have at least one dimension");
+  permuting.that(input.rank() > 0, "values must have at least one dimension");
   const SegmentPermutation permutation(context, permute, segments, input.size(0));
   const int64_t rows = size.value_or(permutation.output_size());
-  check.that(rows >= permutation.output_size(),
-             "the given sum of the output's lengths is {}, but they add up to {}", rows,
-             permutation.output_size());
+  permuting.that(rows >= permutation.output_size(),
+                 "the given sum of the output's lengths is {}, but they add up to {}", rows,
+                 permutation.output_size());
   const auto moved = [&](const Tensor& tensor, const ConstView& view) {
     Tensor out = new_tensor(with_trailing({rows}, view), tensor);
     permutation.move(context, view, mutable_view_of(out));
@@ -55,7 +55,7 @@ Permuted permute_entries(const Tensor& permute, const Tensor& lengths, const Ten
 Permuted permute_rows(const Tensor& permute, const Tensor& lengths, const Tensor& values,
                       const OptionalTensor& weights, std::optional<int64_t> size) {
   const ConstView rows = view_of(lengths);
-  check.rank("lengths", rows, 2);
+  permuting.rank("lengths", rows, 2);
   return permute_segments(view_of(permute), lengths, rows, false, values, weights, size);
 }
 
@@ -63,9 +63,10 @@ Permuted permute_flat_rows(const Tensor& permute, const Tensor& lengths, const T
                            int64_t stride, const OptionalTensor& weights,
                            std::optional<int64_t> size) {
   const ConstView flat = view_of(lengths);
-  check.rank("lengths", flat, 1);
-  check.that(stride > 0 ? flat.size(0) % stride == 0 : stride == 0 && flat.size(0) == 0,
-             "lengths has {} entries, which is no multiple of stride, {}", flat.size(0), stride);
+  permuting.rank("lengths", flat, 1);
+  permuting.that(stride > 0 ? flat.size(0) % stride == 0 : stride == 0 && flat.size(0) == 0,
+                 "lengths has {} entries, which is no multiple of stride, {}", flat.size(0),
+                 stride);
   // An empty batch does not say how many features it has, so any entry of permute will do.
   const ConstView order = stride > 0 ? view_of(permute) : ConstView(nullptr, DType::int32, {0});
   return permute_segments(order, lengths,
@@ -139,7 +140,7 @@ Tensors select_rows_backward(const Tensors& gradients, const Tensors& indices, c
   return run_group(group_index_select_backward, gradients, indices, rows);
 }
 
-const Family family{
+const Family permute_family{
     bind<permute_entries>(
         "permute_1D_sparse_data(Tensor permute, Tensor lengths, Tensor values, Tensor? "
         "weights=None, SymInt? permuted_lengths_sum=None) -> (Tensor, Tensor, Tensor?)"),

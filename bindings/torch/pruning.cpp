@@ -27,7 +27,7 @@ void init_addresses(const Tensor& addresses, const Tensor& starts, const Tensor&
   init_address_lookup(torch_context(), view_of(starts), view_of(sizes), mutable_view_of(addresses));
 }
 
-const Family family{
+const Family pruning_family{
     bind<rows_of_ids<pruned_array_lookup>>(
         "pruned_array_lookup(Tensor indices, Tensor offsets, Tensor index_remappings, Tensor "
         "index_remappings_offsets) -> Tensor"),

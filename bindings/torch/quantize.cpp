@@ -73,7 +73,7 @@ Tensor from_fused_as(const Tensor& input, int64_t bit_rate) {
   return from_fused(input, bit_rate, output, true);
 }
 
-const Family family{
+const Family quantize_family{
     bind<quantize>("quantize_rows(Tensor values, str type) -> Tensor"),
     bind<dequantize>(
         "dequantize_rows(Tensor rows, str type, int width, ScalarType? dtype=None) -> Tensor"),

@@ -52,7 +52,7 @@ void sobol_into(const Tensor& out, const Tensor& directions, int64_t bits, int64
         {static_cast<int>(bits), static_cast<uint64_t>(first), view_of(shifts), normal});
 }
 
-const Family family{
+const Family random_family{
     bind<draw_into<OnCpu>, draw_into<OnGpu>>(
         "draw_into(Tensor(a!) out, Tensor(b!) state, str engine, str distribution, float first=0, "
         "float second=1, Tensor? weights=None) -> ()"),

@@ -79,9 +79,9 @@ void populate_direct(const Tensor& weights, const Tensor& first_rows, int64_t to
       mutable_view_of(last_used), mutable_view_of(last_missed));
 }
 
-Tensor lookup(const Tensor& linear_indices, const Tensor& residents, int64_t invalid_index,
-              bool gather, const OptionalTensor& statistics, const OptionalTensor& leading,
-              const OptionalTensor& output) {
+Tensor find_in_cache(const Tensor& linear_indices, const Tensor& residents, int64_t invalid_index,
+                     bool gather, const OptionalTensor& statistics, const OptionalTensor& leading,
+                     const OptionalTensor& output) {
   const Check check("lxu_cache_lookup");
   ConstView indices = view_of(linear_indices);
   check.index_vector("linear_cache_indices", indices);
@@ -108,11 +108,11 @@ Tensor lookup_direct(const Tensor& linear_indices, const Tensor& residents, int6
   Check("direct_mapped_lxu_cache_lookup")
       .that(state.rank() == 2 && state.size(1) == 1,
             "lxu_cache_state must have shape [sets, 1], got {}", state.shape());
-  return lookup(linear_indices, residents, invalid_index, gather, statistics, std::nullopt,
-                std::nullopt);
+  return find_in_cache(linear_indices, residents, invalid_index, gather, statistics, std::nullopt,
+                       std::nullopt);
 }
 
-const Family family{
+const Family row_cache_family{
     bind<linearize>(
         "linearize_cache_indices(Tensor cache_hash_size_cumsum, Tensor indices, Tensor offsets, "
         "Tensor? B_offsets=None, int max_B=-1, int indices_base_offset=0) -> Tensor"),
@@ -136,10 +136,10 @@ const Family family{
         "Tensor(b!) lxu_cache_weights, int time_stamp, Tensor(c!) lru_state, Tensor(d!) "
         "lxu_cache_miss_timestamp, int row_alignment=16, bool gather_cache_stats=False, "
         "Tensor(e!)? uvm_cache_stats=None) -> ()"),
-    bind<lookup>("lxu_cache_lookup(Tensor linear_cache_indices, Tensor lxu_cache_state, int "
-                 "invalid_index=-1, bool gather_cache_stats=False, Tensor(a!)? "
-                 "uvm_cache_stats=None, Tensor? num_uniq_cache_indices=None, Tensor(b!)? "
-                 "lxu_cache_locations_output=None) -> Tensor"),
+    bind<find_in_cache>("lxu_cache_lookup(Tensor linear_cache_indices, Tensor lxu_cache_state, int "
+                        "invalid_index=-1, bool gather_cache_stats=False, Tensor(a!)? "
+                        "uvm_cache_stats=None, Tensor? num_uniq_cache_indices=None, Tensor(b!)? "
+                        "lxu_cache_locations_output=None) -> Tensor"),
     bind<lookup_direct>("direct_mapped_lxu_cache_lookup(Tensor linear_cache_indices, Tensor "
                         "lxu_cache_state, int invalid_index=-1, bool gather_cache_stats=False, "
                         "Tensor(a!)? uvm_cache_stats=None) -> Tensor"),

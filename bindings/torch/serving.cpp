@@ -33,12 +33,12 @@ std::vector<QuantizedTable> tables_of(const Check& check, const Tensors& weights
 }
 
 template <class On>
-Tensor forward(const Tensors& weights, const OptionalTensors& remappings, const Ints& widths,
-               const std::string& types, const Tensor& indices, const Tensor& offsets,
-               const OptionalTensor& per_sample_weights, const Ints& batch_sizes,
-               const std::string& pooling, const Ints& feature_tables,
-               const std::string& bounds_check, const std::string& names,
-               std::optional<ScalarType> output_dtype) {
+Tensor forward_quantized(const Tensors& weights, const OptionalTensors& remappings,
+                         const Ints& widths, const std::string& types, const Tensor& indices,
+                         const Tensor& offsets, const OptionalTensor& per_sample_weights,
+                         const Ints& batch_sizes, const std::string& pooling,
+                         const Ints& feature_tables, const std::string& bounds_check,
+                         const std::string& names, std::optional<ScalarType> output_dtype) {
   const Check check("quantized_embedding_forward");
   const On on(check, weights, remappings, indices, offsets, per_sample_weights);
   const auto tables = tables_of(check, weights, remappings, widths, types, names);
@@ -52,31 +52,33 @@ Tensor forward(const Tensors& weights, const OptionalTensors& remappings, const 
   return out;
 }
 
-int64_t update(const Tensor& weight, const OptionalTensor& remapping, int64_t width,
-               const std::string& type, const Tensor& ids, const Tensor& values) {
+int64_t update_quantized(const Tensor& weight, const OptionalTensor& remapping, int64_t width,
+                         const std::string& type, const Tensor& ids, const Tensor& values) {
   return quantized_embedding_update(
       torch_context(), {mutable_view_of(weight), width, parse_row_type(type), view_of(remapping)},
       view_of(ids), view_of(values));
 }
 
-void save(const Tensors& weights, const OptionalTensors& remappings, const Ints& widths,
-          const std::string& types, const std::string& pooling, const Ints& feature_tables,
-          const std::string& names, const std::string& path) {
+void save_quantized(const Tensors& weights, const OptionalTensors& remappings, const Ints& widths,
+                    const std::string& types, const std::string& pooling,
+                    const Ints& feature_tables, const std::string& names, const std::string& path) {
   const Check check("save_embeddings");
   save_embeddings(path, tables_of(check, weights, remappings, widths, types, names),
                   {parse_pooling(check, pooling), feature_tables});
 }
 
-const Family family{
-    bind<forward<OnCpu>, forward<OnGpu>>(
+const Family serving_family{
+    bind<forward_quantized<OnCpu>, forward_quantized<OnGpu>>(
         "quantized_embedding_forward(Tensor[] weights, Tensor?[] remappings, int[] widths, str "
         "types, Tensor indices, Tensor offsets, Tensor? per_sample_weights=None, SymInt[] "
         "batch_sizes=[], str pooling='sum', int[] feature_tables=[], str bounds_check='fatal', str "
         "names='', ScalarType? output_dtype=None) -> Tensor"),
-    bind<update>("_quantized_embedding_update(Tensor(a!) weight, Tensor? remapping, int width, str "
-                 "type, Tensor ids, Tensor values) -> int"),
-    bind<save>("_save_embeddings(Tensor[] weights, Tensor?[] remappings, int[] widths, str types, "
-               "str pooling, int[] feature_tables, str names, str path) -> ()"),
+    bind<update_quantized>(
+        "_quantized_embedding_update(Tensor(a!) weight, Tensor? remapping, int width, str "
+        "type, Tensor ids, Tensor values) -> int"),
+    bind<save_quantized>(
+        "_save_embeddings(Tensor[] weights, Tensor?[] remappings, int[] widths, str types, "
+        "str pooling, int[] feature_tables, str names, str path) -> ()"),
 };
 
 }  // namespace

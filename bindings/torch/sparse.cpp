@@ -43,8 +43,8 @@ Tensor inverse(const Tensor& permute) {
   return out;
 }
 
-Tensor expand(const Tensor& permute, const Tensor& input_offset, const Tensor& output_offset,
-              int64_t output_size) {
+Tensor expand_permute(const Tensor& permute, const Tensor& input_offset,
+                      const Tensor& output_offset, int64_t output_size) {
   Check("expand_into_jagged_permute")
       .that(output_size >= 0, "output_size must not be negative, got {}", output_size);
   Tensor out = new_tensor({output_size}, input_offset);
@@ -124,7 +124,7 @@ std::tuple<Tensor, Tensor, OptionalTensor> unique(const Tensor& linear_indices, 
   return {values, distinct, counts};
 }
 
-const Family family{
+const Family sparse_family{
     bind<cumsum<Scan::complete>>("asynchronous_complete_cumsum(Tensor t_in) -> Tensor"),
     bind<cumsum<Scan::inclusive>>("asynchronous_inclusive_cumsum(Tensor t_in) -> Tensor"),
     bind<cumsum<Scan::exclusive>>("asynchronous_exclusive_cumsum(Tensor t_in) -> Tensor"),
@@ -132,8 +132,8 @@ const Family family{
         "segment_sum_csr(SymInt batch_size, Tensor csr_seg, Tensor values) -> Tensor"),
     bind<positions_in_segments>("offsets_range(Tensor offsets, SymInt range_size) -> Tensor"),
     bind<inverse>("invert_permute(Tensor permute) -> Tensor"),
-    bind<expand>("expand_into_jagged_permute(Tensor permute, Tensor input_offset, Tensor "
-                 "output_offset, SymInt output_size) -> Tensor"),
+    bind<expand_permute>("expand_into_jagged_permute(Tensor permute, Tensor input_offset, Tensor "
+                         "output_offset, SymInt output_size) -> Tensor"),
     bind<bucketize>(
         "block_bucketize_sparse_features(Tensor lengths, Tensor indices, bool bucketize_pos, bool "
         "sequence, Tensor block_sizes, SymInt my_size, Tensor? weights=None, Tensor? "

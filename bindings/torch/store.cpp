@@ -54,10 +54,10 @@ std::tuple<Tensor, Words, Words, Ints, Ints, std::string> open_disk(const std::s
 }
 
 // The last two arguments repeat what the file says, for the fake kernel.
-Tensor forward(const Tensor& handle, const Tensor& indices, const Tensor& offsets,
-               const OptionalTensor& per_sample_weights, const Ints& batch_sizes,
-               const std::string& bounds_check, ScalarType output_dtype,
-               const std::string& /*pooling*/, const Ints& /*feature_widths*/) {
+Tensor forward_on_disk(const Tensor& handle, const Tensor& indices, const Tensor& offsets,
+                       const OptionalTensor& per_sample_weights, const Ints& batch_sizes,
+                       const std::string& bounds_check, ScalarType output_dtype,
+                       const std::string& /*pooling*/, const Ints& /*feature_widths*/) {
   const auto tables = open_files[handle];
   const EmbeddingBatch batch{view_of(indices), view_of(offsets), view_of(per_sample_weights),
                              batch_sizes};
@@ -68,7 +68,8 @@ Tensor forward(const Tensor& handle, const Tensor& indices, const Tensor& offset
   return out;
 }
 
-int64_t update(const Tensor& handle, int64_t table, const Tensor& ids, const Tensor& values) {
+int64_t update_on_disk(const Tensor& handle, int64_t table, const Tensor& ids,
+                       const Tensor& values) {
   return open_files[handle]->update(torch_context(), table, view_of(ids), view_of(values));
 }
 
@@ -81,20 +82,24 @@ std::tuple<Tensor, Tensor> unsaved_updates(const Tensor& handle, int64_t table) 
           tensor_over({updates->rows.data(), shape}, ScalarType::Byte, updates)};
 }
 
-void save(const Tensor& handle, const std::string& path) { open_files[handle]->save(path); }
+void save_from_disk(const Tensor& handle, const std::string& path) {
+  open_files[handle]->save(path);
+}
 
 Ints statistics(const Tensor& handle) {
   const auto [hits, misses, reads, cache_bytes, updated_rows] = open_files[handle]->statistics();
   return {hits, misses, reads, cache_bytes, updated_rows};
 }
 
-const Family family{
-    bind<forward>("disk_embedding_forward(Tensor handle, Tensor indices, Tensor offsets, Tensor? "
-                  "per_sample_weights, SymInt[] batch_sizes, str bounds_check, ScalarType "
-                  "output_dtype, str pooling, int[] feature_widths) -> Tensor"),
-    bind<update>("_disk_update(Tensor(a!) handle, int table, Tensor ids, Tensor values) -> int"),
+const Family store_family{
+    bind<forward_on_disk>(
+        "disk_embedding_forward(Tensor handle, Tensor indices, Tensor offsets, Tensor? "
+        "per_sample_weights, SymInt[] batch_sizes, str bounds_check, ScalarType "
+        "output_dtype, str pooling, int[] feature_widths) -> Tensor"),
+    bind<update_on_disk>(
+        "_disk_update(Tensor(a!) handle, int table, Tensor ids, Tensor values) -> int"),
     bind<unsaved_updates>("_disk_unsaved_updates(Tensor handle, int table) -> (Tensor, Tensor)"),
-    bind<save>("_disk_save(Tensor handle, str path) -> ()"),
+    bind<save_from_disk>("_disk_save(Tensor handle, str path) -> ()"),
     bind<statistics>("_disk_statistics(Tensor handle) -> int[]"),
 };
 

@@ -18,8 +18,6 @@ namespace opsmith {
 namespace {
 
 using Loop = LoopNest::Loop;
-constexpr int target = 0;
-constexpr int source = 1;
 constexpr int64_t tile_bytes = 16 << 10;
 
 struct Tile {

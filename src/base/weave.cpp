@@ -13,8 +13,6 @@ namespace opsmith {
 namespace {
 
 using Loop = LoopNest::Loop;
-constexpr int target = 0;
-constexpr int source = 1;
 // Long rows are shared among threads in pieces of about this size.
 constexpr int64_t piece_bytes = 8 << 10;
 

@@ -8,8 +8,11 @@
 
 namespace opsmith {
 
+/// The views of a copy's loop nest.
+enum CopySide : uint8_t { target, source };
+
 /// Copies elements of `bytes` each, if one side has two or four rows that the other interleaves,
-/// as shuffles of channels and pixels do. The nest's views are the target and then the source.
+/// as shuffles of channels and pixels do.
 bool copy_if_woven(const Context& context, const LoopNest& nest, int64_t bytes,
                    const std::byte* from, std::byte* to);
 

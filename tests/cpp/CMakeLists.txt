@@ -10,6 +10,7 @@ if(CMAKE_CROSSCOMPILING)
   list(FILTER test_sources EXCLUDE REGEX "/cpp/gpu/")
 endif()
 add_library(opsmith_test_objects OBJECT ${test_sources} ../fuzz/index_operators.cpp)
+opsmith_compile_by_folder(opsmith_test_objects)
 target_include_directories(opsmith_test_objects PRIVATE .)
 # Optimising the tests themselves would take longer than it saves.
 target_compile_options(opsmith_test_objects PRIVATE -O1)

@@ -20,17 +20,17 @@
 namespace opsmith::collective {
 namespace {
 
-const Check check("Communicator");
+const Check joining("Communicator");
 
 void require(bool succeeded, std::string_view action) {
   if (succeeded) return;
   const std::string reason = std::generic_category().message(errno);
-  check.fail("cannot {}: {}", action, reason);
+  joining.fail("cannot {}: {}", action, reason);
 }
 
 struct Address {
   explicit Address(std::string_view name) {
-    check.that(name.size() <= 80, "a name has at most 80 bytes, got {}", name.size());
+    joining.that(name.size() <= 80, "a name has at most 80 bytes, got {}", name.size());
     const std::string text = format_text("opsmith-{}-{}", geteuid(), name);
     // The leading zero makes it abstract.
     text.copy(address.sun_path + 1, text.size());
@@ -130,7 +130,7 @@ Descriptor new_memory(int64_t bytes) {
 void admit_all(int listener, std::vector<Descriptor>& connections, Clock::time_point deadline) {
   const int size = static_cast<int>(connections.size());
   for (int missing = 1; missing < size;) {
-    check.that(becomes_readable(listener, deadline), "rank {} did not arrive in time", missing);
+    joining.that(becomes_readable(listener, deadline), "rank {} did not arrive in time", missing);
     Descriptor connection(accept4(listener, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
     require(connection >= 0 || errno == EAGAIN || errno == ECONNABORTED, "accept a connection");
     if (!is_this_user(connection) || !becomes_readable(connection, deadline)) continue;
@@ -138,8 +138,8 @@ void admit_all(int listener, std::vector<Descriptor>& connections, Clock::time_p
     const int rank = std::atoi(text.c_str());
     if (rank < 1 || rank >= size || connections[rank] >= 0 || text != introduction(rank, size)) {
       connections.push_back(std::move(connection));
-      check.fail("rank {} was joined by an unexpected or repeated rank {}", introduction(0, size),
-                 text);
+      joining.fail("rank {} was joined by an unexpected or repeated rank {}", introduction(0, size),
+                   text);
     }
     connections[rank] = std::move(connection);
     while (missing < size && connections[missing] >= 0) ++missing;
@@ -169,14 +169,14 @@ Descriptor join(const Address& address, int rank, std::vector<Descriptor>& conne
   const Descriptor& connection = connections[0] = new_socket();
   while (connect(connection, address.get(), address.length) != 0) {
     require(errno == ECONNREFUSED || errno == EAGAIN, "reach rank 0");
-    check.that(Clock::now() < deadline, "rank 0 did not arrive in time");
+    joining.that(Clock::now() < deadline, "rank 0 did not arrive in time");
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
-  check.that(is_this_user(connection), "the group's name is held by another user");
+  joining.that(is_this_user(connection), "the group's name is held by another user");
   Letter::send(connection, introduction(rank, static_cast<int>(connections.size())));
-  check.that(becomes_readable(connection, deadline), "some rank did not arrive in time");
+  joining.that(becomes_readable(connection, deadline), "some rank did not arrive in time");
   Letter reply = Letter::receive(connection);
-  check.that(!reply.text.empty(), "rank 0 left before all had arrived");
+  joining.that(!reply.text.empty(), "rank 0 left before all had arrived");
   if (reply.file < 0) throw Error(reply.text);
   return std::move(reply.file);
 }

@@ -14,7 +14,6 @@
 
 namespace opsmith {
 namespace fourier {
-namespace {
 
 // Up to here a lane buffer fits the second-level cache, and strided lines need no copy.
 constexpr int64_t longest_strided = 2048;
@@ -30,6 +29,8 @@ struct AxisPlan {
   SharedTransform<T> contiguous;
   SharedTransform<T> strided;  ///< Or null.
 };
+
+namespace {
 
 /// The lines of one side of a step.
 template <class T>

@@ -24,7 +24,7 @@ gpu::Matrices transposed(gpu::Matrices matrices) {
   return matrices;
 }
 
-void multiply(gpu::Call& call, const GemmOperands& operands, const GemmOptions& options) {
+void launch_product(gpu::Call& call, const GemmOperands& operands, const GemmOptions& options) {
   const auto& [a, b, c, d] = operands;
   const int64_t k = options.alpha == 0.0 ? 0 : a.size(a.rank() - 1);
   const std::complex<double> alpha = k == 0 ? 0 : options.alpha;
@@ -63,14 +63,14 @@ void gemm(const gpu::Stream& stream, ConstView a, ConstView b, ConstView c, View
   const GemmOperands operands{a, b, c, d};
   products::check_operands(Check("gemm"), operands, options);
   gpu::Call call("gemm", stream);
-  products::multiply(call, operands, options);
+  products::launch_product(call, operands, options);
 }
 
 void gemm_batch(const gpu::Stream& stream, std::span<const GemmOperands> batch,
                 const GemmOptions& options) {
   products::check_batch(batch, options);
   gpu::Call call("gemm_batch", stream);
-  for (const GemmOperands& operands : batch) products::multiply(call, operands, options);
+  for (const GemmOperands& operands : batch) products::launch_product(call, operands, options);
 }
 
 }  // namespace opsmith

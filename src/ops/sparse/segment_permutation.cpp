@@ -11,12 +11,12 @@
 namespace opsmith {
 namespace {
 
-const Check check("permute_sparse_data");
+const Check permuting("permute_sparse_data");
 
 void check_rows(std::string_view name, const ConstView& view, int64_t least) {
-  check.that(view.rank() >= 1 && view.size(0) >= least,
-             "{} must have at least {} rows to hold the permuted segments, got shape {}", name,
-             least, view.shape());
+  permuting.that(view.rank() >= 1 && view.size(0) >= least,
+                 "{} must have at least {} rows to hold the permuted segments, got shape {}", name,
+                 least, view.shape());
 }
 
 }  // namespace
@@ -24,17 +24,17 @@ void check_rows(std::string_view name, const ConstView& view, int64_t least) {
 SegmentPermutation::SegmentPermutation(const Context& context, ConstView permute, ConstView lengths,
                                        int64_t input_size)
     : permute_(permute), lengths_(lengths), input_size_(input_size) {
-  check.that(lengths.rank() == 1 || lengths.rank() == 2,
-             "lengths must have one or two dimensions, got shape {}", lengths.shape());
-  check.index_dtype("lengths", lengths);
-  check.that(input_size >= 0, "the number of values must not be negative, got {}", input_size);
+  permuting.that(lengths.rank() == 1 || lengths.rank() == 2,
+                 "lengths must have one or two dimensions, got shape {}", lengths.shape());
+  permuting.index_dtype("lengths", lengths);
+  permuting.that(input_size >= 0, "the number of values must not be negative, got {}", input_size);
   const int64_t segments = lengths.size(0);
-  const Contiguous order = checked_indices(check, context, "permute", permute, segments);
+  const Contiguous order = checked_indices(permuting, context, "permute", permute, segments);
   const int64_t count = permute.size(0);
   starts_ = Buffer((segments + 2 * count + 2) * static_cast<int64_t>(sizeof(int64_t)));
   const int64_t* from = input_starts();
   int64_t* to = output_starts();
-  sparse::starts_of_lengths(check, context, Contiguous(context, lengths).indices(), segments,
+  sparse::starts_of_lengths(permuting, context, Contiguous(context, lengths).indices(), segments,
                             with_trailing({}, lengths).product(), input_size, input_starts());
 
   for_each_range(context, count, cache_line / 2, [&](int64_t begin, int64_t end) {
@@ -46,12 +46,12 @@ SegmentPermutation::SegmentPermutation(const Context& context, ConstView permute
       }
     });
   });
-  sparse::starts_of_lengths(check, context, {to + 1}, count, 1, INT64_MAX, to);
+  sparse::starts_of_lengths(permuting, context, {to + 1}, count, 1, INT64_MAX, to);
 }
 
 void SegmentPermutation::move_lengths(const Context& context, View out) const {
-  check.output("the permuted lengths", out, lengths_.dtype(),
-               with_trailing(permute_.shape(), lengths_));
+  permuting.output("the permuted lengths", out, lengths_.dtype(),
+                   with_trailing(permute_.shape(), lengths_));
   if (lengths_.rank() == 2) {
     const RowSelection selection{lengths_, permute_, out};
     return group_index_select(context, {&selection, 1});
@@ -65,11 +65,11 @@ void SegmentPermutation::move_lengths(const Context& context, View out) const {
 }
 
 void SegmentPermutation::move(const Context& context, ConstView values, View out) const {
-  check.that(values.rank() >= 1 && values.size(0) == input_size_,
-             "values and weights must both have {} rows, got shape {}", input_size_,
-             values.shape());
+  permuting.that(values.rank() >= 1 && values.size(0) == input_size_,
+                 "values and weights must both have {} rows, got shape {}", input_size_,
+                 values.shape());
   check_rows("the output", out, output_size());
-  check.output("the output", out, values.dtype(), with_trailing({out.size(0)}, values));
+  permuting.output("the output", out, values.dtype(), with_trailing({out.size(0)}, values));
   const Contiguous input(context, values);
   const int64_t bytes = row_bytes(values);
   const int64_t count = permute_.size(0);
@@ -97,9 +97,9 @@ void SegmentPermutation::move(const Context& context, ConstView values, View out
 
 void SegmentPermutation::move_back(const Context& context, ConstView gradient, View out) const {
   check_rows("the gradient", gradient, output_size());
-  check.output("the output", out, gradient.dtype(), with_trailing({input_size_}, gradient));
+  permuting.output("the output", out, gradient.dtype(), with_trailing({input_size_}, gradient));
   const int64_t segments = lengths_.size(0);
-  sparse::sum_by_source(check, context, Contiguous(context, permute_).indices(),
+  sparse::sum_by_source(permuting, context, Contiguous(context, permute_).indices(),
                         Contiguous(context, gradient), {permute_.size(0), output_starts()}, out,
                         {segments, input_starts()});
   zero_bytes(context, out, input_starts()[segments] * row_bytes(out), out.bytes());

@@ -26,7 +26,7 @@ struct Placed {
   int32_t position;
 };
 
-struct Job {
+struct UniqueJob {
   IndexArray ids;
   int64_t count;
   uint64_t least;
@@ -57,7 +57,7 @@ std::pair<int64_t, int64_t> least_and_greatest(const Context& context, IndexArra
 // Writes the runs that end in [begin, end), the first of which is number `run`. Branch-free: an
 // entry inside a run is written too, and then overwritten by the one that ends it.
 template <class Entry, class Id>
-void write_runs(const Job& job, const Entry* sorted, int64_t begin, int64_t end, int64_t run,
+void write_runs(const UniqueJob& job, const Entry* sorted, int64_t begin, int64_t end, int64_t run,
                 int64_t last_run, Id* unique) {
   auto* counts = job.counts.as<int32_t>();
   const uint64_t least = job.least;
@@ -76,7 +76,7 @@ void write_runs(const Job& job, const Entry* sorted, int64_t begin, int64_t end,
 }
 
 template <class Entry>
-int64_t sort_and_encode(const Context& context, const Job& job) {
+int64_t sort_and_encode(const Context& context, const UniqueJob& job) {
   constexpr bool placed = requires(Entry entry) { entry.position; };
   const int64_t count = job.count;
   Scratch scratch(2 * count * static_cast<int64_t>(sizeof(Entry)));
@@ -117,7 +117,7 @@ int64_t sort_and_encode(const Context& context, const Job& job) {
 }
 
 template <class Key>
-int64_t with_key(const Context& context, const Job& job) {
+int64_t with_key(const Context& context, const UniqueJob& job) {
   return job.order.present() ? sort_and_encode<Placed<Key>>(context, job)
                              : sort_and_encode<Plain<Key>>(context, job);
 }
@@ -139,8 +139,8 @@ int64_t unique_indices(const Context& context, ConstView ids, View unique, View 
   const Contiguous input(context, ids);
   const auto [least, greatest] = least_and_greatest(context, input.indices(), count);
   const auto key_bits = static_cast<int>(std::bit_width(static_cast<uint64_t>(greatest) - least));
-  const Job job{input.indices(), count, static_cast<uint64_t>(least), key_bits, unique,
-                counts,          order};
+  const UniqueJob job{input.indices(), count, static_cast<uint64_t>(least), key_bits, unique,
+                      counts,          order};
   const int64_t distinct =
       key_bits <= 32 ? with_key<uint32_t>(context, job) : with_key<uint64_t>(context, job);
   for (const View& view : {unique, counts}) {
