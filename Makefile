@@ -12,7 +12,7 @@ INSTALL_NEWEST := $(subst $(VENV)/bin/python,$(NEWEST)/bin/python,$(INSTALL))
 
 CXX_FILES = $(shell find include src bindings tests examples -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: build demo test test-full test-baseline test-cross test-sanitizers test-threads test-newest test-packs packs fuzz fuzz-indices fuzz-cases bench lint format clean configure-tests
+.PHONY: build demo test test-full test-baseline test-cross test-sanitizers test-threads test-newest test-packs packs fuzz fuzz-indices fuzz-cases bench lint format clean configure-tests build-tests test-large
 
 $(VENV)/ready: requirements/common.txt requirements/dev.txt requirements/dev-torchrec.txt
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
@@ -34,13 +34,19 @@ bench: build
 configure-tests: build
 	$(VENV)/bin/cmake -S . -B $(BUILD) -DOPSMITH_BUILD_TESTS=ON --log-level=WARNING
 
-test: configure-tests
+build-tests: configure-tests
 	$(VENV)/bin/cmake --build $(BUILD)
+
+test: build-tests
 	$(VENV)/bin/ctest --test-dir $(BUILD) $(CTEST_ARGS) --label-exclude emulated
 	$(VENV)/bin/pytest -q $(PYTEST_ARGS)
 
 test-full: test test-cross test-packs test-sanitizers test-threads test-newest
 	OPSMITH_ISA=scalar $(VENV)/bin/pytest -q $(PYTEST_ARGS)
+
+test-large: build
+	$(VENV)/bin/pytest -q tests/large
+	$(VENV)/bin/python scripts/scaling.py
 
 # A wheel in dist/ for each. They need nvcc, or Debian's hipcc.
 ARCHITECTURES ?= sm_80 sm_90 gfx1011
@@ -62,12 +68,10 @@ CONFIGURE_CORE = $(VENV)/bin/cmake -S . -G Ninja --log-level=WARNING -DOPSMITH_B
 CONFIGURE_DEBUG = $(CONFIGURE_CORE) -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG="-Og"
 
 # These need qemu-user, and the packages that the toolchain files name.
-test-baseline: configure-tests
-	$(VENV)/bin/cmake --build $(BUILD)
-	$(VENV)/bin/ctest --test-dir $(BUILD) $(CTEST_ARGS) --tests-regex on_qemu64
+test-baseline: build-tests
+	nice $(VENV)/bin/ctest --test-dir $(BUILD) $(CTEST_ARGS) --tests-regex on_qemu64
 
-test-cross: configure-tests $(addprefix test-cross-,aarch64 arm riscv64)
-	$(VENV)/bin/cmake --build $(BUILD)
+test-cross: build-tests $(addprefix test-cross-,aarch64 arm riscv64)
 	$(VENV)/bin/ctest --test-dir $(BUILD) $(CTEST_ARGS) --label-regex emulated
 	$(VENV)/bin/python scripts/inner_loops.py build/aarch64
 
@@ -118,7 +122,7 @@ lint: configure-tests
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/mypy
-	$(VENV)/bin/python scripts/tidy.py $(BUILD)
+	nice $(VENV)/bin/python scripts/tidy.py $(BUILD)
 
 format: $(VENV)/ready
 	@$(VENV)/bin/clang-format -i $(CXX_FILES)

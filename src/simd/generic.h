@@ -18,7 +18,7 @@ namespace opsmith::simd {
 
 template <class V, int width>
 struct Generic {
-  template <class T, int count = 4 * width / sizeof(T)>
+  template <class T, int count = width * sizeof(float) / sizeof(T)>
   using Of = typename Wide<T, count>::Vector;
   using Float = Of<float>;
   using Bits = Of<uint32_t>;

@@ -49,14 +49,17 @@ add_executable(opsmith_thread_tests serving/threads.cpp)
 target_link_libraries(opsmith_thread_tests PRIVATE opsmith GTest::gtest_main)
 add_test(NAME threads COMMAND opsmith_thread_tests --gtest_brief=1)
 
-# The same tests, with the scalar level's kernels built on 16 portable lanes. That runs the generic
-# bodies at the width of AVX-512 on any machine.
-set(OPSMITH_scalar_VECTOR Portable<16>)
-opsmith_add_isa_objects(opsmith_wide scalar ${kernel_sources})
-target_compile_options(opsmith_wide PRIVATE -Og)
-add_executable(opsmith_wide_tests ${probe_objects} ${vector_objects})
-target_link_libraries(opsmith_wide_tests PRIVATE opsmith_test_objects opsmith_baseline opsmith_wide)
-add_test(NAME core_at_16_lanes COMMAND opsmith_wide_tests --gtest_brief=1 --gtest_filter=*/scalar)
+# Where AVX-512 cannot run, the generic bodies are tested at its width all the same: the scalar
+# level's kernels are built again, on 16 portable lanes.
+file(STRINGS /proc/cpuinfo native_16_lanes REGEX avx512vl LIMIT_COUNT 1)
+if(NOT native_16_lanes)
+  set(OPSMITH_scalar_VECTOR Portable<16>)
+  opsmith_add_isa_objects(opsmith_wide scalar ${kernel_sources})
+  target_compile_options(opsmith_wide PRIVATE -Og)
+  add_executable(opsmith_wide_tests ${probe_objects} ${vector_objects})
+  target_link_libraries(opsmith_wide_tests PRIVATE opsmith_test_objects opsmith_baseline opsmith_wide)
+  add_test(NAME core_at_16_lanes COMMAND opsmith_wide_tests --gtest_brief=1 --gtest_filter=*/scalar)
+endif()
 
 # A sanitizer's runtime cannot be preloaded into programs that were built without it.
 if(NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")

@@ -35,15 +35,16 @@ void count_philox(const RandomStream& from, int64_t words, uint32_t* out) {
 template <class Word, int n>
 void count_threefry(const RandomStream& given, int64_t words, uint32_t* __restrict out) {
   constexpr int halves = sizeof(Word) / 4;
+  constexpr int block_words = n * halves;
   const RandomStream from = given;
   const auto word_of = [](uint64_t first, uint64_t second, int i) OPSMITH_INLINE_LAMBDA {
     const int bit = 32 * halves * i;
     return static_cast<Word>(bit < 64 ? first >> bit : bit < 128 ? second >> (bit - 64) : 0);
   };
-  for (int64_t i = 0; i < words / (n * halves); ++i) {
+  for (int64_t i = 0; i < words / block_words; ++i) {
     Word x[n], key[n];
     simd::unrolled<n>([&](int w) OPSMITH_INLINE_LAMBDA {
-      x[w] = word_of(from.offset / (n * halves) + i, from.subsequence, w);
+      x[w] = word_of(from.offset / block_words + i, from.subsequence, w);
       key[w] = word_of(from.seed, 0, w);
     });
     threefry(x, key);
