@@ -186,7 +186,8 @@ void arrange_codes(Words words, const uint8_t* __restrict from, int64_t count, u
 
 template <class V>
 constexpr IndirectKernels table_of() {
-  IndirectKernels table{{}, expand_codes<V>, expand_codes_to_floats<V>, arrange_codes};
+  IndirectKernels table{
+      {}, expand_codes<V>, expand_codes_to_floats<V>, arrange_codes, has_byte_matrices<V>};
   [&]<int... i>(std::integer_sequence<int, i...>) {
     constexpr int vectors = panel_vectors<V>;
     const auto fill = [&]<Words words>() {

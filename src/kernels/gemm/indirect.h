@@ -61,6 +61,8 @@ struct IndirectKernels {
   /// off.
   void (*arrange_codes)(Words words, const uint8_t* from, int64_t count, uint8_t flip, int32_t zero,
                         std::byte* to);
+  /// Expanded quads are shuffled within each vector, so a tile cannot start in the middle of one.
+  bool quads_need_whole_vectors;
 };
 
 OPSMITH_DISPATCH_EXTENDED(IndirectKernels, indirect_kernels)

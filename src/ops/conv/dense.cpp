@@ -86,11 +86,16 @@ std::vector<Stretch> stretches_of(const Pass& pass, const Bands& bands) {
   return stretches;
 }
 
+bool groups_split_vectors(const Pass& pass, Isa isa) {
+  return pass.groups > 1 && pass.weights.n / pass.groups % gemm_kernels(isa).lanes != 0;
+}
+
 Words words_for(const Pass& pass, Isa isa) {
   if (!pass.integers()) return Words::floats;
-  return gemm_kernels(isa).quads != simd::Quads::none && pass.weights.centre() == 128
-             ? Words::quads
-             : Words::halves;
+  const bool quads =
+      gemm_kernels(isa).quads != simd::Quads::none && pass.weights.centre() == 128 &&
+      !(indirect_kernels(isa).quads_need_whole_vectors && groups_split_vectors(pass, isa));
+  return quads ? Words::quads : Words::halves;
 }
 
 /// Where there are few pieces, the threads get equal numbers of bands.
@@ -188,9 +193,7 @@ class alignas(cache_line) Worker {
     Tile tile{};
     tile.steps = stretch.count;
     pass_.weights.prepare(panel, stretch.first, tile, reinterpret_cast<std::byte*>(expanded_));
-    const bool overhangs =
-        pass_.groups > 1 && pass_.weights.n / pass_.groups % gemm_kernels(plan_.isa).lanes != 0;
-    if (overhangs) {
+    if (groups_split_vectors(pass_, plan_.isa)) {
       std::memmove(expanded_, tile.right, stretch.count * plan_.panel_bytes());
       std::fill_n(expanded_ + stretch.count * pass_.weights.width, pass_.weights.width, 0);
     } else {
