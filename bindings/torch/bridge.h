@@ -2,7 +2,6 @@
 
 // Between PyTorch's stable ABI and the core: tensors as views, and PyTorch's threads as a context.
 
-#include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 
 #include <cstdint>
@@ -15,6 +14,7 @@
 #include <vector>
 
 #include "base/check.h"
+#include "boxing.h"
 #include "opsmith/context.h"
 #include "opsmith/view.h"
 

@@ -2,12 +2,12 @@
 
 // The one list of operators: it defines them, counts their calls, and can lend their kernels.
 
-#include <torch/csrc/stable/library.h>
-
 #include <atomic>
 #include <cstdint>
 #include <initializer_list>
 #include <type_traits>
+
+#include "boxing.h"
 
 namespace opsmith::bindings {
 

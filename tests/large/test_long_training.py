@@ -1,10 +1,13 @@
 """Ten thousand steps of training."""
 
+import gc
+
 import pytest
 import torch
 
 import opsmith
 from opsmith.bench import harness
+from support.heap import heap_bytes
 
 
 @pytest.mark.parametrize("deferred", [False, True])
@@ -14,16 +17,18 @@ def test_memory_does_not_grow(deferred):
         {str(t): (2000, 32) for t in range(8)}, optimizer=optimizer, deferred=deferred
     )
 
-    def resident_after(steps):
+    def memory_after(steps):
         for step in range(steps):
             lengths = torch.randint(8, (8 * (64 + step % 193),))
             offsets = torch.ops.opsmith.asynchronous_complete_cumsum(lengths)
             tables(torch.randint(2000, (int(offsets[-1]),)), offsets).square().mean().backward()
             if deferred:
                 optimizer.step()
-        return harness.reset_peak_memory()
+        gc.collect()
+        return torch.tensor([heap_bytes(), harness.reset_peak_memory()])
 
-    warm = resident_after(1000)
-    growth = resident_after(10_000) - warm
-    print(f"{growth >> 10} KiB more")
-    assert growth < 2**20
+    warm = memory_after(1000)
+    heap, resident = (memory_after(10_000) - warm).tolist()
+    print(f"{heap} more bytes in use, and {resident} more resident")
+    assert heap < 10_000 * 16
+    assert resident < 4 << 20

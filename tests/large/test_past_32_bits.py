@@ -63,7 +63,7 @@ def test_jagged_rows_there_and_back():
     assert torch.equal(dense.view(ROWS, WIDTH), values)
     edges = values[EDGES]
     del values
-    back = torch.ops.opsmith.dense_to_jagged(dense, [offsets])[0]
+    back = torch.ops.opsmith.dense_to_jagged(dense, [offsets])
     assert torch.equal(back[EDGES], edges)
     assert torch.equal(nonzero_rows(back), EDGES)
 

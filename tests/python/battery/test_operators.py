@@ -10,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opsmith.bench.harness import threads
+from support.heap import heap_bytes
 from support.samples import PUBLIC, calls_of_size, copy_of
 
 each_operator = pytest.mark.parametrize("name", PUBLIC)
@@ -212,6 +213,21 @@ def test_several_python_threads_at_once(name):
     call = calls_of_size(LARGE // 10)[name]
     with ThreadPoolExecutor(4) as pool:
         assert_same(list(pool.map(outcome, [call] * 8)), [outcome(call)] * 8)
+
+
+@each_operator
+def test_calls_leak_no_memory(name):
+    call = calls_of_size(SMALL)[name]
+    arguments = copy_of(call.arguments)
+
+    def growth(calls):
+        before = heap_bytes()
+        for _ in range(calls):
+            call.operator(**arguments)
+        return heap_bytes() - before
+
+    # A cache may fill in one round, but a leak shows in all. The smallest block is 32 bytes.
+    assert any(growth(20) < 20 * 16 for _ in range(20))
 
 
 def test_forked_data_loader_workers():
