@@ -70,6 +70,10 @@ TEST_P(Convolutions, MatchAPlainLoopOnAnyNumberOfThreads) {
     const Reals out(random, x.coded ? x.array.dtype() : random.float_dtype(), shape);
     const Array bias = random.uniform(x.coded ? DType::int32 : DType::float32, {n}, -9, 9);
     const auto requantization = random.pick({Requantization::fp32, Requantization::rndnu});
+    SCOPED_TRACE(::testing::Message()
+                 << groups << " groups of " << inputs << " to " << outputs << ", k " << k << ", "
+                 << name_of(weights.array.dtype()) << " weights, requantization "
+                 << static_cast<int>(requantization));
     const auto run = [&](const Context& context, const View& to) {
       if (!x.coded)
         return convolve(context, x.array, packed, to, convolution, {.bias = bias, .max = 20});

@@ -42,6 +42,7 @@ TEST_P(Vector, StoresRoundLikeTheScalarCode) {
       auto bits = static_cast<uint32_t>(random.integer(0, 0xffffffff));
       bits &= random.pick({0xffffffffU, 0xfffff000U, 0xffff8000U, 0xff800000U});
       value = float_from_bits(std::isnan(float_from_bits(bits)) ? bits | 0x400000 : bits);
+      if (std::isnan(value) && is_armv7_neon(GetParam())) value = float_from_bits(0x7fc00000);
     }
     const int64_t count = random.integer(1, probe.lanes);
     const Rounding rounding = random.pick({Rounding::nearest_even, Rounding::toward_zero});

@@ -65,6 +65,11 @@ std::vector<int64_t> offsets_of(const std::vector<int64_t>& lengths);
 /// The largest relative error of rounding to nearest in this type.
 double unit_roundoff(DType dtype);
 
+/// That level flushes subnormal floats to zero, and has only one NaN.
+inline bool is_armv7_neon(Isa isa) {
+  return sizeof(void*) == 4 && (isa == Isa::neon || isa == Isa::neonfp16);
+}
+
 /// The message of the opsmith::Error that `call` throws, or "" if it throws none.
 std::string error_of(FunctionRef<void()> call);
 
