@@ -22,9 +22,15 @@ struct RealFormat {
   }
 };
 
+// In bytes. On Skylake, 2 KiB was a little better than half or twice that.
+inline constexpr int64_t map_prefetch_distance = 2048;
+
 template <class V, class T>
 struct FloatCodec {
   OPSMITH_INLINE explicit FloatCodec(const RealFormat& /*format*/) {}
+  OPSMITH_INLINE void prefetch(const std::byte* array, int64_t i) const {
+    __builtin_prefetch(array + i * sizeof(T) + map_prefetch_distance);
+  }
   OPSMITH_INLINE auto load(const std::byte* array, int64_t i, auto... rest) const {
     return V::load(reinterpret_cast<const T*>(array) + i, rest...);
   }
@@ -43,6 +49,8 @@ class ByteCodec {
         zero_(format.zero),
         flip_(format.flip()) {}
 
+  /// Arithmetic on codes is slower than memory.
+  OPSMITH_INLINE void prefetch(const std::byte* /*array*/, int64_t /*i*/) const {}
   OPSMITH_INLINE auto load(const std::byte* array, int64_t i, auto... rest) const {
     const auto codes =
         V::template load_codes<8>(reinterpret_cast<const uint8_t*>(array) + i, 0, rest...);

@@ -32,6 +32,11 @@ void map(const MapRows given, const auto function) {
     const float values[] = {several && m.in[n].repeated ? repeated_value<V>(given.in[n], r)
                                                         : 0 ...};
     simd::for_each_vector<V>(m.count, [&](int64_t i, auto... rest) OPSMITH_INLINE_LAMBDA {
+      // Narrower vectors would ask for each line too often.
+      if (V::lanes() >= 8) {
+        ((several && m.in[n].repeated ? void() : codecs[n].prefetch(m.in[n].row(r), i)), ...);
+        out.prefetch(m.out.row(r), i);
+      }
       const auto input = [&](auto which) OPSMITH_INLINE_LAMBDA {
         return several && m.in[which].repeated ? V::splat(values[which])
                                                : codecs[which].load(m.in[which].row(r), i, rest...);

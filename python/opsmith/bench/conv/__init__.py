@@ -73,7 +73,8 @@ def _dense(layer: Layer, settings: harness.Settings) -> Row:
     expected = conv(images[0]).relu()
     harness.require_same("PyTorch", floats[0](images[0], clamp=_RELU), expected, 1e-4)
     rounded = integers[0].forward_static(codes[0], _WANTED).dequantize()
-    harness.require_same("PyTorch", rounded, expected.clamp(max=2.55), 0.25)
+    # Of the codes, since a rare input lies far outside their range.
+    harness.require_same("PyTorch", rounded, conv(codes[0].dequantize()).clamp(0, 2.55), 0.05)
     conditions: list[harness.Condition] = [contextlib.nullcontext] * 3
     if harness.has_package("ai_edge_litert"):
         calls += [
