@@ -46,8 +46,9 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^arm")
     -fno-reciprocal-math -fsigned-zeros)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "riscv64" AND CMAKE_CXX_COMPILER_ID STREQUAL "Clang"
     AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 19)
-  opsmith_define_isa(rvv rvv.h Rvv<4> -march=rv64gcv)
-  opsmith_define_isa(rvv256 rvv.h Rvv<8> -march=rv64gcv_zvl256b)
+  # Linux allows misaligned scalars. Unless told so, clang builds each factor of a tile from bytes.
+  opsmith_define_isa(rvv rvv.h Rvv<4> -march=rv64gcv -mno-scalar-strict-align)
+  opsmith_define_isa(rvv256 rvv.h Rvv<8> -march=rv64gcv_zvl256b -mno-scalar-strict-align)
 endif()
 
 # Where a vector level always runs, the scalar one is only a reference, and is built to compile fast.

@@ -21,11 +21,11 @@ struct Armv7Base : NeonBase<V> {
   OPSMITH_INLINE static Bits truncate(Float a) { return Bits(vcvtq_s32_f32(a)); }
   // Given `a >> count` for a count that is not constant, g++ 12 can shift by an unset register.
   OPSMITH_INLINE static Bits shift_right(Bits a, int count) {
-    return __builtin_constant_p(count) ? a >> count : vshlq_u32(a, vdupq_n_s32(-count));
+    return __builtin_constant_p(count) ? a >> count : Bits(vshlq_u32(a, vdupq_n_s32(-count)));
   }
   OPSMITH_INLINE static Bits shift_right_signed(Bits a, int count) {
-    return Bits(__builtin_constant_p(count) ? int32x4_t(a) >> count
-                                            : vshlq_s32(int32x4_t(a), vdupq_n_s32(-count)));
+    return __builtin_constant_p(count) ? Bits(int32x4_t(a) >> count)
+                                       : Bits(vshlq_s32(int32x4_t(a), vdupq_n_s32(-count)));
   }
   OPSMITH_INLINE static Bits look_up_bytes(const uint8_t* table, Bits index) {
     const uint8x8x2_t entries{{vld1_u8(table), vld1_u8(table + 8)}};

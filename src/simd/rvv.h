@@ -20,6 +20,12 @@ struct Rvv : Generic<Rvv<width>, width> {
   OPSMITH_INLINE static Float fma(Float a, Float b, Float c) {
     return __builtin_elementwise_fma(a, b, c);
   }
+  // Rounds and then steps back, because qemu 7 aborts on the instruction that truncates.
+  OPSMITH_INLINE static Bits truncate(Float a) {
+    const Bits nearest = Base::truncate(__builtin_elementwise_rint(a));
+    const Bits too_far = Base::less(abs<Rvv>(a), abs<Rvv>(Base::convert(nearest)));
+    return nearest - (too_far & (Base::shift_right_signed(nearest, 31) | 1));
+  }
   // Intrinsics take only scalable types, which these vectors reach through memory.
   OPSMITH_INLINE static Bits look_up_bytes(const uint8_t* table, Bits index) {
     constexpr size_t count = sizeof index;
