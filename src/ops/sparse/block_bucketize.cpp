@@ -155,6 +155,8 @@ void block_bucketize(const Context& context, ConstView lengths, ConstView ids, C
                             ids.size(0), starts);
   check.that(starts[bags] == ids.size(0), "lengths add up to {}, but there are {} indices",
              starts[bags], ids.size(0));
+  // Otherwise the size of the output bounds the work that is done for each rank.
+  if (bags == 0) return;
 
   const auto cost_before = [&](int64_t bag) {
     return 32 * starts[bag] + 8 * bucketing.ranks * bag;

@@ -25,6 +25,7 @@ std::vector<BucketRule> bucket_rules(const Check& check, const Context& context,
                                      const Bucketing& bucketing) {
   const int64_t ranks = bucketing.ranks;
   check.that(ranks >= 1, "my_size must be at least 1, got {}", ranks);
+  check.that(ranks <= INT32_MAX, "my_size must be at most {}, got {}", INT32_MAX, ranks);
   const Contiguous sizes =
       checked_indices(check, context, "block_sizes", bucketing.block_sizes, INT64_MAX);
   const int64_t features = sizes.size(0);

@@ -109,6 +109,16 @@ TEST_P(Sparse, InvertingAndDeduplicating) {
   });
 }
 
+TEST(Bucketing, NoBagsTakeNoTimeAndRanksHaveALimit) {
+  const Array none(DType::int64, Dims{0});
+  const Ints block_sizes{5};
+  const auto bucketize = [&](int64_t ranks) {
+    block_bucketize(SerialContext(), none, none, {}, {ranks, block_sizes}, {none, none});
+  };
+  bucketize(INT32_MAX);
+  EXPECT_REFUSED(bucketize(INT64_MAX), "my_size must be at most 2147483647");
+}
+
 TEST_P(Sparse, Bucketing) {
   for_each_trial(GetParam(), [](Random& random, const Context& context, int64_t size) {
     const int64_t ranks = random.integer(1, 9);
