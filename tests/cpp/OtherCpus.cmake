@@ -16,6 +16,8 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   opsmith_test_on(qemu64 qemu64 sse2)
   opsmith_test_on(nehalem Nehalem sse41)
   opsmith_test_on(haswell Haswell avx2)
+  # Unlike a CPU, qemu 7 reads the lanes that vmaskmovps leaves out.
+  set_property(TEST on_haswell APPEND PROPERTY ENVIRONMENT OPSMITH_READABLE_GUARDS=1)
 elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
   opsmith_test_on(cortex_a53 cortex-a53 neon)
   opsmith_test_on(neoverse_n1 neoverse-n1 neondot)

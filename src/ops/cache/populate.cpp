@@ -212,8 +212,11 @@ void lfu_cache_populate(const Context& context, const CacheSource& source, Const
   check.output("lfu_state", use_counts, DType::int64, {source.total_rows + 1});
 
   auto* uses = use_counts.as<int64_t>();
-  for (int64_t i = 0; i < std::ssize(request.indices); ++i)
-    uses[request.indices[i]] += request.counts[i];
+  for (int64_t i = 0; i < std::ssize(request.indices); ++i) {
+    // The counts are the caller's, and may hold anything.
+    int64_t& count = uses[request.indices[i]];
+    count = std::clamp<int64_t>(count, 0, INT64_MAX - request.counts[i]) + request.counts[i];
+  }
   const auto uses_of_resident = [&](int64_t location) {
     const int64_t index = cache.residents.as<int64_t>()[location];
     return below(index, source.total_rows) ? uses[index] : -1;

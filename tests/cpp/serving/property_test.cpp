@@ -152,6 +152,17 @@ TEST(Pruning, AHashTableAgreesWithAnArray) {
   });
 }
 
+TEST(RowCaches, UseCountsSaturate) {
+  const Array bytes(DType::uint8, Dims{2, 5}), features(DType::int32, std::vector{0, 0});
+  const std::array tables{QuantizedTable{bytes, 1}};
+  const std::array<int64_t, 2> first_rows{0, 2};
+  const Array residents(DType::int64, Dims{1, 2}), rows(DType::uint8, Dims{2, 5});
+  std::vector<int64_t> uses{INT64_MAX, INT64_MIN, 0};
+  lfu_cache_populate(SerialContext(), {tables, first_rows, 2, features},
+                     Array(DType::int64, std::vector{0, 0, 1}), {residents, rows}, View(uses));
+  EXPECT_EQ(uses, (std::vector<int64_t>{INT64_MAX, 1, 0}));
+}
+
 TEST(RowCaches, EveryHitHoldsItsRow) {
   for_each_trial(Isa::scalar, [](Random& random, const Context& context, int64_t size) {
     const int64_t total = size + 1;

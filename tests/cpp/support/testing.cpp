@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <cstdlib>
 #include <cstring>
 
 #include "base/arithmetic.h"
@@ -20,7 +21,7 @@ Array::Array(DType dtype, const Dims& shape) {
   if (start == MAP_FAILED) throw std::bad_alloc();
   mapping_.reset(start, [=](void* mapping) { munmap(mapping, usable + page); });
   std::byte* guard = static_cast<std::byte*>(start) + usable;
-  mprotect(guard, page, PROT_NONE);
+  mprotect(guard, page, std::getenv("OPSMITH_READABLE_GUARDS") != nullptr ? PROT_READ : PROT_NONE);
   std::memset(start, 0xff, usable);
   View::operator=(View(static_cast<void*>(guard - bytes), dtype, shape));
 }
