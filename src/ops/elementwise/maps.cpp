@@ -103,17 +103,17 @@ void look_up(const Check& check, const Context& context, const ConstView& x, con
   });
 }
 
-/// The output's code for each of these. Always at the scalar level, so that all agree.
-template <size_t count>
-std::array<uint8_t, count> mapped(std::array<uint8_t, count> codes, Unary function,
-                                  const RealFormat& from, const RealFormat& to, Clamp clamp,
-                                  float alpha) {
-  std::array<float, count> values;
+/// The output's code for each of the input's. Always at the scalar level, so that all agree.
+std::array<uint8_t, 256> table_of(Unary function, const RealFormat& from, const RealFormat& to,
+                                  Clamp clamp, float alpha) {
+  std::array<uint8_t, 256> codes;
+  std::array<float, 256> values;
+  std::iota(codes.begin(), codes.end(), 0);
   const auto strip = [](auto& array, RealFormat format) {
     return Strip{reinterpret_cast<std::byte*>(array.data()), 0, format};
   };
   const auto step = [&](const Strip& in, const Strip& out) {
-    return MapRows{out, {in}, 1, count, clamp.min, clamp.max, alpha};
+    return MapRows{out, {in}, 1, 256, clamp.min, clamp.max, alpha};
   };
   const ElementwiseKernels& kernels = elementwise_kernels(Isa::scalar);
   kernels.convert(step(strip(codes, from), strip(values, {})));
@@ -155,17 +155,13 @@ void unary(const Context& context, Unary function, ConstScaledView x, ScaledView
   const Clamp clamp = function == Unary::relu ? Clamp{.min = 0} : options.clamp;
   check.bounds(clamp.min, clamp.max);
   if (from.format.coded()) {
-    if ((function != Unary::clamp && function != Unary::relu) || !from.format.same_as(to.format)) {
-      std::array<uint8_t, 256> codes;
-      std::iota(codes.begin(), codes.end(), 0);
-      const auto table = mapped(codes, function, from.format, to.format, clamp, options.alpha);
+    const auto table = table_of(function, from.format, to.format, clamp, options.alpha);
+    if ((function != Unary::clamp && function != Unary::relu) || !from.format.same_as(to.format))
       return look_up(check, context, x, table.data(), out);
-    }
     const uint8_t flip = to.format.flip();
-    const auto ends = mapped(std::array<uint8_t, 2>{flip, static_cast<uint8_t>(~flip)}, function,
-                             from.format, to.format, clamp, 1);
     return Map{check, context}.run({to, from}, 2, false, [&](const MapRows& m) {
-      elementwise_kernels(context.isa()).clamp_codes(ends[0] ^ flip, ends[1] ^ flip, m);
+      elementwise_kernels(context.isa())
+          .clamp_codes(table[flip] ^ flip, table[flip ^ 255] ^ flip, m);
     });
   }
   const bool slow = function == Unary::sqrt || function == Unary::rsqrt || function == Unary::elu ||
