@@ -1,0 +1,67 @@
+"""What each release stored still opens, whole. A release's folder is never recorded again."""
+
+import json
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from torch.testing import assert_close
+
+import opsmith
+from support import stored
+
+RELEASES = sorted(Path(__file__).parent.glob("[0-9]*"))
+pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+
+
+def recorded(release, name, kind):
+    tensors = safetensors.torch.load_file(release / "state_dicts.safetensors")
+    prefix = f"{name}/{kind}/"
+    return {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}
+
+
+def assert_recorded_result(release, name, result):
+    assert_close(result, recorded(release, name, "result")[""], rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", stored.MODULES)
+def test_a_state_dict(release, name):
+    build, use = stored.MODULES[name]
+    (module := build()).load_state_dict(recorded(release, name, "state"))
+    assert_recorded_result(release, name, use(module))
+
+
+@pytest.mark.parametrize("name", stored.TABLES)
+def test_pickled_tables(release, name):
+    module = torch.load(release / "pickles.pt", weights_only=False)[name]
+    assert_recorded_result(release, name, stored.TABLES[name][1](module))
+
+
+def test_an_optimizers_state_dict(release):
+    module = stored.tables(opsmith.optim.Adagrad(99), deferred=True)
+    module.load_state_dict(recorded(release, "adagrad", "state"))
+    pickles = torch.load(release / "pickles.pt", weights_only=False)
+    module.optimizer.load_state_dict(pickles["optimizer_state_dict"])
+    assert_recorded_result(release, "adagrad", stored.train(module))
+
+
+def test_a_fused_collection(release):
+    pytest.importorskip("torchrec")
+    (model := stored.collection()).load_state_dict(recorded(release, "fuse", "state"))
+    opsmith.torchrec.load_optimizer_state(model, recorded(release, "fuse", "optimizer"))
+    for each in (model, torch.load(release / "collection.pt", weights_only=False)):
+        assert_recorded_result(release, "fuse", stored.train_collection(each))
+
+
+def test_an_embeddings_file(release):
+    path = release / "embeddings.safetensors"
+    mapped = opsmith.nn.QuantizedTableBatchedEmbedding.open(path)
+    for module in (mapped, opsmith.nn.DiskEmbedding(path, 1000)):
+        assert_recorded_result(release, "served", stored.serve(module))
+
+
+def test_generator_states(release):
+    for entry in json.loads((release / "generators.json").read_text()):
+        (generator := opsmith.random.Generator(0)).load_state_dict(entry["state"])
+        assert stored.draw(generator) == entry["next"]
