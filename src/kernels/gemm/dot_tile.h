@@ -58,7 +58,7 @@ OPSMITH_INLINE void multiply_dots(const Dots& dots, int64_t first, int64_t pass,
   const int64_t left_stride = dots.left_stride;
   const std::byte* ahead = right + columns * stride + depth * size * pass / passes;
   const int64_t ahead_step = (V::lanes() * size + passes - 1) / passes;
-  // Past the last column, the first is summed again.
+  // Past the last column, the first is summed again, and those sums are not stored.
   const std::byte* starts[columns];
   for (int j = 0; j < columns; ++j)
     starts[j] = right + (first + j < dots.right.columns ? j * stride : 0);
@@ -78,10 +78,12 @@ OPSMITH_INLINE void multiply_dots(const Dots& dots, int64_t first, int64_t pass,
             (add(i, sums), ...);
           });
     }
-    (A::store_total(
-         reinterpret_cast<float*>(dots.sums + i / columns * dots.sums_stride) + first + i % columns,
-         sums),
-     ...);
+    const auto store = [&](int number, auto sum) OPSMITH_INLINE_LAMBDA {
+      const int64_t column = first + number % columns;
+      auto* row = reinterpret_cast<float*>(dots.sums + number / columns * dots.sums_stride);
+      if (column < dots.right.columns) A::store_total(row + column, sum);
+    };
+    (store(i, sums), ...);
   }((void(i), A::zero())...);
 }
 

@@ -108,7 +108,7 @@ struct Block {
   DType dtype;
 };
 
-/// Writes to `sums`, which has room for three more columns, some left rows times `right`.
+/// Writes some left rows times `right` to `sums`, which may be the caller's output.
 struct Dots {
   const std::byte* left;
   int64_t rows;
