@@ -1,7 +1,13 @@
 // The edge rules that netlib's programs do not look at.
 
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstdlib>
+#include <thread>
 
 #include "support/testing.h"
 
@@ -27,6 +33,35 @@ TEST(Blas, WithNoProductTheInputsMayBeNull) {
   cblas_sgemm(by_columns, plain, plain, 1, 2, 5, 0, nullptr, 1, nullptr, 5, 3, c.data(), 2);
   cblas_sgemm(by_columns, plain, plain, 1, 2, 0, 1, nullptr, 1, nullptr, 1, 2, c.data(), 2);
   EXPECT_EQ(c, (Three{6, 7, 12}));
+}
+
+bool multiplies_on_threads() {
+  constexpr int side = 128;
+  const std::vector<float> ones(side * side, 1);
+  std::vector<float> c(ones.size());
+  cblas_sgemm(by_columns, plain, plain, side, side, side, 1, ones.data(), side, ones.data(), side,
+              0, c.data(), side);
+  std::thread::id ids[2];
+  OpenMpContext(2).parallel_for(2, [&](int i) { ids[i] = std::this_thread::get_id(); });
+  return std::ranges::count(c, side) == std::ssize(c) && ids[0] != ids[1];
+}
+
+bool works_down_to(int generations) {
+  if (!multiplies_on_threads()) return false;
+  if (generations == 0) return true;
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(20);
+    _exit(works_down_to(generations - 1) ? 0 : 1);
+  }
+  int status = -1;
+  return waitpid(child, &status, 0) == child && status == 0 && multiplies_on_threads();
+}
+
+TEST(Blas, WorksInAForkedChildAndInItsChild) {
+  if (std::getenv("OPSMITH_EXPECTED_ISA") != nullptr)
+    GTEST_SKIP() << "qemu-user may crash if a forked child starts threads";
+  EXPECT_TRUE(works_down_to(2));
 }
 
 }  // namespace
