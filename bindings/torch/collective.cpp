@@ -2,6 +2,9 @@
 
 #include "opsmith/collective.h"
 
+#include <torch/csrc/stable/c/shim.h>
+#include <unistd.h>
+
 #include "handles.h"
 #include "layer_call.h"
 #include "registry.h"
@@ -12,15 +15,43 @@ namespace {
 
 Handles<Communicator> communicators("an open communicator");
 
+// Python runs signal handlers only in the main thread, and only between its own instructions. So a
+// waiting rank calls an operator that is written in Python, which says whether a handler raised.
+bool handler_raised() {
+  if (gettid() != getpid()) return false;
+  StableIValue raised = 0;
+  return torch_call_dispatcher("opsmith::_run_signal_handlers", "", &raised, TORCH_ABI_VERSION) !=
+             0 ||
+         torch::stable::detail::to<bool>(raised);
+}
+
 Tensor open_communicator(const std::string& name, int64_t rank, int64_t size, double timeout) {
   const auto narrow = [](int64_t value) {
     return static_cast<int>(std::clamp<int64_t>(value, INT32_MIN, INT32_MAX));
   };
-  return communicators.add({name, narrow(rank), narrow(size), Communicator::Timeout(timeout)});
+  return communicators.add(
+      {name, narrow(rank), narrow(size), Communicator::Timeout(timeout), handler_raised});
+}
+
+Tensor count_of_calls(const Tensor& handle) {
+  const auto communicator = communicators[handle];
+  return tensor_over({&communicator->calls(), {1}}, ScalarType::Long, communicator);
 }
 
 void refuse(const Tensor& handle, const std::string& reason) {
   communicators[handle]->refuse(reason);
+}
+
+void abort_group(const Tensor& handle, const std::string& reason) {
+  communicators[handle]->abort(reason);
+}
+
+/// PyTorch's name for a dtype that the core knows only by its size, and otherwise nothing.
+std::string_view opaque_name(const Tensor& tensor, DType dtype) {
+  if (dtype < DType::opaque1 || dtype > DType::opaque16) return {};
+  int32_t code = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
+  return torch::headeronly::toString(static_cast<ScalarType>(code));
 }
 
 void all_reduce(const Tensor& handle, const Tensor& out, const OptionalTensor& input) {
@@ -34,7 +65,9 @@ void reduce_scatter(const Tensor& handle, const Tensor& out, const Tensor& input
 }
 
 void all_gather(const Tensor& handle, const Tensor& out, const Tensor& input) {
-  communicators[handle]->all_gather(torch_context(), view_of(input), mutable_view_of(out));
+  const ConstView own = view_of(input);
+  communicators[handle]->all_gather(torch_context(), own, mutable_view_of(out),
+                                    opaque_name(input, own.dtype()));
 }
 
 void broadcast(const Tensor& handle, const Tensor& data) {
@@ -109,7 +142,6 @@ void expand(const Tensor& out, const Tensor& tiles, const std::string& format,
 }
 
 const Family collective_family{
-    bind<refuse>("_refuse(Tensor(a!) handle, str reason) -> ()"),
     bind<all_reduce>("_all_reduce(Tensor(a!) handle, Tensor(b!) out, Tensor? input=None) -> ()"),
     bind<reduce_scatter>("_reduce_scatter(Tensor(a!) handle, Tensor(b!) out, Tensor input) -> ()"),
     bind<all_gather>("_all_gather(Tensor(a!) handle, Tensor(b!) out, Tensor input) -> ()"),
@@ -133,8 +165,18 @@ const Family collective_family{
 
 }  // namespace
 
+// These are never traced. The handle is not mutable, so that torch.func lets a refusal through.
 STABLE_TORCH_LIBRARY_FRAGMENT(opsmith, m) {
+  m.def("_refuse(Tensor handle, str reason) -> ()");
+  m.def("_abort(Tensor handle, str reason) -> ()");
+  m.def("_count_of_calls(Tensor handle) -> Tensor");
   m.def("_open_communicator(str name, int rank, int size, float timeout) -> Tensor");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(opsmith, CPU, m) {
+  m.impl("_refuse", TORCH_BOX(&refuse));
+  m.impl("_abort", TORCH_BOX(&abort_group));
+  m.impl("_count_of_calls", TORCH_BOX(&count_of_calls));
 }
 
 STABLE_TORCH_LIBRARY_IMPL(opsmith, CompositeExplicitAutograd, m) {

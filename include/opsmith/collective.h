@@ -3,11 +3,13 @@
 // Collectives between the ranks of one host, through shared memory. Needs Linux.
 //
 // All ranks make the same calls in the same order. If they disagree, or one rank's arguments are
-// refused, all throw, nothing is written, and the communicator stays usable. If a rank dies or is
-// late by more than the timeout, the others throw, and so does every later call.
+// refused, all throw, nothing is written, and the communicator stays usable. It also does if a rank
+// fails midway, as for lack of memory, but then part of the output may have been written. If a rank
+// dies or is late by more than the timeout, the others throw, and so does every later call.
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string_view>
 
@@ -35,10 +37,13 @@ struct Compression {
 class Communicator {
  public:
   using Timeout = std::chrono::duration<double>;
+  /// A waiting rank calls it about every 50 ms, and gives up its call if it returns true.
+  using Interrupted = std::function<bool()>;
 
   /// Waits for all `size` ranks. `name`, of at most 80 bytes, tells their group from any other
   /// that is forming on the host, so put something random in it.
-  Communicator(std::string_view name, int rank, int size, Timeout timeout = Timeout(300));
+  Communicator(std::string_view name, int rank, int size, Timeout timeout = Timeout(300),
+               Interrupted interrupted = {});
   Communicator(Communicator&&) noexcept;
   ~Communicator();
 
@@ -51,8 +56,10 @@ class Communicator {
   void all_reduce(const Context& context, ConstView input, View out);
   /// The same, but rank r gets only the r-th of `size()` equal parts along the first axis.
   void reduce_scatter(const Context& context, ConstView input, View out);
-  /// Joins the ranks' inputs, of any type, along the first axis.
-  void all_gather(const Context& context, ConstView input, View out);
+  /// Joins the ranks' inputs, of any type, along the first axis. `type_name` tells opaque
+  /// types of one size apart, so that ranks which disagree on it are noticed.
+  void all_gather(const Context& context, ConstView input, View out,
+                  std::string_view type_name = {});
   void broadcast(const Context& context, View data, int root);
 
   /// The sum over ranks of `linear`, rounded once. Ranks agree on m, n and the type of `out`, and
@@ -64,6 +71,11 @@ class Communicator {
 
   /// In place of a call that this rank cannot make: the others' call throws with the reason.
   void refuse(std::string_view reason);
+  /// Ends the group: every rank's pending and later calls throw with the reason.
+  void abort(std::string_view reason);
+  /// Counts this rank's calls, failed and refused ones too. A wrapper that catches an error can
+  /// tell from it whether the error came before the call, so that it still has to `refuse`.
+  const int64_t& calls() const;
 
  private:
   std::unique_ptr<collective::Link> link_;

@@ -1,26 +1,29 @@
-"""Collectives that span hosts. Each host's first rank speaks for it, and then tells the rest."""
+"""Collectives that span hosts. Each host's first rank speaks for it, and then tells the rest.
 
-import contextlib
+A collective first allocates all that it needs, and takes its step within the host. Then all ranks
+agree on the call through the network. A failure up to there leaves the group usable. After it
+nothing but the transport should fail, and anything that does breaks the group.
+"""
+
 import hashlib
 import os
 import secrets
+import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
+from opsmith._collective import signals
+from opsmith._collective.link import Link, reason_of
 from opsmith._collective.network import Network
 from opsmith._collective.term import Term
 from opsmith._ops.library import ops
 
 _TILE_COLUMNS, _TILE_BYTES = 128, 132
-
-
-def open_link(name: str, rank: int, size: int, timeout: float) -> Tensor:
-    handle: Tensor = ops._open_communicator(name, rank, size, timeout)
-    return handle
 
 
 def _identity(label: str | None) -> str:
@@ -33,12 +36,26 @@ def _identity(label: str | None) -> str:
 class Hosts:
     """Attributes:
     ranks: Those of each host.
-    link: The handle of this host's shared memory.
+    link: This host's shared memory.
     """
 
-    def __init__(self, network: Network, timeout: float, label: str | None) -> None:
-        self._network = network
-        self._alone = open_link("", 0, 1, timeout)
+    def __init__(self, group: distributed.ProcessGroup, timeout: float, label: str | None) -> None:
+        self.link = self._alone = Link("", 0, 1, timeout)
+        self._network = network = Network(group, timeout)
+        self._process, self._in_use, self._agreed = os.getpid(), threading.Lock(), False
+        try:
+            self.ranks = self._meet(timeout, label)
+            if len(self.ranks) > 1:
+                network.keep_from_children()
+        except BaseException as error:
+            network.close(reason_of(error))
+            raise
+        self._leaders = [ranks[0] for ranks in self.ranks]
+        self._leads = network.rank in self._leaders
+        self._local_size = next(len(ranks) for ranks in self.ranks if network.rank in ranks)
+
+    def _meet(self, timeout: float, label: str | None) -> list[list[int]]:
+        network = self._network
         texts = network.gather_texts(f"{_identity(label)} {secrets.token_hex(16)}")
         by_identity: dict[str, list[int]] = {}
         for rank, text in enumerate(texts):
@@ -47,109 +64,147 @@ class Hosts:
         fault = ""
         try:
             name = texts[local[0]].split()[1]
-            self.link = open_link(name, local.index(network.rank), len(local), timeout)
+            self.link = Link(name, local.index(network.rank), len(local), timeout)
         except RuntimeError as error:
             fault = str(error)
         faults = network.gather_texts(fault)
-        self.ranks: list[list[int]] = []
+        hosts = []
         for ranks in by_identity.values():
             cause = next(filter(None, (faults[rank] for rank in ranks)), None)
-            self.ranks += [ranks] if cause is None else [[rank] for rank in ranks]
+            hosts += [ranks] if cause is None else [[rank] for rank in ranks]
             if cause is not None and ranks is local:
-                warnings.warn(f"{cause}; using the process group, which is slower", stacklevel=3)
+                warnings.warn(f"{cause}; using the process group, which is slower", stacklevel=4)
                 self.link = self._alone
-        self._leaders = [ranks[0] for ranks in self.ranks]
-        self._local_size = next(len(ranks) for ranks in self.ranks if network.rank in ranks)
+        return hosts
 
-    def refuse(self, reason: str) -> None:
-        ops._refuse(self.link, reason)
-        self._network.refuse(reason)
+    def run(self, collective: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        """Runs all of one collective, from its first check on, so that any failure reaches all."""
+        if os.getpid() != self._process:
+            raise RuntimeError("a communicator cannot be used in a forked process")
+        if not self._in_use.acquire(blocking=False):
+            self._break("two threads of a rank used it at once")
+            raise RuntimeError("another thread is using this communicator")
+        calls, rounds = self.link.calls.value, self._network.rounds
+        try:
+            return collective(*arguments)
+        except BaseException as error:
+            try:
+                self._report(error, self.link.calls.value > calls, self._network.rounds > rounds)
+            except BaseException as cause:
+                self._break(f"rank {self._network.rank} failed: {reason_of(cause)}")
+                raise
+            raise
+        finally:
+            self._agreed = False
+            self._in_use.release()
 
-    def all_reduce(self, tensor: Tensor, call: str = "all_reduce") -> Tensor:
-        narrow = tensor.dtype in (torch.float16, torch.bfloat16)
-        partial = tensor.new_empty(tensor.shape, dtype=torch.float32 if narrow else tensor.dtype)
-        with self._agreeing(call, tensor):
-            ops._all_reduce(self.link, partial, tensor)
-        out = tensor.new_empty(tensor.shape) if narrow else partial
-        self._sum_hosts(partial, out)
-        return out
+    def _report(self, error: BaseException, host_knows: bool, network_knows: bool) -> None:
+        """Refuses the steps that this rank has not taken, or raises if it cannot."""
+        signals.raise_caught()
+        # A refusal through the network waits for all ranks, which an interrupted one must not.
+        if self._agreed or self._network.fault or not isinstance(error, Exception):
+            raise error
+        if not host_knows:
+            self.link.refuse(reason_of(error))
+            signals.raise_caught()
+        if not network_knows:
+            self._network.refuse(reason_of(error))
+
+    def _break(self, reason: str) -> None:
+        self.link.abort(reason)
+        self._network.close(reason)
+
+    def _agree(self, call: str, tensor: Tensor) -> None:
+        self._network.agree(f"{call} of {tensor.dtype} {list(tensor.shape)}")
+        self._agreed = True
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        total, finish = self._sum_within_host(tensor)
+        # This changes no value, and finds out in time whether the sum can be written back.
+        tensor.mul_(1)
+        self._agree("all_reduce", tensor)
+        finish()
+        tensor.copy_(total)
+
+    def reduce_scatter(self, tensor: Tensor, out: Tensor) -> None:
+        total, finish = self._sum_within_host(tensor)
+        self._agree("reduce_scatter", tensor)
+        finish()
+        out.copy_(total.narrow(0, self._network.rank * len(out), len(out)))
 
     def all_gather(self, tensor: Tensor, out: Tensor) -> None:
         own = tensor.new_empty((self._local_size, tensor.numel()))
-        with self._agreeing("all_gather", tensor):
-            ops._all_gather(self.link, own, tensor.reshape(1, tensor.numel()))
-        with self._leading(out) as leads:
-            if leads:
-                parts = {ranks[0]: own.new_empty((len(ranks), own.size(1))) for ranks in self.ranks}
-                self._network.exchange(dict.fromkeys(parts, own), parts)
-                by_rank = out.view(self._network.size, own.size(1))
-                for ranks in self.ranks:
-                    for rank, part in zip(ranks, parts[ranks[0]], strict=True):
-                        by_rank[rank] = part
+        hosts = self.ranks if self._leads else []
+        parts = {ranks[0]: own.new_empty((len(ranks), own.size(1))) for ranks in hosts}
+        ops._all_gather(self.link.handle, own, tensor.reshape(1, tensor.numel()))
+        self._agree("all_gather", tensor)
+        if self._leads:
+            self._network.exchange(dict.fromkeys(parts, own), parts)
+            by_rank = out.view(self._network.size, own.size(1))
+            for ranks in self.ranks:
+                for rank, part in zip(ranks, parts[ranks[0]], strict=True):
+                    by_rank[rank] = part
+        ops._broadcast(self.link.handle, out)
 
     def sum_products(self, term: Term, out: Tensor) -> None:
         partial = out.new_empty(out.shape, dtype=torch.float32)
-        format, *scales = term.compression
-        if format == "float32":
-            with self._agreeing("matmul_all_reduce", out):
-                ops._linear_all_reduce(self.link, partial, *term.arguments())
-            return self._sum_hosts(partial, out)
+        if term.compression[0] != "float32":
+            return self._sum_compressed(term, partial, out)
+        finish = self._sum_of_hosts(partial, out)
+        ops._linear_all_reduce(self.link.handle, partial, *term.arguments())
+        self._agree("matmul_all_reduce", out)
+        return finish()
 
-        # Each rank's term is quantized by itself, so here a host cannot sum its own first.
+    def _sum_compressed(self, term: Term, partial: Tensor, out: Tensor) -> None:
+        """Each rank's term is quantized by itself, so here a host cannot sum its own first."""
+        format, *scales = term.compression
         tiles = out.new_empty(
             (len(out) * -(-out.size(1) // _TILE_COLUMNS), _TILE_BYTES), dtype=torch.uint8
         )
-        values = [None if each is None else each.tolist() for each in scales]
-        digest = hashlib.sha256(repr(values).encode()).hexdigest()[:16]
-        with self._agreeing(f"matmul_all_reduce, sent as {format} with scales {digest},", out):
-            # The host's other ranks may have made some other call, and be waiting there.
-            ops._all_reduce(self.link, out.new_empty(0))
-            plain = term._replace(compression=("float32", None, None))
-            ops._linear_all_reduce(self._alone, partial, *plain.arguments())
-            ops._compress_partial(tiles, partial, *term.compression)
         ranks, rank = range(self._network.size), self._network.rank
         shares = dict(zip(ranks, tiles.tensor_split(len(ranks)), strict=True))
         terms = tiles.new_empty((len(ranks), *shares[rank].shape))
+        # The host's other ranks may have made some other call, and be waiting there.
+        ops._all_reduce(self.link.handle, out.new_empty(0))
+        plain = term._replace(compression=("float32", None, None))
+        ops._linear_all_reduce(self._alone.handle, partial, *plain.arguments())
+        ops._compress_partial(tiles, partial, *term.compression)
+        values = [None if each is None else each.tolist() for each in scales]
+        digest = hashlib.sha256(repr(values).encode()).hexdigest()[:16]
+        self._agree(f"matmul_all_reduce, sent as {format} with scales {digest},", out)
         self._network.exchange(shares, dict(enumerate(terms)))
         first = sum(len(shares[earlier]) for earlier in range(rank))
         ops._sum_compressed(shares[rank], terms, first, out.size(1), *term.compression)
         self._network.exchange(dict.fromkeys(ranks, shares[rank]), shares)
         ops._expand_sum(out, tiles, *term.compression)
-        return None
 
-    def _sum_hosts(self, partial: Tensor, out: Tensor) -> None:
-        """Each leader sums a share in the order of the hosts, and rounds it."""
-        with self._leading(out) as leads:
-            if not leads:
-                return
-            shares, results = (
-                dict(zip(self._leaders, t.view(-1).tensor_split(len(self._leaders)), strict=True))
-                for t in (partial, out)
-            )
-            own = results[self._network.rank]
-            terms = {leader: partial.new_empty(len(own)) for leader in self._leaders}
+    def _sum_within_host(self, tensor: Tensor) -> tuple[Tensor, Callable[[], None]]:
+        """Returns room for the whole sum, and the step that puts it there."""
+        narrow = tensor.dtype in (torch.float16, torch.bfloat16)
+        partial = tensor.new_empty(tensor.shape, dtype=torch.float32 if narrow else tensor.dtype)
+        total = tensor.new_empty(tensor.shape) if narrow else partial
+        finish = self._sum_of_hosts(partial, total)
+        ops._all_reduce(self.link.handle, partial, tensor)
+        return total, finish
+
+    def _sum_of_hosts(self, partial: Tensor, out: Tensor) -> Callable[[], None]:
+        """Allocates for the step that it returns, in which each leader sums a share in the order
+        of the hosts, and rounds it."""
+        if not self._leads:
+            return lambda: ops._broadcast(self.link.handle, out)
+        shares, results = (
+            dict(zip(self._leaders, t.view(-1).tensor_split(len(self._leaders)), strict=True))
+            for t in (partial, out)
+        )
+        own = results[self._network.rank]
+        terms = {leader: partial.new_empty(len(own)) for leader in self._leaders}
+
+        def finish() -> None:
             self._network.exchange(shares, terms)
             total, *rest = terms.values()
             for each in rest:
                 total += each
             self._network.exchange(dict.fromkeys(self._leaders, own.copy_(total)), results)
+            ops._broadcast(self.link.handle, out)
 
-    @contextlib.contextmanager
-    def _agreeing(self, call: str, tensor: Tensor) -> Iterator[None]:
-        """Around the step within a host, so that the other hosts hear of its failure."""
-        try:
-            yield
-        except RuntimeError as error:
-            self._network.refuse(str(error))
-            raise
-        self._network.agree(f"{call} of {tensor.dtype} {list(tensor.shape)}")
-
-    @contextlib.contextmanager
-    def _leading(self, out: Tensor) -> Iterator[bool]:
-        """Around the leaders' step. The rest of a host then get `out`, or the leader's error."""
-        try:
-            yield self._network.rank in self._leaders
-        except RuntimeError as error:
-            ops._refuse(self.link, str(error))
-            raise
-        ops._broadcast(self.link, out)
+        return finish

@@ -1,13 +1,14 @@
 """A matrix product fused with an all-reduce."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from opsmith._collective import modes, operands
 from opsmith._collective.communicator import Communicator
+from opsmith._collective.gradients import without_gradient
 from opsmith._collective.operands import DTypeName
 from opsmith._collective.term import Term
 from opsmith._ops.library import ops
@@ -60,77 +61,116 @@ def matmul_all_reduce(
     if (
         isinstance(x2, QuantizedLinear)
         and bias is x3 is antiquant_scale is antiquant_offset is dequant_scale is None
-        and comm_quant_scale_1 is comm_quant_scale_2 is None
-        and not (group_sizes or x1_dtype or pertoken_scale_dtype)
-        and (reduce_op == "sum" and comm_turn == comm_quant_mode == 0)
+        and comm_quant_scale_1 is comm_quant_scale_2 is group_sizes is None
+        and x1_dtype is x2_dtype is dequant_scale_dtype is pertoken_scale_dtype is None
+        and (reduce_op == "sum" and antiquant_group_size == comm_turn == comm_quant_mode == 0)
         and _goes_directly(communicator, x1, pertoken_scale)
     ):
         floats = x1.dtype in _FLOATS
         if (floats and pertoken_scale is None) or (x1.dtype == torch.int8 and y_dtype):
-            own_bias = x2._buffers["bias"]
-            return _sum_directly(communicator, x1, x2, own_bias, None, pertoken_scale, y_dtype)
-    given = {
-        "x1": x1,
-        "x2": _tensor_of(x2),
-        "bias": bias,
-        "x3": x3,
-        "antiquant_scale": antiquant_scale,
-        "antiquant_offset": antiquant_offset,
-        "dequant_scale": dequant_scale,
-        "pertoken_scale": pertoken_scale,
-        "comm_quant_scale_1": comm_quant_scale_1,
-        "comm_quant_scale_2": comm_quant_scale_2,
-    }
-    try:
-        tensors = _checked_tensors(given)
-        if x1 is None or x2 is None:
-            raise ValueError("x1 and x2 are needed")
-        if reduce_op != "sum" or comm_turn != 0:
-            raise ValueError(
-                f"reduce_op must be 'sum' and comm_turn 0, got {reduce_op!r} and {comm_turn}"
-            )
-        for name, declared in (
-            ("dequant_scale", dequant_scale_dtype),
-            ("pertoken_scale", pertoken_scale_dtype),
-        ):
-            if declared is not None and (scale := given[name]) is not None:
-                operands.format_of(name, scale, declared)
-        x = operands.activations(x1, x1_dtype)
-        weights = (
-            x2 if isinstance(x2, QuantizedLinear) else operands.weights(x2, x2_dtype, x.shape[1])
-        )
-        n = modes.outputs_of(weights)
-        if bias is not None:
-            operands.require_shape("bias", bias, [n])
-        scales = modes.Scales(
+            rest = (x2._buffers["bias"], None, pertoken_scale, y_dtype)
+            return communicator._together(_sum_directly, communicator, x1, x2, *rest)
+    call = _Call(
+        x1,
+        x2,
+        bias,
+        x3,
+        modes.Scales(
             antiquant_scale,
             antiquant_offset,
             antiquant_group_size,
             dequant_scale,
             pertoken_scale,
             group_sizes,
+        ),
+        (comm_quant_mode, comm_quant_scale_1, comm_quant_scale_2),
+        {
+            "x1": x1_dtype,
+            "x2": x2_dtype,
+            "dequant_scale": dequant_scale_dtype,
+            "pertoken_scale": pertoken_scale_dtype,
+        },
+        y_dtype,
+        reduce_op,
+        comm_turn,
+    )
+    return communicator._together(_sum_in_any_mode, call, communicator)
+
+
+class _Call(NamedTuple):
+    """The arguments of `matmul_all_reduce`."""
+
+    x1: Tensor
+    x2: Tensor | FractalNZ | QuantizedLinear
+    bias: Tensor | None
+    x3: Tensor | None
+    scales: modes.Scales
+    compression: tuple[int, Tensor | None, Tensor | None]
+    declared: dict[str, DTypeName]
+    y_dtype: torch.dtype | None
+    reduce_op: str
+    comm_turn: int
+
+
+def _sum_in_any_mode(call: _Call, communicator: Communicator) -> Tensor:
+    def compute() -> Tensor:
+        term, y = _term_and_output(call)
+        communicator._sum_products(term, operands.as_rows(y))
+        return y
+
+    given = {
+        "x1": call.x1,
+        "x2": _tensor_of(call.x2),
+        "bias": call.bias,
+        "x3": call.x3,
+        "antiquant_scale": call.scales.antiquant_scale,
+        "antiquant_offset": call.scales.antiquant_offset,
+        "dequant_scale": call.scales.dequant_scale,
+        "pertoken_scale": call.scales.pertoken_scale,
+        "comm_quant_scale_1": call.compression[1],
+        "comm_quant_scale_2": call.compression[2],
+    }
+    try:
+        return without_gradient(compute, _checked_tensors(given))
+    except ValueError as error:
+        raise ValueError(f"matmul_all_reduce: {error}") from None
+
+
+def _term_and_output(call: _Call) -> tuple[Term, Tensor]:
+    x1, x2, bias, x3, scales, compression, declared, y_dtype, reduce_op, comm_turn = call
+    if x1 is None or x2 is None:
+        raise ValueError("x1 and x2 are needed")
+    if reduce_op != "sum" or comm_turn != 0:
+        raise ValueError(
+            f"reduce_op must be 'sum' and comm_turn 0, got {reduce_op!r} and {comm_turn}"
         )
-        term = modes.term_of(x, x1.shape[:-1], weights, bias, scales)
-        if isinstance(x2, QuantizedLinear) and x2.bias is not None:
-            if bias is not None:
-                raise ValueError("x2 has a bias of its own, and another is given")
-            term = term._replace(bias=x2.bias)
-        y = x1.new_empty((*x1.shape[:-1], n), dtype=y_dtype or _default_dtype(x, dequant_scale))
-        if x3 is not None and x3.dtype != y.dtype:
-            raise ValueError(f"x3 must be {y.dtype}, as the result is; got {x3.dtype}")
-        term = term._replace(
-            residual=_residual_rows("x3", x3, y),
-            compression=modes.compression_of(
-                term, n, comm_quant_mode, comm_quant_scale_1, comm_quant_scale_2
-            ),
-        )
-    except Exception as error:
-        communicator._refuse(str(error))
-        if isinstance(error, ValueError):
-            raise ValueError(f"matmul_all_reduce: {error}") from None
-        raise
-    communicator._sum_products(term, operands.as_rows(y))
-    return without_gradient(y, tensors)
+    operands.check_scale_format("dequant_scale", scales.dequant_scale, declared["dequant_scale"])
+    operands.check_scale_format("pertoken_scale", scales.pertoken_scale, declared["pertoken_scale"])
+    x = operands.activations(x1, declared["x1"])
+    weights: modes.Weights
+    if not isinstance(x2, QuantizedLinear):
+        weights = operands.weights(x2, declared["x2"], x.shape[1])
+    elif declared["x2"] is None:
+        weights = x2
+    else:
+        raise ValueError("x2_dtype does not apply, because x2 is a layer, which knows its format")
+    n = modes.outputs_of(weights)
+    if bias is not None:
+        operands.require_shape("bias", bias, [n])
+    term = modes.term_of(x, x1.shape[:-1], weights, bias, scales)
+    if isinstance(x2, QuantizedLinear) and x2.bias is not None:
+        if bias is not None:
+            raise ValueError("x2 has a bias of its own, and another is given")
+        term = term._replace(bias=x2.bias)
+    y = x1.new_empty((*x1.shape[:-1], n), dtype=y_dtype or _default_dtype(x, scales.dequant_scale))
+    if x3 is not None and x3.dtype != y.dtype:
+        raise ValueError(f"x3 must be {y.dtype}, as the result is; got {x3.dtype}")
+    if y.dtype not in _FLOATS:
+        raise ValueError(f"y_dtype must be float32, float16 or bfloat16, got {y.dtype}")
+    return term._replace(
+        residual=_residual_rows("x3", x3, y),
+        compression=modes.compression_of(term, n, *compression),
+    ), y
 
 
 def sum_layers(
@@ -141,25 +181,29 @@ def sum_layers(
     if _goes_directly(communicator, x, residual) and x.dtype in _FLOATS:
         added = (bias, residual) if first else (None, None)
         return _sum_directly(communicator, x, layer, *added, None, None)
-    try:
-        tensors = _checked_tensors({"x": x, "residual": residual})
+    return _sum_layers_in_python(x, layer, communicator, residual)
+
+
+def _sum_layers_in_python(
+    x: Tensor, layer: QuantizedLinear, communicator: Communicator, residual: Tensor | None
+) -> Tensor:
+    def compute() -> Tensor:
         if x.dtype not in _FLOATS or x.dim() == 0:
             raise ValueError(
                 f"x must be float32, float16 or bfloat16 rows, got {x.dtype} {list(x.shape)}"
             )
         y = x.new_empty((*x.shape[:-1], layer.out_features))
-        added = (bias, _residual_rows("residual", residual, y))
+        added = (layer.bias, _residual_rows("residual", residual, y))
         term = Term(
             operands.activations(x, None),
             layer._loaded(),
             layer.activations is not None,
-            *(added if first else (None, None)),
+            *(added if communicator.rank == 0 else (None, None)),
         )
-    except Exception as error:
-        communicator._refuse(str(error))
-        raise
-    communicator._sum_products(term, operands.as_rows(y))
-    return without_gradient(y, tensors)
+        communicator._sum_products(term, operands.as_rows(y))
+        return y
+
+    return without_gradient(compute, _checked_tensors({"x": x, "residual": residual}))
 
 
 def _goes_directly(communicator: Communicator, x: object, other: object) -> bool:
@@ -183,7 +227,7 @@ def _sum_directly(
     quantize = layer.activations is not None and x.dtype != torch.int8
     weights = (layer._buffers["_packed"], layer.out_features, quantize)
     y: Tensor = _layer_all_reduce(
-        communicator._link, x, *weights, bias, residual, row_scales, dtype
+        communicator._handle, x, *weights, bias, residual, row_scales, dtype
     )
     return y
 
@@ -195,7 +239,6 @@ def _tensor_of(x2: Tensor | FractalNZ | QuantizedLinear) -> Tensor | None:
 
 
 def _checked_tensors(given: dict[str, Tensor | None]) -> list[Tensor]:
-    """What PyTorch would refuse before the core could tell the other ranks."""
     tensors = {name: tensor for name, tensor in given.items() if tensor is not None}
     for name, tensor in tensors.items():
         if not (isinstance(tensor, Tensor) and tensor.is_cpu and tensor.layout == torch.strided):
@@ -217,22 +260,3 @@ def _residual_rows(name: str, residual: Tensor | None, y: Tensor) -> Tensor | No
         return None
     operands.require_shape(name, residual, y.shape)
     return operands.as_rows(residual)
-
-
-def without_gradient(out: Tensor, inputs: Sequence[Tensor]) -> Tensor:
-    """A forward pass may have inputs that need a gradient, but a backward one must not drop it."""
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
-        guarded: Tensor = _NoBackward.apply([out], *inputs)
-        return guarded
-    return out
-
-
-class _NoBackward(torch.autograd.Function):
-    # In a list, or autograd would take the result for a view of an input, and forbid changing it.
-    @staticmethod
-    def forward(ctx: Any, out: list[Tensor], *inputs: Tensor) -> Tensor:
-        return out[0]
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> None:
-        raise RuntimeError("opsmith's collectives are for inference, and have no gradient")

@@ -62,7 +62,9 @@ def term_of(
     x: ScaledMatrix, leading: Sequence[int], weights: Weights, bias: Tensor | None, scales: Scales
 ) -> Term:
     if isinstance(weights, QuantizedLinear):
-        scales.refuse("x2 has its own", "antiquant_scale", "antiquant_offset")
+        scales.refuse(
+            "x2 has its own", "antiquant_scale", "antiquant_offset", "antiquant_group_size"
+        )
     if x.format in FLOATS:
         scales.refuse(f"x1 is {x.format}", "dequant_scale", "pertoken_scale")
         scales.check_group_sizes((0, 0, 0))

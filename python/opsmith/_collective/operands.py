@@ -44,6 +44,16 @@ def format_of(name: str, tensor: Tensor, declared: DTypeName) -> str:
     return format
 
 
+def check_scale_format(name: str, scales: Tensor | None, declared: DTypeName) -> None:
+    if scales is None:
+        if declared is not None:
+            raise ValueError(f"{name}_dtype does not apply, because there is no {name}")
+    elif declared is not None or (scales.dtype.is_floating_point and scales.element_size() == 1):
+        format = format_of(name, scales, declared)
+        if format != "e8m0" and format not in FLOATS:
+            raise ValueError(f"{name} must be floats or e8m0, got {format}")
+
+
 def activations(x1: Tensor, declared: DTypeName) -> ScaledMatrix:
     """With its leading axes taken together as rows."""
     if x1.dim() == 0:

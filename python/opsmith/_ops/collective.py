@@ -7,7 +7,6 @@ from torch import Tensor
 from opsmith._ops.library import returns_nothing, without_gradient
 
 returns_nothing(
-    "_refuse",
     "_all_reduce",
     "_reduce_scatter",
     "_all_gather",

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from opsmith._collective import matmul
 from opsmith._collective.communicator import Communicator
+from opsmith._collective.gradients import without_gradient
 from opsmith.formats import Block
 from opsmith.nn._packed import Activations
 from opsmith.nn.quantized_linear import QuantizedLinear, weight_of
@@ -49,7 +50,8 @@ class RowParallelLinear(torch.nn.Module):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """`x` is this rank's share. `residual` is the same on all ranks, and is added once."""
-        return matmul.sum_layers(x, self.shard, self.communicator, residual)
+        group = self.communicator
+        return group._together(matmul.sum_layers, x, self.shard, group, residual)
 
 
 class ColumnParallelLinear(torch.nn.Module):
@@ -98,12 +100,17 @@ class ColumnParallelLinear(torch.nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not self.gather_output:
             return self.shard.forward(x)
-        try:
-            own = self.shard.forward(x)
-        except Exception as error:
-            self.communicator._refuse(str(error))
-            raise
-        by_rank = self.communicator.all_gather(own[None])
-        width = self.shard.out_features // self.parts
-        joined = by_rank.unflatten(-1, (self.parts, width)).movedim(0, -2).flatten(-3)
-        return matmul.without_gradient(joined, [own])
+        return self.communicator._together(self._gathered, x)
+
+    def _gathered(self, x: Tensor) -> Tensor:
+        own = self.shard.forward(x)
+        ranks, width = self.communicator.size, self.shard.out_features // self.parts
+
+        def join() -> Tensor:
+            # Whatever can fail comes before the collective, while the others can still be told.
+            joined = own.new_empty((*own.shape[:-1], ranks * own.size(-1)))
+            by_rank = joined.unflatten(-1, (self.parts, ranks, width)).movedim(-2, 0)
+            by_rank.copy_(self.communicator._gather(own[None]).view(by_rank.shape))
+            return joined
+
+        return without_gradient(join, [own])

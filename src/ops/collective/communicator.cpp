@@ -80,13 +80,15 @@ int64_t chunk_for(int64_t bytes) {
 using collective::Link;
 using collective::Messages;
 
-Communicator::Communicator(std::string_view name, int rank, int size, Timeout timeout)
-    : link_(std::make_unique<Link>(name, rank, size, timeout)) {}
+Communicator::Communicator(std::string_view name, int rank, int size, Timeout timeout,
+                           Interrupted interrupted)
+    : link_(std::make_unique<Link>(name, rank, size, timeout, std::move(interrupted))) {}
 Communicator::Communicator(Communicator&&) noexcept = default;
 Communicator::~Communicator() = default;
 
 int Communicator::rank() const { return link_->rank(); }
 int Communicator::size() const { return link_->size(); }
+const int64_t& Communicator::calls() const { return link_->calls_begun(); }
 
 void Communicator::all_reduce(const Context& context, ConstView input, View out) {
   const Check check("all_reduce");
@@ -142,14 +144,17 @@ void Communicator::reduce_scatter(const Context& context, ConstView input, View 
   });
 }
 
-void Communicator::all_gather(const Context& context, ConstView input, View out) {
+void Communicator::all_gather(const Context& context, ConstView input, View out,
+                              std::string_view type_name) {
   const Check check("all_gather");
   link_->run(check, [&] {
     check.shape("out", out, collective::joined(check, input, size()));
     check.dtype("out", out, input.dtype());
     const collective::FlatOutput parts(check, "out", out);
     const Contiguous own(context, input);
-    link_->announce(format_text("all_gather of {} {}", input.dtype(), input.shape()));
+    link_->announce(format_text("all_gather of {} {}",
+                                type_name.empty() ? name_of(input.dtype()) : type_name,
+                                input.shape()));
     collective::stream(
         *link_, input.bytes(), collective::chunk_for(input.bytes()),
         [&](int64_t first, int64_t count, std::byte* message) {
@@ -193,5 +198,7 @@ void Communicator::refuse(std::string_view reason) {
     // The caller has its own error to report, whether or not the others could be told.
   }
 }
+
+void Communicator::abort(std::string_view reason) { link_->break_group(reason); }
 
 }  // namespace opsmith

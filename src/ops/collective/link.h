@@ -6,10 +6,15 @@
 // acknowledges anything. A rank posts message s only when it is done with all messages s - 2, so
 // whoever has received all messages s - 2 knows that nobody reads s - 4 any more. A ring of four
 // thus lets a rank work one message ahead of the slowest.
+//
+// A rank that fails after announcing a call marks its announcement as abandoned, and so does any
+// rank that then waits for its data. They may have posted different numbers of messages. So in the
+// next call each first waits for everybody's announcement, and goes on from the highest number.
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <mutex>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -38,15 +43,19 @@ class Link {
     sums,  ///< A rank's share of a reduced message of data.
   };
 
-  Link(std::string_view name, int rank, int size, Communicator::Timeout timeout);
+  Link(std::string_view name, int rank, int size, Communicator::Timeout timeout,
+       Communicator::Interrupted interrupted);
 
   int rank() const { return rank_; }
   int size() const { return size_; }
+  const int64_t& calls_begun() const { return calls_begun_; }
 
   /// Runs one collective. `body` checks its arguments, then calls `announce`, then moves data.
   /// Whatever it throws reaches the other ranks too.
   void run(const Check& check, FunctionRef<void()> body);
   void announce(std::string_view call);
+  /// Makes all waits and later calls throw, on every rank. The first reason given is kept.
+  void break_group(std::string_view reason);
 
   /// Where to write the next message. At most one earlier one may be `unreceived`.
   std::byte* outgoing(Channel channel) const;
@@ -67,27 +76,40 @@ class Link {
   };
   struct Shared;
   struct Counter;
+  struct Announcement;
 
   Shared& shared() const;
   std::byte* message(Channel channel, int rank, int64_t number) const;
   Counter& counter(Channel channel, int rank) const;
+  Announcement& announcement(int rank, int64_t number) const;
   void publish(Channel channel);
-  void tell(char kind, std::string_view text);
+  void tell(bool refused, std::string_view text);
+  void receive_announcements();
   void agree();
+  void report(std::string_view reason);
+  bool has_posted(Channel channel, int rank) const;
   void wait_for(Channel channel, int rank);
+  void sleep_on(Channel channel, int rank, Clock::duration waited);
+  void check_not_abandoned(int rank);
   void check_intact() const;
-  void break_group(std::string_view reason);
 
   int rank_;
   int size_;
   Communicator::Timeout timeout_;
+  Communicator::Interrupted interrupted_;
   int process_;
   Ring rings_[3];
   int64_t rank_bytes_;
   Meeting meeting_;
-  std::mutex in_use_;
+  std::atomic<bool> in_use_ = false;
+  std::atomic<bool> contended_ = false;
+  int64_t calls_begun_ = 0;
   const Check* check_ = nullptr;
   Stage stage_ = Stage::checking;
+  /// The number of the call that this rank abandoned, until the rings are level again.
+  std::optional<int64_t> abandoned_;
+  /// Another rank's announcement, if its failure is why this call fails.
+  const Announcement* cause_ = nullptr;
 };
 
 }  // namespace opsmith::collective

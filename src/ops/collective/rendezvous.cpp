@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <sys/epoll.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -56,12 +57,18 @@ bool is_this_user(int connection) {
          peer.uid == geteuid();
 }
 
-bool becomes_readable(int descriptor, Clock::time_point deadline) {
+bool becomes_readable(int descriptor, const Patience& patience) {
   pollfd request{descriptor, POLLIN, 0};
-  while (poll(&request, 1, 100) <= 0) {
-    if (Clock::now() > deadline) return false;
+  while (poll(&request, 1, 50) <= 0) {
+    if (!patience.lasts()) return false;
   }
   return true;
+}
+
+/// For a connection on which nothing more is sent.
+bool has_closed(int connection) {
+  pollfd request{connection, POLLIN, 0};
+  return poll(&request, 1, 0) > 0;
 }
 
 /// A text, and perhaps a file.
@@ -127,13 +134,28 @@ Descriptor new_memory(int64_t bytes) {
   return file;
 }
 
-void admit_all(int listener, std::vector<Descriptor>& connections, Clock::time_point deadline) {
+Descriptor watch_over(const std::vector<Descriptor>& connections) {
+  Descriptor watch(epoll_create1(EPOLL_CLOEXEC));
+  require(watch >= 0, "watch the other ranks");
+  for (int rank = 1; rank < std::ssize(connections); ++rank) {
+    epoll_event closing{.events = EPOLLIN, .data = {.u32 = static_cast<uint32_t>(rank)}};
+    require(epoll_ctl(watch, EPOLL_CTL_ADD, connections[rank], &closing) == 0,
+            "watch the other ranks");
+  }
+  return watch;
+}
+
+void admit_all(int listener, std::vector<Descriptor>& connections, const Patience& patience) {
   const int size = static_cast<int>(connections.size());
   for (int missing = 1; missing < size;) {
-    joining.that(becomes_readable(listener, deadline), "rank {} did not arrive in time", missing);
+    while (!becomes_readable(listener, {Clock::now(), patience.interrupted})) {
+      joining.that(patience.lasts(), "rank {} did not arrive in time", missing);
+      for (int rank = 1; rank < size; ++rank)
+        joining.that(!has_closed(connections[rank]), "rank {} left before all had arrived", rank);
+    }
     Descriptor connection(accept4(listener, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
     require(connection >= 0 || errno == EAGAIN || errno == ECONNABORTED, "accept a connection");
-    if (!is_this_user(connection) || !becomes_readable(connection, deadline)) continue;
+    if (!is_this_user(connection) || !becomes_readable(connection, patience)) continue;
     const std::string text = Letter::receive(connection).text;
     const int rank = std::atoi(text.c_str());
     if (rank < 1 || rank >= size || connections[rank] >= 0 || text != introduction(rank, size)) {
@@ -146,17 +168,22 @@ void admit_all(int listener, std::vector<Descriptor>& connections, Clock::time_p
   }
 }
 
-Descriptor host(const Address& address, std::vector<Descriptor>& connections, int64_t bytes,
-                Clock::time_point deadline) {
+/// This and `join` return the file of the shared memory.
+Descriptor host(const Address& address, Meeting& meeting, int64_t bytes, const Patience& patience) {
+  std::vector<Descriptor>& connections = meeting.connections;
   Descriptor listener = new_socket();
   require(bind(listener, address.get(), address.length) == 0 && listen(listener, SOMAXCONN) == 0,
           "claim the group's name");
   try {
-    admit_all(listener, connections, deadline);
+    admit_all(listener, connections, patience);
     // First, so that a rank can go on to form another group of the same name.
     listener = Descriptor();
     Descriptor memory = new_memory(bytes);
-    for (const Descriptor& connection : connections) Letter::send(connection, "welcome", memory);
+    meeting.watch = watch_over(connections);
+    for (const Descriptor& connection : connections) {
+      Letter::send(connection, "memory", memory);
+      Letter::send(connection, "watch", meeting.watch);
+    }
     return memory;
   } catch (const Error& error) {
     for (const Descriptor& connection : connections) Letter::send(connection, error.what());
@@ -164,44 +191,57 @@ Descriptor host(const Address& address, std::vector<Descriptor>& connections, in
   }
 }
 
-Descriptor join(const Address& address, int rank, std::vector<Descriptor>& connections,
-                Clock::time_point deadline) {
-  const Descriptor& connection = connections[0] = new_socket();
-  while (connect(connection, address.get(), address.length) != 0) {
-    require(errno == ECONNREFUSED || errno == EAGAIN, "reach rank 0");
-    joining.that(Clock::now() < deadline, "rank 0 did not arrive in time");
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  }
-  joining.that(is_this_user(connection), "the group's name is held by another user");
-  Letter::send(connection, introduction(rank, static_cast<int>(connections.size())));
-  joining.that(becomes_readable(connection, deadline), "some rank did not arrive in time");
+Descriptor file_from_host(int connection, const Patience& patience) {
+  joining.that(becomes_readable(connection, patience), "some rank did not arrive in time");
   Letter reply = Letter::receive(connection);
   joining.that(!reply.text.empty(), "rank 0 left before all had arrived");
   if (reply.file < 0) throw Error(reply.text);
   return std::move(reply.file);
 }
 
+Descriptor join(const Address& address, int rank, Meeting& meeting, const Patience& patience) {
+  const Descriptor& connection = meeting.connections[0] = new_socket();
+  while (connect(connection, address.get(), address.length) != 0) {
+    require(errno == ECONNREFUSED || errno == EAGAIN, "reach rank 0");
+    joining.that(patience.lasts(), "rank 0 did not arrive in time");
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  joining.that(is_this_user(connection), "the group's name is held by another user");
+  Letter::send(connection, introduction(rank, static_cast<int>(meeting.connections.size())));
+  Descriptor memory = file_from_host(connection, patience);
+  meeting.watch = file_from_host(connection, patience);
+  return memory;
+}
+
 }  // namespace
 
-Descriptor::~Descriptor() {
-  if (number_ >= 0) close(number_);
+bool Patience::lasts() const {
+  joining.that(!interrupted || !interrupted(), "interrupted while waiting for the ranks to join");
+  return Clock::now() < deadline;
 }
 
-bool Meeting::has_left(int rank) const {
-  pollfd request{connections[rank], POLLIN, 0};
-  return poll(&request, 1, 0) > 0;
+std::vector<int> Meeting::departed() const {
+  epoll_event events[most_ranks];
+  std::vector<int> ranks(std::max(epoll_wait(watch, events, most_ranks, 0), 0));
+  for (size_t i = 0; i < ranks.size(); ++i) ranks[i] = static_cast<int>(events[i].data.u32);
+  if (has_closed(connections[0])) ranks.push_back(0);
+  return ranks;
 }
 
-Meeting meet(std::string_view name, int rank, int size, int64_t bytes, Clock::time_point deadline) {
+Meeting meet(std::string_view name, int rank, int size, int64_t bytes, const Patience& patience) {
   const Address address(name);
-  std::vector<Descriptor> connections(size);
-  if (size == 1) return {map_zeros(bytes), std::move(connections)};
-  const Descriptor file = rank == 0 ? host(address, connections, bytes, deadline)
-                                    : join(address, rank, connections, deadline);
+  Meeting meeting{nullptr, std::vector<Descriptor>(size), Descriptor()};
+  if (size == 1) {
+    meeting.memory = map_zeros(bytes);
+    return meeting;
+  }
+  const Descriptor file =
+      rank == 0 ? host(address, meeting, bytes, patience) : join(address, rank, meeting, patience);
   void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   require(data != MAP_FAILED, "map shared memory");
-  return {{static_cast<std::byte*>(data), [bytes](std::byte* start) { munmap(start, bytes); }},
-          std::move(connections)};
+  meeting.memory = {static_cast<std::byte*>(data),
+                    [bytes](std::byte* start) { munmap(start, bytes); }};
+  return meeting;
 }
 
 }  // namespace opsmith::collective

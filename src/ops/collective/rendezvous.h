@@ -9,38 +9,36 @@
 #include <chrono>
 #include <cstdint>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 #include "base/file.h"
+#include "ops/collective/descriptor.h"
+#include "opsmith/collective.h"
 
 namespace opsmith::collective {
 
 using Clock = std::chrono::steady_clock;
 
-class Descriptor {
- public:
-  explicit Descriptor(int number = -1) : number_(number) {}
-  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
-  Descriptor& operator=(Descriptor&& other) noexcept {
-    std::swap(number_, other.number_);
-    return *this;
-  }
-  ~Descriptor();
-  operator int() const { return number_; }
+/// When to stop waiting for the other ranks.
+struct Patience {
+  Clock::time_point deadline;
+  const Communicator::Interrupted& interrupted;
 
- private:
-  int number_;
+  /// Whether there is time left. It throws if the rank is interrupted.
+  bool lasts() const;
 };
 
 struct Meeting {
   Mapping memory;  ///< Zeros, all of them backed by memory.
   /// By rank. Rank 0 has one to each other rank, and they have only the one to rank 0.
   std::vector<Descriptor> connections;
+  /// An epoll set of rank 0's connections. All ranks share it, so each sees any other leave.
+  Descriptor watch;
 
-  bool has_left(int rank) const;
+  /// The ranks that have died, or closed their communicator.
+  std::vector<int> departed() const;
 };
 
-Meeting meet(std::string_view name, int rank, int size, int64_t bytes, Clock::time_point deadline);
+Meeting meet(std::string_view name, int rank, int size, int64_t bytes, const Patience& patience);
 
 }  // namespace opsmith::collective

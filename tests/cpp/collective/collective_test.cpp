@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <atomic>
 #include <cmath>
 #include <thread>
 
@@ -92,6 +93,79 @@ TEST(Communicator, OutlivesADisagreementButNotALostRank) {
     if (communicator.rank() == 0) return;
     EXPECT_REFUSED(communicator.all_reduce(context, value, value), "rank 0 has died");
   });
+}
+
+/// Runs out of memory in one of its parallel loops.
+class FailingContext final : public Context {
+ public:
+  explicit FailingContext(int loops_before) : loops_left_(loops_before) {}
+  int threads() const override { return 2; }
+  void parallel_for(int count, FunctionRef<void(int)> body) const override {
+    if (loops_left_-- == 0) throw std::bad_alloc();
+    for (int i = 0; i < count; ++i) body(i);
+  }
+
+ private:
+  mutable int loops_left_;
+};
+
+TEST(Communicator, AFailureMidwayReachesAllAndLeavesThemInStep) {
+  // With three ranks, sums travel in a channel of their own.
+  for (const int size : {2, 3}) {
+    on_ranks(size, [&](Communicator& communicator) {
+      const int rank = communicator.rank();
+      const Array x(DType::float32, std::vector<double>(64 * 16, rank + 1)),
+          weights(DType::float32, std::vector<double>(4096 * 16, 1));
+      const Array input(DType::float32, std::vector<double>(6 << 17, rank + 1));
+      const Array out(DType::float32, Dims{size * input.size(0)});
+      const auto first = [&](const Dims& shape) { return View(out.as<float>(), shape); };
+      const auto call = [&](int kind, const Context& context) {
+        if (kind == 0) return communicator.all_reduce(context, input, first(input.shape()));
+        if (kind == 1) return communicator.all_gather(context, input, out);
+        communicator.linear_all_reduce(context, {ConstView(x.as<float>(), {64, 16})},
+                                       {weights.as<float>(), {4096, 16}}, first({64, 4096}));
+      };
+      for (int trial = 0; trial < 12; ++trial) {
+        const int kind = trial / 4, culprit = trial % size;
+        if (rank == culprit) {
+          EXPECT_THROW(call(kind, FailingContext(trial % 4)), std::bad_alloc);
+        } else {
+          EXPECT_REFUSED(call(kind, SerialContext()),
+                         "rank " + std::to_string(culprit) + " failed midway");
+        }
+        // Failures follow one another directly, or a refusal, or a call that works.
+        if (trial % 3 == 0) continue;
+        if (trial % 3 == 1) communicator.refuse("no");
+        call(0, SerialContext());
+        const int total = size * (size + 1) / 2;
+        EXPECT_EQ(
+            std::count(out.as<float>(), out.as<float>() + input.size(0), static_cast<float>(total)),
+            input.size(0));
+      }
+    });
+  }
+}
+
+TEST(Communicator, AnInterruptedCallFailsOnTheLateRankToo) {
+  const std::string name = "interrupted" + std::to_string(getpid());
+  std::atomic<bool> interrupting = false, gave_up = false;
+  const auto run = [&](int rank) {
+    Communicator communicator(name, rank, 2, Communicator::Timeout(60),
+                              [&] { return rank == 0 && interrupting; });
+    const Array value(DType::int32, std::vector{rank + 1});
+    if (rank == 0) interrupting = true;
+    while (rank == 1 && !gave_up) std::this_thread::yield();
+    EXPECT_REFUSED(communicator.all_reduce(SerialContext(), value, value),
+                   "interrupted while waiting for rank 1");
+    interrupting = false;
+    gave_up = true;
+    communicator.all_reduce(SerialContext(), value, value);
+    EXPECT_EQ(value.get(0), 3);
+  };
+  const std::jthread late(run, 1);
+  run(0);
+  EXPECT_REFUSED(Communicator(name + "alone", 0, 2, Communicator::Timeout(60), [] { return true; }),
+                 "interrupted");
 }
 
 }  // namespace
