@@ -3,6 +3,7 @@
 #include <torch/csrc/stable/ops.h>
 
 #include "base/loop_nest.h"
+#include "base/out_of_memory.h"
 #include "opsmith/memory.h"
 
 namespace opsmith::bindings {
@@ -63,22 +64,52 @@ DType element_type(const Tensor& tensor) {
 }
 
 template <class Void>
-BasicView<Void> view_at(Void* data, const Tensor& tensor) {
-  const auto dims = [](auto values) { return Dims(std::span(values.data(), values.size())); };
-  return {data, element_type(tensor), dims(tensor.sizes()), dims(tensor.strides())};
+void check_storage(const Tensor& tensor, const BasicView<Void>& view) {
+  // PyTorch has no negative strides, so the first element is the lowest.
+  int64_t last = 0;
+  for (int axis = 0; axis < view.rank(); ++axis) {
+    if (view.size(axis) == 0) return;
+    last += (view.size(axis) - 1) * view.stride(axis);
+  }
+  const int64_t needed = (tensor.storage_offset() + last + 1) * size_of(view.dtype());
+  int64_t held = 0;
+  if (view.data() != nullptr)
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &held));
+  if (held < needed) [[unlikely]] {
+    throw MissingStorage(
+        tensor, format_text("of shape {} needs {} bytes of storage, but has {}; was it freed?",
+                            view.shape(), needed, held));
+  }
 }
 
-int32_t dtype_code(ScalarType dtype) {
-  return torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype));
+template <class Void>
+BasicView<Void> view_at(Void* data, const Tensor& tensor) {
+  const auto rank = static_cast<size_t>(tensor.dim());
+  int64_t *sizes = nullptr, *strides = nullptr;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_sizes(tensor.get(), &sizes));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_strides(tensor.get(), &strides));
+  const BasicView<Void> view(data, element_type(tensor), Dims(std::span(sizes, rank)),
+                             Dims(std::span(strides, rank)));
+  check_storage(tensor, view);
+  return view;
 }
+
+int32_t dtype_code(ScalarType dtype) { return unbox<int32_t>(box(dtype)); }
 
 Tensor allocate(const Dims& shape, const Dims& strides, int32_t code, TensorDevice device) {
-  // The allocator's own message does not survive the stable ABI.
-  const Check check("opsmith");
   AtenTensorHandle handle = nullptr;
-  check.that(aoti_torch_empty_strided(shape.rank(), shape.begin(), strides.begin(), code,
-                                      device.type, device.index, &handle) == 0,
-             "cannot allocate an output of shape {}", shape);
+  if (aoti_torch_empty_strided(shape.rank(), shape.begin(), strides.begin(), code, device.type,
+                               device.index, &handle) != 0) {
+    // The allocator's own message does not survive the stable ABI.
+    auto bytes = static_cast<double>(aoti_torch_dtype_element_size(code));
+    for (const int64_t size : shape) {
+      Check("opsmith").that(size >= 0, "an output cannot have shape {}", shape);
+      bytes *= static_cast<double>(size);
+    }
+    throw OutOfMemory(
+        format_text("cannot allocate {} bytes for an output of shape {}",
+                    bytes < 0x1p63 ? to_text(static_cast<int64_t>(bytes)) : to_text(bytes), shape));
+  }
   Tensor tensor(handle);
   if (!device.is_cpu()) return tensor;
   advise_huge_pages(tensor.mutable_data_ptr(),

@@ -26,9 +26,25 @@ using OptionalTensor = std::optional<Tensor>;
 using Tensors = std::vector<Tensor>;
 using Ints = std::vector<int64_t>;
 
+/// A tensor has elements that its storage does not hold, as after `untyped_storage().resize_(0)`.
+class MissingStorage : public Error {
+ public:
+  MissingStorage(const Tensor& tensor, const std::string& fault)
+      : Error(std::string(subject) + fault), tensor_(tensor.get()) {}
+
+  AtenTensorHandle tensor() const { return tensor_; }
+  /// The message without its subject.
+  const char* fault() const { return what() + subject.size(); }
+
+ private:
+  static constexpr std::string_view subject = "opsmith: a tensor ";
+  AtenTensorHandle tensor_;
+};
+
 /// Throws if `OPSMITH_ISA` names a level that cannot run.
 const Context& torch_context();
 
+/// Each of these throws `MissingStorage` rather than give a view of memory that is not there.
 ConstView view_of(const Tensor& tensor);
 ConstView view_of(const OptionalTensor& tensor);
 std::vector<ConstView> views_of(const Tensors& tensors);

@@ -6,6 +6,7 @@
 
 #include "base/loop_nest.h"
 #include "ops/elementwise/operands.h"
+#include "ops/fft/problem.h"
 #include "placement.h"
 #include "registry.h"
 
@@ -32,8 +33,9 @@ FftPlan plan_for(const Dims& lengths, DType signal) {
   }
   lock.unlock();
   FftPlan plan(lengths, signal);
-  lock.lock();
   int64_t bytes = plan.bytes();
+  if (bytes > most_bytes) return plan;
+  lock.lock();
   size_t count = 1;
   recent.remove_if([&](const Entry& e) {
     return ++count > most_plans || (bytes += e.plan.bytes()) > most_bytes;
@@ -44,7 +46,9 @@ FftPlan plan_for(const Dims& lengths, DType signal) {
 
 void fft(const Context& context, const Dims& lengths, const ConstView& x, const View& out,
          const FftOptions& options) {
-  plan_for(lengths, options.inverse ? out.dtype() : x.dtype()).run(context, x, out, options);
+  const DType signal = options.inverse ? out.dtype() : x.dtype();
+  if (out.elements() == 0) return fourier::Problem(lengths, signal).check(x, out, options);
+  plan_for(lengths, signal).run(context, x, out, options);
 }
 
 /// Transforms `axes`, of which the last is the real one, if there is a `real_length`.
@@ -110,7 +114,6 @@ Tensor transformed(const Tensor& x, const Ints& axes, bool inverse, const std::s
 
 template <class On>
 void transform_in_place(const Tensor& x, const Ints& axes, bool inverse, const std::string& norm) {
-  mutable_view_of(x);  // A lazy clone gets its own memory before it is read.
   FftCall<On>(x, axes, inverse, norm, {}).run(x);
 }
 

@@ -81,7 +81,8 @@ const Family gemm_family{
     bind<product_into<OnCpu>, product_into<OnGpu>>(
         "gemm_into(Tensor(a!) out, Tensor a, Tensor b, Tensor? c=None, float "
         "alpha=1.0, float beta=0.0, float alpha_imag=0.0, float beta_imag=0.0, bool "
-        "conjugate_a=False, bool conjugate_b=False, bool int8x4=False) -> ()"),
+        "conjugate_a=False, bool conjugate_b=False, bool int8x4=False) -> ()",
+        {"c"}),
     bind<products<OnCpu>, products<OnGpu>>(
         "gemm_batch(Tensor[] a, Tensor[] b, Tensor[] c, float alpha=1.0, float "
         "beta=0.0, ScalarType? out_dtype=None, float alpha_imag=0.0, float "

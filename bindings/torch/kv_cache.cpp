@@ -48,13 +48,16 @@ Tensor attend(const Tensor& query, const Tensor& key_cache, const Tensor& value_
   return out;
 }
 
+// Layers may share a cache, and so may keys and values. Its blocks are then copied twice.
 const Family kv_cache_family{
     bind<copy_in_all<OnCpu>, copy_in_all<OnGpu>>(
         "copy_blocks(Tensor(a!)[] key_caches, Tensor(b!)[] value_caches, "
-        "Tensor block_mapping) -> ()"),
+        "Tensor block_mapping) -> ()",
+        {"key_caches", "value_caches"}),
     bind<copy_in_pair<OnCpu>, copy_in_pair<OnGpu>>(
         "block_copy(Tensor(a!) key_cache, Tensor(b!) value_cache, "
-        "Tensor src_block_indices, Tensor dst_block_indices, Tensor cum_sum) -> ()"),
+        "Tensor src_block_indices, Tensor dst_block_indices, Tensor cum_sum) -> ()",
+        {"value_cache"}),
     bind<write_tokens>("write_kv_cache(Tensor keys, Tensor values, Tensor(a!) key_cache, "
                        "Tensor(b!) value_cache, Tensor slot_mapping) -> ()"),
     bind<attend>("paged_attention(Tensor query, Tensor key_cache, Tensor value_cache, "

@@ -11,7 +11,6 @@
 namespace opsmith::bindings {
 namespace {
 
-using torch::stable::detail::StableLibrary;
 using Names = std::vector<std::string>;
 
 std::map<std::string, Operator>& operators_by_name() {
@@ -39,7 +38,7 @@ std::tuple<Names, Ints> call_counts() {
 
 // Makes our kernels the CPU kernels of another library's operators, whose schemas must be the
 // same, in place of any lent before. Unlike a Python registration, this adds nothing to a call.
-void lend_kernels(const std::string& borrower, const Names& theirs, const Names& ours) {
+void lend_cpu_kernels(const std::string& borrower, const Names& theirs, const Names& ours) {
   static std::optional<StableLibrary> loan;
   loan.reset();
   if (theirs.empty()) return;
@@ -68,13 +67,13 @@ Family::Family(std::initializer_list<Operator> operators)
 STABLE_TORCH_LIBRARY_FRAGMENT(opsmith, m) {
   m.def("_call_counts() -> (str[], int[])");
   m.def("_cpu_only_operators() -> str[]");
-  m.def("_lend_kernels(str borrower, str[] theirs, str[] ours) -> ()");
+  m.def("_lend_cpu_kernels(str borrower, str[] theirs, str[] ours) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(opsmith, CompositeExplicitAutograd, m) {
   m.impl("_call_counts", TORCH_BOX(&call_counts));
   m.impl("_cpu_only_operators", TORCH_BOX(&cpu_only_operators));
-  m.impl("_lend_kernels", TORCH_BOX(&lend_kernels));
+  m.impl("_lend_cpu_kernels", TORCH_BOX(&lend_cpu_kernels));
 }
 
 }  // namespace opsmith::bindings

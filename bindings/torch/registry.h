@@ -5,9 +5,11 @@
 #include <atomic>
 #include <cstdint>
 #include <initializer_list>
+#include <string_view>
 #include <type_traits>
 
 #include "boxing.h"
+#include "contract.h"
 
 namespace opsmith::bindings {
 
@@ -20,17 +22,24 @@ struct Operator {
   const std::atomic<int64_t>* calls;
 };
 
+/// An operator that calls `function`, which no other operator may be bound to. Its kernel never
+/// sees an argument that overlaps one that the schema marks as written, except that those named in
+/// `may_be_destination` may be the very same view.
 template <auto function, auto gpu_function = nullptr>
-Operator bind(const char* schema) {
+Operator bind(const char* schema, std::initializer_list<std::string_view> may_be_destination = {}) {
+  using Cpu = UnderContract<function>;
+  Cpu::contract() = {schema, may_be_destination};
   static std::atomic<int64_t> calls;
   const auto kernel = [](StableIValue* stack, uint64_t arguments, uint64_t results) {
     calls.fetch_add(1, std::memory_order_relaxed);
-    TORCH_BOX(function)(stack, arguments, results);
+    TORCH_BOX (&Cpu::call)(stack, arguments, results);
   };
   if constexpr (std::is_null_pointer_v<decltype(gpu_function)>) {
     return {schema, kernel, nullptr, &calls};
   } else {
-    return {schema, kernel, TORCH_BOX(gpu_function), &calls};
+    using Gpu = UnderContract<gpu_function>;
+    Gpu::contract() = Cpu::contract();
+    return {schema, kernel, TORCH_BOX(&Gpu::call), &calls};
   }
 }
 
@@ -40,9 +49,9 @@ class Family {
   Family(std::initializer_list<Operator> operators);
 
  private:
-  torch::stable::detail::StableLibrary schemas_;
-  torch::stable::detail::StableLibrary kernels_;
-  torch::stable::detail::StableLibrary gpu_kernels_;
+  StableLibrary schemas_;
+  StableLibrary kernels_;
+  StableLibrary gpu_kernels_;
 };
 
 }  // namespace opsmith::bindings

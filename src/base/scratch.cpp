@@ -1,5 +1,6 @@
 #include "base/scratch.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace opsmith {
@@ -15,8 +16,8 @@ thread_local Buffer kept;
 Scratch::Scratch(int64_t bytes) : buffer_(std::move(kept)) {
   if (buffer_.bytes() >= bytes) return;
   buffer_ = {};
-  // Headroom, so that batches of slightly varying size settle on one allocation.
-  buffer_ = Buffer(bytes + bytes / 8);
+  // Memory that is kept gets headroom, so that batches of varying size settle on one allocation.
+  buffer_ = Buffer(std::max(bytes, std::min(bytes + bytes / 8, most_kept)));
 }
 
 Scratch::~Scratch() {

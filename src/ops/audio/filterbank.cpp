@@ -4,6 +4,7 @@
 
 #include "base/check.h"
 #include "base/contiguous.h"
+#include "base/overlap.h"
 #include "base/tasks.h"
 #include "ops/audio/fixed_fft.h"
 #include "opsmith/audio.h"
@@ -61,6 +62,7 @@ void filterbank_accumulate(const Context& context, ConstView x, ConstView widths
   check.dtype("out", out, DType::int64);
   check.shape("out", out, {x.size(0), rows});
   check.writable("out", out);
+  check_apart(check, {{"out", out}}, {{"x", x}, {"weights", weights}});
   const Contiguous input(context, x), sizes(context, widths), pairs(context, weights);
   std::vector<int64_t> ends(rows + 1);
   std::inclusive_scan(sizes.as<uint8_t>(), sizes.as<uint8_t>() + rows + 1, ends.begin(),
@@ -94,6 +96,7 @@ void mel_filterbank(const Context& context, ConstView samples, View energies, Vi
   check.dtype("shifts", shifts, DType::int32);
   check.shape("shifts", shifts, {samples.size(0), frames});
   check.writable("shifts", shifts);
+  check_apart(check, {{"energies", energies}, {"shifts", shifts}}, {{"samples", samples}});
 
   int64_t pairs = 4;
   while (2 * pairs < options.window) pairs *= 4;

@@ -7,6 +7,7 @@
 
 #include "base/check.h"
 #include "base/contiguous.h"
+#include "base/overlap.h"
 #include "base/tasks.h"
 #include "base/unaligned.h"
 #include "opsmith/audio.h"
@@ -125,6 +126,7 @@ void fixed_point_rfft(const Context& context, ConstView samples, View bins) {
              "a row must have 8, 32, 128, 512 or another 2 * 4^n samples, got {}", length);
   check.dtype("bins", bins, DType::int16);
   check.shape("bins", bins, {samples.size(0), length / 2 + 1, 2});
+  check_apart(check, {{"bins", bins}}, {{"samples", samples}});
   if (samples.elements() == 0) return;
   const Contiguous input(context, samples);
   const audio::FixedFft fft(length / 2, context.isa());

@@ -92,31 +92,51 @@ Dims reducing_order(const ConstView& x, const Dims& shape) {
   return gathered;
 }
 
-void reduce(const Check& check, const Context& context, const ConstScaledView& x,
+/// The view with one element of each axis that only repeats it, as those of an expanded array do.
+ConstView without_repeats(const ConstView& view) {
+  Dims shape = view.shape();
+  for (int axis = 0; axis < view.rank(); ++axis) {
+    if (view.stride(axis) == 0 && shape[axis] > 1) shape[axis] = 1;
+  }
+  return {view.data(), view.dtype(), shape, view.strides()};
+}
+
+void reduce(const Check& check, const Context& context, const ConstScaledView& given,
             std::span<Result> results, bool mean) {
-  RealFormat format = checked_format(check, "x", x);
-  const Dims shape = results[0].out.shape();
-  check.rank("out", results[0].out, x.rank());
+  RealFormat format = checked_format(check, "x", given);
+  const Dims out_shape = results[0].out.shape();
+  check.rank("out", results[0].out, given.rank());
   for (const Result& result : results) {
     checked_format(check, "out", result.out);
-    check_alike(check, "x", x, result.out);
-    check.shape("out", result.out, shape);
+    check_alike(check, "x", given, result.out);
+    check.shape("out", result.out, out_shape);
     check.writable("out", result.out);
+  }
+  // Repeats are folded once. A sum is then multiplied by their number, or its result is repeated.
+  const ConstView x = without_repeats(given);
+  Dims shape = out_shape;
+  float repeats = 1;
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    check.that(shape[axis] == given.size(axis) || shape[axis] == 1,
+               "x of shape {} does not reduce to {}", given.shape(), out_shape);
+    if (x.size(axis) == given.size(axis)) continue;
+    if (shape[axis] == 1) repeats *= static_cast<float>(given.size(axis));
+    shape[axis] = 1;
   }
   const Dims order = reducing_order(x, shape);
   Slab slab{nullptr, format, 1, 1, 1};
   for (const int64_t position : order) {
     const int64_t size = x.size(static_cast<int>(position)),
                   kept = shape[static_cast<int>(position)];
-    check.that(kept == size || kept == 1, "x of shape {} does not reduce to {}", x.shape(), shape);
     (kept != size ? slab.reduced : slab.reduced == 1 ? slab.outer : slab.inner) *= size;
   }
   if (shape.product() == 0) return;
   check.that(slab.reduced > 0 || results[0].reduction == Reduction::sum,
-             "x of shape {} has no elements to compare", x.shape());
+             "x of shape {} has no elements to compare", given.shape());
   // Codes are folded as whole numbers, and scaled once.
-  const float factor =
-      std::exchange(slab.format.scale, 1) / (mean ? static_cast<float>(slab.reduced) : 1);
+  float factor = std::exchange(slab.format.scale, 1);
+  if (results[0].reduction == Reduction::sum)
+    factor = mean ? factor / static_cast<float>(slab.reduced) : factor * repeats;
   const Contiguous input(context, permuted(x, order));
   slab.data = input.as<std::byte>();
   const int64_t first_chunks =
@@ -135,9 +155,10 @@ void reduce(const Check& check, const Context& context, const ConstScaledView& x
     const View out = permuted(result.out, order);
     float* values = result.partial.data<float>();
     if (factor != 1)
-      std::transform(values, values + out.elements(), values,
+      std::transform(values, values + shape.product(), values,
                      [=](float value) { return value * factor; });
-    convert(context, ConstView(values, out.shape()), {out, result.out.quantization});
+    const Dims folded = permuted(ConstView(values, shape), order).shape();
+    convert(context, ConstView(values, folded), {out, result.out.quantization});
   }
 }
 

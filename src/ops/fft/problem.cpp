@@ -57,15 +57,12 @@ Problem::Problem(const Dims& lengths, DType signal) : lengths_(lengths), signal_
                longest_fft, lengths);
 }
 
-void Problem::for_each_axis(const ConstView& x, const View& out, const FftOptions& options,
-                            FunctionRef<void*(int64_t)> allocate,
-                            FunctionRef<void(const AxisStep&)> step) const {
+void Problem::check(const ConstView& x, const View& out, const FftOptions& options) const {
   const Check check("fft");
   const int count = lengths_.rank(), first = x.rank() - count, last = x.rank() - 1;
   check.that(first >= 0, "x of shape {} has fewer than {} axes", x.shape(), count);
   Dims shape = x.shape();
-  double points = 1;
-  for (int i = 0; i < count; ++i) points *= static_cast<double>(shape[first + i] = lengths_[i]);
+  for (int i = 0; i < count; ++i) shape[first + i] = lengths_[i];
   Dims bins = shape;
   if (real()) bins[last] = shape[last] / 2 + 1;
   const DType spectrum = single() ? DType::complex64 : DType::complex128;
@@ -74,8 +71,16 @@ void Problem::for_each_axis(const ConstView& x, const View& out, const FftOption
   check.dtype("out", out, options.inverse ? signal_ : spectrum);
   check.shape("out", out, options.inverse ? shape : bins);
   check.writable("out", out);
-  if (out.elements() == 0) return;
+}
 
+void Problem::for_each_axis(const ConstView& x, const View& out, const FftOptions& options,
+                            FunctionRef<void*(int64_t)> allocate,
+                            FunctionRef<void(const AxisStep&)> step) const {
+  check(x, out, options);
+  if (out.elements() == 0) return;
+  const int count = lengths_.rank(), first = x.rank() - count, last = x.rank() - 1;
+  double points = 1;
+  for (const int64_t length : lengths_) points *= static_cast<double>(length);
   const bool divides = (options.norm == FftNorm::backward) == options.inverse;
   const double scale = options.norm == FftNorm::ortho ? 1 / std::sqrt(points)
                        : divides                      ? 1 / points
@@ -88,7 +93,8 @@ void Problem::for_each_axis(const ConstView& x, const View& out, const FftOption
   // The real axis comes last, and the spectrum is not ours to change.
   ConstView from = x;
   if (count > 1) {
-    const View copy(allocate(x.bytes()), spectrum, bins, dense_strides(bins, memory_order(out)));
+    const View copy(allocate(x.bytes()), x.dtype(), x.shape(),
+                    dense_strides(x.shape(), memory_order(out)));
     for (int i = 0; i < count - 1; ++i, from = copy) step({from, copy, first + i, i, 1});
   }
   step({from, out, last, count - 1, scale});

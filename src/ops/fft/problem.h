@@ -37,6 +37,9 @@ class Problem {
   bool single() const { return signal_ == DType::float32 || signal_ == DType::complex64; }
   const Dims& lengths() const { return lengths_; }
 
+  /// Refuses operands of the wrong shape or type.
+  void check(const ConstView& x, const View& out, const FftOptions& options) const;
+
   /// Checks the operands first. `allocate` gives memory that lasts until it returns.
   void for_each_axis(const ConstView& x, const View& out, const FftOptions& options,
                      FunctionRef<void*(int64_t)> allocate,

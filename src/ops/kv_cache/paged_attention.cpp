@@ -3,6 +3,7 @@
 
 #include "base/arithmetic.h"
 #include "base/contiguous.h"
+#include "base/overlap.h"
 #include "base/scratch.h"
 #include "base/tasks.h"
 #include "kernels/kv_cache/kernels.h"
@@ -200,6 +201,11 @@ void paged_attention(const Context& context, ConstView query, ConstView key_cach
   check.shape("lengths", lengths, {sequences});
   check.index_dtype("lengths", lengths);
   check.output("out", out, out.dtype(), {sequences, query.size(1), value_cache.size(3)});
+  check_apart(check, {{"out", out}},
+              {{"query", query},
+               {"key_cache", key_cache},
+               {"value_cache", value_cache},
+               {"block_tables", block_tables}});
   const kv_cache::Attention attention(
       check, context, query, key_cache, value_cache, block_tables, lengths,
       scale.value_or(1 / std::sqrt(static_cast<float>(query.size(2)))));

@@ -2,6 +2,7 @@
 
 #include "base/arithmetic.h"
 #include "base/contiguous.h"
+#include "base/overlap.h"
 #include "base/tasks.h"
 #include "kernels/quantize/kernels.h"
 #include "ops/kv_cache/caches.h"
@@ -43,6 +44,8 @@ void write_kv_cache(const Context& context, ConstView keys, ConstView values, Vi
   const int64_t tokens = slot_mapping.size(0);
   check_tokens(check, "keys", keys, key_cache, tokens);
   check_tokens(check, "values", values, value_cache, tokens);
+  check_apart(check, {{"key_cache", key_cache}, {"value_cache", value_cache}},
+              {{"keys", keys}, {"values", values}, {"slot_mapping", slot_mapping}});
   const Contiguous mapping(context, slot_mapping);
   const IndexArray slots = mapping.indices();
   const int64_t room = key_cache.size(0) * key_cache.size(1);

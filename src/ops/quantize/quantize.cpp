@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "base/half.h"
+#include "base/overlap.h"
 #include "base/tasks.h"
 #include "kernels/quantize/kernels.h"
 #include "ops/quantize/scaled_matrix.h"
@@ -94,6 +95,8 @@ void quantize(const Context& context, ConstView values, const ScaledMatrix& out,
   check.kernel_float("values", values);
   check.that(out.codes.contiguous() && out.scales.contiguous() && out.offsets.contiguous(),
              "the arrays of out must be contiguous");
+  check_apart(check, {{"codes", out.codes}, {"scales", out.scales}, {"offsets", out.offsets}},
+              {{"values", values}});
   const BlockScaler choose_mapping(check, out);
   const QuantizeKernels& kernels = quantize_kernels(context.isa());
   const Contiguous input(context, values, 1);
@@ -163,6 +166,8 @@ void quantize_rows_dynamically(const Context& context, ConstView values, View co
   check.output("codes", codes, DType::int8, values.shape());
   check.output("scales", scales, DType::float32, {values.size(0)});
   check.output("zero_points", zero_points, DType::int32, {values.size(0)});
+  check_apart(check, {{"codes", codes}, {"scales", scales}, {"zero_points", zero_points}},
+              {{"values", values}});
   const Contiguous input(context, values, 1);
   for_each_range(context, values.size(0), 8 * values.size(1), [&](int64_t first, int64_t last) {
     for (int64_t r = first; r < last; ++r) {
@@ -178,6 +183,7 @@ void convert_qs16_to_qs8(const Context& context, ConstView values, float input_s
   const Check check("convert_qs16_to_qs8");
   check.dtype("values", values, DType::int16);
   check.output("out", out, DType::int8, values.shape());
+  check_apart(check, {{"out", out}}, {{"values", values}});
   const float ratio = input_scale / output_scale;
   check.that(ratio >= 0x1p-16F && ratio <= 0x1p8F,
              "input_scale / output_scale must be in [2^-16, 2^8], got {}", ratio);

@@ -6,6 +6,7 @@
 
 #include "base/arithmetic.h"
 #include "base/half.h"
+#include "base/overlap.h"
 #include "base/tasks.h"
 #include "kernels/quantize/kernels.h"
 
@@ -209,6 +210,9 @@ void dequantize(const Context& context, const ConstScaledMatrix& matrix, View ou
   check.shape("out", out, {given.rows, given.columns});
   check.kernel_float("out", out);
   check.contiguous_rows("out", out);
+  check.writable("out", out);
+  check_apart(check, {{"out", out}},
+              {{"codes", matrix.codes}, {"scales", matrix.scales}, {"offsets", matrix.offsets}});
   const auto convert = quantize_kernels(context.isa()).convert;
   const Rows codes = given.codes();
   const Rows rows = rows_of(out);
