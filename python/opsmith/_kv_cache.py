@@ -4,7 +4,12 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from opsmith._ops.library import ops
+from opsmith._ops.library import direct, ops
+
+_block_copy = direct(ops.block_copy.default)
+_copy_blocks = direct(ops.copy_blocks.default)
+_write_kv_cache = direct(ops.write_kv_cache.default)
+_paged_attention = direct(ops.paged_attention.default)
 
 
 def block_copy(
@@ -19,14 +24,14 @@ def block_copy(
     A block is one index of the first axis, of any dtype and layout. A source may repeat. A
     destination may not, and may not be a source.
     """
-    ops.block_copy.default(key_cache, value_cache, src_block_indices, dst_block_indices, cum_sum)
+    _block_copy(key_cache, value_cache, src_block_indices, dst_block_indices, cum_sum)
 
 
 def copy_blocks(
     key_caches: Sequence[Tensor], value_caches: Sequence[Tensor], block_mapping: Tensor
 ) -> None:
     """The same for all layers' caches, and rows of (source, destination), as in vLLM."""
-    ops.copy_blocks.default(key_caches, value_caches, block_mapping)
+    _copy_blocks(key_caches, value_caches, block_mapping)
 
 
 def write_kv_cache(
@@ -36,7 +41,7 @@ def write_kv_cache(
 
     A token's slot is `block * block_size + position`, or -1 to skip it. No slot may repeat.
     """
-    ops.write_kv_cache.default(keys, values, key_cache, value_cache, slot_mapping)
+    _write_kv_cache(keys, values, key_cache, value_cache, slot_mapping)
 
 
 def paged_attention(
@@ -54,7 +59,5 @@ def paged_attention(
         block_tables: Row `s` lists the blocks of sequence `s`. Entries past its length are ignored.
         scale: By default `1 / sqrt(width)`.
     """
-    out: Tensor = ops.paged_attention.default(
-        query, key_cache, value_cache, block_tables, lengths, scale
-    )
+    out: Tensor = _paged_attention(query, key_cache, value_cache, block_tables, lengths, scale)
     return out

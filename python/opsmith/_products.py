@@ -5,12 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from opsmith._ops.library import ops
+from opsmith._ops.library import direct, ops
 
 Clamp = tuple[float | None, float | None]
 
-_forward = ops.gemm_forward.default
-_plain = ops.gemm_plain.default
+_forward = direct(ops.gemm_forward.default)
+_plain = direct(ops.gemm_plain.default)
+_into = direct(ops.gemm_into.default)
+_batch = direct(ops.gemm_batch.default)
+_linear = direct(ops.linear_unpacked.default)
 
 
 def _has_conjugate(a: Tensor, b: Tensor) -> bool:
@@ -35,16 +38,13 @@ def gemm(
 
     Args:
         out_dtype: For float32, float16 and bfloat16 inputs, any of those. int8 gives int32.
-        out: Where to write the result. It may be `c`. There is then no gradient.
+        out: Where to write the result, with no gradient. It may be or overlap any input.
         int8x4: `a` and `b` are int32, and each element is four int8 that follow along k.
     """
-    needs_gradient = (
-        a.requires_grad or b.requires_grad or (c is not None and c.requires_grad)
-    ) and torch.is_grad_enabled()
     if (
         (c is None and out_dtype is None and out is None)
         and alpha == 1
-        and not (beta or int8x4 or needs_gradient or _has_conjugate(a, b))
+        and not (beta or int8x4 or _has_conjugate(a, b))
     ):
         # Unboxing the other arguments would take longer than a product of 32 x 32 matrices.
         product: Tensor = _plain(a, b)
@@ -55,29 +55,14 @@ def gemm(
     a, b = a.conj() if conjugated[0] else a, b.conj() if conjugated[1] else b
     rest = (alpha.imag, beta.imag, *conjugated, int8x4)
     if out is None:
-        operator = ops.gemm.default if needs_gradient else _forward
-        result: Tensor = operator(a, b, c, alpha.real, beta.real, out_dtype, *rest)
+        result: Tensor = _forward(a, b, c, alpha.real, beta.real, out_dtype, *rest)
         return result
 
-    if needs_gradient:
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (a, b, c)):
         raise ValueError("gemm: out= has no gradient; leave it out, or use torch.no_grad()")
     if out_dtype not in (None, out.dtype):
         raise ValueError(f"gemm: out_dtype is {out_dtype}, but out is {out.dtype}")
-    others = [t for t in (a, b, None if c is out else c) if t is not None]
-    if (
-        not eager
-        or out.is_conj()
-        or out.is_neg()
-        or any(t.untyped_storage() is out.untyped_storage() for t in others)
-    ):
-        result = _forward(a, b, c, alpha.real, beta.real, out.dtype, *rest)
-        if result.shape != out.shape:
-            raise ValueError(
-                f"gemm: out must have shape {list(result.shape)}, got {list(out.shape)}"
-            )
-        return out.copy_(result)
-    ops.gemm_into.default(out, a, b, c, alpha.real, beta.real, *rest)
-    torch.autograd.graph.increment_version(out)
+    _into(out, a, b, c, alpha.real, beta.real, *rest)
     return out
 
 
@@ -96,7 +81,7 @@ def gemm_batch(
         addends: Sequence[Tensor | None] = c or (None,) * len(a)
         operands = zip(a, b, addends, strict=True)
         return [gemm(*each, alpha=alpha, beta=beta, out_dtype=out_dtype) for each in operands]
-    results: list[Tensor] = ops.gemm_batch.default(
+    results: list[Tensor] = _batch(
         a, b, c, alpha.real, beta.real, out_dtype, alpha.imag, beta.imag, int8x4
     )
     return results
@@ -122,5 +107,5 @@ def linear(
         y = gemm(rows.float(), weight.float().T).view(*x.shape[:-1], len(weight))
         y = sum(added, y)
         return (y if clamp == (None, None) else y.clamp(*clamp)).to(out_dtype or x.dtype)
-    result: Tensor = ops.linear_unpacked.default(x, weight, bias, residual, *clamp, out_dtype)
+    result: Tensor = _linear(x, weight, bias, residual, *clamp, out_dtype)
     return result

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opsmith._ops.library import ops
+from opsmith._ops.library import direct, ops
 
 __all__ = [
     "MelEnergies",
@@ -20,6 +20,8 @@ __all__ = [
     "rfft",
     "twiddles",
 ]
+
+_bfly4, _fftr = direct(ops.bfly4.default), direct(ops.fftr.default)
 
 
 def _as_rows(x: Tensor, axes: int) -> Tensor:
@@ -37,14 +39,14 @@ def twiddles(length: int) -> Tensor:
 def bfly4(data: Tensor, twiddles: Tensor, stride: int) -> Tensor:
     """One forward radix-4 pass over `[4 * m, 2]`, scaled by 1/4."""
     rows = _as_rows(data, 2).clone(memory_format=torch.contiguous_format)
-    ops.bfly4(rows, twiddles, stride)
+    _bfly4(rows, twiddles, stride)
     return rows.view(data.shape)
 
 
 def fftr(data: Tensor) -> Tensor:
     """From the transform `[M, 2]` of pairs of samples to their bins `[M + 1, 2]`."""
     rows = torch.nn.functional.pad(_as_rows(data, 2), (0, 0, 0, 1))
-    ops.fftr(rows)
+    _fftr(rows)
     return rows.view(*data.shape[:-2], *rows.shape[1:])
 
 

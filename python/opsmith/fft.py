@@ -12,7 +12,7 @@ from torch import Tensor
 # These only make or move numbers, so they are PyTorch's own.
 from torch.fft import fftfreq, fftshift, ifftshift, rfftfreq
 
-from opsmith._ops.library import ops
+from opsmith._ops.library import direct, ops
 from opsmith._ops.signal import OPPOSITE_NORM
 
 __all__ = [
@@ -20,6 +20,8 @@ __all__ = [
     "ifftn", "ifftshift", "ihfft", "ihfft2", "ihfftn", "irfft", "irfft2", "irfftn", "rfft", "rfft2",
     "rfftfreq", "rfftn",
 ]  # fmt: skip
+
+_forward, _in_place = direct(ops.fft_forward.default), direct(ops.fft_in_place.default)
 
 Sizes = Sequence[int] | None
 Kind = Literal["fft", "ifft", "rfft", "irfft", "hfft", "ihfft"]
@@ -97,15 +99,12 @@ def _transform(
 
     # A Hermitian signal's transform is the opposite one of its conjugate.
     norm = OPPOSITE_NORM[norm] if kind in ("hfft", "ihfft") else norm
-    tracked = x.requires_grad and torch.is_grad_enabled()
-    if out is not None and tracked:
+    if out is not None and x.requires_grad and torch.is_grad_enabled():
         raise RuntimeError(f"{kind}: a transform with out= has no gradient")
     if out is x and real_length is None:
-        ops.fft_in_place.default(x, axes, kind == "ifft", norm)
-        torch.autograd.graph.increment_version(x)
+        _in_place(x, axes, kind == "ifft", norm)
         return x
-    operator = ops.fft.default if tracked else ops.fft_forward.default
-    result: Tensor = operator(
+    result: Tensor = _forward(
         x.conj() if kind == "hfft" else x, axes, to_reals or kind == "ifft", norm, real_length
     )
     if kind == "ihfft":

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from opsmith._fractal import FractalNZ
-from opsmith._ops.library import ops
+from opsmith._ops.library import direct, ops
 
 __all__ = [
     "FractalNZ",
@@ -37,6 +37,9 @@ _CODE_DTYPES = {
 _FOUR_BITS = ("int4", "uint4", "fp4_e2m1")
 _MX_ELEMENTS = {"mxfp8": "fp8_e4m3", "mxfp4": "fp4_e2m1"}
 _MX_BLOCK = (1, 32)
+
+_dequantize, _quantize_into = direct(ops.dequantize.default), direct(ops.quantize_into.default)
+_quantize_rows = direct(ops.quantize_rows_dynamically.default)
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +114,7 @@ class ScaledMatrix:
         return self.codes.size(0), room if self.columns is None else self.columns
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        values: Tensor = ops.dequantize(*self._arguments(), dtype)
+        values: Tensor = _dequantize(*self._arguments(), dtype)
         return values
 
     def _arguments(self) -> tuple[Tensor, Tensor | None, Tensor | None, str, list[int]]:
@@ -168,13 +171,13 @@ def quantize(
         zero_point=zero_point,
         device=values.device,
     )
-    ops.quantize_into(values.detach(), *matrix._arguments(), saturate)
+    _quantize_into(values, *matrix._arguments(), saturate)
     return matrix
 
 
 def quantize_rows_dynamically(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """What `activations="int8"` does to its input: codes, and each row's scale and zero point."""
-    result: tuple[Tensor, Tensor, Tensor] = ops.quantize_rows_dynamically(values)
+    result: tuple[Tensor, Tensor, Tensor] = _quantize_rows(values)
     return result
 
 

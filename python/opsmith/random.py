@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
-from opsmith._ops.library import ops
+from opsmith._ops.library import direct, ops
 
 __all__ = ["Engine", "Generator", "Sobol"]
 
@@ -23,6 +23,8 @@ Engine = Literal[
 
 _PLACE = ("seed", "subsequence", "offset")
 _FORMAT = 1
+
+_draw_into, _sobol_into = direct(ops.draw_into.default), direct(ops.sobol_into.default)
 
 
 class Generator:
@@ -65,7 +67,7 @@ class Generator:
                 )
         place = torch.tensor([state[name] for name in _PLACE], dtype=torch.uint64, device="cpu")
         # An empty draw finds a place that the engine does not have.
-        ops.draw_into(place.new_empty(0), place.view(torch.int64), state["engine"], "bits")
+        _draw_into(place.new_empty(0), place.view(torch.int64), state["engine"], "bits")
         self.engine: Engine = state["engine"]
         self._state = place.view(torch.int64)
 
@@ -105,12 +107,7 @@ class Generator:
         return self._fill(out, "discrete", 0, 1, torch.as_tensor(weights, dtype=torch.float64))
 
     def _fill(self, out: Tensor, *distribution: Any) -> Tensor:
-        if out.requires_grad and torch.is_grad_enabled():
-            raise RuntimeError(
-                "a tensor that requires a gradient can be filled only under torch.no_grad()"
-            )
-        ops.draw_into.default(out, self._state, self.engine, *distribution)
-        torch.autograd.graph.increment_version(out)
+        _draw_into(out, self._state, self.engine, *distribution)
         return out
 
 
@@ -166,6 +163,6 @@ class Sobol:
     ) -> Tensor:
         """`[count, dimensions]`: fractions, their bits for an integer `dtype`, or normals."""
         out = torch.empty(count, len(self.directions), dtype=dtype, device="cpu")
-        ops.sobol_into(out, self.directions, self.bits, self.position, self.shifts, normal)
+        _sobol_into(out, self.directions, self.bits, self.position, self.shifts, normal)
         self.position += count
         return out

@@ -6,6 +6,8 @@ from opsmith._ops import (
     gemm,
     jagged,
     kv_cache,
+    lending,
+    library,
     networks,
     permute,
     serving,
@@ -19,9 +21,12 @@ __all__ = [
     "gemm",
     "jagged",
     "kv_cache",
+    "lending",
     "networks",
     "permute",
     "serving",
     "signal",
     "sparse",
 ]
+
+library.enforce_contract()

@@ -1,4 +1,4 @@
-"""Fake kernels of the matrix products and quantizers, and `gemm` with its gradient."""
+"""Fake kernels of the matrix products and quantizers, and the derivatives of `gemm`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,17 +8,21 @@ from torch import Tensor
 
 from opsmith._ops.library import (
     differentiate,
+    direct,
     fake,
-    library,
+    gives_integers,
     ops,
+    push_forward,
     returns_nothing,
-    without_gradient,
 )
 
 returns_nothing("gemm_into", "quantize_into", "unpack_weights_into")
+gives_integers("convert_qs16_to_qs8", "pack_weights", "linear_static")
+
+_gemm = direct(ops.gemm_forward.default)
 
 
-@without_gradient("gemm_forward", "gemm_plain")
+@fake("gemm_forward", "gemm_plain")
 def _product(
     a: Tensor,
     b: Tensor,
@@ -34,54 +38,70 @@ def _product(
     return a.new_empty((*batch, a.size(-2), b.size(-1)), dtype=dtype)
 
 
-@without_gradient("gemm_batch")
+@fake("gemm_batch")
 def _products(
     a: Sequence[Tensor], b: Sequence[Tensor], c: Sequence[Tensor], *rest: Any
 ) -> list[Tensor]:
     return [_product(a[i], b[i], c[i] if c else None, *rest[:3]) for i in range(len(a))]
 
 
-# A name of its own, so that products without a gradient do not pay for a Python autograd kernel.
-library.define(str(ops.gemm_forward.default._schema).replace("opsmith::gemm_forward", "gemm"))
-for key in ("CPU", "CUDA"):
-    library.impl("gemm", ops.gemm_forward.default, key)
-fake("gemm")(_product)
+def _in_full(inputs: Sequence[Any]) -> list[Any]:
+    """The arguments of `gemm_forward` that those of `gemm_plain` stand for."""
+    return [*inputs, *(None, 1.0, 0.0, None, 0.0, 0.0, False, False, False)[len(inputs) - 2 :]]
 
 
 def _keep_product(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    a, b, c, alpha, beta, _, alpha_imag, beta_imag, ctx.conjugate_a, ctx.conjugate_b, _ = inputs
+    a, b, c, alpha, beta, _, alpha_imag, beta_imag, *ctx.conjugated, _ = _in_full(inputs)
     ctx.save_for_backward(a, b)
     ctx.c = None if c is None else (c.shape, c.dtype)
     ctx.alpha = complex(alpha, -alpha_imag) if alpha_imag else alpha
     ctx.beta = complex(beta, -beta_imag) if beta_imag else beta
 
 
-@differentiate(_keep_product, "gemm")
+@differentiate(_keep_product, "gemm_forward", "gemm_plain")
 def _product_gradient(ctx: Any, gradient: Tensor) -> dict[int, Tensor]:
-    a, b = ctx.saved_tensors
+    (a, b), (conjugate_a, conjugate_b) = ctx.saved_tensors, ctx.conjugated
     found = {}
     # The keeper has conjugated both factors already.
     factor = (None, ctx.alpha.real, 0.0, None, ctx.alpha.imag, 0.0)
     narrow = gradient.to(a.dtype)
-    if ctx.needs_input_grad[0]:
-        whole = ops.gemm(narrow, b.mT, *factor, False, not ctx.conjugate_b).sum_to_size(a.shape)
-        found[0] = whole.conj() if ctx.conjugate_a else whole
-    if ctx.needs_input_grad[1]:
-        whole = ops.gemm(a.mT, narrow, *factor, not ctx.conjugate_a, False).sum_to_size(b.shape)
-        found[1] = whole.conj() if ctx.conjugate_b else whole
-    if ctx.c is not None and ctx.needs_input_grad[2]:
+    if ctx.needed[0]:
+        whole = _gemm(narrow, b.mT, *factor, False, not conjugate_b).sum_to_size(a.shape)
+        found[0] = whole.conj() if conjugate_a else whole
+    if ctx.needed[1]:
+        whole = _gemm(a.mT, narrow, *factor, not conjugate_a, False).sum_to_size(b.shape)
+        found[1] = whole.conj() if conjugate_b else whole
+    if ctx.c is not None and ctx.needed[2]:
         found[2] = (gradient * ctx.beta).sum_to_size(ctx.c[0]).to(ctx.c[1])
     return found
 
 
-@without_gradient("dequantize")
+@push_forward("gemm_forward", "gemm_plain")
+def _product_tangent(_: Any, inputs: Sequence[Any], tangents: Sequence[Any]) -> Tensor:
+    a, b, c, alpha, beta, dtype, alpha_imag, beta_imag, *flags = _in_full(inputs)
+    da, db, dc = _in_full(tangents)[:3]
+    if dc is None and c is not None:
+        dc = torch.zeros_like(c)
+    # With an alpha of zero the factors are not read, but they still give the shape.
+    first = (
+        (a, b, dc, 0.0, beta, dtype, 0.0)
+        if da is None
+        else (da, b, dc, alpha, beta, dtype, alpha_imag)
+    )
+    total: Tensor = _gemm(*first, beta_imag, *flags)
+    if db is not None:
+        total = total + _gemm(a, db, None, alpha, 0.0, dtype, alpha_imag, 0.0, *flags)
+    return total
+
+
+@fake("dequantize")
 def _dequantized(
     codes: Tensor, scales: Any, offsets: Any, format: str, layout: Sequence[int], dtype: torch.dtype
 ) -> Tensor:
     return codes.new_empty((codes.size(0), layout[0]), dtype=dtype)
 
 
-@without_gradient("quantize_rows_dynamically")
+@fake("quantize_rows_dynamically")
 def _quantized_rows(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return (
         values.new_empty(values.shape, dtype=torch.int8),
@@ -95,7 +115,7 @@ def _narrowed(values: Tensor, *_: Any) -> Tensor:
     return values.new_empty(values.shape, dtype=torch.int8)
 
 
-@without_gradient("pack_weights")
+@fake("pack_weights")
 def _packed(codes: Tensor, *_: Any) -> Tensor:
     return codes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.uint8)
 
@@ -104,17 +124,17 @@ def _layer_output(x: Tensor, out_features: int, dtype: torch.dtype | None) -> Te
     return x.new_empty((*x.shape[:-1], out_features), dtype=dtype or x.dtype)
 
 
-@without_gradient("linear")
+@fake("linear")
 def _linear(x: Tensor, packed: Tensor, out_features: int, *rest: Any) -> Tensor:
     return _layer_output(x, out_features, rest[5] if len(rest) > 5 else None)
 
 
-@without_gradient("linear_unpacked")
+@fake("linear_unpacked")
 def _linear_unpacked(x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     return _layer_output(x, weight.size(0), rest[4] if len(rest) > 4 else None)
 
 
-@without_gradient("linear_of_codes")
+@fake("linear_of_codes")
 def _linear_of_codes(codes: Tensor, *rest: Any) -> Tensor:
     return _layer_output(codes, rest[5], rest[-1])
 

@@ -1,11 +1,18 @@
-"""Fake kernels and gradients of the conversions between jagged and padded tensors."""
+"""Fake kernels and derivatives of the conversions between jagged and padded tensors."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from opsmith._ops.library import differentiate, fake, known_or_dynamic, ops
+from opsmith._ops.library import (
+    apply_to_tangents,
+    differentiate,
+    fake,
+    known_or_dynamic,
+    ops,
+    push_forward,
+)
 
 
 @fake("jagged_to_padded_dense")
@@ -34,3 +41,12 @@ def _unpad(ctx: Any, gradient: Tensor) -> dict[int, Any]:
 def _pad(ctx: Any, gradient: Tensor) -> dict[int, Any]:
     offsets = ctx.saved_tensors
     return {0: ops.jagged_to_padded_dense(gradient, offsets, ctx.shape[1 : len(offsets) + 1])}
+
+
+push_forward("dense_to_jagged", "jagged_to_padded_dense_backward")(apply_to_tangents)
+
+
+@push_forward("jagged_to_padded_dense")
+def _padded_tangent(operator: Any, inputs: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    # The padding is a constant, so its tangent is zero.
+    return operator(*tangents[:3])

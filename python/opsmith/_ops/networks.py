@@ -6,9 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opsmith._ops.library import fake, returns_nothing, without_gradient
+from opsmith._ops.library import (
+    fake,
+    gives_integers,
+    returns_nothing,
+)
 
 returns_nothing("copy_into")
+gives_integers("convolve_static")
 
 
 def _laid_out_like(x: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -24,44 +29,44 @@ def _result(*inputs: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return inputs[0].new_empty(shape, dtype=dtype)
 
 
-@without_gradient("unary", "unary_plain", "binary_with_number", "softmax")
+@fake("unary", "unary_plain", "binary_with_number", "softmax")
 def _mapped(x: Tensor, *_: Any) -> Tensor:
     return _result(x)
 
 
-@without_gradient("binary", "binary_plain", "complex_multiply")
+@fake("binary", "binary_plain", "complex_multiply")
 def _combined(a: Tensor, b: Tensor, *_: Any) -> Tensor:
     return _result(a, b, dtype=b.dtype if a.dim() == 0 < b.dim() else a.dtype)
 
 
-@without_gradient("multiply_add")
+@fake("multiply_add")
 def _scaled(x: Tensor, scale: Tensor, bias: Tensor, *_: Any) -> Tensor:
     return _result(x, scale, bias)
 
 
-@without_gradient("convert")
+@fake("convert")
 def _converted(x: Tensor, dtype: torch.dtype, *_: Any) -> Tensor:
     return _result(x, dtype=dtype)
 
 
-@without_gradient("look_up")
+@fake("look_up")
 def _looked_up(x: Tensor, table: Tensor) -> Tensor:
     return _result(x, dtype=table.dtype)
 
 
-@without_gradient("reduce")
+@fake("reduce")
 def _reduced(x: Tensor, kind: str, axes: Sequence[int], keep_axes: bool = False, *_: Any) -> Tensor:
     gone = {axis % x.dim() for axis in axes}
     sizes = [(axis in gone, size) for axis, size in enumerate(x.shape)]
     return x.new_empty([1 if reduced else n for reduced, n in sizes if keep_axes or not reduced])
 
 
-@without_gradient("reduce_range")
+@fake("reduce_range")
 def _range(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     return _reduced(x, "min", *rest), _reduced(x, "max", *rest)
 
 
-@without_gradient("pad")
+@fake("pad")
 def _padded(x: Tensor, before: Sequence[int], after: Sequence[int], value: Tensor) -> Tensor:
     return _laid_out_like(x, [sum(n) for n in zip(x.shape, before, after, strict=True)], x.dtype)
 
@@ -72,7 +77,7 @@ def _image(x: Tensor, channels: int, size: Sequence[int], channels_last: bool = 
     return torch.empty_permuted((x.size(0), channels, *size), order, dtype=x.dtype, device=x.device)
 
 
-@without_gradient("shuffle")
+@fake("shuffle")
 def _shuffled(x: Tensor, kind: str, factor: int) -> Tensor:
     up, down = (factor if kind == name else 1 for name in ("depth_to_space", "space_to_depth"))
     return _image(x, x.size(1) * down**2 // up**2, [n * up // down for n in x.shape[2:]])
@@ -94,7 +99,7 @@ def _output_size(
     return sizes
 
 
-@without_gradient("convolve")
+@fake("convolve")
 def _convolved(
     x: Tensor, packed: Tensor, bias: Any, channels: int, window: Sequence[int], *rest: Any
 ) -> Tensor:
@@ -108,27 +113,27 @@ def _convolved_static(
     return _image(x, channels, _output_size(x, window, rest[1]), channels_last=True)
 
 
-@without_gradient("convolve_sparse")
+@fake("convolve_sparse")
 def _convolved_sparse(x: Tensor, offsets: Tensor, *_: Any) -> Tensor:
     return _image(x, offsets.size(0) - 1, x.shape[2:])
 
 
-@without_gradient("max_pool", "average_pool")
+@fake("max_pool", "average_pool")
 def _pooled(x: Tensor, window: Sequence[int], ceil_mode: bool = False, *_: Any) -> Tensor:
     return _image(x, x.size(1), _output_size(x, window, None, ceil_mode))
 
 
-@without_gradient("argmax_pool")
+@fake("argmax_pool")
 def _pooled_with_indices(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     out = _pooled(x, *rest)
     return out, torch.empty_like(out, dtype=torch.int32)
 
 
-@without_gradient("resize_bilinear")
+@fake("resize_bilinear")
 def _resized(x: Tensor, height: int, width: int, *_: Any) -> Tensor:
     return _image(x, x.size(1), (height, width))
 
 
-@without_gradient("unpool")
+@fake("unpool")
 def _unpooled(x: Tensor, indices: Tensor, height: int, width: int) -> Tensor:
     return _resized(x, height, width)

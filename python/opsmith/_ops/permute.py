@@ -1,4 +1,4 @@
-"""Fake kernels and gradients of the operators that reorder or select data."""
+"""Fake kernels and derivatives of the operators that reorder or select data."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,9 +6,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opsmith._ops.library import differentiate, fake, known_or_dynamic, ops, with_rows
+from opsmith._ops.library import (
+    apply_to_tangents,
+    differentiate,
+    fake,
+    gives_integers,
+    known_or_dynamic,
+    ops,
+    push_forward,
+    with_rows,
+)
 
 Permuted = tuple[Tensor, Tensor, Tensor | None]
+
+gives_integers("select_dim1_to_permute")
+push_forward(
+    "permute_1D_sparse_data",
+    "permute_2D_sparse_data",
+    "permute_2D_sparse_data_input1D",
+    "permute_sparse_data_backward",
+    "keyed_jagged_index_select_dim1",
+    "permute_pooled_embs",
+    "group_index_select_dim0",
+    "group_index_select_dim0_backward",
+)(apply_to_tangents)
 
 
 @fake("permute_2D_sparse_data")
@@ -100,23 +121,25 @@ def _move_back(ctx: Any, _: Tensor, values: Tensor, weights: Tensor | None) -> d
     return {
         position: ops.permute_sparse_data_backward(gradient, *ctx.saved_tensors, ctx.size)
         for position, gradient in ((2, values), (ctx.weights_position, weights))
-        if gradient is not None and ctx.needs_input_grad[position]
+        if gradient is not None and ctx.needed[position]
     }
 
 
 def _keep_samples(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     ctx.save_for_backward(*inputs[1:4])
     ctx.size, ctx.samples = inputs[0].size(0), inputs[4]
-    ctx.mark_non_differentiable(*output[1:])
 
 
 @differentiate(_keep_samples, "keyed_jagged_index_select_dim1")
 def _unselect_samples(ctx: Any, gradients: Sequence[Tensor]) -> dict[int, Any]:
-    if not ctx.needs_input_grad[0]:
-        return {}
     lengths, offsets, indices = ctx.saved_tensors
     permute = ops.select_dim1_to_permute(lengths, offsets, indices, ctx.samples)
-    return {0: ops.permute_sparse_data_backward(gradients[0], permute, lengths, ctx.size)}
+    # The values and the weights, by their places among the inputs and among the results.
+    return {
+        position: ops.permute_sparse_data_backward(gradients[result], permute, lengths, ctx.size)
+        for position, result in ((0, 0), (5, 2))
+        if ctx.needed[position]
+    }
 
 
 def _keep_blocks(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
@@ -136,7 +159,7 @@ def _keep_rows(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
 
 @differentiate(_keep_rows, "group_index_select_dim0")
 def _unselect_rows(ctx: Any, gradients: Sequence[Tensor]) -> dict[int, Any]:
-    wanted = [i for i, needed in enumerate(ctx.needs_input_grad[0]) if needed]
+    wanted = [i for i, needed in enumerate(ctx.needed[0]) if needed]
     lists = ([each[i] for i in wanted] for each in (gradients, ctx.saved_tensors, ctx.rows))
     sums = dict(zip(wanted, ops.group_index_select_dim0_backward(*lists), strict=True))
     return {0: [sums.get(i) for i in range(len(gradients))]}

@@ -1,4 +1,4 @@
-"""Fake kernels of the transforms and random numbers, and `fft` with its gradient."""
+"""Fake kernels of the transforms and random numbers, and the derivatives of `fft`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,21 +7,24 @@ import torch
 from torch import Tensor
 
 from opsmith._ops.library import (
+    apply_to_tangents,
     differentiate,
     fake,
-    library,
+    gives_integers,
     ops,
+    push_forward,
     returns_nothing,
-    without_gradient,
 )
 
 returns_nothing("fft_in_place", "draw_into", "sobol_into", "bfly4", "fftr")
+gives_integers("fixed_point_rfft", "filterbank_accumulate", "mel_filterbank")
+push_forward("fft_forward")(apply_to_tangents)
 
 # The normalization under which a transform's opposite has the same factor.
 OPPOSITE_NORM = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 
 
-@without_gradient("fft_forward")
+@fake("fft_forward")
 def _transformed(
     x: Tensor, axes: Sequence[int], inverse: bool, norm: str, real_length: int | None = None
 ) -> Tensor:
@@ -33,18 +36,11 @@ def _transformed(
     return x.new_empty(shape, dtype=torch.complex64 if single else torch.complex128)
 
 
-# A name of its own, so that transforms without a gradient do not pay for a Python autograd kernel.
-library.define(str(ops.fft_forward.default._schema).replace("opsmith::fft_forward", "fft"))
-for key in ("CPU", "CUDA"):
-    library.impl("fft", ops.fft_forward.default, key)
-fake("fft")(_transformed)
-
-
 def _keep_settings(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     ctx.settings = inputs[1:]
 
 
-@differentiate(_keep_settings, "fft")
+@differentiate(_keep_settings, "fft_forward")
 def _transform_gradient(ctx: Any, gradient: Tensor) -> dict[int, Tensor]:
     axes, inverse, norm, real_length = ctx.settings
 
@@ -56,7 +52,7 @@ def _transform_gradient(ctx: Any, gradient: Tensor) -> dict[int, Tensor]:
 
     if real_length is not None and not inverse:
         gradient = weighted(gradient, 0.5)
-    found = ops.fft(gradient, axes, not inverse, OPPOSITE_NORM[norm], real_length)
+    found = ops.fft_forward(gradient, axes, not inverse, OPPOSITE_NORM[norm], real_length)
     return {0: weighted(found, 2) if real_length is not None and inverse else found}
 
 

@@ -5,7 +5,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opsmith._ops.library import fake
+from opsmith._ops.library import apply_to_tangents, fake, gives_integers, push_forward
+
+gives_integers(
+    "offsets_range",
+    "invert_permute",
+    "expand_into_jagged_permute",
+    "get_unique_indices",
+    "get_unique_indices_with_inverse",
+    "pruned_array_lookup",
+    "pruned_array_lookup_from_row_idx",
+    "pruned_hashmap_lookup",
+    "linearize_cache_indices",
+    "linearize_cache_indices_from_row_idx",
+)
+push_forward(
+    "asynchronous_complete_cumsum",
+    "asynchronous_inclusive_cumsum",
+    "asynchronous_exclusive_cumsum",
+    "segment_sum_csr",
+)(apply_to_tangents)
 
 
 @fake("asynchronous_inclusive_cumsum", "asynchronous_exclusive_cumsum", "invert_permute")

@@ -1,7 +1,8 @@
 """What goes between a network's layers, for inference, under PyTorch's names.
 
 Operands are float32, float16 or bfloat16 tensors, or `Quantized` codes. Codes give codes, whose
-scale and zero point are `output`, or else those of the first operand.
+scale and zero point are `output`, or else those of the first operand. Nothing here has a
+derivative, so a backward pass through it raises.
 """
 
 from opsmith.functional._axes import amax, amin, aminmax, mean, softmax, sum

@@ -4,8 +4,12 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from opsmith._ops.library import ops
+from opsmith._ops.library import direct, ops
 from opsmith.functional._operands import Output, Quantized, Real, apply, floats, shape_of
+
+_REDUCE = direct(ops.reduce.default)
+_REDUCE_RANGE = direct(ops.reduce_range.default)
+_SOFTMAX = direct(ops.softmax.default)
 
 Axes = int | Sequence[int] | None
 
@@ -15,23 +19,23 @@ def _axes(x: Tensor | Quantized, dim: Axes) -> Sequence[int]:
 
 
 def sum(x: Real, dim: Axes = None, keepdim: bool = False, *, output: Output = None) -> Real:
-    return apply(ops.reduce.default, x, output, "sum", _axes(x, dim), keepdim)
+    return apply(_REDUCE, x, output, "sum", _axes(x, dim), keepdim)
 
 
 def mean(x: Real, dim: Axes = None, keepdim: bool = False, *, output: Output = None) -> Real:
-    return apply(ops.reduce.default, x, output, "mean", _axes(x, dim), keepdim)
+    return apply(_REDUCE, x, output, "mean", _axes(x, dim), keepdim)
 
 
 def amin(x: Real, dim: Axes = None, keepdim: bool = False, *, output: Output = None) -> Real:
-    return apply(ops.reduce.default, x, output, "min", _axes(x, dim), keepdim)
+    return apply(_REDUCE, x, output, "min", _axes(x, dim), keepdim)
 
 
 def amax(x: Real, dim: Axes = None, keepdim: bool = False, *, output: Output = None) -> Real:
-    return apply(ops.reduce.default, x, output, "max", _axes(x, dim), keepdim)
+    return apply(_REDUCE, x, output, "max", _axes(x, dim), keepdim)
 
 
 def aminmax(x: Tensor, dim: Axes = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
-    both: tuple[Tensor, Tensor] = ops.reduce_range.default(floats(x), _axes(x, dim), keepdim)
+    both: tuple[Tensor, Tensor] = _REDUCE_RANGE(floats(x), _axes(x, dim), keepdim)
     return both
 
 
@@ -39,4 +43,4 @@ def softmax(x: Real, dim: int = -1, *, output: Output = None) -> Real:
     """By default, codes come out in steps of 1/256 from zero."""
     if isinstance(x, Quantized):
         output = output or (1 / 256, -128 if x.codes.is_signed() else 0)
-    return apply(ops.softmax.default, x, output, dim)
+    return apply(_SOFTMAX, x, output, dim)

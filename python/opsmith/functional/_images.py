@@ -2,9 +2,15 @@
 
 from torch import Tensor
 
-from opsmith._ops.library import ops
+from opsmith._ops.library import direct, ops
 from opsmith.functional._axes import mean
-from opsmith.functional._operands import Output, Pair, Real, apply, floats, inference_only, pair
+from opsmith.functional._operands import Output, Pair, Real, apply, floats, pair
+
+_MAX_POOL = direct(ops.max_pool.default)
+_ARGMAX_POOL = direct(ops.argmax_pool.default)
+_UNPOOL = direct(ops.unpool.default)
+_AVERAGE_POOL = direct(ops.average_pool.default)
+_RESIZE_BILINEAR = direct(ops.resize_bilinear.default)
 
 
 def _window(size: Pair, stride: Pair | None, padding: Pair, dilation: Pair) -> tuple[int, ...]:
@@ -27,9 +33,7 @@ def max_pool2d(
     *,
     output: Output = None,
 ) -> Real:
-    return apply(
-        ops.max_pool.default, x, output, _window(kernel_size, stride, padding, dilation), ceil_mode
-    )
+    return apply(_MAX_POOL, x, output, _window(kernel_size, stride, padding, dilation), ceil_mode)
 
 
 def max_pool2d_with_indices(
@@ -42,12 +46,12 @@ def max_pool2d_with_indices(
 ) -> tuple[Tensor, Tensor]:
     """The indices are int32: row times width, plus column."""
     window = _window(kernel_size, stride, padding, dilation)
-    both: tuple[Tensor, Tensor] = ops.argmax_pool.default(floats(x), window, ceil_mode)
+    both: tuple[Tensor, Tensor] = _ARGMAX_POOL(floats(x), window, ceil_mode)
     return both
 
 
 def max_unpool2d(x: Tensor, indices: Tensor, output_size: Pair) -> Tensor:
-    out: Tensor = ops.unpool.default(inference_only(x), indices, *pair("output_size", output_size))
+    out: Tensor = _UNPOOL(x, indices, *pair("output_size", output_size))
     return out
 
 
@@ -62,7 +66,7 @@ def avg_pool2d(
     output: Output = None,
 ) -> Real:
     window = _window(kernel_size, stride, padding, 1)
-    return apply(ops.average_pool.default, x, output, window, ceil_mode, count_include_pad)
+    return apply(_AVERAGE_POOL, x, output, window, ceil_mode, count_include_pad)
 
 
 def global_avg_pool2d(x: Real, *, output: Output = None) -> Real:
@@ -72,4 +76,4 @@ def global_avg_pool2d(x: Real, *, output: Output = None) -> Real:
 def resize_bilinear(
     x: Real, size: Pair, align_corners: bool = False, *, output: Output = None
 ) -> Real:
-    return apply(ops.resize_bilinear.default, x, output, *pair("size", size), align_corners)
+    return apply(_RESIZE_BILINEAR, x, output, *pair("size", size), align_corners)

@@ -5,12 +5,17 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from opsmith._ops.library import ops
+from opsmith._ops.library import direct, ops
 from opsmith._products import Clamp
-from opsmith.functional._operands import Output, Quantized, Real, apply, floats, inference_only
+from opsmith.functional._operands import Output, Quantized, Real, apply, floats
 
-_UNARY, _BINARY = ops.unary.default, ops.binary.default
-_PLAIN_UNARY, _PLAIN_BINARY = ops.unary_plain.default, ops.binary_plain.default
+_BINARY_WITH_NUMBER = direct(ops.binary_with_number.default)
+_MULTIPLY_ADD = direct(ops.multiply_add.default)
+_COMPLEX_MULTIPLY = direct(ops.complex_multiply.default)
+_CONVERT = direct(ops.convert.default)
+_LOOK_UP = direct(ops.look_up.default)
+_UNARY, _BINARY = direct(ops.unary.default), direct(ops.binary.default)
+_PLAIN_UNARY, _PLAIN_BINARY = direct(ops.unary_plain.default), direct(ops.binary_plain.default)
 
 
 class _Unary(Protocol):
@@ -60,7 +65,7 @@ def _binary(name: str) -> _Binary:
                 f"{name} takes two tensors, two Quantized and an output, or one and a number; "
                 f"got {type(a).__name__} and {type(b).__name__}"
             )
-        return apply(ops.binary_with_number.default, x, output, number, name, reverse, *clamp)
+        return apply(_BINARY_WITH_NUMBER, x, output, number, name, reverse, *clamp)
 
     named: _Binary = _named(function, name)
     return named
@@ -108,7 +113,7 @@ def elu(x: Real, alpha: float = 1, *, output: Output = None) -> Real:
 
 def multiply_add(x: Tensor, scale: Tensor, bias: Tensor, *, clamp: Clamp = (None, None)) -> Tensor:
     """`x * scale + bias`, with broadcasting."""
-    out: Tensor = ops.multiply_add.default(floats(x), floats(scale), floats(bias), *clamp)
+    out: Tensor = _MULTIPLY_ADD(floats(x), floats(scale), floats(bias), *clamp)
     return out
 
 
@@ -117,7 +122,7 @@ def complex_multiply(a: Tensor, b: Tensor) -> Tensor:
     if a.is_complex():
         a, b = (torch.view_as_real(x.resolve_conj()) for x in (a, b))
         return torch.view_as_complex(complex_multiply(a, b))
-    out: Tensor = ops.complex_multiply.default(floats(a), floats(b))
+    out: Tensor = _COMPLEX_MULTIPLY(floats(a), floats(b))
     return out
 
 
@@ -125,11 +130,11 @@ def convert(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Between float32, float16 and bfloat16. `quantize` and `dequantize` are for codes."""
     if not dtype.is_floating_point:
         raise TypeError(f"convert gives floats, not {dtype}; quantize gives codes")
-    out: Tensor = ops.convert.default(floats(x), dtype)
+    out: Tensor = _CONVERT(floats(x), dtype)
     return out
 
 
 def look_up(x: Tensor, table: Tensor) -> Tensor:
     """`table[x.view(torch.uint8)]`, for a table of 256 one-byte elements."""
-    out: Tensor = ops.look_up.default(x, inference_only(table))
+    out: Tensor = _LOOK_UP(x, table)
     return out

@@ -5,13 +5,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from opsmith._ops.library import ops
-from opsmith.functional._operands import Quantized, Real, inference_only, move, quantize
+from opsmith._ops.library import direct, ops
+from opsmith.functional._operands import Quantized, Real, move, quantize
+
+_COPY_INTO = direct(ops.copy_into.default)
+_PAD = direct(ops.pad.default)
+_SHUFFLE = direct(ops.shuffle.default)
 
 
 def copy_(out: Tensor, x: Tensor) -> Tensor:
-    """`x` broadcasts, so one element fills `out`. The two must not overlap."""
-    ops.copy_into.default(inference_only(x), inference_only(out))
+    """`x` broadcasts, so one element fills `out`."""
+    _COPY_INTO(x, out)
     return out
 
 
@@ -37,14 +41,14 @@ def pad(x: Real, pad: Sequence[int], value: float = 0) -> Real:
                 f"pad must have a pair for each of up to {codes.dim()} axes, got {pad}"
             )
         whole = [*pad, *[0] * (2 * codes.dim() - len(pad))]
-        out: Tensor = ops.pad.default(codes, whole[-2::-2], whole[::-2], element)
+        out: Tensor = _PAD(codes, whole[-2::-2], whole[::-2], element)
         return out
 
     return move(x, padded)
 
 
 def _shuffle(x: Real, kind: str, factor: int) -> Real:
-    return move(x, lambda codes: ops.shuffle.default(codes, kind, factor))
+    return move(x, lambda codes: _SHUFFLE(codes, kind, factor))
 
 
 def channel_shuffle(x: Real, groups: int) -> Real:

@@ -7,8 +7,10 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from opsmith._ops.library import ops
+from opsmith._ops.library import direct, ops
 from opsmith._products import Clamp
+
+_CONVERT = direct(ops.convert.default)
 
 Quantization = tuple[float, int]
 """A scale and a zero point."""
@@ -25,7 +27,7 @@ class Quantized:
     zero_point: int
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        values: Tensor = ops.convert.default(self.codes, dtype, (self.scale, self.zero_point, 1, 0))
+        values: Tensor = _CONVERT(self.codes, dtype, (self.scale, self.zero_point, 1, 0))
         return values
 
 
@@ -37,9 +39,7 @@ def quantize(
 ) -> Quantized:
     """The nearest codes, with ties to even, saturating. Codes are quantized anew."""
     given = (x.codes, x.scale, x.zero_point) if isinstance(x, Quantized) else (x, 1, 0)
-    return Quantized(
-        ops.convert.default(given[0], dtype, (*given[1:], scale, zero_point)), scale, zero_point
-    )
+    return Quantized(_CONVERT(given[0], dtype, (*given[1:], scale, zero_point)), scale, zero_point)
 
 
 def quantization_for(low: float, high: float, dtype: torch.dtype = torch.int8) -> Quantization:
@@ -62,14 +62,6 @@ def codes_of(clamp: Clamp, quantization: Quantization) -> tuple[int, int]:
     )
 
 
-def inference_only(x: Tensor) -> Tensor:
-    if x.requires_grad and torch.is_grad_enabled():
-        raise RuntimeError(
-            "opsmith.functional has no gradients: use torch.no_grad(), or detach the input"
-        )
-    return x
-
-
 def apply(operator: Callable[..., Any], x: Real, output: Output, *arguments: Any) -> Real:
     """Calls an operator of one operand, whose last argument is its quantizations."""
     if isinstance(x, Quantized):
@@ -86,7 +78,7 @@ def floats(x: Tensor) -> Tensor:
     # The operators would take bare integers as codes, and saturate where PyTorch wraps.
     if not x.dtype.is_floating_point:
         raise TypeError(f"expected floats or Quantized codes, got a tensor of {x.dtype}")
-    return inference_only(x) if x.requires_grad else x
+    return x
 
 
 def move(x: Real, function: Callable[[Tensor], Tensor]) -> Real:
@@ -94,7 +86,7 @@ def move(x: Real, function: Callable[[Tensor], Tensor]) -> Real:
     moved = (
         Quantized(function(x.codes), x.scale, x.zero_point)
         if isinstance(x, Quantized)
-        else function(inference_only(x))
+        else function(x)
     )
     return cast(Real, moved)
 

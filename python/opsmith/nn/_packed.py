@@ -65,9 +65,7 @@ class PackedLayer(torch.nn.Module):
 
     def weight(self) -> ScaledMatrix:
         """A copy of the codes and scales. A method, as in PyTorch's quantized layers."""
-        matrix = self._layout._empty_like("cpu")
-        ops.unpack_weights_into(self._loaded(), *matrix._arguments())
-        return matrix
+        return _unpacked(self._loaded(), self._layout)
 
     def fit_scales_(self, input_scale: float, output_scale: float) -> None:
         """Readies int8 weights for `forward_static`, if some output's are next to nothing.
@@ -170,6 +168,31 @@ class PackedLayer(torch.nn.Module):
                 name: stored[name].view(like.dtype) for name, like in self._layout._arrays().items()
             }
             self._assign(dataclasses.replace(self._layout, **arrays), None)
+
+
+class WithInputGradient(torch.autograd.Function):
+    """The base of a packed layer's function of `(x, bias, layer, ...)`. It has no forward mode."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        x, _, ctx.layer = inputs[:3]
+        ctx.shape, ctx.dtype = x.shape, x.dtype
+        # The layer may be given other weights before the backward pass.
+        ctx.layout = ctx.layer._layout
+        ctx.save_for_backward(ctx.layer._loaded())
+
+    @staticmethod
+    def weight(ctx: Any) -> Tensor:
+        """In float32, as the forward pass had it."""
+        return _unpacked(ctx.saved_tensors[0], ctx.layout).dequantize()
+
+
+def _unpacked(packed: Tensor, layout: ScaledMatrix) -> ScaledMatrix:
+    matrix = layout._empty_like("cpu")
+    ops.unpack_weights_into(packed, *matrix._arguments())
+    return matrix
 
 
 def _kind(name: str, array: Tensor) -> object:

@@ -5,9 +5,8 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from opsmith._ops.library import ops
+from opsmith._ops.library import direct, ops
 from opsmith._products import Clamp
 from opsmith.formats import ScaledMatrix
 from opsmith.functional._operands import (
@@ -15,12 +14,13 @@ from opsmith.functional._operands import (
     Quantization,
     Quantized,
     codes_of,
-    inference_only,
     pair,
 )
-from opsmith.nn._packed import Activations, PackedLayer
+from opsmith.nn._packed import Activations, PackedLayer, WithInputGradient
 
 FloatConv = torch.nn.Conv2d | torch.nn.ConvTranspose2d
+
+_convolve, _convolve_sparse = direct(ops.convolve.default), direct(ops.convolve_sparse.default)
 
 
 def _filters_of(weight: Tensor, groups: int, transposed: bool) -> Tensor:
@@ -151,26 +151,22 @@ class Conv2d(PackedLayer):
         if x.dim() == 3:
             batch = None if residual is None else residual[None]
             return self.forward(x[None], output_size, residual=batch, clamp=clamp)[0]
+        more = self.output_padding if output_size is None else self._padding_for(x, output_size)
+        bias = self._buffers["bias"]
         if (
             x.requires_grad or (residual is not None and residual.requires_grad)
         ) and torch.is_grad_enabled():
-            out: Tensor = _WithGradient.apply(x, self, output_size)
+            out: Tensor = _WithGradient.apply(x, bias, self, more)
             out = out if residual is None else out + residual
             return out if clamp == (None, None) else out.clamp(*clamp)
-        more = self.output_padding if output_size is None else self._padding_for(x, output_size)
-        result: Tensor = ops.convolve.default(
-            x,
-            self._loaded(),
-            self._buffers["bias"],
-            self.out_channels,
-            self._window,
-            self.groups,
-            more,
-            self.activations is not None,
-            residual,
-            *clamp,
+        return self._convolve(x, bias, more, residual, *clamp)
+
+    def _convolve(self, x: Tensor, bias: Tensor | None, more: Any, *epilogue: Any) -> Tensor:
+        shape = (self.out_channels, self._window, self.groups, more)
+        out: Tensor = _convolve(
+            x, self._loaded(), bias, *shape, self.activations is not None, *epilogue
         )
-        return result
+        return out
 
     def forward_static(
         self,
@@ -239,27 +235,26 @@ class Conv2d(PackedLayer):
         return more
 
 
-class _WithGradient(torch.autograd.Function):
+class _WithGradient(WithInputGradient):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, layer: Conv2d, output_size: Pair | None) -> Tensor:
-        ctx.layer, ctx.size = layer, x.shape[2:]
-        return layer.forward(x, output_size)
+    def forward(x: Tensor, bias: Tensor | None, layer: Conv2d, output_padding: Any) -> Tensor:
+        return layer._convolve(x, bias, output_padding)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        layer, (height, width) = ctx.layer, ctx.size
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        layer, (height, width) = ctx.layer, ctx.shape[2:]
         weight = (
-            layer.weight().dequantize().unflatten(1, (*layer.kernel_size, -1)).permute(0, 3, 1, 2)
+            WithInputGradient.weight(ctx).unflatten(1, (*layer.kernel_size, -1)).permute(0, 3, 1, 2)
         )
         adjoint = ScaledMatrix(_filters_of(weight, layer.groups, True).flatten(1), "float32")
         least = layer._spread(gradient.shape[2:])
         more = (height - least[0], width - least[1]) if layer.output_padding is None else None
         packed = ops.pack_weights(*adjoint._arguments())
-        found = ops.convolve(
+        found = _convolve(
             gradient, packed, None, layer.in_channels, layer._window, layer.groups, more
         )
-        return found[..., :height, :width], None, None
+        of_bias = gradient.sum((0, 2, 3)) if ctx.needs_input_grad[1] else None
+        return found[..., :height, :width], of_bias, None, None
 
 
 class SparseConv2d(torch.nn.Module):
@@ -303,9 +298,7 @@ class SparseConv2d(torch.nn.Module):
                 f"x must be [batch, {self.in_channels}, height, width], got {list(x.shape)}"
             )
         # The offsets, channels, values and bias. Finding each by name would cost a microsecond.
-        out: Tensor = ops.convolve_sparse.default(
-            inference_only(x), *self._buffers.values(), *clamp
-        )
+        out: Tensor = _convolve_sparse(x, *self._buffers.values(), *clamp)
         return out
 
     def extra_repr(self) -> str:

@@ -4,13 +4,14 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from opsmith import _products
-from opsmith._ops.library import ops
+from opsmith._ops.library import direct, ops
 from opsmith._products import Clamp
 from opsmith.formats import Block, ScaledMatrix
-from opsmith.nn._packed import Activations, PackedLayer
+from opsmith.nn._packed import Activations, PackedLayer, WithInputGradient
+
+_linear, _linear_of_codes = direct(ops.linear.default), direct(ops.linear_of_codes.default)
 
 
 def is_conv1d(layer: torch.nn.Module) -> bool:
@@ -120,7 +121,7 @@ class QuantizedLinear(PackedLayer):
         ):
             tracked = isinstance(x, Tensor) and x.requires_grad
             out: Tensor = (
-                _WithGradient.apply(x, self)
+                _WithGradient.apply(x, bias, self)
                 if tracked
                 else self.forward(x, out_dtype=torch.float32)
             )
@@ -129,12 +130,10 @@ class QuantizedLinear(PackedLayer):
             return out.to(out_dtype or getattr(x, "dtype", torch.float32))
         if isinstance(x, ScaledMatrix):
             rest = (bias, residual, *clamp, out_dtype or torch.float32)
-            of_codes: Tensor = ops.linear_of_codes(
-                *x._arguments(), packed, self.out_features, *rest
-            )
+            of_codes: Tensor = _linear_of_codes(*x._arguments(), packed, self.out_features, *rest)
             return of_codes
         quantize = self.activations is not None
-        result: Tensor = ops.linear.default(
+        result: Tensor = _linear(
             x, packed, self.out_features, bias, quantize, residual, *clamp, out_dtype
         )
         return result
@@ -168,14 +167,15 @@ class QuantizedLinear(PackedLayer):
         return f"{self.in_features}, {self.out_features}, {super().extra_repr()}"
 
 
-class _WithGradient(torch.autograd.Function):
+class _WithGradient(WithInputGradient):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, layer: QuantizedLinear) -> Tensor:
-        ctx.layer, ctx.dtype = layer, x.dtype
-        return layer.forward(x, out_dtype=torch.float32)
+    def forward(x: Tensor, bias: Tensor | None, layer: QuantizedLinear) -> Tensor:
+        arguments = (layer._loaded(), layer.out_features, bias, layer.activations is not None)
+        out: Tensor = _linear(x, *arguments, None, None, None, torch.float32)
+        return out
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        weight = ctx.layer.weight().dequantize()
-        return _products.linear(gradient, weight.T, out_dtype=ctx.dtype), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        weight = WithInputGradient.weight(ctx)
+        of_bias = gradient.sum_to_size(len(weight)) if ctx.needs_input_grad[1] else None
+        return _products.linear(gradient, weight.T, out_dtype=ctx.dtype), of_bias, None

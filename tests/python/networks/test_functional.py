@@ -245,7 +245,7 @@ def test_empty_tensors():
         (lambda x: ours.add(x, coded(x)), "two tensors, two Quantized"),
         (lambda x: ours.relu(x.double()), "float64"),
         (lambda x: ours.relu(x.char()), "floats or Quantized"),
-        (lambda x: ours.relu(x.requires_grad_()), "no gradients"),
+        (lambda x: ours.relu(x.requires_grad_()).sum().backward(), "no gradient for x"),
         (lambda x: ours.relu(x, output=(1, 0)), "must be Quantized"),
         (lambda x: ours.quantize(x, 0, 0), "must be positive"),
         (lambda x: ours.quantize(x, 1, 200), "zero point"),

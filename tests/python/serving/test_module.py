@@ -40,7 +40,8 @@ def test_variable_batches_and_options_follow_the_trained_module():
     batch = (ids, offsets, torch.rand(len(ids), requires_grad=True))
     out = served(*batch, batch_sizes=[3, 5])
     assert torch.equal(out, trained(*batch, batch_sizes=[3, 5]))
-    assert not out.requires_grad
+    with pytest.raises(RuntimeError, match="no gradient for per_sample_weights"):
+        out.sum().backward()
 
 
 def test_rows_are_quantized_with_their_pending_global_decay():

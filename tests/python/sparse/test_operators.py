@@ -73,9 +73,9 @@ def test_keyed_selection_worked_example():
         [2, 2, 0, 1, 1, 2],
         [1, 2, 1, 2, 4, 4, 5, 6],
     ]
-    out[0].sum().backward()
+    (out[0] + 3 * out[2]).sum().backward()
     assert values.grad.tolist() == [0, 2, 2, 0, 2, 1, 1]
-    assert weights.grad is None
+    assert weights.grad.tolist() == [0, 6, 6, 0, 6, 3, 3]
 
 
 @pytest.mark.parametrize(

@@ -31,8 +31,6 @@ class _AsIfOnGpu(TorchDispatchMode):
             or not any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(args))
         ):
             return operator(*args, **(kwargs or {}))
-        if operator is torch.ops.opsmith.gemm.default:
-            operator = torch.ops.opsmith.gemm_forward.default
         keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
         return operator.redispatch(keys, *args, **(kwargs or {}))
 

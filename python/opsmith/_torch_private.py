@@ -1,0 +1,83 @@
+"""PyTorch's private names that opsmith uses, so that a new release is checked in one place."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch._C._dynamo import eval_frame
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["tree_leaves", "tree_map_only"]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_C: Any = torch._C
+
+# Operators and the dispatcher.
+
+Operator = torch._ops.OpOverload[..., Any]
+
+below_autograd = _C._AutoDispatchBelowAutograd
+"""A context in which operators skip their Autograd kernels."""
+below_versioning = _C._AutoDispatchBelowADInplaceOrView
+"""One in which they also skip the kernels that advance version counters."""
+
+AFTER_AUTOGRAD = _C._after_autograd_keyset
+AFTER_VERSIONING = _C._after_ADInplaceOrView_keyset
+LAZY_VIEW_KEYS = _C.DispatchKeySet(_C.DispatchKey.Conjugate).add(_C.DispatchKey.Negative)
+
+
+def schema_of(operator: Operator) -> Any:
+    return operator._schema
+
+
+def native_call(operator: Operator) -> Callable[..., Any]:
+    """Goes straight to the dispatcher, and so ignores `__torch_function__`."""
+    return functools.partial(_C._dispatch_call_boxed, operator._handle)
+
+
+def native_redispatch(operator: Operator) -> Callable[..., Any]:
+    """`operator.redispatch`, without a Python frame in between."""
+    redispatch: Callable[..., Any] = operator._handle.redispatch_boxed
+    return redispatch
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def never_compiled(function: Function) -> Function:
+    """Like `torch.compiler.disable`, without its cost at import and in every call."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
+
+
+# Autograd.
+
+any_requires_grad: Callable[..., bool] = _C._any_requires_grad
+"""Of its arguments, whatever their types. It misses tensors in tuples, or in lists with None."""
+increment_versions: Callable[[Any], None] = _C._increment_version
+"""Of a list of tensors. It passes over inference tensors, which have no version."""
+in_func_transform: Callable[[], bool] = _C._are_functorch_transforms_active
+current_backward_pass: Callable[[], int] = _C._current_graph_task_id
+"""A number for the backward pass that this thread is in, or -1."""
+
+
+def tangents_are_possible() -> bool:
+    return forward_ad._current_level >= 0 or in_func_transform()
+
+
+class KernelFunction(torch.autograd.function._SingleLevelFunction):
+    """An `autograd.Function` for use inside an operator's kernel.
+
+    `torch.func` calls a kernel once for each of its transforms, so the function must record history
+    for the current one only. An ordinary one would go through all of them again.
+    """
+
+    @classmethod
+    def record(cls: Any, *arguments: Any) -> Any:
+        with enable_single_level_autograd_function():
+            return cls.apply(*arguments)
