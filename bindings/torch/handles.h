@@ -1,12 +1,15 @@
 #pragma once
 
 // State that cannot be plain bytes crosses the ABI as a tensor that holds its number. It is
-// destroyed when that tensor is freed.
+// destroyed when that tensor is freed. Numbers are random, so a tensor that some tool has carried
+// to another process names nothing there.
 
 #include <map>
 #include <memory>
 #include <mutex>
+#include <random>
 
+#include "base/fork_guard.h"
 #include "bridge.h"
 
 namespace opsmith::bindings {
@@ -18,11 +21,12 @@ class Handles {
   explicit Handles(std::string_view what) : what_(what) {}
 
   Tensor add(State state) {
-    const auto entry = std::make_shared<Entry>(Entry{0, std::move(state)});
+    std::random_device entropy;
+    const int64_t number = std::uniform_int_distribution<int64_t>(1)(entropy);
+    const auto entry = std::make_shared<Entry>(Entry{number, std::move(state)});
     const std::scoped_lock lock(mutex_);
     std::erase_if(entries_, [](const auto& known) { return known.second.expired(); });
-    entry->number = ++opened_;
-    entries_[entry->number] = entry;
+    entries_[number] = entry;
     return tensor_over({&entry->number, {1}}, ScalarType::Long, entry);
   }
 
@@ -32,7 +36,7 @@ class Handles {
     const std::scoped_lock lock(mutex_);
     const auto found = entries_.find(number);
     const auto entry = found == entries_.end() ? nullptr : found->second.lock();
-    check.that(entry != nullptr, "handle {} is not {}", number, what_);
+    check.that(entry != nullptr, "handle {} is not {} in this process", number, what_);
     return {entry, &entry->state};
   }
 
@@ -44,7 +48,7 @@ class Handles {
   std::string_view what_;
   std::mutex mutex_;
   std::map<int64_t, std::weak_ptr<Entry>> entries_;
-  int64_t opened_ = 0;
+  ForkGuard guard_ = hold_during_fork(mutex_);
 };
 
 }  // namespace opsmith::bindings

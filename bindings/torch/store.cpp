@@ -29,19 +29,32 @@ Description describe(std::span<const QuantizedTable> tables, const EmbeddingOpti
           std::string(name_of(options.pooling))};
 }
 
+/// Weights, remappings, whether each table's range is automatic, and then a description.
+using MappedTables = std::tuple<Tensors, Tensors, Ints, Words, Words, Ints, Ints, std::string>;
+
 // A table that is not pruned gets an empty uint8 tensor for its remapping.
-std::tuple<Tensors, Tensors, Words, Words, Ints, Ints, std::string> map_file(
-    const std::string& path) {
-  const auto file = std::make_shared<MappedEmbeddings>(path);
+MappedTables tensors_of(const MappedEmbeddings& mapped) {
+  const auto file = std::make_shared<MappedEmbeddings>(mapped);
   Tensors weights, remappings;
+  Ints automatic;
   for (const QuantizedTable& table : file->tables()) {
     weights.push_back(tensor_over(table.rows, ScalarType::Byte, file));
     const ScalarType index =
         table.remapping.dtype() == DType::int64 ? ScalarType::Long : ScalarType::Int;
     remappings.push_back(table.remapping.present() ? tensor_over(table.remapping, index, file)
                                                    : new_tensor({0}, ScalarType::Byte));
+    automatic.push_back(table.automatic_range);
   }
-  return std::tuple_cat(std::tuple(weights, remappings), describe(file->tables(), file->options()));
+  return std::tuple_cat(std::tuple(weights, remappings, automatic),
+                        describe(file->tables(), file->options()));
+}
+
+MappedTables map_file(const std::string& path) { return tensors_of(MappedEmbeddings(path)); }
+
+// It takes any tensor, since only its address matters.
+void check_mapped(const Tensor& tensor) {
+  const QuantizedTable table{borrowed_view_of(tensor)};
+  check_mapped_files({&table, 1});
 }
 
 Handles<DiskEmbeddings> open_files("an open file of embeddings");
@@ -51,6 +64,26 @@ std::tuple<Tensor, Words, Words, Ints, Ints, std::string> open_disk(const std::s
   const Tensor handle = open_files.add({path, cache_bytes});
   const auto tables = open_files[handle];
   return std::tuple_cat(std::tuple(handle), describe(tables->tables(), tables->options()));
+}
+
+Tensor copy_disk(const Tensor& handle) { return open_files.add(open_files[handle]->copy()); }
+
+MappedTables map_disk(const Tensor& handle) { return tensors_of(open_files[handle]->map()); }
+
+// As numbers, since a string that reaches Python must be UTF-8.
+Ints path_of_disk(const Tensor& handle) {
+  Ints bytes;
+  for (const char c : open_files[handle]->path()) bytes.push_back(static_cast<uint8_t>(c));
+  return bytes;
+}
+
+Ints stamp_of_disk(const Tensor& handle) {
+  const auto stamp = open_files[handle]->stamp();
+  return {stamp.begin(), stamp.end()};
+}
+
+int64_t digest_of_disk(const Tensor& handle) {
+  return static_cast<int64_t>(open_files[handle]->digest());
 }
 
 // The last two arguments repeat what the file says, for the fake kernel.
@@ -73,13 +106,19 @@ int64_t update_on_disk(const Tensor& handle, int64_t table, const Tensor& ids,
   return open_files[handle]->update(torch_context(), table, view_of(ids), view_of(values));
 }
 
-std::tuple<Tensor, Tensor> unsaved_updates(const Tensor& handle, int64_t table) {
+std::tuple<Tensors, Tensors> unsaved_updates(const Tensor& handle) {
   const auto tables = open_files[handle];
-  const auto updates = std::make_shared<DiskEmbeddings::Updates>(tables->unsaved_updates(table));
-  const QuantizedTable& model = tables->tables()[table];
-  const Dims shape{std::ssize(updates->ids), bytes_per_row(model.type.format, model.width)};
-  return {tensor_over(updates->ids, ScalarType::Long, updates),
-          tensor_over({updates->rows.data(), shape}, ScalarType::Byte, updates)};
+  const auto updates =
+      std::make_shared<std::vector<DiskEmbeddings::Updates>>(tables->unsaved_updates());
+  Tensors all_ids, all_rows;
+  for (size_t t = 0; t < updates->size(); ++t) {
+    const auto& [ids, rows] = (*updates)[t];
+    const QuantizedTable& table = tables->tables()[t];
+    const Dims shape{std::ssize(ids), bytes_per_row(table.type.format, table.width)};
+    all_ids.push_back(tensor_over(ids, ScalarType::Long, updates));
+    all_rows.push_back(tensor_over({rows.data(), shape}, ScalarType::Byte, updates));
+  }
+  return {all_ids, all_rows};
 }
 
 void save_from_disk(const Tensor& handle, const std::string& path) {
@@ -98,7 +137,14 @@ const Family store_family{
         "output_dtype, str pooling, int[] feature_widths) -> Tensor"),
     bind<update_on_disk>(
         "_disk_update(Tensor(a!) handle, int table, Tensor ids, Tensor values) -> int"),
-    bind<unsaved_updates>("_disk_unsaved_updates(Tensor handle, int table) -> (Tensor, Tensor)"),
+    bind<unsaved_updates>("_disk_unsaved_updates(Tensor handle) -> (Tensor[], Tensor[])"),
+    bind<copy_disk>("_disk_copy(Tensor handle) -> Tensor"),
+    bind<map_disk>(
+        "_disk_map(Tensor handle) -> (Tensor[], Tensor[], int[], str[], str[], int[], int[], str)"),
+    bind<path_of_disk>("_disk_path(Tensor handle) -> int[]"),
+    bind<stamp_of_disk>("_disk_stamp(Tensor handle) -> int[]"),
+    bind<digest_of_disk>("_disk_digest(Tensor handle) -> int"),
+    bind<check_mapped>("_check_mapped_file(Tensor tensor) -> ()"),
     bind<save_from_disk>("_disk_save(Tensor handle, str path) -> ()"),
     bind<statistics>("_disk_statistics(Tensor handle) -> int[]"),
 };
@@ -106,7 +152,8 @@ const Family store_family{
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(opsmith, m) {
-  m.def("_map_embeddings(str path) -> (Tensor[], Tensor[], str[], str[], int[], int[], str)");
+  m.def(
+      "_map_embeddings(str path) -> (Tensor[], Tensor[], int[], str[], str[], int[], int[], str)");
   m.def("_disk_open(str path, int cache_bytes) -> (Tensor, str[], str[], int[], int[], str)");
 }
 

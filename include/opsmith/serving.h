@@ -5,6 +5,7 @@
 // Batches, pooling and output shapes are those of embedding.h. Id -1 is a pruned row in every
 // bounds-check mode: it adds nothing, but counts in the length of a mean.
 
+#include <array>
 #include <cstdint>
 #include <span>
 #include <string_view>
@@ -26,7 +27,21 @@ struct QuantizedTable {
   /// Whether `CachedRows` applies to it.
   bool cached = false;
   std::string_view name{};
+  /// Whether `type` came from `choose_fp8_type`, and so nobody asked for values to be clipped to
+  /// its range. Updates then refuse the values that they would saturate.
+  bool automatic_range = false;
 };
+
+/// The fp8 type with 4 exponent bits whose range suits `values`, float [rows, width]. Its bias is 7
+/// unless a row would lose precision, and it holds twice the largest value if any bias does.
+/// Rows that `remapping` [rows] sends to -1 do not count.
+RowType choose_fp8_type(const Context& context, ConstView values, ConstView remapping = {});
+
+/// What the bytes of a table mean, as files and checkpoints record it: this record's version, the
+/// width, the bits of a value, and its exponent's bits and bias, which are zero for integer codes.
+using FormatRecord = std::array<int64_t, 5>;
+FormatRecord format_record(const RowType& type, int64_t width);
+RowType row_type_of(const FormatRecord& record);
 
 /// Copies of some rows, as row_cache.h keeps them.
 struct CachedRows {
@@ -59,8 +74,13 @@ void quantize_pooled(const Context& context, ConstView pooled, std::span<const i
 /// Replaces the rows of `ids` with `values`: floats [n, width], or uint8 rows in the table's
 /// format. The last of equal ids wins. Pruned ids are skipped; returns how many were not.
 /// A lookup on another thread sees each row's old value or its new one, never a mix.
+/// `values` may be rows of the table itself: they are all read before any is written.
 int64_t quantized_embedding_update(const Context& context, const QuantizedTable& table,
                                    ConstView ids, ConstView values);
+
+/// Replaces all of `table.rows` with `rows`, of the same shape, with the same guarantees.
+void quantized_embedding_assign(const Context& context, const QuantizedTable& table,
+                                ConstView rows);
 
 /// Tables as FBGEMM's inference module lays them out, with an entry per feature.
 struct PackedTables {

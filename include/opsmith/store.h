@@ -1,8 +1,10 @@
 #pragma once
 
 // Quantized embedding tables in a safetensors file. docs/serving.md gives the format.
-// An opened file is never written. Replace it only by renaming another over it, as saving does.
+// An opened file is never written. Its tables outlive another file being renamed over it, as saving
+// does. If somebody writes into it instead, they refuse to be read.
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -13,9 +15,17 @@
 
 namespace opsmith {
 
-/// Writes a temporary file, syncs it, and renames it to `path`, so a failure leaves `path` as it
-/// was. Tables need distinct names without a dot. Of `options`, it keeps the pooling and the
-/// features. Lookups and updates may go on meanwhile.
+namespace store {
+class StoredFile;
+}
+
+/// Writes a new file, syncs it, and renames it to where `path` leads, so a failure leaves `path` as
+/// it was. It keeps the old file's owner and permissions and, if that was a file of embeddings, its
+/// other tensors and metadata. Saves to one file take turns. Tables that map an earlier file at
+/// `path` are refused if other tables have been saved there since.
+///
+/// Tables need distinct names without a dot. Of `options`, it keeps the pooling and the features.
+/// Lookups and updates may go on meanwhile.
 void save_embeddings(const std::string& path, std::span<const QuantizedTable> tables,
                      const EmbeddingOptions& options = {});
 
@@ -30,9 +40,16 @@ class MappedEmbeddings {
   EmbeddingOptions options() const;
 
  private:
+  friend class DiskEmbeddings;
+  explicit MappedEmbeddings(std::shared_ptr<const store::StoredFile> file);
+
   struct State;
   std::shared_ptr<const State> state_;
 };
+
+/// Fails if a table maps a file that somebody has written into. Lookups, updates and saves call
+/// this. Call it before reading the rows yourself.
+void check_mapped_files(std::span<const QuantizedTable> tables);
 
 struct DiskStatistics {
   int64_t hits = 0;          ///< Ids whose row was in memory when their lookup began.
@@ -74,10 +91,29 @@ class DiskEmbeddings {
     std::vector<uint8_t> rows;  ///< In the table's format, one after another.
   };
   Updates unsaved_updates(int64_t table) const;
+  /// Of every table, at one moment.
+  std::vector<Updates> unsaved_updates() const;
   DiskStatistics statistics() const;
+
+  /// These tables as they are now, with a cache of their own. They read the file that these read,
+  /// even if its path leads elsewhere by now.
+  DiskEmbeddings copy() const;
+  /// The same as a mapping, with the unsaved updates in copies of their pages.
+  MappedEmbeddings map() const;
+
+  /// The absolute path that it was opened by, or last saved to.
+  std::string path() const;
+  /// The file's size, times of modification and of change in nanoseconds, device and inode. Files
+  /// with equal stamps are the same file.
+  std::array<int64_t, 5> stamp() const;
+  /// A hash of the file's tables, without the unsaved updates, which recognises them in a copy of
+  /// the file. The first call after opening or saving reads the whole file.
+  uint64_t digest() const;
 
  private:
   struct State;
+  explicit DiskEmbeddings(std::unique_ptr<State> state);
+
   std::unique_ptr<State> state_;
 };
 

@@ -1,13 +1,13 @@
 """Fake kernels of the operators for quantized tables. None of them has a gradient."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from opsmith._ops.embedding import output_shape
-from opsmith._ops.library import fake, library, returns_nothing, without_gradient
+from opsmith._ops.library import fake, gives_integers, library, returns_nothing, without_gradient
 
 _FLOAT_DTYPES = {0: torch.float32, 1: torch.float16, 5: torch.bfloat16}
 _INT8, _INT4 = 2, 3
@@ -22,6 +22,8 @@ returns_nothing(
     "lfu_cache_populate_byte",
     "direct_mapped_lru_cache_populate_byte",
 )
+# A kernel in Python would decode their path, which need not be UTF-8.
+gives_integers("_save_embeddings", "_disk_save")
 
 
 def _empty_int4(rows: int, columns: int) -> Tensor:
@@ -68,8 +70,10 @@ def _from_fused_to_half(input: Tensor, bit_rate: int) -> Tensor:
 @without_gradient("quantized_embedding_forward")
 def _forward(
     weights: Sequence[Tensor],
-    remappings: Sequence[Tensor | None],
+    remappings: Sequence[Tensor],
+    formats: Sequence[Tensor],
     widths: Sequence[int],
+    pruned: Sequence[int],
     types: str,
     indices: Tensor,
     offsets: Tensor,
@@ -86,6 +90,14 @@ def _forward(
     return indices.new_empty(shape, dtype=output_dtype or torch.float32)
 
 
+def refuse_saving_a_handle() -> NoReturn:
+    raise RuntimeError(
+        "a DiskEmbedding cannot be exported, traced or scripted, because its open file belongs to "
+        "this process. Use QuantizedTableBatchedEmbedding.open(path) in its place, or pass its "
+        "output to the program as an input"
+    )
+
+
 @without_gradient("disk_embedding_forward")
 def _disk_forward(
     handle: Tensor,
@@ -98,6 +110,8 @@ def _disk_forward(
     pooling: str,
     feature_widths: Sequence[int],
 ) -> Tensor:
+    if torch.compiler.is_exporting():
+        refuse_saving_a_handle()
     shape = output_shape(feature_widths, indices, offsets, batch_sizes, pooling)
     return indices.new_empty(shape, dtype=output_dtype)
 

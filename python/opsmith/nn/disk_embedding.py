@@ -1,15 +1,27 @@
 """Quantized embedding tables that stay on disk."""
 
+import copy
 import os
-from typing import Any, NamedTuple, get_args
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn, get_args
 
 import torch
 from torch import Tensor
 
-from opsmith._ops.library import ops
+from opsmith._ops.library import direct, ops
+from opsmith._ops.serving import bytes_per_row, refuse_saving_a_handle
 from opsmith.nn import _batched
+from opsmith.nn import _table_checkpoint as checkpoint
 from opsmith.nn._batched import BatchSizes, BoundsCheck
 from opsmith.nn.quantized_embedding import QuantizedTableBatchedEmbedding
+from opsmith.nn.quantized_table import QuantizedTable
+
+_forward = direct(ops.disk_embedding_forward.default)
+_update_rows = direct(ops._disk_update.default)
+
+_COMPARED_BYTES = 2**24
+"""How much of a table is compared with a checkpoint at a time."""
 
 
 class DiskStatistics(NamedTuple):
@@ -34,7 +46,8 @@ class DiskEmbedding(torch.nn.Module):
     most `cache_bytes` of it in memory: the rows in most use.
 
     The file is never written. Any number of threads may look up, update and save at once. A copy
-    or a pickle holds the file's path and the unsaved updates, and has a cache of its own.
+    shares the open file, and has updates and a cache of its own. A pickle holds the file's path,
+    a hash of its tables and the unsaved updates. It cannot be exported or traced.
     """
 
     def __init__(
@@ -52,10 +65,15 @@ class DiskEmbedding(torch.nn.Module):
         self.output_dtype = output_dtype
         self.bounds_check = bounds_check
         opened = ops._disk_open(os.fsencode(path), cache_bytes)
-        self._handle, self._names, _, widths, feature_tables, self.pooling = opened
-        self.features = tuple(self._names[table] for table in feature_tables)
+        self._handle, names, _, widths, feature_tables, self.pooling = opened
+        self._numbers = {name: number for number, name in enumerate(names)}
+        self.features = tuple(names[table] for table in feature_tables)
         self._feature_widths = [widths[table] for table in feature_tables]
-        self._remember(path)
+
+    @property
+    def path(self) -> str:
+        """Where the file was opened, or last saved."""
+        return _path_of(self._handle)
 
     def forward(
         self,
@@ -66,7 +84,9 @@ class DiskEmbedding(torch.nn.Module):
         batch_sizes: BatchSizes | None = None,
     ) -> Tensor:
         """As `QuantizedTableBatchedEmbedding.forward`."""
-        out: Tensor = ops.disk_embedding_forward.default(
+        if torch.jit.is_tracing():
+            refuse_saving_a_handle()
+        out: Tensor = _forward(
             self._handle,
             indices,
             offsets,
@@ -81,15 +101,16 @@ class DiskEmbedding(torch.nn.Module):
 
     def update(self, name: str, ids: Tensor, values: Tensor) -> int:
         """As `QuantizedTableBatchedEmbedding.update`. The rows stay in memory until `save`."""
-        _batched.check_choice("name", name, self._names)
-        written: int = ops._disk_update(self._handle, self._names.index(name), ids, values.detach())
+        if name not in self._numbers:
+            _batched.check_choice("name", name, list(self._numbers))
+        written: int = _update_rows(self._handle, self._numbers[name], ids, values.detach())
         return written
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the tables with their updates, and serves from that file from then on.
-        `path` may be the opened one. If saving fails, nothing changes."""
+        `path` may be the opened one, unless other tables have been saved there since. If saving
+        fails, nothing changes."""
         ops._disk_save(self._handle, os.fsencode(path))
-        self._remember(path)
 
     def statistics(self) -> DiskStatistics:
         """Counts since the file was opened."""
@@ -98,37 +119,108 @@ class DiskEmbedding(torch.nn.Module):
     def extra_repr(self) -> str:
         return f"{self.path!r}, cache_bytes={self.cache_bytes}, pooling={self.pooling!r}"
 
-    def _remember(self, path: str | os.PathLike[str]) -> None:
-        self.path = os.path.abspath(path)
-        self._file_version = _version_of(self.path)
-
-    def _unchanged_path(self) -> str:
-        if _version_of(self.path) != self._file_version:
-            raise RuntimeError(
-                f"{self.path} is no longer the file that these tables were read from"
-            )
-        return self.path
-
-    def _unsaved_updates(self) -> dict[str, tuple[Tensor, Tensor]]:
-        return {n: ops._disk_unsaved_updates(self._handle, t) for t, n in enumerate(self._names)}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_handle": self._unsaved_updates()}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._handle = ops._disk_open(os.fsencode(self._unchanged_path()), self.cache_bytes)[0]
-        for name, update in state["_handle"].items():
-            self.update(name, *update)
+    def _mapped(self) -> QuantizedTableBatchedEmbedding:
+        return QuantizedTableBatchedEmbedding._over(ops._disk_map(self._handle))
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         # Tensors that map the file, so that a checkpoint of the whole model has the tables in it.
-        mapped = QuantizedTableBatchedEmbedding.open(self._unchanged_path())
-        for name, update in self._unsaved_updates().items():
-            mapped.update(name, *update)
-        destination.update(mapped.state_dict(prefix=prefix))
+        destination.update(self._mapped().state_dict(prefix=prefix))
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Any,
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        # This runs the hooks. PyTorch knows none of the keys, so it must not judge them.
+        keys = (missing_keys, unexpected_keys)
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, False, *keys, error_msgs)
+        tables = self._mapped().tables
+        loaded = {}
+        for name, table in tables.items():
+            if (entries := checkpoint.entries_for(table, state_dict, f"{prefix}{name}.")) is None:
+                continue
+            if not checkpoint.keep_meaning(table, entries):
+                raise RuntimeError(
+                    f"cannot load the table {prefix + name!r}: the checkpoint prunes other rows, "
+                    "or has another fp8 range, than the file. Load it into a "
+                    "QuantizedTableBatchedEmbedding, save that, and open the new file"
+                )
+            loaded[name] = entries.weight
+        if strict:
+            by_prefix = {f"{prefix}{name}.": table for name, table in tables.items()}
+            given = dict.fromkeys(key for key in state_dict if key.startswith(prefix))
+            checkpoint.note_keys(by_prefix, given, *keys)
+        for name, weight in loaded.items():
+            self._update_what_differs(name, tables[name], weight)
+
+    def _update_what_differs(self, name: str, current: QuantizedTable, weight: Tensor) -> None:
+        remapping, used = current.remapping, bytes_per_row(current.row_type, current.width)
+        count = len(weight if remapping is None else remapping)
+        step = max(_COMPARED_BYTES // used, 1)
+        for first in range(0, count, step):
+            ids = rows = torch.arange(first, min(first + step, count), device="cpu")
+            if remapping is not None:
+                ids = ids[remapping[ids] >= 0]
+                rows = remapping[ids]
+            new = weight[rows, :used].cpu()
+            differs = (new != current.weight[rows, :used]).any(1)
+            self.update(name, ids[differs], new[differs])
+
+    # The handle means something only in this process, and only while this module lives.
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        refuse_saving_a_handle()
+
+    def __copy__(self) -> "DiskEmbedding":
+        twin = object.__new__(type(self))
+        twin.__dict__.update(super().__getstate__(), _handle=ops._disk_copy(self._handle))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DiskEmbedding":
+        twin = memo[id(self)] = object.__new__(type(self))
+        state = copy.deepcopy(super().__getstate__(), memo)
+        twin.__dict__.update(state, _handle=ops._disk_copy(self._handle))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Through a copy, so that a save on another thread cannot come between these calls.
+        handle = ops._disk_copy(self._handle)
+        path, stamp, digest = _path_of(handle), ops._disk_stamp(handle), ops._disk_digest(handle)
+        # A pickle that could never be loaded is refused now, while the tables can still be saved.
+        _reopen(path, 0, stamp, digest)
+        updates = zip(*ops._disk_unsaved_updates(handle), strict=True)
+        return {
+            **super().__getstate__(),
+            "_handle": dict(zip(self._numbers, updates, strict=True)),
+            "path": path,
+            "_file_version": stamp,
+            "_digest": digest,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        updates = state["_handle"]
+        # Version 0.1.0 pickled no digest, and only the stamp's size and time of modification.
+        path, stamp = state.pop("path"), state.pop("_file_version")
+        state["_handle"] = _reopen(path, state["cache_bytes"], stamp, state.pop("_digest", None))
+        state["_numbers"] = {name: number for number, name in enumerate(updates)}
+        super().__setstate__(state)
+        for name, (ids, rows) in updates.items():
+            self.update(name, ids.cpu(), rows.cpu())
 
 
-def _version_of(path: str) -> tuple[int, int]:
-    status = os.stat(path)
-    return status.st_size, status.st_mtime_ns
+def _path_of(handle: Tensor) -> str:
+    return str(Path(os.fsdecode(bytes(ops._disk_path(handle)))))
+
+
+def _reopen(path: str, cache_bytes: int, stamp: Sequence[int], digest: int | None) -> Tensor:
+    """Opens the very file that had `stamp`, or else one whose tables are the same."""
+    handle: Tensor = ops._disk_open(os.fsencode(path), cache_bytes)[0]
+    if ops._disk_stamp(handle)[: len(stamp)] != list(stamp) and ops._disk_digest(handle) != digest:
+        raise RuntimeError(f"{path!r} is no longer the file that these tables were read from")
+    return handle

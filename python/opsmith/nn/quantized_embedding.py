@@ -8,20 +8,23 @@ import torch
 from torch import Tensor
 
 from opsmith._ops.embedding import LookupOptions
-from opsmith._ops.library import ops
+from opsmith._ops.library import direct, ops
 from opsmith.nn import _batched
+from opsmith.nn import _table_checkpoint as checkpoint
 from opsmith.nn._batched import BatchSizes, BoundsCheck, Pooling
 from opsmith.nn.embedding import TableBatchedEmbedding
 from opsmith.nn.quantized_table import QuantizedTable
 
 Keep = float | Tensor | None
 
+_forward = direct(ops.quantized_embedding_forward.default)
+
 
 class QuantizedTableBatchedEmbedding(torch.nn.Module):
     """Quantized tables for serving. Build one with `from_float` or `open`.
 
     The arguments are those of `TableBatchedEmbedding`, except that id -1 is always allowed: like
-    a pruned id, it adds nothing. Any number of threads may look up, update and save at once.
+    a pruned id, it adds nothing. Any number of threads may look up, update, load and save at once.
     """
 
     def __init__(
@@ -45,11 +48,10 @@ class QuantizedTableBatchedEmbedding(torch.nn.Module):
         in_order = self.features == tuple(tables)
         feature_tables = [] if in_order else [numbers[name] for name in self.features]
         self._options = LookupOptions(pooling, feature_tables, bounds_check, ".".join(tables))
-        self._formats = (list(widths.values()), ".".join(t.row_type for t in tables.values()))
-        self._pruned = any(table.remapping is not None for table in tables.values())
         self.output_dtype = output_dtype
         # Not add_module, which would refuse names such as "type" and "save".
         self._modules.update(tables)
+        self._describe_tables()
 
     @classmethod
     def from_float(
@@ -63,7 +65,8 @@ class QuantizedTableBatchedEmbedding(torch.nn.Module):
         """Quantizes a trained module, and keeps its pooling, features and options.
 
         Args:
-            row_type: One of `QuantizedTable`'s types, or one for each table by name.
+            row_type: One of `QuantizedTable`'s types, or one for each table by name. "fp8"
+                chooses each table's range from its weights.
             keep: Prunes, as in `QuantizedTable.from_float`. A mapping may leave tables out.
             options: `output_dtype` or `bounds_check`, to change them.
         """
@@ -101,11 +104,16 @@ class QuantizedTableBatchedEmbedding(torch.nn.Module):
         `options` are `output_dtype` and `bounds_check`. `DiskEmbedding` opens the same file
         within a memory budget.
         """
-        *columns, feature_tables, pooling = ops._map_embeddings(os.fsencode(path))
-        tables = {
-            name: QuantizedTable(weight, width, row_type, None if ids.dtype == torch.uint8 else ids)
-            for weight, ids, name, row_type, width in zip(*columns, strict=True)
-        }
+        return cls._over(ops._map_embeddings(os.fsencode(path)), **options)
+
+    @classmethod
+    def _over(cls, mapped: Sequence[Any], **options: Any) -> "QuantizedTableBatchedEmbedding":
+        *columns, feature_tables, pooling = mapped
+        tables = {}
+        for weight, ids, automatic_range, name, row_type, width in zip(*columns, strict=True):
+            remapping = None if ids.dtype == torch.uint8 else ids
+            tables[name] = QuantizedTable(weight, width, row_type, remapping)
+            tables[name]._automatic_range = bool(automatic_range)
         names = list(tables)
         return cls(tables, pooling, features=[names[t] for t in feature_tables], **options)
 
@@ -126,9 +134,9 @@ class QuantizedTableBatchedEmbedding(torch.nn.Module):
         batch_sizes: BatchSizes | None = None,
     ) -> Tensor:
         """As `TableBatchedEmbedding.forward`. The result has no gradient."""
-        out: Tensor = ops.quantized_embedding_forward.default(
+        out: Tensor = _forward(
             *self._tensors(),
-            *self._formats,
+            *self._description,
             indices,
             offsets,
             _batched.float_sample_weights(per_sample_weights, self._options.pooling),
@@ -142,28 +150,54 @@ class QuantizedTableBatchedEmbedding(torch.nn.Module):
         """Replaces rows of a table with `values`: floats `[len(ids), width]`, or encoded rows.
 
         A lookup on another thread sees each row's old value or its new one. The last of equal ids
-        wins. Pruned ids are skipped; the result is the number that were not.
+        wins. Pruned ids are skipped; the result is the number that were not. Values beyond the
+        range that "fp8" chose are refused.
         """
-        _batched.check_choice("name", name, list(self._modules))
-        table = self.tables[name]
-        written: int = ops._quantized_embedding_update(
-            table.weight, table.remapping, table.width, table.row_type, ids, values.detach()
-        )
-        return written
+        if name not in self._modules:
+            _batched.check_choice("name", name, list(self._modules))
+        return cast(QuantizedTable, self._modules[name])._update(ids, values)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a safetensors file. If that fails, `path` is left as it was."""
-        pooling, feature_tables, _, names = self._options
-        tensors = [[t.cpu() if t is not None else t for t in each] for each in self._tensors()]
+        """Writes a safetensors file. If that fails, `path` is left as it was. A file of embeddings
+        that is already there keeps everything but its tables."""
         ops._save_embeddings(
-            *tensors, *self._formats, pooling, feature_tables, names, os.fsencode(path)
+            *([tensor.cpu() for tensor in each] for each in self._tensors()),
+            *self._description,
+            self._options.pooling,
+            self._options.feature_tables,
+            self._options.names,
+            os.fsencode(path),
         )
 
     def extra_repr(self) -> str:
         return f"pooling={self.pooling!r}"
 
-    def _tensors(self) -> tuple[list[Tensor], list[Tensor | None]]:
+    def _describe_tables(self) -> None:
+        """Gathers, once, what the operators need to know besides the tensors."""
+        tables = self.tables.values()
+        self._pruned = [t for t, table in enumerate(tables) if table.remapping is not None]
+        self._automatic = [t for t, table in enumerate(tables) if table._automatic_range]
+        types = ".".join(table._type_for_operators() for table in tables)
+        self._description = ([table.width for table in tables], self._pruned, types)
+
+    def _tensors(self) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         # Through the dictionaries: Module.__getattr__ would cost a microsecond per tensor.
         tables: Any = self._modules.values()
-        remappings = [table._buffers["remapping"] for table in tables] if self._pruned else []
-        return [table._buffers["weight"] for table in tables], remappings
+        if not self._pruned and not self._automatic:
+            return [table._buffers["weight"] for table in tables], [], []
+        buffers = [table._buffers for table in tables]
+        weights = [table["weight"] for table in buffers]
+        formats = [buffers[t]["format"] for t in self._automatic]
+        if weights[0].is_meta:
+            formats = [format.to("meta") for format in formats]
+        return weights, [buffers[t]["remapping"] for t in self._pruned], formats
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any, **more: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *rest, **more)
+        # Every table is checked before the first is loaded.
+        for name, table in self.tables.items():
+            checkpoint.entries_for(table, state_dict, f"{prefix}{name}.")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._describe_tables()

@@ -5,6 +5,7 @@
 #include "base/tasks.h"
 #include "ops/embedding/batch.h"
 #include "ops/serving/tables.h"
+#include "opsmith/store.h"
 
 namespace opsmith {
 namespace serving {
@@ -41,6 +42,7 @@ void locate_rows(const Rows& table, const CachedRows& cache, IndexArray ids, int
 template <class Use>
 void for_each_piece(const Check& check, const Context& context, Tables tables,
                     const CheckedBatch& batch, const CachedRows& cache, const Use& use) {
+  check_mapped_files(tables);
   const bool caching = check_cache(check, tables, cache, batch.id_count());
   const bool pruned =
       std::ranges::any_of(tables, [](const auto& t) { return t.remapping.present(); });

@@ -4,8 +4,12 @@
 #include <cstring>
 #include <vector>
 
+#include "base/arithmetic.h"
 #include "base/checked_indices.h"
+#include "base/overlap.h"
 #include "ops/quantize/rows.h"
+#include "ops/serving/fp8_range.h"
+#include "opsmith/store.h"
 
 namespace opsmith {
 namespace serving {
@@ -17,17 +21,44 @@ struct RowCopy {
   int64_t bytes;
 };
 
+// If a copy would overwrite what another has yet to read, moves all the sources to the result.
+Buffer set_aside_sources(std::span<RowCopy> copies) {
+  const auto address = [](const std::byte* data) { return reinterpret_cast<uintptr_t>(data); };
+  uintptr_t begin = UINTPTR_MAX;
+  uintptr_t end = 0;
+  int64_t bytes = 0;
+  for (const RowCopy& copy : copies) {
+    begin = std::min(begin, address(copy.from));
+    end = std::max(end, address(copy.from + copy.bytes));
+    bytes += copy.bytes;
+  }
+  const auto overwrites = [&](const RowCopy& copy) {
+    return address(copy.to) < end && address(copy.to + copy.bytes) > begin;
+  };
+  if (std::ranges::none_of(copies, overwrites)) return {};
+
+  Buffer sources(bytes);
+  std::byte* next = sources.data();
+  const std::shared_lock lock(rows_lock());
+  for (RowCopy& copy : copies) {
+    copy.from = static_cast<std::byte*>(std::memcpy(next, copy.from, copy.bytes));
+    next += copy.bytes;
+  }
+  return sources;
+}
+
 // On one thread and in order, so the last of equal rows wins. Lookups get a turn between blocks.
-void copy_rows(std::span<const RowCopy> copies) {
+void copy_rows(std::span<RowCopy> copies) {
   constexpr int64_t block = 4096;
   constexpr int64_t distance = 16;
+  const Buffer sources = set_aside_sources(copies);
   for (int64_t first = 0; first < std::ssize(copies); first += block) {
     const int64_t last = std::min<int64_t>(first + block, std::ssize(copies));
     const std::scoped_lock lock(rows_lock());
     for (int64_t i = first; i < last; ++i) {
       const RowCopy& later = copies[std::min(i + distance, last - 1)];
       prefetch(later.to, later.bytes);
-      std::memmove(copies[i].to, copies[i].from, copies[i].bytes);
+      std::memcpy(copies[i].to, copies[i].from, copies[i].bytes);
     }
   }
 }
@@ -54,6 +85,8 @@ NewRows::NewRows(const Check& check, const Context& context, const QuantizedTabl
   encoded_ = Buffer(shape.product());
   const View encoded(encoded_.data<uint8_t>(), shape);
   quantize_rows(check, context, values, table.type, encoded, {});
+  if (table.automatic_range && table.type.format == RowFormat::fp8)
+    check_fp8_range(check, context, values, table.type);
   rows_ = rows_of(encoded);
 }
 
@@ -64,6 +97,7 @@ int64_t quantized_embedding_update(const Context& context, const QuantizedTable&
   const Check check("quantized_embedding_update");
   const serving::Tables tables(&table, 1);
   serving::check_tables(check, tables);
+  check_mapped_files(tables);
   const serving::NewRows updates(check, context, table, ids, values);
   const Rows rows = rows_of(table.rows);
   std::vector<serving::RowCopy> copies;
@@ -79,6 +113,34 @@ int64_t quantized_embedding_update(const Context& context, const QuantizedTable&
   }
   serving::copy_rows(copies);
   return std::ssize(copies);
+}
+
+void quantized_embedding_assign(const Context& context, const QuantizedTable& table,
+                                ConstView rows) {
+  const Check check("quantized_embedding_assign");
+  serving::check_tables(check, {&table, 1});
+  check.shape("rows", rows, table.rows.shape());
+  check.dtype("rows", rows, DType::uint8);
+  check_mapped_files({&table, 1});
+  const Contiguous given(context, rows, 1);
+  Rows from = rows_of(given);
+  const Rows to = rows_of(table.rows);
+  if (to.count == 0 || (from.data == to.data && from.stride == to.stride)) return;
+
+  Buffer aside;
+  if (overlap(given, table.rows)) {
+    aside = Buffer(rows.bytes());
+    const View copy(aside.data<uint8_t>(), rows.shape());
+    copy_elements(context, given, copy);
+    from = rows_of(copy);
+  }
+  // Lookups get a turn after each megabyte.
+  const int64_t block = divide_up(1 << 20, to.width);
+  for (int64_t first = 0; first < to.count; first += block) {
+    const std::scoped_lock lock(serving::rows_lock());
+    for (int64_t r = first; r < std::min(first + block, to.count); ++r)
+      std::memcpy(to.at(r), from.at(r), to.width);
+  }
 }
 
 void emb_inplace_update(const Context& context, const PackedUpdates& updates,

@@ -1,3 +1,5 @@
+#include <cstring>
+
 #include "base/tasks.h"
 #include "base/unaligned.h"
 #include "ops/embedding/batch.h"
@@ -17,10 +19,11 @@ struct Run {
 }  // namespace
 
 struct DiskEmbeddings::State {
-  State(File file, int64_t cache_bytes)
-      : contents(store::read_contents(file)),
+  State(const store::SharedFile& file, store::RowSource::Updates updates, int64_t budget)
+      : contents(file->contents()),
         tables(contents.views(nullptr)),
-        source(std::move(file), contents, cache_bytes) {}
+        cache_bytes(budget),
+        source(file, std::move(updates), budget) {}
 
   /// The key of the row of each id in `runs`, which is within its table or -1. The others are -1.
   std::vector<int64_t> keys_of(const Check& check, const Context& context, std::vector<int64_t> ids,
@@ -58,15 +61,18 @@ struct DiskEmbeddings::State {
 
   store::Contents contents;
   std::vector<QuantizedTable> tables;
+  int64_t cache_bytes;
   store::RowSource source;
 };
 
 DiskEmbeddings::DiskEmbeddings(const std::string& path, int64_t cache_bytes) {
   Check("DiskEmbeddings")
       .that(cache_bytes >= 0, "cache_bytes must not be negative, got {}", cache_bytes);
-  state_ = std::make_unique<State>(File(path), cache_bytes);
+  state_ = std::make_unique<State>(std::make_shared<store::StoredFile>(Path(path)),
+                                   store::RowSource::Updates{}, cache_bytes);
 }
 
+DiskEmbeddings::DiskEmbeddings(std::unique_ptr<State> state) : state_(std::move(state)) {}
 DiskEmbeddings::DiskEmbeddings(DiskEmbeddings&&) noexcept = default;
 DiskEmbeddings& DiskEmbeddings::operator=(DiskEmbeddings&&) noexcept = default;
 DiskEmbeddings::~DiskEmbeddings() = default;
@@ -74,7 +80,14 @@ DiskEmbeddings::~DiskEmbeddings() = default;
 std::span<const QuantizedTable> DiskEmbeddings::tables() const { return state_->tables; }
 EmbeddingOptions DiskEmbeddings::options() const { return state_->contents.options(); }
 DiskStatistics DiskEmbeddings::statistics() const { return state_->source.statistics(); }
-void DiskEmbeddings::save(const std::string& path) { state_->source.save(path); }
+void DiskEmbeddings::save(const std::string& path) { state_->source.save(Path(path)); }
+std::string DiskEmbeddings::path() const { return state_->source.file()->file().path().absolute(); }
+uint64_t DiskEmbeddings::digest() const { return state_->source.file()->digest(); }
+
+std::array<int64_t, 5> DiskEmbeddings::stamp() const {
+  const auto [size, modified, changed, device, inode] = state_->source.file()->file().stamp();
+  return {size, modified, changed, device, inode};
+}
 
 BoundsReport DiskEmbeddings::forward(const Context& context, const EmbeddingBatch& batch, View out,
                                      BoundsCheck bounds_check) const {
@@ -125,7 +138,37 @@ int64_t DiskEmbeddings::update(const Context& context, int64_t table, ConstView 
 
 DiskEmbeddings::Updates DiskEmbeddings::unsaved_updates(int64_t table) const {
   state_->check_table(Check("unsaved_updates"), table);
-  return state_->source.updates_of(table);
+  return std::move(unsaved_updates()[table]);
+}
+
+std::vector<DiskEmbeddings::Updates> DiskEmbeddings::unsaved_updates() const {
+  const auto updates = state_->source.snapshot().second;
+  std::vector<Updates> by_table(tables().size());
+  for (const auto& [key, update] : updates.entries) {
+    const int64_t table = state_->source.row_of_key(key).first;
+    const auto* row = reinterpret_cast<const uint8_t*>(&updates.bytes[update.offset]);
+    auto& [ids, rows] = by_table[table];
+    ids.push_back(update.id);
+    rows.insert(rows.end(), row, row + serving::row_bytes(tables()[table]));
+  }
+  return by_table;
+}
+
+DiskEmbeddings DiskEmbeddings::copy() const {
+  auto [file, updates] = state_->source.snapshot();
+  return DiskEmbeddings(std::make_unique<State>(file, std::move(updates), state_->cache_bytes));
+}
+
+MappedEmbeddings DiskEmbeddings::map() const {
+  const auto [file, updates] = state_->source.snapshot();
+  MappedEmbeddings mapped(file);
+  for (const auto& [key, update] : updates.entries) {
+    const auto [number, row] = state_->source.row_of_key(key);
+    const QuantizedTable& table = mapped.tables()[number];
+    std::memcpy(rows_of(table.rows).at(row), &updates.bytes[update.offset],
+                serving::row_bytes(table));
+  }
+  return mapped;
 }
 
 }  // namespace opsmith

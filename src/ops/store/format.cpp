@@ -10,7 +10,6 @@
 
 #include "base/arithmetic.h"
 #include "base/check.h"
-#include "opsmith/memory.h"
 
 namespace opsmith::store {
 namespace {
@@ -43,7 +42,8 @@ void check_model(const Check& check, const Contents& contents) {
 
 class Reader {
  public:
-  explicit Reader(const File& file) : check_(file.path()), size_(file.size()) {
+  explicit Reader(const File& file)
+      : file_(file), check_(file.path().name()), size_(file.stamp().size) {
     check_.that(size_ > length_bytes,
                 "it has only {} bytes, so it is truncated or not a safetensors file", size_);
     char first[length_bytes + 1];
@@ -84,6 +84,28 @@ class Reader {
     check_model(check_, contents);
     check_disjoint(contents);
     return contents;
+  }
+
+  Extras extras() const {
+    std::set<std::string> ours{"__metadata__"};
+    for (const StoredTable& table : contents().tables) {
+      ours.insert(table.name + ".weight");
+      if (table.remapping.row_bytes > 0) ours.insert(table.name + ".remapping");
+      if (has_format(table)) ours.insert(table.name + ".format");
+    }
+    Extras extras;
+    for (const auto& [key, value] : checked_metadata().items()) {
+      if (value.is_string()) extras.metadata.emplace(key, value.get<std::string>());
+    }
+    for (const auto& [name, entry] : header_.items()) {
+      if (ours.contains(name)) continue;
+      const int64_t begin = data_start_ + count(entry.at("data_offsets").at(0), name);
+      const int64_t end = data_start_ + count(entry.at("data_offsets").at(1), name);
+      // A tensor that was cut off the end of the file is lost already.
+      if (begin <= end && end <= size_)
+        extras.tensors.push_back({name, entry.dump(), {begin, end - begin, 1}});
+    }
+    return extras;
   }
 
  private:
@@ -153,7 +175,31 @@ class Reader {
                 "the {}-byte rows of '{}' cannot hold {} {} values", table.weight.row_bytes,
                 table.name, table.width, name_of(table.type));
     if (entry.at("pruned").get<bool>()) table.remapping = extent(table.name + ".remapping", true);
+    table.automatic_range = table.type.format == RowFormat::fp8 &&
+                            table.type.fp8_exponent_bits == 4 &&
+                            entry.value("automatic_range", table.type.fp8_exponent_bias == 7);
+    if (has_format(table)) check_format(table);
     return table;
+  }
+
+  bool has_format(const StoredTable& table) const {
+    const auto entry = header_.find(table.name + ".format");
+    return entry != header_.end() && entry->at("dtype") == "I64" &&
+           entry->at("shape") == Json::array({FormatRecord().size()});
+  }
+
+  // They differ when one module's state_dict was saved with the metadata of another's file.
+  void check_format(const StoredTable& table) const {
+    const std::string name = table.name + ".format";
+    FormatRecord record;
+    const int64_t offset = data_start_ + count(header_.at(name).at("data_offsets").at(0), name);
+    const int64_t end = offset + static_cast<int64_t>(sizeof record);
+    check_.that(end <= size_, "it is truncated: '{}' ends at byte {}, and it has {}", name, end,
+                size_);
+    file_.read(offset, record.data(), sizeof record);
+    check_.that(record == format_record(table.type, table.width),
+                "its metadata says that '{}' has rows of {} {} values, but '{}' is {}", table.name,
+                table.width, name_of(table.type), name, Dims(record));
   }
 
   void check_disjoint(const Contents& contents) const {
@@ -168,53 +214,76 @@ class Reader {
     }
   }
 
+  const File& file_;
   Check check_;
   int64_t size_;
   int64_t data_start_;
   Json header_;
 };
 
-struct Array {
-  int64_t table;
-  bool remapping;
-  Extent* extent;
-};
-
-// safetensors allows no gaps, so arrays are aligned by their order: most divisible size first.
-std::vector<Array> arrays_in_file_order(Contents& contents) {
-  std::vector<Array> arrays;
+// safetensors allows no gaps, so tensors are aligned by their order: most divisible size first.
+std::vector<Part> parts_in_file_order(const Contents& contents, const Extras& extras) {
+  std::vector<Part> parts;
   for (int64_t t = 0; t < std::ssize(contents.tables); ++t) {
-    StoredTable& table = contents.tables[t];
-    arrays.push_back({t, false, &table.weight});
-    if (table.remapping.row_bytes > 0) arrays.push_back({t, true, &table.remapping});
+    const StoredTable& table = contents.tables[t];
+    parts.push_back({Part::weight, t, table.weight});
+    if (table.remapping.row_bytes > 0) parts.push_back({Part::remapping, t, table.remapping});
+    parts.push_back({Part::format, t, {0, FormatRecord().size(), sizeof(int64_t)}});
   }
-  std::ranges::sort(arrays, {}, [](const Array& array) {
-    return std::tuple{-std::countr_zero(static_cast<uint64_t>(array.extent->bytes())), array.table,
-                      array.remapping};
+  for (int64_t e = 0; e < std::ssize(extras.tensors); ++e)
+    parts.push_back({Part::extra, e, extras.tensors[e].extent});
+  std::ranges::sort(parts, {}, [](const Part& part) {
+    return std::tuple{-std::countr_zero(static_cast<uint64_t>(part.extent.bytes())), part.kind,
+                      part.index};
   });
-  return arrays;
+  return parts;
 }
 
-std::string header_text(const Contents& contents, std::span<const Array> arrays) {
+Json model_of(const Contents& contents) {
   Json model{{"pooling", name_of(contents.pooling)}};
   for (const StoredTable& table : contents.tables) {
-    model["tables"].push_back({{"name", table.name},
-                               {"width", table.width},
-                               {"type", name_of(table.type)},
-                               {"pruned", table.remapping.row_bytes > 0}});
+    Json entry{{"name", table.name},
+               {"width", table.width},
+               {"type", name_of(table.type)},
+               {"pruned", table.remapping.row_bytes > 0}};
+    if (table.type.format == RowFormat::fp8) entry["automatic_range"] = table.automatic_range;
+    model["tables"].push_back(entry);
   }
   for (const int64_t table : contents.feature_tables)
     model["features"].push_back(contents.tables[table].name);
-  Json header{
-      {"__metadata__", {{version_key, std::to_string(format_version)}, {model_key, model.dump()}}}};
+  return model;
+}
+
+// A tensor's name, and its entry in the header, still without its offsets.
+std::pair<std::string, Json> entry_of(const Part& part, const Contents& contents,
+                                      const Extras& extras) {
+  const auto& [kind, index, extent] = part;
+  if (kind == Part::extra)
+    return {extras.tensors[index].name, Json::parse(extras.tensors[index].entry)};
+  const std::string& table = contents.tables[index].name;
+  if (kind == Part::weight) {
+    return {table + ".weight",
+            {{"dtype", "U8"}, {"shape", Json::array({extent.rows, extent.row_bytes})}}};
+  }
+  return {
+      table + (kind == Part::format ? ".format" : ".remapping"),
+      {{"dtype", extent.row_bytes == 8 ? "I64" : "I32"}, {"shape", Json::array({extent.rows})}}};
+}
+
+std::string header_text(const Check& check, const Contents& contents, const Extras& extras,
+                        std::span<const Part> parts) {
+  Json header{{"__metadata__", extras.metadata}};
+  header["__metadata__"][version_key] = std::to_string(format_version);
+  header["__metadata__"][model_key] = model_of(contents).dump();
   int64_t offset = 0;
-  for (const auto& [table, remapping, extent] : arrays) {
-    header[contents.tables[table].name + (remapping ? ".remapping" : ".weight")] = {
-        {"dtype", remapping ? (extent->row_bytes == 8 ? "I64" : "I32") : "U8"},
-        {"shape",
-         remapping ? Json::array({extent->rows}) : Json::array({extent->rows, extent->row_bytes})},
-        {"data_offsets", {offset, offset + extent->bytes()}}};
-    offset += extent->bytes();
+  for (const Part& part : parts) {
+    auto [name, entry] = entry_of(part, contents, extras);
+    check.that(!header.contains(name),
+               "the file has a tensor '{}' that is not a table's, and this save would replace it",
+               name);
+    entry["data_offsets"] = {offset, offset + part.extent.bytes()};
+    header[name] = std::move(entry);
+    offset += part.extent.bytes();
   }
   std::string text = header.dump();
   text.resize(round_up(length_bytes + std::ssize(text), 64) - length_bytes, ' ');
@@ -230,41 +299,41 @@ Contents read_contents(const File& file) {
     // The library's text can quote the file's bytes, which need not be text.
     std::string reason = error.what();
     std::erase_if(reason, [](char c) { return c < ' ' || c > '~'; });
-    Check(file.path()).fail("its header is damaged: {}", reason.substr(0, 300));
+    Check(file.path().name()).fail("its header is damaged: {}", reason.substr(0, 300));
   }
 }
 
-File write_contents(const std::string& path, Contents& contents,
-                    FunctionRef<void(const Chunk&, std::byte*)> fill) {
+std::optional<Extras> read_extras(const File& file) {
+  try {
+    return Reader(file).extras();
+  } catch (const Json::exception&) {
+    return std::nullopt;
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+Layout lay_out(Contents& contents, const Extras& extras) {
   const Check check("save_embeddings");
   check_model(check, contents);
-  const std::vector<Array> arrays = arrays_in_file_order(contents);
-  std::string header;
+  Layout layout{"", parts_in_file_order(contents, extras)};
   try {
-    header = header_text(contents, arrays);
+    layout.header = header_text(check, contents, extras, layout.parts);
   } catch (const Json::type_error&) {
     check.fail("the tables' names must be UTF-8");
   }
-  check.that(std::ssize(header) <= largest_header,
-             "the header needs {} bytes, past the limit of {}", header.size(), largest_header);
+  const uint64_t length = layout.header.size();
+  check.that(length <= largest_header, "the header needs {} bytes, past the limit of {}", length,
+             largest_header);
+  layout.header.insert(0, reinterpret_cast<const char*>(&length), length_bytes);
 
-  return File::replace(path, [&](const File& file) {
-    const uint64_t length = header.size();
-    file.append(&length, length_bytes);
-    file.append(header.data(), std::ssize(header));
-    int64_t offset = length_bytes + std::ssize(header);
-    for (const auto& [table, remapping, extent] : arrays) {
-      const int64_t step = std::min(divide_up(1 << 20, extent->row_bytes), extent->rows);
-      const Buffer buffer(step * extent->row_bytes);
-      for (int64_t first = 0; first < extent->rows; first += step) {
-        const Chunk chunk{table, remapping, first, std::min(step, extent->rows - first)};
-        fill(chunk, buffer.data());
-        file.append(buffer.data(), chunk.count * extent->row_bytes);
-      }
-      extent->offset = offset;
-      offset += extent->bytes();
-    }
-  });
+  int64_t offset = std::ssize(layout.header);
+  for (const auto& [kind, index, extent] : layout.parts) {
+    if (kind == Part::weight) contents.tables[index].weight.offset = offset;
+    if (kind == Part::remapping) contents.tables[index].remapping.offset = offset;
+    offset += extent.bytes();
+  }
+  return layout;
 }
 
 }  // namespace opsmith::store

@@ -1,8 +1,10 @@
 #pragma once
 
-// The safetensors file that holds quantized tables.
+// The header of the safetensors file that holds quantized tables.
 
 #include <cstdint>
+#include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -24,6 +26,7 @@ struct StoredTable {
   std::string name;
   int64_t width;
   RowType type;
+  bool automatic_range;
   Extent weight;
   Extent remapping;
 };
@@ -41,16 +44,35 @@ struct Contents {
 /// Reads and validates the header.
 Contents read_contents(const File& file);
 
-/// Rows [first, first + count) of a table's weight or remapping.
-struct Chunk {
-  int64_t table;
-  bool remapping;
-  int64_t first;
-  int64_t count;
+/// What somebody else has put in a file, beside the tables.
+struct Extras {
+  struct Tensor {
+    std::string name;
+    std::string entry;  ///< Its JSON in the header.
+    Extent extent;      ///< As rows of one byte.
+  };
+  std::vector<Tensor> tensors;
+  std::map<std::string, std::string> metadata;
 };
 
-/// Saves `contents`, and sets its offsets. `fill(chunk, to)` supplies the data.
-File write_contents(const std::string& path, Contents& contents,
-                    FunctionRef<void(const Chunk&, std::byte*)> fill);
+/// Nothing, if the file is not one of embeddings that this release can read.
+std::optional<Extras> read_extras(const File& file);
+
+/// A tensor of a file to be written: an array of table `index`, or the extra tensor `index`.
+struct Part {
+  enum Kind : uint8_t { weight, remapping, format, extra };
+  Kind kind;
+  int64_t index;
+  Extent extent;
+};
+
+/// A file's first bytes, and the tensors that follow them, in order.
+struct Layout {
+  std::string header;
+  std::vector<Part> parts;
+};
+
+/// Validates `contents`, and sets its offsets.
+Layout lay_out(Contents& contents, const Extras& extras);
 
 }  // namespace opsmith::store

@@ -6,17 +6,16 @@
 namespace opsmith::store {
 namespace {
 
-[[noreturn]] void refuse(const std::string& path) {
-  Check(path).fail("this build has no file format, because OPSMITH_WITH_JSON was off");
+[[noreturn]] void refuse(std::string_view name) {
+  Check(name).fail("this build has no file format, because OPSMITH_WITH_JSON was off");
 }
 
 }  // namespace
 
-Contents read_contents(const File& file) { refuse(file.path()); }
+Contents read_contents(const File& file) { refuse(file.path().name()); }
 
-File write_contents(const std::string& path, Contents& /*contents*/,
-                    FunctionRef<void(const Chunk&, std::byte*)> /*fill*/) {
-  refuse(path);
-}
+std::optional<Extras> read_extras(const File& file) { refuse(file.path().name()); }
+
+Layout lay_out(Contents& /*contents*/, const Extras& /*extras*/) { refuse("save_embeddings"); }
 
 }  // namespace opsmith::store

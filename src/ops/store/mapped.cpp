@@ -1,11 +1,37 @@
 #include <cstring>
 #include <numeric>
+#include <utility>
 
 #include "ops/serving/tables.h"
-#include "ops/store/format.h"
+#include "ops/store/mappings.h"
 #include "opsmith/store.h"
 
 namespace opsmith {
+namespace {
+
+class TablesInMemory final : public store::SaveSource {
+ public:
+  explicit TablesInMemory(serving::Tables tables) : tables_(tables) {}
+
+  std::vector<store::SharedFile> origins() const override { return store::origins_of(tables_); }
+
+  void fill(const store::Chunk& chunk, std::byte* to) const override {
+    const QuantizedTable& table = tables_[chunk.table];
+    store::check_mappings({&table, 1});
+    const Rows rows = rows_of(chunk.remapping ? table.remapping : ConstView(table.rows));
+    const int64_t bytes = rows.width * size_of(rows.dtype);
+    const std::shared_lock lock(serving::rows_lock());
+    for (int64_t r = 0; r < chunk.count; ++r)
+      std::memcpy(to + r * bytes, rows.at(chunk.first + r), bytes);
+  }
+
+  void saved(const store::SharedFile& file) override { store::replace_origins(tables_, file); }
+
+ private:
+  serving::Tables tables_;
+};
+
+}  // namespace
 
 void save_embeddings(const std::string& path, std::span<const QuantizedTable> tables,
                      const EmbeddingOptions& options) {
@@ -21,35 +47,35 @@ void save_embeddings(const std::string& path, std::span<const QuantizedTable> ta
     contents.tables.push_back({std::string(table.name),
                                table.width,
                                table.type,
+                               table.automatic_range,
                                {0, table.rows.size(0), table.rows.size(1)},
                                {0, ids.elements(), ids.present() ? size_of(ids.dtype()) : 0}});
   }
-  store::write_contents(path, contents, [&](const store::Chunk& chunk, std::byte* to) {
-    const QuantizedTable& table = tables[chunk.table];
-    const Rows rows = rows_of(chunk.remapping ? table.remapping : ConstView(table.rows));
-    const int64_t bytes = rows.width * size_of(rows.dtype);
-    const std::shared_lock lock(serving::rows_lock());
-    for (int64_t r = 0; r < chunk.count; ++r)
-      std::memcpy(to + r * bytes, rows.at(chunk.first + r), bytes);
-  });
+  TablesInMemory source(tables);
+  store::save(Path(path), std::move(contents), source);
 }
 
-struct MappedEmbeddings::State {
-  explicit State(const File& file)
-      : contents(store::read_contents(file)),
-        mapping(file.map()),
-        tables(contents.views(mapping.get())) {}
+void check_mapped_files(std::span<const QuantizedTable> tables) { store::check_mappings(tables); }
 
-  store::Contents contents;
+struct MappedEmbeddings::State {
+  explicit State(store::SharedFile stored)
+      : file(std::move(stored)),
+        mapping(store::map_file(file)),
+        tables(file->contents().views(mapping.get())) {}
+
+  store::SharedFile file;
   Mapping mapping;
   std::vector<QuantizedTable> tables;
 };
 
 MappedEmbeddings::MappedEmbeddings(const std::string& path)
-    : state_(std::make_shared<State>(File(path))) {}
+    : MappedEmbeddings(std::make_shared<store::StoredFile>(Path(path))) {}
+
+MappedEmbeddings::MappedEmbeddings(store::SharedFile file)
+    : state_(std::make_shared<State>(std::move(file))) {}
 
 std::span<const QuantizedTable> MappedEmbeddings::tables() const { return state_->tables; }
 
-EmbeddingOptions MappedEmbeddings::options() const { return state_->contents.options(); }
+EmbeddingOptions MappedEmbeddings::options() const { return state_->file->contents().options(); }
 
 }  // namespace opsmith

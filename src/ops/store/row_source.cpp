@@ -18,6 +18,11 @@ constexpr int64_t longest_joined_read = 16 * page;
 constexpr int64_t read_cost = 4 * page;
 constexpr int64_t probe_cost = 8 * cache_line;
 
+const Extent& extent_of(const StoredFile& file, int64_t array) {
+  const StoredTable& table = file.contents().tables[array / 2];
+  return array % 2 == 0 ? table.weight : table.remapping;
+}
+
 }  // namespace
 
 /// A distinct row of a batch.
@@ -38,16 +43,11 @@ struct RowSource::Read {
   bool done = false;
 };
 
-const Extent& RowSource::Generation::extent(int64_t array) const {
-  const StoredTable& table = contents.tables[array / 2];
-  return array % 2 == 0 ? table.weight : table.remapping;
-}
-
-RowSource::RowSource(File file, const Contents& contents, int64_t cache_bytes)
-    : generation_(std::make_shared<Generation>(Generation{std::move(file), contents})) {
-  generation_->file.expect_random_reads();
+RowSource::RowSource(SharedFile file, Updates updates, int64_t cache_bytes)
+    : file_(std::move(file)), updates_(std::move(updates)) {
+  file_->file().expect_random_reads();
   int64_t key = 0;
-  for (const StoredTable& table : contents.tables) {
+  for (const StoredTable& table : file_->contents().tables) {
     arrays_.push_back(
         {key, table.weight.row_bytes, bytes_per_row(table.type.format, table.width), nullptr});
     key += table.weight.rows;
@@ -62,7 +62,7 @@ RowSource::RowSource(File file, const Contents& contents, int64_t cache_bytes)
 void RowSource::make_caches(int64_t budget) {
   std::map<int64_t, int64_t> rows_by_size;
   for (int64_t a = 0; a < std::ssize(arrays_); ++a) {
-    if (const Extent& extent = generation_->extent(a); extent.rows > 0)
+    if (const Extent& extent = extent_of(*file_, a); extent.rows > 0)
       rows_by_size[extent.row_bytes] += extent.rows;
   }
   std::vector<std::pair<int64_t, int64_t>> sizes(rows_by_size.begin(), rows_by_size.end());
@@ -124,11 +124,10 @@ Buffer RowSource::fetch(const Context& context, std::span<int64_t> keys) {
   hits_ += counts[1];
   std::erase_if(wanted, [](const Wanted& row) { return row.found; });
   // Only now: a save that has just cleared an update has put it in a new file.
-  const auto generation = [&] {
-    const std::shared_lock lock(lock_);
-    return generation_;
-  }();
-  read_misses(context, *generation, wanted);
+  const SharedFile current = file();
+  read_misses(context, *current, wanted);
+  // Even with no misses: another lookup may just have filled the cache from a changed file.
+  current->check_unchanged();
   return copies;
 }
 
@@ -143,8 +142,8 @@ void RowSource::copy_from_memory(std::span<Wanted> wanted) {
     arrays_[ahead(i + distance).array].cache->prefetch_row(ahead(i + distance).key);
     Wanted& row = wanted[i];
     const Array& array = arrays_[row.array];
-    if (const auto update = updates_.find(row.key); update != updates_.end()) {
-      std::memcpy(row.copy, &updated_bytes_[update->second.offset], array.value_bytes);
+    if (const auto update = updates_.entries.find(row.key); update != updates_.entries.end()) {
+      std::memcpy(row.copy, &updates_.bytes[update->second.offset], array.value_bytes);
       row.found = true;
     } else {
       row.found = array.cache->read(row.key, row.uses, row.copy);
@@ -153,13 +152,13 @@ void RowSource::copy_from_memory(std::span<Wanted> wanted) {
 }
 
 // Misses within a page of each other are read as one.
-std::vector<RowSource::Read> RowSource::plan_reads(const Generation& generation,
+std::vector<RowSource::Read> RowSource::plan_reads(const StoredFile& file,
                                                    std::span<const Wanted> misses) const {
   std::vector<Read> reads;
   reads.reserve(misses.size());
   for (int32_t i = 0; i < std::ssize(misses); ++i) {
     const Array& array = arrays_[misses[i].array];
-    const int64_t offset = generation.extent(misses[i].array).offset +
+    const int64_t offset = extent_of(file, misses[i].array).offset +
                            (misses[i].key - array.first_key) * array.row_bytes;
     if (i > 0 && misses[i - 1].array == misses[i].array) {
       Read& last = reads.back();
@@ -174,9 +173,9 @@ std::vector<RowSource::Read> RowSource::plan_reads(const Generation& generation,
   return reads;
 }
 
-void RowSource::read_misses(const Context& context, const Generation& generation,
+void RowSource::read_misses(const Context& context, const StoredFile& file,
                             std::span<const Wanted> misses) {
-  std::vector<Read> reads = plan_reads(generation, misses);
+  std::vector<Read> reads = plan_reads(file, misses);
   reads_ += std::ssize(reads);
   // The first pass asks for every range, so that the disk has them all queued while the second
   // waits for one.
@@ -189,9 +188,9 @@ void RowSource::read_misses(const Context& context, const Generation& generation
         array.cache->prefetch_entries(rows[0].key);
         std::byte* to = rows.size() == 1 ? rows[0].copy : joined.data();
         if (wait) {
-          generation.file.read(read.offset, to, read.bytes);
-        } else if (!generation.file.read_if_in_memory(read.offset, to, read.bytes)) {
-          generation.file.request(read.offset, read.bytes);
+          file.file().read(read.offset, to, read.bytes);
+        } else if (!file.file().read_if_in_memory(read.offset, to, read.bytes)) {
+          file.file().request(read.offset, read.bytes);
           continue;
         }
         read.done = true;
@@ -199,7 +198,7 @@ void RowSource::read_misses(const Context& context, const Generation& generation
         for (const Wanted& row : rows) {
           if (rows.size() > 1)
             std::memcpy(row.copy, to + (row.key - rows[0].key) * array.row_bytes, array.row_bytes);
-          if (&generation == generation_.get()) array.cache->insert(row.key, row.uses, row.copy);
+          if (&file == file_.get()) array.cache->insert(row.key, row.uses, row.copy);
         }
       }
     });
@@ -216,79 +215,102 @@ int64_t RowSource::update(int64_t table, std::span<const int64_t> keys,
     const std::scoped_lock lock(lock_);
     for (int64_t i = first; i < std::min(first + block, rows.count()); ++i) {
       if (keys[i] == no_row) continue;
-      if (const auto known = updates_.find(keys[i]); known != updates_.end()) {
-        std::memcpy(&updated_bytes_[known->second.offset], rows.bytes(i), bytes);
+      auto& [entries, stored] = updates_;
+      if (const auto known = entries.find(keys[i]); known != entries.end()) {
+        std::memcpy(&stored[known->second.offset], rows.bytes(i), bytes);
       } else {
-        updated_bytes_.insert(updated_bytes_.end(), rows.bytes(i), rows.bytes(i) + bytes);
-        updates_.emplace(keys[i], Update{rows.id(i), std::ssize(updated_bytes_) - bytes});
+        stored.insert(stored.end(), rows.bytes(i), rows.bytes(i) + bytes);
+        entries.emplace(keys[i], Updates::Entry{rows.id(i), std::ssize(stored) - bytes});
       }
     }
   }
   return rows.count() - std::ranges::count(keys, no_row);
 }
 
-DiskEmbeddings::Updates RowSource::updates_of(int64_t table) const {
-  DiskEmbeddings::Updates found;
-  const std::scoped_lock writer(writer_);
-  for (const auto& [key, update] : updates_) {
-    if (array_of(key) != 2 * table) continue;
-    const auto* row = reinterpret_cast<const uint8_t*>(&updated_bytes_[update.offset]);
-    found.ids.push_back(update.id);
-    found.rows.insert(found.rows.end(), row, row + arrays_[2 * table].value_bytes);
-  }
-  return found;
+SharedFile RowSource::file() const {
+  const std::shared_lock lock(lock_);
+  return file_;
 }
 
-void RowSource::save(const std::string& path) {
+std::pair<SharedFile, RowSource::Updates> RowSource::snapshot() const {
   const std::scoped_lock writer(writer_);
-  std::vector<std::pair<int64_t, const std::byte*>> changed;
-  changed.reserve(updates_.size());
-  for (const auto& [key, update] : updates_)
-    changed.emplace_back(key, &updated_bytes_[update.offset]);
-  std::ranges::sort(changed);
+  file_->check_unchanged();
+  return {file_, updates_};
+}
 
-  const std::shared_ptr<const Generation> old = generation_;
-  Contents contents = old->contents;
-  File file = write_contents(path, contents, [&](const Chunk& chunk, std::byte* to) {
+std::pair<int64_t, int64_t> RowSource::row_of_key(int64_t key) const {
+  const int64_t array = array_of(key);
+  return {array / 2, key - arrays_[array].first_key};
+}
+
+/// The old file's rows with the updates over them. It lives while `writer_` is held.
+class RowSource::Saving final : public SaveSource {
+ public:
+  explicit Saving(const RowSource& source) : source_(source), old_(source.file_) {
+    changed_.reserve(source.updates_.entries.size());
+    for (const auto& [key, update] : source.updates_.entries)
+      changed_.emplace_back(key, &source.updates_.bytes[update.offset]);
+    std::ranges::sort(changed_);
+  }
+
+  std::vector<SharedFile> origins() const override { return {old_}; }
+
+  void fill(const Chunk& chunk, std::byte* to) const override {
     const int64_t a = 2 * chunk.table + chunk.remapping;
-    const Array& array = arrays_[a];
-    const int64_t offset = old->extent(a).offset + chunk.first * array.row_bytes;
+    const Array& array = source_.arrays_[a];
+    const int64_t offset = extent_of(*old_, a).offset + chunk.first * array.row_bytes;
     const int64_t bytes = chunk.count * array.row_bytes;
     // Reading ahead is off for this file, so ask for the next chunk.
-    old->file.request(offset + bytes, bytes);
-    old->file.read(offset, to, bytes);
+    old_->file().request(offset + bytes, bytes);
+    old_->file().read(offset, to, bytes);
+    old_->check_unchanged();
     const int64_t first_key = array.first_key + chunk.first;
-    auto row = std::ranges::lower_bound(changed, first_key, {},
-                                        [](const auto& entry) { return entry.first; });
-    for (; row != changed.end() && row->first < first_key + chunk.count; ++row) {
+    auto row = std::ranges::lower_bound(changed_, first_key, {}, &Changed::first);
+    for (; row != changed_.end() && row->first < first_key + chunk.count; ++row) {
       std::memcpy(to + (row->first - first_key) * array.row_bytes, row->second, array.value_bytes);
     }
-  });
-  file.expect_random_reads();
+  }
+
+  void saved(const SharedFile& file) override { saved_ = file; }
+  const SharedFile& new_file() const { return saved_; }
+
+ private:
+  using Changed = std::pair<int64_t, const std::byte*>;
+
+  const RowSource& source_;
+  std::vector<Changed> changed_;
+  SharedFile old_;
+  SharedFile saved_;
+};
+
+void RowSource::save(const Path& path) {
+  const std::scoped_lock writer(writer_);
+  Saving saving(*this);
+  store::save(path, file_->contents(), saving);
+  saving.new_file()->file().expect_random_reads();
 
   // In this order, lookups are right at every step: none can add the old file's rows to the
   // cache any more, and the updates hide the stale copies until those have been replaced.
-  auto next = std::make_shared<Generation>(Generation{std::move(file), std::move(contents)});
   {
     const std::scoped_lock lock(lock_);
-    generation_ = std::move(next);
+    file_ = saving.new_file();
   }
-  for (const auto& [key, row] : changed) {
+  for (const auto& [key, update] : updates_.entries) {
     const Array& array = arrays_[array_of(key)];
-    array.cache->refresh(key, row, array.value_bytes);
+    const std::shared_lock lock(lock_);
+    array.cache->refresh(key, &updates_.bytes[update.offset], array.value_bytes);
   }
-  decltype(updates_) saved;
-  decltype(updated_bytes_) saved_bytes;
+  // They are freed after the lock is released.
+  Updates saved;
   const std::scoped_lock lock(lock_);
-  updates_.swap(saved);
-  updated_bytes_.swap(saved_bytes);
+  std::swap(updates_, saved);
 }
 
 DiskStatistics RowSource::statistics() const {
   DiskStatistics statistics{hits_, misses_, reads_};
   for (const HotRows& cache : caches_) statistics.cache_bytes += cache.bytes();
   const std::shared_lock lock(lock_);
-  statistics.updated_rows = std::ssize(updates_);
+  statistics.updated_rows = std::ssize(updates_.entries);
   return statistics;
 }
 

@@ -5,12 +5,14 @@
 #include <memory>
 #include <span>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
+#include "base/fork_guard.h"
 #include "base/read_mostly_lock.h"
 #include "ops/serving/update.h"
-#include "ops/store/format.h"
 #include "ops/store/hot_rows.h"
+#include "ops/store/save.h"
 #include "opsmith/store.h"
 
 namespace opsmith::store {
@@ -21,7 +23,17 @@ namespace opsmith::store {
 /// does, and updates lie over both, so an update never has to reach into the cache.
 class RowSource {
  public:
-  RowSource(File file, const Contents& contents, int64_t cache_bytes);
+  /// The rows that were updated since the file was written, by key.
+  struct Updates {
+    struct Entry {
+      int64_t id;
+      int64_t offset;  ///< In `bytes`.
+    };
+    std::unordered_map<int64_t, Entry> entries;
+    std::vector<std::byte> bytes;
+  };
+
+  RowSource(SharedFile file, Updates updates, int64_t cache_bytes);
 
   int64_t weight_key(int64_t table, int64_t row) const {
     return arrays_[2 * table].first_key + row;
@@ -35,8 +47,13 @@ class RowSource {
 
   /// Sets the row of each key but -1. Returns how many there were.
   int64_t update(int64_t table, std::span<const int64_t> keys, const serving::NewRows& rows);
-  DiskEmbeddings::Updates updates_of(int64_t table) const;
-  void save(const std::string& path);
+  void save(const Path& path);
+
+  SharedFile file() const;
+  /// The file and the updates that lie over it, at one moment.
+  std::pair<SharedFile, Updates> snapshot() const;
+  /// The table and the row that a key of a weight stands for.
+  std::pair<int64_t, int64_t> row_of_key(int64_t key) const;
   DiskStatistics statistics() const;
 
  private:
@@ -46,25 +63,15 @@ class RowSource {
     int64_t value_bytes;  ///< Without the padding.
     HotRows* cache;
   };
-  /// The file in use. A save replaces it, while lookups may still be reading the old one.
-  struct Generation {
-    File file;
-    Contents contents;
-    const Extent& extent(int64_t array) const;
-  };
-  struct Update {
-    int64_t id;
-    int64_t offset;  ///< In `updated_bytes_`.
-  };
+  class Saving;
   struct Wanted;
   struct Read;
 
   void make_caches(int64_t budget);
   int64_t array_of(int64_t key) const;
   void copy_from_memory(std::span<Wanted> wanted);
-  std::vector<Read> plan_reads(const Generation& generation, std::span<const Wanted> misses) const;
-  void read_misses(const Context& context, const Generation& generation,
-                   std::span<const Wanted> misses);
+  std::vector<Read> plan_reads(const StoredFile& file, std::span<const Wanted> misses) const;
+  void read_misses(const Context& context, const StoredFile& file, std::span<const Wanted> misses);
 
   std::vector<Array> arrays_;  ///< Each table's weight, then its remapping.
   std::vector<HotRows> caches_;
@@ -72,9 +79,13 @@ class RowSource {
   /// Held by an update or a save. The lock below it guards what they change.
   mutable std::mutex writer_;
   mutable ReadMostlyLock lock_;
-  std::shared_ptr<const Generation> generation_;
-  std::unordered_map<int64_t, Update> updates_;
-  std::vector<std::byte> updated_bytes_;
+  /// A save replaces it, while lookups may still be reading the old one.
+  SharedFile file_;
+  Updates updates_;
+  /// Whenever `lock_` is free, the rows are whole and no thread is inside a cache. So a fork waits
+  /// only for that lock, and not for the rest of a save.
+  ForkGuard hold_rows_ = hold_during_fork(lock_);
+  ForkGuard free_writer_{{.in_child = [this] { std::construct_at(&writer_); }}};
 
   std::atomic<int64_t> hits_ = 0, misses_ = 0, reads_ = 0;
 };

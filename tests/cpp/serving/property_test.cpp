@@ -127,6 +127,25 @@ TEST_P(Serving, AnOutputLargerThanTheCacheIsWholeWhenTheCallReturns) {
   }
 }
 
+TEST(Updates, NewRowsMayBeTheTablesOwn) {
+  for_each_trial(Isa::scalar, [](Random& random, const Context& context, int64_t size) {
+    const int64_t count = size + 1;
+    const Array bytes = random.uniform(DType::uint8, {count + 1, 5}, 0, 255);
+    auto* data = bytes.as<uint8_t>();
+    const QuantizedTable table{View(data + 5, {count, 5}), 1};
+    const ConstView one_row_earlier(data, {count, 5});
+    const std::vector<int64_t> ids = random.integers(count, count - 1);
+
+    std::vector<uint8_t> expected(data, data + bytes.elements());
+    for (int64_t i = 0; i < count; ++i) std::copy_n(data + 5 * i, 5, &expected[5 * (ids[i] + 1)]);
+    quantized_embedding_update(context, table, ids, one_row_earlier);
+    ASSERT_TRUE(std::equal(expected.begin(), expected.end(), data));
+
+    quantized_embedding_assign(context, table, one_row_earlier);
+    ASSERT_TRUE(std::equal(expected.begin(), expected.end() - 5, data + 5));
+  });
+}
+
 TEST(Pruning, AHashTableAgreesWithAnArray) {
   for_each_trial(Isa::scalar, [](Random& random, const Context& context, int64_t size) {
     const int64_t count = size + 1;

@@ -68,6 +68,8 @@ def test_the_safetensors_package_reads_and_writes_the_format(path):
 def test_a_file_far_larger_than_memory_opens(path, opener):
     write_sparse_file(path, rows=2**32)
     opened, last = opener(path), torch.tensor([2**32 - 1])
+    if isinstance(opened, DiskEmbedding):
+        opened = pickle.loads(pickle.dumps(opened))
     opened.update("a", last, torch.full((1, 124), 3.0))
     assert opened(torch.cat([last, last - 1]), torch.arange(3))[:, 0].tolist() == [3, 0]
 

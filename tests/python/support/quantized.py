@@ -1,5 +1,7 @@
 """Quantized rows decoded in float64, straight from the format's description."""
 
+import re
+
 import torch
 
 import opsmith
@@ -25,8 +27,8 @@ def decode(rows, row_type, width):
     if row_type.startswith("float"):
         dtype = getattr(torch, row_type)
         return viewed(rows[:, : width * dtype.itemsize], dtype)
-    if row_type == "fp8":
-        return fp8_values()[rows[:, :width].long()]
+    if row_type.startswith("fp8"):
+        return fp8_values(*map(int, re.findall(r"[eb](\d+)", row_type)))[rows[:, :width].long()]
     position = torch.arange(width) * (bits := int(row_type[3:]))
     codes = (rows[:, 4 + position // 8].long() >> position % 8) % 2**bits
     header = viewed(rows[:, :4], torch.float16)
@@ -49,6 +51,17 @@ def mixed_module(pooling="sum", width=None, rows=50):
     return opsmith.nn.QuantizedTableBatchedEmbedding.from_float(
         trained, {name: name for name in TYPES}, keep={"int4": 0.6, "float16": 0.5}
     )
+
+
+def one_column(values):
+    """A float32 table "t" of width 1, whose rows are easy to tell apart."""
+    weight = torch.tensor(values, dtype=torch.float32)[:, None]
+    table = opsmith.nn.QuantizedTable.from_float(weight, "float32")
+    return opsmith.nn.QuantizedTableBatchedEmbedding({"t": table}, "none")
+
+
+def column_of(module, rows):
+    return module(torch.arange(rows), torch.tensor([0, rows])).flatten().tolist()
 
 
 class Packed:

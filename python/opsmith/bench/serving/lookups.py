@@ -35,7 +35,9 @@ def _modules(workload: Workload, row_type: str) -> tuple[Module, Module]:
     from fbgemm_gpu import split_table_batched_embeddings_ops_inference as tbe
 
     values = {shape: torch.rand(shape) - 0.5 for shape in {table[:2] for table in workload.tables}}
-    tables = [QuantizedTable.from_float(values[t[:2]], row_type) for t in workload.tables]
+    # FBGEMM's module reads fp8 with a bias of 7.
+    exact_type = "fp8_e4b7" if row_type == "fp8" else row_type
+    tables = [QuantizedTable.from_float(values[t[:2]], exact_type) for t in workload.tables]
     sparse_type, host = tbe.SparseType(_TYPES[row_type]), tbe.EmbeddingLocation.HOST
     theirs = tbe.IntNBitTableBatchedEmbeddingBagsCodegen(
         [("", table.rows, table.width, sparse_type, host) for table in workload.tables],

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "ops/store/stored_file.h"
+
+namespace opsmith::store {
+
+using SharedFile = std::shared_ptr<const StoredFile>;
+
+/// Rows [first, first + count) of a table's weight or remapping.
+struct Chunk {
+  int64_t table;
+  bool remapping;
+  int64_t first;
+  int64_t count;
+};
+
+/// Tables that are being saved.
+class SaveSource {
+ public:
+  virtual ~SaveSource() = default;
+
+  /// The files that the tables were read from, or last saved to.
+  virtual std::vector<SharedFile> origins() const = 0;
+  virtual void fill(const Chunk& chunk, std::byte* to) const = 0;
+  /// Called with the new file, before the next save to the same path begins.
+  virtual void saved(const SharedFile& file) = 0;
+};
+
+/// Whether saving to `path` would replace `origin`, or whatever has taken its place.
+bool saves_over(const Path& path, const StoredFile& origin);
+
+/// Writes the tables to `path`, as `save_embeddings` describes.
+void save(const Path& path, Contents contents, SaveSource& source);
+
+}  // namespace opsmith::store
