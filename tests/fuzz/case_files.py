@@ -17,6 +17,8 @@ for function in gc.get_objects():
     if type(function) is FunctionType and (function.__module__ or "").startswith(cases.__name__):
         atheris.instrument_func(function)
 
+VERDICTS = (case.MalformedError, case.SkippedError, case.RefusedError, case.MismatchError)
+
 
 def read(data):
     path.write_bytes(data)
@@ -27,11 +29,12 @@ def read(data):
             raise
         return
     for row in rows:
-        with contextlib.suppress(case.MalformedError, case.SkippedError, case.RefusedError):
-            row.check_length()
-            # Preparing checks a case and allocates nothing.
-            if prepare := cases._OPERATIONS.get(row("OpName").lower()):
-                prepare(parsing.parse(row))
+        operation = cases._OPERATIONS.get(row("OpName").lower())
+        # Neither step allocates anything.
+        for step in (operation.check, operation.prepare) if operation else ():
+            with contextlib.suppress(*VERDICTS):
+                row.check_length()
+                step(parsing.parse(row))
 
 
 with tempfile.TemporaryDirectory() as folder:

@@ -4,24 +4,35 @@ import argparse
 import sys
 from collections import Counter
 from pathlib import Path
+from types import ModuleType
 
 import torch
 
 from opsmith.cases import block_copy, linear, linear_parallel, parsing, table
 from opsmith.cases.case import (
+    CHIPS,
     MOST_BYTES,
     MOST_RANKS,
     STAGES,
+    Case,
     MalformedError,
     MismatchError,
     RefusedError,
     SkippedError,
 )
 
+# Each has `check`, which applies the model of ATB's rules, and `prepare`, which ignores them.
 _OPERATIONS = {
-    "blockcopyoperation": block_copy.prepare,
-    "linearoperation": linear.prepare,
-    "linearparalleloperation": linear_parallel.prepare,
+    "blockcopyoperation": block_copy,
+    "linearoperation": linear,
+    "linearparalleloperation": linear_parallel,
+}
+_MODELLED_CODES = {
+    f"ERROR_INVALID_{code}"
+    for code in (
+        *("PARAM", "IN_TENSOR_NUM", "TENSOR_DTYPE", "TENSOR_FORMAT", "TENSOR_DIM"),
+        *("TENSOR_DIM_NUM", "TENSOR_SIZE", "TENSOR_INI_MATCH"),
+    )
 }
 
 
@@ -81,18 +92,46 @@ def _run_case(row: table.Row) -> None:
         )
     if name.lower() not in _OPERATIONS:
         raise SkippedError(f"{name[:80]} is not one of the operations that this command runs")
-    case = parsing.parse(row)
-    expected = "NO_ERROR" if case.expected == "NO_ERROR" else f"{case.last_stage}:{case.expected}"
+    case, operation = parsing.parse(row), _OPERATIONS[name.lower()]
+    if case.expected == "NO_ERROR":
+        _expect_success(operation, case)
+    else:
+        _expect_refusal(operation, case)
+
+
+def _expect_success(operation: ModuleType, case: Case) -> None:
+    """ATB's rules matter only if opsmith cannot compute the case."""
     try:
-        execute = _OPERATIONS[name.lower()](case)
-    except RefusedError as refusal:
-        too_late = case.expected == "NO_ERROR" and STAGES.index(refusal.stage) > STAGES.index(
-            case.last_stage
-        )
-        if too_late or (refusal.stage, refusal.code) == (case.last_stage, case.expected):
-            return
-        raise MismatchError(f"expected {expected}, got {refusal}") from None
-    if case.expected != "NO_ERROR":
+        execute = operation.prepare(case)
+    except (MismatchError, SkippedError) as obstacle:
+        whole = case.last_stage == "E"
+        refusal = None if whole and case.chip not in CHIPS else _refusal(operation, case)
+        if refusal and STAGES.index(refusal.stage) <= STAGES.index(case.last_stage):
+            raise MismatchError(f"expected NO_ERROR, got {refusal}; {obstacle}") from None
+        # A case that stops early need not describe a whole computation.
+        if whole:
+            raise
+    else:
+        if case.last_stage == "E":
+            execute()
+
+
+def _expect_refusal(operation: ModuleType, case: Case) -> None:
+    expected = f"{case.last_stage}:{case.expected}"
+    if case.last_stage == "E" or case.expected not in _MODELLED_CODES:
+        raise SkippedError(f"the rules by which ATB answers {expected} are not known")
+    refusal = _refusal(operation, case)
+    if refusal is None:
         raise MismatchError(f"expected {expected}, but the case is valid")
-    if case.last_stage == "E":
-        execute()
+    if (refusal.stage, refusal.code) != (case.last_stage, case.expected):
+        raise MismatchError(f"expected {expected}, got {refusal}")
+
+
+def _refusal(operation: ModuleType, case: Case) -> RefusedError | None:
+    if case.chip not in CHIPS:
+        raise SkippedError(f"ATB's rules for the Ascend {case.chip[:40].upper()} are not known")
+    try:
+        operation.check(case)
+    except RefusedError as refusal:
+        return refusal
+    return None

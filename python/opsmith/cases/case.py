@@ -16,6 +16,9 @@ MOST_BYTES = 2 << 30
 STAGES = "CISE"
 """Create, infer shapes, set up, execute."""
 
+CHIPS = ("910b", "310p", "910a", "310b")
+"""Those whose rules are modelled, in the order in which one is chosen from a list."""
+
 DTYPES: dict[str, torch.dtype] = {
     "float": torch.float32,
     "float16": torch.float16,
@@ -59,6 +62,12 @@ def require(condition: object, stage: str, code: str, reason: str) -> None:
         raise RefusedError(stage, code, reason)
 
 
+def consistent(condition: object, reason: str) -> None:
+    """For what a case needs in order to mean anything, on any chip."""
+    if not condition:
+        raise MismatchError(f"it cannot be computed: {reason}")
+
+
 class Spec(NamedTuple):
     """A tensor, and how its values are drawn."""
 
@@ -78,7 +87,7 @@ class Case:
     """Attributes:
     parameters: With keys in lower case.
     outputs: None if they are to be inferred.
-    chip: Such as "910b". ATB's rules differ by chip.
+    chip: One of `CHIPS`, or the name of another. ATB's rules differ by chip.
     """
 
     parameters: Mapping[str, Any]

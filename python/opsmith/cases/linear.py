@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from opsmith.cases.case import Case, Spec, require
-from opsmith.cases.product import Product, matrices_of
+from opsmith.cases import operands
+from opsmith.cases.case import Case, SkippedError, Spec, consistent, require
+from opsmith.cases.operands import is_tiled_rightly, matrices_of
+from opsmith.cases.product import Product
 
 OUT_DTYPES = {1: "float16", 27: "bf16"}
 _PER_TOKEN = 2
@@ -24,7 +26,7 @@ class _Form:
 
     @property
     def modern(self) -> bool:
-        return self.chip in ("910b", "950")
+        return self.chip == "910b"
 
     @property
     def per_token(self) -> bool:
@@ -82,11 +84,6 @@ def has_types(
     )
 
 
-def is_tiled_rightly(weight: Spec) -> bool:
-    width = 32 if weight.dtype == "int8" else 16
-    return len(weight.shape) < 4 or (weight.shape[2] % 16 == 0 and weight.shape[3] == width)
-
-
 def check_output(case: Case, out: Spec, axes_code: str) -> None:
     if case.outputs is None:
         return
@@ -97,8 +94,8 @@ def check_output(case: Case, out: Spec, axes_code: str) -> None:
     require(given.shape == out.shape, "S", "INVALID_TENSOR_DIM", reason)
 
 
-def prepare(case: Case) -> Callable[[], None]:
-    form = _Form(
+def _form_of(case: Case) -> _Form:
+    return _Form(
         case.chip,
         case.parameter("transposeA", False),
         case.parameter("transposeB", True),
@@ -108,6 +105,25 @@ def prepare(case: Case) -> Callable[[], None]:
         case.parameter("matmulType", 0),
         case.parameter("quantMode", 0),
     )
+
+
+def prepare(case: Case) -> Callable[[], None]:
+    form = _form_of(case)
+    if form.matmul_type not in (0, 1):
+        raise SkippedError(f"the meaning of matmulType {form.matmul_type} is not known")
+    roles = ["x", "weight", *["bias"] * form.has_bias, *["residual"] * form.accumulates]
+    if len(case.inputs) > len(roles) and operands.has_codes(case.inputs[1]):
+        roles += ["scale", *["token_scale"] * (form.quant_mode == _PER_TOKEN)]
+    inputs = operands.by_role(case, roles)
+    layout = (form.transpose_weight, form.transpose_x, form.matmul_type == 1)
+    shape = operands.shape_of_product(inputs, *layout)
+    consistent(len(case.outputs or ()) <= 1, "it has one output")
+    out = operands.output_of(case, shape, inputs.get("residual", inputs["x"]).dtype)
+    return Product(inputs, out, *layout).execute
+
+
+def check(case: Case) -> None:
+    form = _form_of(case)
     case.check_reserved_bytes()
     require(form.is_valid(), "C", "INVALID_PARAM", "the parameters do not go together")
     case.check_inputs(len(form.roles()))
@@ -116,18 +132,15 @@ def prepare(case: Case) -> Callable[[], None]:
     dtype = inputs["x"].dtype
     transposes = case.chip != "310b" or not form.transpose_x
     require(transposes, "I", "INVALID_PARAM", "310B cannot transpose x")
-    k, shape = _check_shapes(form, inputs)
+    shape = _check_shapes(form, inputs)
     out = Spec("float" if form.accumulates else OUT_DTYPES.get(form.out_code, dtype), "nd", shape)
     check_output(case, out, "INVALID_TENSOR_DIM_NUM")
     usual = not form.transpose_x and form.transpose_weight
     require(dtype != "float" or usual, "S", "INVALID_PARAM", "float operands lie only one way")
-    return Product(
-        inputs, out, form.transpose_weight, k, form.transpose_x, form.matmul_type == 1
-    ).execute
 
 
-def _check_shapes(form: _Form, inputs: Mapping[str, Spec]) -> tuple[int, tuple[int, ...]]:
-    """Returns K, and the output's shape."""
+def _check_shapes(form: _Form, inputs: Mapping[str, Spec]) -> tuple[int, ...]:
+    """Returns the output's shape."""
     x, weight, middle = inputs["x"].shape, inputs["weight"], form.matmul_type == 1
     axes, tiled = (len(x), len(weight.shape)), weight.format == "fractal_nz"
     allowed = {(2, 2), (3, 3), *[(3, 2)] * (not form.per_token), *[(2, 4), (3, 4)] * tiled}
@@ -150,4 +163,4 @@ def _check_shapes(form: _Form, inputs: Mapping[str, Spec]) -> tuple[int, tuple[i
         reason = f"the {role} has shape {list(shapes[role][0])}"
         require(len(spec.shape) in map(len, shapes[role]), "I", "INVALID_TENSOR_DIM_NUM", reason)
         require(spec.shape in shapes[role], "I", "INVALID_TENSOR_DIM", reason)
-    return k, out
+    return out

@@ -6,12 +6,11 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
-from opsmith.cases.case import DTYPES, Case, MalformedError, SkippedError, Spec
+from opsmith.cases.case import CHIPS, DTYPES, Case, MalformedError, SkippedError, Spec
 from opsmith.cases.table import Row
 
 T = TypeVar("T")
 
-_CHIPS = ("910b", "310p", "910a", "310b", "950")
 _DTYPE_ALIASES = {"float32": "float", "bfloat16": "bf16", "float64": "double"}
 _FORMATS = (
     *("undefined", "nchw", "nhwc", "nd", "nc1hwc0", "fractal_z", "nc1hwc0_c04", "hwcn", "ndhwc"),
@@ -119,11 +118,8 @@ def _parameters(text: str) -> dict[str, Any]:
 
 
 def _chip(text: str) -> str:
-    listed = [name.removeprefix("ascend") for name in re.split("[,;]", text) if name] or _CHIPS
-    for chip in _CHIPS:
-        if chip in listed:
-            return chip
-    raise SkippedError(f"it is for {text!r}, and only Ascend {', '.join(_CHIPS).upper()} are known")
+    listed = [name.removeprefix("ascend") for name in re.split("[,;]", text) if name] or CHIPS
+    return next((chip for chip in CHIPS if chip in listed), listed[0])
 
 
 def _expectation(text: str) -> tuple[str, str]:

@@ -6,50 +6,50 @@ import math
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from opsmith import formats
 from opsmith._collective.communicator import Communicator
 from opsmith._collective.matmul import matmul_all_reduce
 from opsmith.cases.case import DTYPES, MismatchError, Spec, check_limits
+from opsmith.cases.operands import has_codes, is_in_tiles, matrices_of
 from opsmith.formats import FractalNZ
 
 Data = dict[str, Tensor]
+Exchange = Literal["all_reduce", "reduce_scatter", "all_gather"]
 
 _SIDE = 1024
 """The float64 product is made in squares of this size."""
-
-
-def matrices_of(weight: Spec) -> tuple[int, int, int]:
-    """How many there are, and their rows and columns. Four axes are fractal_nz."""
-    if len(weight.shape) == 4:
-        count, strips, rows, width = weight.shape
-        return count, rows, strips * width
-    return math.prod(weight.shape[:-2]), weight.shape[-2], weight.shape[-1]
 
 
 @dataclass(frozen=True)
 class Product:
     """Attributes:
     inputs: "x" and "weight", and any of "bias", "offset", "scale", "token_scale" and "residual".
+    out: What each rank gets.
     middle_batch: `x` and the output are `[M, batch, ...]`.
-    tolerance_depth: The length of sum that decides the tolerance.
+    exchange: "all_gather" joins the ranks' `x` first, and the others sum their products.
+    tolerance_factor: ATB chooses the tolerance by this times K.
     """
 
     inputs: Mapping[str, Spec]
     out: Spec
     transpose_weight: bool
-    tolerance_depth: int
     transpose_x: bool = False
     middle_batch: bool = False
     ranks: int = 1
+    exchange: Exchange = "all_reduce"
     group_size: int = 0
+    tolerance_factor: int = 1
 
     def execute(self) -> None:
-        check_limits([*self.inputs.values(), self.out], self.ranks)
+        # An empty tensor's other axes still decide how much work there is.
+        specs = [*self.inputs.values(), self.out]
+        check_limits([s._replace(shape=tuple(filter(None, s.shape))) for s in specs], self.ranks)
         if not self._run(self.inputs):
             self._run({role: Spec(*spec[:3]) for role, spec in self.inputs.items()})
 
@@ -59,15 +59,22 @@ class Product:
             self._arranged({role: _draw(spec) for role, spec in specs.items()})
             for _ in range(self.ranks)
         ]
-        for rank in data[1:]:
+        for rank in data[1:] if self.exchange != "all_gather" else ():
             rank.pop("residual", None)
         with concurrent.futures.ThreadPoolExecutor(self.ranks) as threads:
             compute = functools.partial(self._compute, secrets.token_hex(16))
-            first, *others = threads.map(compute, range(self.ranks), data)
-        if not all(torch.equal(first.view(torch.uint8), y.view(torch.uint8)) for y in others):
+            results = list(threads.map(compute, range(self.ranks), data))
+        if self.exchange == "all_gather":
+            joined = {"x": torch.cat([rank["x"] for rank in data], dim=1)}
+            each = [self._compare(y, [d | joined]) for y, d in zip(results, data, strict=True)]
+            telling = all(each)
+        elif self.exchange == "reduce_scatter":
+            telling = self._compare(torch.cat(results, dim=1), data)
+        elif all(torch.equal(results[0].view(torch.uint8), y.view(torch.uint8)) for y in results):
+            telling = self._compare(results[0], data)
+        else:
             raise MismatchError("the ranks' results differ")
-        telling = self._compare(first, data)
-        return telling and all(rank["x"].amin() < rank["x"].amax() for rank in data)
+        return telling and all(_varies(rank["x"]) for rank in data)
 
     def _arranged(self, data: Data) -> Data:
         """Gives each tensor a leading axis with an entry for each weight matrix."""
@@ -75,52 +82,88 @@ class Product:
         n = rows if self.transpose_weight else columns
         x = data["x"].mT if self.transpose_x else data["x"]
         x = x.transpose(0, 1) if self.middle_batch else x
-        data["x"] = x = x.reshape(count, -1, x.size(-1))
-        weight = data["weight"]
-        data["weight"] = weight if weight.dim() == 4 else weight.view(count, rows, columns)
+        batches = count if math.prod(x.shape[:-2]) == count else 1
+        m = math.prod(x.shape[:-1]) // batches
+        data["x"] = x.reshape(batches, m, x.size(-1)).expand(count, -1, -1)
+        m *= self.ranks if self.exchange == "all_gather" else 1
+        if not is_in_tiles(self.inputs["weight"]):
+            data["weight"] = data["weight"].view(count, rows, columns)
+        if has_codes(self.inputs["weight"]):
+            k = columns if self.transpose_weight else rows
+            data.setdefault(
+                "scale", torch.ones(-(-k // self.group_size) if self.group_size and k else 1, 1)
+            )
         for role in data.keys() & {"bias", "offset", "scale"}:
             # Rows are groups of the one matrix, or else there is one for each matrix.
-            by_row = data[role].view(-1, 1, data[role].size(-1))
-            data[role] = (by_row.transpose(0, 1) if self.group_size else by_row).expand(
-                count, -1, n
-            )
-        if "token_scale" in data:
-            tokens = data["token_scale"].view(1, -1)
-            data["token_scale"] = tokens.repeat(count, x.size(1) // tokens.size(1))
-        if "residual" in data:
-            data["residual"] = data["residual"].view(count, -1, n).expand(-1, x.size(1), -1)
+            by_row = data[role].view(-1, 1, math.prod(data[role].shape[-1:]))
+            by_row = by_row.transpose(0, 1) if self.group_size else by_row
+            data[role] = by_row.expand(count, -1, n)
+        for role in data.keys() & {"token_scale", "residual"}:
+            width = n if role == "residual" else 1
+            given = data[role].view(-1, width)
+            data[role] = given.repeat(count * m // len(given), 1).view(count, m, width)
         return data
 
     def _compute(self, name: str, rank: int, data: Data) -> Tensor:
-        communicator = Communicator.on_host(name, rank, self.ranks)
+        group, alone = Communicator.on_host(name, rank, self.ranks), Communicator.on_host("", 0, 1)
         results = []
-        for number, x in enumerate(data["x"]):
+        for number in range(len(data["x"])):
             given = {role: tensor[number] for role, tensor in data.items()}
-            x2: Any = given["weight"]
-            if x2.dim() == 3:
-                x2 = FractalNZ(x2[None], matrices_of(self.inputs["weight"])[1:])
-            elif self.inputs["weight"].format == "fractal_nz":
-                x2 = FractalNZ.from_matrix(x2)
-            x2 = x2.t() if self.transpose_weight else x2
-            options: dict[str, Any] = {
-                "x3": given.get("residual"),
-                "y_dtype": DTYPES[self.out.dtype],
-            }
-            options["bias"] = given["bias"][0] if "bias" in given else None
-            if x.dtype == torch.int8:
-                options |= {
-                    "dequant_scale": given["scale"],
-                    "pertoken_scale": given.get("token_scale"),
-                }
-            elif "scale" in given:
-                for role in given.keys() & {"scale", "offset"}:
-                    options[f"antiquant_{role}"] = given[role].T.contiguous().T
-                x, x2, options["antiquant_group_size"] = _in_eights(x, x2, self.group_size)
-            results.append(matmul_all_reduce(x, x2, communicator, **options))
-        return torch.stack(results)
+            if self.exchange == "all_gather":
+                given["x"] = group.all_gather(given["x"])
+            x1, x2, options = self._arguments(given)
+            y = matmul_all_reduce(
+                x1, x2, group if self.exchange == "all_reduce" else alone, **options
+            )
+            results.append(group.reduce_scatter(y) if self.exchange == "reduce_scatter" else y)
+        return torch.stack(results).to(DTYPES[self.out.dtype])
+
+    def _arguments(self, given: Data) -> tuple[Tensor, Tensor | FractalNZ, dict[str, Any]]:
+        """Those of `matmul_all_reduce`. Where it has no mode for the dtypes, some are widened."""
+        x, x3, dtype = given["x"], given.get("residual"), DTYPES[self.out.dtype]
+        x2: Any = given["weight"]
+        if x2.dim() == 3:
+            x2 = FractalNZ(x2[None], matrices_of(self.inputs["weight"])[1:])
+        elif self.inputs["weight"].format == "fractal_nz":
+            x2 = FractalNZ.from_matrix(x2)
+        x2 = x2.t() if self.transpose_weight else x2
+        options: dict[str, Any] = {
+            f"{name}_dtype": "hifloat8"
+            for name, role in (("x1", "x"), ("x2", "weight"))
+            if self.inputs[role].dtype == "hifloat8"
+        }
+        if "bias" in given:
+            bias = given["bias"][0]
+            if _bias_comes_last(given):
+                x3 = bias.float().expand(len(x), -1) + (0 if x3 is None else x3)
+            else:
+                options["bias"] = (
+                    bias if x.dtype == torch.int8 or bias.is_floating_point() else bias.float()
+                )
+        if has_codes(self.inputs["x"]):
+            options["dequant_scale"] = given["scale"]
+            options["pertoken_scale"] = (
+                given["token_scale"][:, 0] if "token_scale" in given else None
+            )
+        elif "scale" in given:
+            scale = given["scale"]
+            if not scale.is_floating_point() or given.get("offset", scale).dtype != scale.dtype:
+                scale = _value_of(scale).float()
+            options["antiquant_scale"] = scale.T.contiguous().T
+            if "offset" in given:
+                offset = given["offset"].to(scale.dtype).expand_as(scale)
+                options["antiquant_offset"] = offset.T.contiguous().T
+            x, x2, options["antiquant_group_size"] = _in_eights(x, x2, self.group_size)
+        elif x.dtype != given["weight"].dtype:
+            x, x2 = x.float(), (x2.to_matrix() if isinstance(x2, FractalNZ) else x2).float()
+        # Only one rank has the residual, so its dtype is taken from the case.
+        other_addend = self.inputs.get("residual", self.out).dtype != self.out.dtype
+        if self.exchange == "reduce_scatter" or other_addend or _bias_comes_last(given):
+            x3, dtype = None if x3 is None else x3.float(), torch.float32
+        return x, x2, options | {"x3": x3, "y_dtype": dtype}
 
     def _compare(self, actual: Tensor, data: list[Data]) -> bool:
-        depth, dtype = self.tolerance_depth, self.out.dtype
+        depth, dtype = self.tolerance_factor * data[0]["x"].size(-1), self.out.dtype
         bits = {"float16": 8, "bf16": 7, "float": 11}[dtype] - (depth >= 2048)
         tolerance = 2.0 ** -(bits - (dtype == "float" and depth >= 16384))
         telling = False
@@ -158,27 +201,37 @@ class Product:
 
     def _weight(self, stored: Tensor) -> Tensor:
         """`[K, N]`."""
-        matrix = torch.cat(stored.unbind(), dim=1) if stored.dim() == 3 else stored
+        matrix = stored.transpose(0, 1).flatten(1) if stored.dim() == 3 else stored
         return matrix.T if self.transpose_weight else matrix
 
     def _exact(self, given: Data, rows: slice, columns: slice) -> tuple[Tensor, Tensor]:
         """One rank's scaled product alone, and its whole term."""
-        x, weight = given["x"][rows].double(), given["weight"][:, columns].double()
+        x, weight = _value_of(given["x"][rows]), _value_of(given["weight"][:, columns])
         zeros = torch.zeros(1, weight.size(1), dtype=torch.float64)
         by_column = {
             role: _value_of(given[role][:, columns]) if role in given else zeros + default
             for role, default in (("bias", 0), ("offset", 0), ("scale", 1))
         }
         factor = by_column["scale"]
-        if given["x"].dtype != torch.int8:
-            groups = torch.arange(len(weight)) // (self.group_size or len(weight))
+        if not has_codes(self.inputs["x"]):
+            groups = torch.arange(len(weight)) // (self.group_size or len(weight) or 1)
             offset = by_column["offset"].expand_as(factor)
             weight, factor = (weight + offset[groups]) * factor[groups], zeros + 1
         if "token_scale" in given:
-            factor = factor * given["token_scale"][rows, None]
+            factor = factor * given["token_scale"][rows]
         product = x @ weight * factor
-        term = product + by_column["bias"] * factor
+        term = product + by_column["bias"] * (1 if _bias_comes_last(given) else factor)
         return product, term + given["residual"][rows, columns] if "residual" in given else term
+
+
+def _bias_comes_last(given: Data) -> bool:
+    """Integer sums take an int32 bias before the scales, and one of floats after them."""
+    return given["x"].dtype == torch.int8 and "bias" in given and given["bias"].is_floating_point()
+
+
+def _varies(x: Tensor) -> bool:
+    x = x.view(torch.uint8) if x.itemsize == 1 else x
+    return bool(x.amin() < x.amax())
 
 
 def _draw(spec: Spec) -> Tensor:
@@ -187,6 +240,8 @@ def _draw(spec: Spec) -> Tensor:
     out = torch.empty(spec.shape, dtype=torch.float32 if packed else DTYPES[spec.dtype])
     for part in out.view(-1).split(1 << 22):
         values = torch.rand(len(part)) * (high - low) + low
+        if spec.dtype == "hifloat8":
+            values = formats.quantize(values[None], "hifloat8", block=None).codes[0]
         # Packed scales are whole numbers, since packing keeps only ten bits of a fraction.
         part.copy_(values.floor() if packed else values)
     return out.view(torch.int32).long() & 0xFFFFFFFF if packed else out
@@ -195,6 +250,8 @@ def _draw(spec: Spec) -> Tensor:
 def _value_of(tensor: Tensor) -> Tensor:
     if tensor.dtype == torch.int64:
         return (tensor & 0xFFFFE000).int().view(torch.float32).double()
+    if tensor.dtype == torch.uint8:
+        return formats.ScaledMatrix(tensor, "hifloat8").dequantize().double()
     return tensor.double()
 
 

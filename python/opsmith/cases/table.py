@@ -3,7 +3,7 @@
 import csv
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,10 +62,26 @@ def read(path: Path) -> list[Row]:
                 outer = header[-1] if separator == "|" and header[-1] in ",;\t" else None
                 rows = (
                     Row(place, columns, _split(_unwrapped(line, outer), separator))
-                    for place, line in enumerate(lines[number:], number + 1)
+                    for place, line in _records(lines, number, separator)
                 )
                 return [row for row in rows if _is_case(row)]
     raise ValueError(f"{path} has no header line with the columns {', '.join(_NEEDED)}")
+
+
+def _records(lines: Sequence[str], first: int, separator: str) -> Iterator[tuple[int, str]]:
+    """The lines after the header, with their numbers. A quoted cell may hold line breaks."""
+    width = len(_split(lines[first - 1], separator))
+    while first < len(lines):
+        last = first + 1
+        if lines[first].count('"') % 2:
+            closing = next((i for i in range(last, len(lines)) if lines[i].count('"') % 2), first)
+            # A stray quote must not swallow the cases up to the next one.
+            parts = lines[first : closing + 1]
+            whole = any(len(_split(part.replace('"', ""), separator)) == width for part in parts)
+            if not whole and len(_split(" ".join(parts), separator)) == width:
+                last = closing + 1
+        yield first + 1, " ".join(lines[first:last])
+        first = last
 
 
 def _unwrapped(line: str, outer: str | None) -> str:
@@ -74,7 +90,7 @@ def _unwrapped(line: str, outer: str | None) -> str:
 
 def _is_case(row: Row) -> bool:
     text = "".join(row.cells).strip()
-    comment = text.startswith("#") and not row("OpName")
+    comment = text.startswith(("#", "```")) and not row("OpName")
     return bool(text.strip(",;\x1a")) and not comment and _key(row("OpName")) != "opname"
 
 

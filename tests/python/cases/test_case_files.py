@@ -48,6 +48,9 @@ def rewritten(old, new):
         *(rewritten("|", separator) for separator in ",;\t"),
         rewritten(";", ";"),
         SAMPLE.replace("\n1|", "\n# Copies\n#N/A|"),
+        rewritten("|", ",").replace(",copy,", ',"a cell of\ntwo lines",'),
+        SAMPLE.replace("|copy|", '|a 5" copy|').replace("|bias|", '|a 3" bias|'),
+        f"```csv\n{SAMPLE}```\n",
     ],
     ids=[
         "clean",
@@ -60,12 +63,28 @@ def rewritten(old, new):
         "tabs",
         "padded",
         "hashes",
+        "line break",
+        "stray quotes",
+        "fenced",
     ],
 )
 def test_the_sample_passes_as_people_save_it(run, contents):
     status, lines = run(contents)
     assert (status, lines[-1]) == (0, ALL_PASS), lines
     assert lines[1].startswith(f"[2/{len(LINES)}] 2 ")
+
+
+def test_a_case_that_expects_no_error_runs_whatever_atb_would_say(run, monkeypatch):
+    contents = (Path(__file__).parent / "beyond_the_rules.csv").read_text()
+    count = len(contents.splitlines()) - 1
+    status, lines = run(contents)
+    assert (status, lines[-1]) == (0, f"{count} passed, 0 failed, 0 skipped"), "\n".join(lines)
+
+    real = product.matmul_all_reduce
+    monkeypatch.setattr(product, "matmul_all_reduce", lambda *a, **k: -real(*a, **k))
+    monkeypatch.setattr(block_copy, "block_copy", lambda *_: None)
+    passed = [line.split()[1] for line in run(contents)[1] if line.endswith(": passed")]
+    assert passed == ["copy_nothing:", "no_rows:"]
 
 
 def test_a_given_file_passes(request, run):
@@ -111,6 +130,7 @@ def test_a_wrong_product_fails(run, monkeypatch, name, fault):
         ("bias", {"ExpectedError": "NO_ERROR|more"}, "column 18: the row has 18 cells"),
         ("bias", {"ExpectedError": "I:ERROR_INVALID_PARAM"}, "but the case is valid"),
         ("no_bias", {"ExpectedError": "NO_ERROR"}, "got I:ERROR_INVALID_IN_TENSOR_NUM"),
+        ("depths_differ", {"ExpectedError": "NO_ERROR", "SocVersion": "Ascend950"}, "K = 24"),
         ("no_bias", {"ExpectedError": "S:ERROR_INVALID_IN_TENSOR_NUM"}, "expected S:"),
     ],
 )
@@ -126,7 +146,11 @@ def test_a_failure_names_its_place_and_the_rest_still_runs(run, name, changes, m
     [
         ("copy_only_checked", {"ExpectedError": "NO_ERROR"}, "the limit is 2147483648"),
         ("residual", {"OpParam": '{"rankSize":4096,"hasResidual":true}'}, "the limit is 8"),
-        ("residual", {"OpParam": '{"rankSize":2,"backend":"lcoc","type":1}'}, "type 1 is not"),
+        ("residual", {"OpParam": '{"rankSize":2,"backend":"lcoc","type":5}'}, "type 5 is not"),
+        ("depths_differ", {"SocVersion": "Ascend950"}, "rules for the Ascend 950 are not known"),
+        ("copy_floats", {"SocVersion": "Ascend910_95"}, "rules for the Ascend 910_95 are not"),
+        ("bias", {"ExpectedError": "S:ERROR_RT_FAIL"}, "S:ERROR_RT_FAIL are not known"),
+        ("floats", {"InDType": "bool;bool", "SocVersion": "Ascend950"}, "no product of bool"),
         ("bias", {"OpName": "RopeOperation"}, "RopeOperation is not one of"),
         ("bias", {"InTensorFile": "x.bin;w.bin;b.bin"}, "dumps"),
     ],
