@@ -4,8 +4,10 @@
 // its path. Random shapes miss a fault that needs several sizes to line up.
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <set>
+#include <span>
 
 #include "kernels/gemm/kernels.h"
 #include "support/testing.h"
@@ -16,7 +18,8 @@ namespace opsmith::test {
 inline std::set<int64_t> sizes(int64_t first, int64_t last, std::initializer_list<int64_t> edges) {
   std::set<int64_t> all;
   for (int64_t size = first; size <= last; ++size) all.insert(size);
-  for (const int64_t edge : edges) all.insert({std::max(edge - 1, first), edge, edge + 1});
+  for (const int64_t edge : edges)
+    all.insert({std::max(edge - 1, first), std::max(edge, first), edge + 1});
   return all;
 }
 
@@ -57,6 +60,18 @@ class Outputs {
     return std::all_of(at(first), at(last), [](std::byte byte) { return byte == std::byte{0xff}; });
   }
   bool margin_is_intact() const { return marked(-margin, 0); }
+
+  /// Whether the output is `exact`, within these errors, and nothing before it was written.
+  testing::AssertionResult holds(std::span<const double> exact, double absolute = 0,
+                                 double relative = 0) const {
+    if (!margin_is_intact()) return testing::AssertionFailure() << "it wrote before its output";
+    for (int64_t i = 0; i < std::ssize(exact); ++i) {
+      if (!(std::abs(get(i) - exact[i]) <= absolute + relative * std::abs(exact[i])))
+        return testing::AssertionFailure()
+               << "element " << i << " is " << get(i) << ", not " << exact[i];
+    }
+    return testing::AssertionSuccess();
+  }
 
  private:
   static constexpr int64_t margin = 16;
