@@ -11,10 +11,12 @@ from opsmith._collective.gradients import without_gradient
 from opsmith._collective.hosts import Hosts
 from opsmith._collective.link import Link
 from opsmith._collective.term import Term
-from opsmith._ops.library import ops
+from opsmith._ops.library import direct, ops
 
-_all_reduce = ops._all_reduce.default
-_linear_all_reduce = ops._linear_all_reduce.default
+_all_reduce = direct(ops._all_reduce.default)
+_reduce_scatter = direct(ops._reduce_scatter.default)
+_all_gather = direct(ops._all_gather.default)
+_linear_all_reduce = direct(ops._linear_all_reduce.default)
 _MOST_AXES = 8
 
 
@@ -129,7 +131,7 @@ class Communicator:
             )
         out = tensor.new_empty((rows, *tensor.shape[1:]))
         if self._across is None:
-            ops._reduce_scatter.default(self._handle, out, tensor)
+            _reduce_scatter(self._handle, out, tensor)
         else:
             self._across.reduce_scatter(tensor, out)
         return out
@@ -140,7 +142,7 @@ class Communicator:
             return without_gradient(lambda: self._gather(tensor), [tensor])
         out = tensor.new_empty((self.size * tensor.size(0), *tensor.shape[1:]))
         if self._across is None:
-            ops._all_gather.default(self._handle, out, tensor)
+            _all_gather(self._handle, out, tensor)
         else:
             self._across.all_gather(tensor, out)
         return out

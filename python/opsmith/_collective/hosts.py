@@ -21,8 +21,10 @@ from opsmith._collective import signals
 from opsmith._collective.link import Link, reason_of
 from opsmith._collective.network import Network
 from opsmith._collective.term import Term
-from opsmith._ops.library import ops
+from opsmith._ops.library import direct, ops
+from opsmith._torch_private import never_compiled
 
+_all_reduce, _broadcast = direct(ops._all_reduce.default), direct(ops._broadcast.default)
 _TILE_COLUMNS, _TILE_BYTES = 128, 132
 
 
@@ -77,6 +79,7 @@ class Hosts:
                 self.link = self._alone
         return hosts
 
+    @never_compiled
     def run(self, collective: Callable[..., Tensor], *arguments: Any) -> Tensor:
         """Runs all of one collective, from its first check on, so that any failure reaches all."""
         if os.getpid() != self._process:
@@ -144,7 +147,7 @@ class Hosts:
             for ranks in self.ranks:
                 for rank, part in zip(ranks, parts[ranks[0]], strict=True):
                     by_rank[rank] = part
-        ops._broadcast(self.link.handle, out)
+        _broadcast(self.link.handle, out)
 
     def sum_products(self, term: Term, out: Tensor) -> None:
         partial = out.new_empty(out.shape, dtype=torch.float32)
@@ -165,7 +168,7 @@ class Hosts:
         shares = dict(zip(ranks, tiles.tensor_split(len(ranks)), strict=True))
         terms = tiles.new_empty((len(ranks), *shares[rank].shape))
         # The host's other ranks may have made some other call, and be waiting there.
-        ops._all_reduce(self.link.handle, out.new_empty(0))
+        _all_reduce(self.link.handle, out.new_empty(0))
         plain = term._replace(compression=("float32", None, None))
         ops._linear_all_reduce(self._alone.handle, partial, *plain.arguments())
         ops._compress_partial(tiles, partial, *term.compression)
@@ -184,14 +187,14 @@ class Hosts:
         partial = tensor.new_empty(tensor.shape, dtype=torch.float32 if narrow else tensor.dtype)
         total = tensor.new_empty(tensor.shape) if narrow else partial
         finish = self._sum_of_hosts(partial, total)
-        ops._all_reduce(self.link.handle, partial, tensor)
+        _all_reduce(self.link.handle, partial, tensor)
         return total, finish
 
     def _sum_of_hosts(self, partial: Tensor, out: Tensor) -> Callable[[], None]:
         """Allocates for the step that it returns, in which each leader sums a share in the order
         of the hosts, and rounds it."""
         if not self._leads:
-            return lambda: ops._broadcast(self.link.handle, out)
+            return lambda: _broadcast(self.link.handle, out)
         shares, results = (
             dict(zip(self._leaders, t.view(-1).tensor_split(len(self._leaders)), strict=True))
             for t in (partial, out)
@@ -205,6 +208,6 @@ class Hosts:
             for each in rest:
                 total += each
             self._network.exchange(dict.fromkeys(self._leaders, own.copy_(total)), results)
-            ops._broadcast(self.link.handle, out)
+            _broadcast(self.link.handle, out)
 
         return finish

@@ -11,11 +11,11 @@ from opsmith._collective.communicator import Communicator
 from opsmith._collective.gradients import without_gradient
 from opsmith._collective.operands import DTypeName
 from opsmith._collective.term import Term
-from opsmith._ops.library import ops
+from opsmith._ops.library import direct, ops
 from opsmith.formats import FractalNZ, ScaledMatrix
 from opsmith.nn.quantized_linear import QuantizedLinear
 
-_layer_all_reduce = ops._layer_all_reduce.default
+_layer_all_reduce = direct(ops._layer_all_reduce.default)
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 

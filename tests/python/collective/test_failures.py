@@ -105,6 +105,19 @@ def test_a_forward_pass_works_and_a_backward_pass_raises(collective):
     assert all("no gradient" in error for error in on_threads(2, body))
 
 
+def test_a_parameter_is_summed_in_place_without_grad_mode():
+    def body(group):
+        weight = torch.nn.Parameter(torch.ones(2))
+        loss = (weight * weight).sum()
+        with torch.no_grad():
+            group.all_reduce(weight)
+        return weight.tolist(), error_of(loss.backward)
+
+    for values, error in on_threads(2, body):
+        assert values == [2, 2]
+        assert "modified by an inplace operation" in error
+
+
 @pytest.mark.parametrize("integers", [False, True])
 @pytest.mark.parametrize(
     "foreign",

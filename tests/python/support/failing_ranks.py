@@ -70,8 +70,8 @@ def one_rank_fails(rank, labels):
         "not a tensor": lambda x: None,
         "sparse": lambda x: x.to_sparse(),
         "mkldnn": lambda x: x.to_mkldnn(),
-        "nested": lambda x: torch.nested.nested_tensor([x, x], layout=torch.jagged),
         "hostile": lambda x: x.as_subclass(_Hostile),
+        "freed": _freed,
         "too large": lambda x: x[:1].expand(size << 44, 8),
     }
     x = torch.ones(size, 8)
