@@ -14,6 +14,7 @@ void advise_huge_pages(void* data, int64_t bytes);
 
 /// The same for memory that is already in use: also moves its contents there, which Linux does
 /// from 6.1 on. Takes about as long as copying the part that is still on small pages.
+/// Pages that are shared with another process, or that map a file, stay where they are.
 void move_to_huge_pages(void* data, int64_t bytes);
 
 /// Uninitialised memory, aligned to a cache line, and on huge pages when it is large.
