@@ -34,7 +34,11 @@ def enable() -> None:
             for route in routes:
                 route.register(library)
             if _routes.ADAM_LOOKUP in (route.name for route in routes):
+                # Importing PyTorch's checkpointing is slow, so `import opsmith` does not.
+                from opsmith.fbgemm import _checkpoints
+
                 undo.enter_context(_module.patched())
+                undo.enter_context(_checkpoints.patched())
             _undo = undo.pop_all()
 
 
