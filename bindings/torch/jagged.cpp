@@ -3,8 +3,13 @@
 #include <torch/csrc/stable/ops.h>
 
 #include <bit>
+#include <cmath>
+#include <limits>
+#include <stdexcept>
 
 #include "base/bytes.h"
+#include "base/half.h"
+#include "base/index_array.h"
 #include "bridge.h"
 #include "registry.h"
 
@@ -17,9 +22,16 @@ OptionalTensor padding_like(const Check& check, const Tensor& like, double value
   if (std::bit_cast<uint64_t>(value) == 0) return std::nullopt;
   Tensor padding = new_tensor({1}, like);
   const View view = mutable_view_of(padding);
-  // The largest int64 is a natural padding, and a double rounds it up, out of range.
-  if (view.dtype() == DType::int64 && value == 0x1p63) {
-    *view.as<int64_t>() = INT64_MAX;
+  if (is_kernel_float(view.dtype())) {
+    // A mask such as -1e9 becomes infinite in float16, where PyTorch's fill would refuse it.
+    with_float_type(view.dtype(),
+                    [&]<class T>(T) { *view.as<T>() = from_float<T>(static_cast<float>(value)); });
+  } else if (is_index(view.dtype()) &&
+             (std::isinf(value) || (view.dtype() == DType::int64 && value == 0x1p63))) {
+    // The extreme integers are natural paddings, and a double rounds the largest out of range.
+    with_index_type(view.dtype(), [&]<class T>(T) {
+      *view.as<T>() = value < 0 ? std::numeric_limits<T>::min() : std::numeric_limits<T>::max();
+    });
   } else {
     check.that(aoti_torch_aten_fill__Scalar(padding.get(), value) == 0,
                "padding_value, {}, does not fit in {}", value, view.dtype());
@@ -50,8 +62,12 @@ Tensor to_dense(const Tensor& values, const Tensors& offsets, const Ints& max_le
 Tensor to_jagged(const Tensor& dense, const Tensors& offsets, std::optional<int64_t> total_length) {
   const auto levels = views_of(offsets);
   const int64_t rows = total_length.value_or(jagged_size(levels));
-  Check("dense_to_jagged")
-      .that(rows >= 0, "the number of values must not be negative, got {}", rows);
+  if (rows < 0) {
+    // This type arrives in Python as a ValueError, which is what FBGEMM raises.
+    throw std::invalid_argument(Check("dense_to_jagged")
+                                    .message("total_L must be >= 0, but got {}{}", rows,
+                                             total_length ? "" : " from the last offset"));
+  }
   const ConstView input = view_of(dense);
   Tensor out = new_tensor(with_trailing({rows}, input, static_cast<int>(levels.size()) + 1), dense);
   dense_to_jagged(torch_context(), input, levels, mutable_view_of(out));
@@ -59,6 +75,8 @@ Tensor to_jagged(const Tensor& dense, const Tensors& offsets, std::optional<int6
 }
 
 Tensor to_dense_backward(const Tensor& gradient, const Tensors& offsets, int64_t total_length) {
+  Check("jagged_to_padded_dense_backward")
+      .that(total_length >= 0, "total_L must be >= 0, but got {}", total_length);
   return to_jagged(gradient, offsets, total_length);
 }
 

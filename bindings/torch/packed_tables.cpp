@@ -1,11 +1,16 @@
 // Lookups and updates on FBGEMM's flat buffers. Names and arguments are FBGEMM's.
 
+#include <torch/csrc/stable/ops.h>
+
+#include <algorithm>
 #include <array>
 #include <mutex>
 #include <set>
 
+#include "base/bytes.h"
 #include "bridge.h"
 #include "fbgemm_types.h"
+#include "flat.h"
 #include "opsmith/memory.h"
 #include "opsmith/serving.h"
 #include "registry.h"
@@ -36,16 +41,39 @@ Tensor new_int4_tensor(int64_t rows, int64_t bytes) {
   return torch::stable::detail::to<Tensor>(stack[0]);
 }
 
+// How many ids the bags hold. Any after the last offset are padding.
+int64_t ids_in_bags(const ConstView& offsets, int64_t ids) {
+  if (offsets.size(0) == 0) return ids;
+  const int64_t last = IndexArray{
+      offsets.data(), offsets.dtype() == DType::int64}[(offsets.size(0) - 1) * offsets.stride(0)];
+  return last < 0 ? ids : std::min(last, ids);
+}
+
+// The first `rows` rows of a new output, whose others become zero.
+View leading_rows(const View& out, int64_t rows) {
+  zero_bytes(torch_context(), out, rows * row_bytes(out), out.bytes());
+  return {out.data(), out.dtype(), with_trailing({rows}, out)};
+}
+
+void check_fp8_format(const Check& check, const RowType& type) {
+  check.that(
+      type.format != RowFormat::fp8 || (type.fp8_exponent_bits > 0 && type.fp8_exponent_bias > 0),
+      "FP8 requires fp8_exponent_bits > 0 (got {}) and fp8_exponent_bias > 0 (got {})",
+      type.fp8_exponent_bits, type.fp8_exponent_bias);
+}
+
 struct Lookup {
   std::vector<QuantizedTable> tables;
   EmbeddingBatch batch;
   EmbeddingOptions options;
   CachedRows cache;
+  int64_t padding_rows;  ///< Without pooling, ids outside the bags still have rows in the output.
 
   Tensor floats(ScalarType dtype) const {
-    Tensor out = new_tensor(quantized_embedding_output_shape(tables, batch, options), dtype);
-    quantized_embedding_forward(torch_context(), tables, batch, mutable_view_of(out), options,
-                                cache);
+    const Dims shape = quantized_embedding_output_shape(tables, batch, options);
+    Tensor out = new_tensor({shape[0] + padding_rows, shape[1]}, dtype);
+    quantized_embedding_forward(torch_context(), tables, batch,
+                                leading_rows(mutable_view_of(out), shape[0]), options, cache);
     return out;
   }
 
@@ -62,13 +90,14 @@ struct Lookup {
   Tensor raw_rows(const Check& check, RowFormat format) const {
     const Dims shape = quantized_embedding_output_shape(tables, batch, options);
     check.that(tables[0].type.format == format,
-               "{} output copies rows, so it needs tables of that type, got {}", name_of(format),
-               name_of(tables[0].type.format));
-    const Dims bytes{shape[0], bytes_per_row(format, shape[1])};
+               "{} output are only supported for {} weights, whose rows it copies; got {}",
+               name_of(format), name_of(format), name_of(tables[0].type.format));
+    const Dims bytes{shape[0] + padding_rows, bytes_per_row(format, shape[1])};
     Tensor out = format == RowFormat::int8 ? new_tensor(bytes, ScalarType::Byte)
                                            : new_int4_tensor(bytes[0], bytes[1]);
-    quantized_embedding_gather(torch_context(), tables, batch,
-                               View(out.mutable_data_ptr(), DType::uint8, bytes), options, cache);
+    quantized_embedding_gather(
+        torch_context(), tables, batch,
+        leading_rows({out.mutable_data_ptr(), DType::uint8, bytes}, shape[0]), options, cache);
     return out;
   }
 };
@@ -85,24 +114,34 @@ Tensor lookup(const Tensor& dev_weights, const Tensor& uvm_weights, const Tensor
   const Check check("int_nbit_split_embedding_codegen_lookup_function");
   check.that(pooling_mode >= 0 && pooling_mode <= 2,
              "pooling_mode must be SUM (0), MEAN (1) or NONE (2), got {}", pooling_mode);
+  const Flat table_starts(starts), table_types(types), columns(width_sums);
+  const auto pooling = static_cast<Pooling>(pooling_mode);
+  const int64_t features =
+      pooling == Pooling::none ? table_starts.size(0) : std::max<int64_t>(columns.size(0) - 1, 0);
   const PackedTables packed{borrowed_view_of(dev_weights),
                             borrowed_view_of(uvm_weights),
-                            view_of(starts),
-                            view_of(types),
-                            view_of(width_sums),
+                            table_starts.first(features),
+                            table_types.first(features),
+                            columns,
                             row_alignment.value_or(1),
                             fp8_exponent_bits.value_or(-1),
                             fp8_exponent_bias.value_or(-1)};
-  const ConstView scales = view_of(weights);
+  // FBGEMM casts the offsets, whatever their dtype.
+  const Tensor cast_offsets =
+      is_index(view_of(offsets).dtype()) ? offsets : torch::stable::to(offsets, ScalarType::Long);
+  const Flat ids(indices), bag_starts(cast_offsets), scales(weights), locations(cache_locations);
+  const int64_t count = ids_in_bags(bag_starts, ids.size(0));
   const Lookup call{
-      unpack_tables(packed, view_of(placements)),
-      {view_of(indices), view_of(offsets), scales.elements() > 0 ? scales : ConstView()},
-      {static_cast<Pooling>(pooling_mode)},
+      unpack_tables(packed, Flat(placements).first(features)),
+      {ids.first(count), bag_starts, scales.elements() > 0 ? scales.first(count) : ConstView()},
+      {pooling},
       {cache_rows && cache_rows->defined() ? borrowed_view_of(*cache_rows) : View(),
-       view_of(cache_locations)}};
+       locations.first(count)},
+      pooling == Pooling::none ? ids.size(0) - count : 0};
+  for (const QuantizedTable& table : call.tables) check_fp8_format(check, table.type);
   move_to_huge_pages_once(packed.host_weights);
 
-  if (call.options.pooling == Pooling::none) {
+  if (pooling == Pooling::none) {
     if (output_dtype == int8) return call.raw_rows(check, RowFormat::int8);
     if (output_dtype == int4) return call.raw_rows(check, RowFormat::int4);
   } else {
@@ -120,7 +159,7 @@ void update_packed(const Tensor& dev_weights, const Tensor& uvm_weights, const T
                    const Tensor& offsets, int64_t row_alignment, const OptionalTensor& cache_rows,
                    const OptionalTensor& cache_locations) {
   emb_inplace_update(
-      torch_context(), {view_of(bytes), view_of(tables), view_of(rows), view_of(offsets)},
+      torch_context(), {Flat(bytes), Flat(tables).first(rows.numel()), Flat(rows), Flat(offsets)},
       unpack_tables({mutable_view_of(dev_weights), mutable_view_of(uvm_weights), view_of(starts),
                      view_of(types), view_of(width_sums), row_alignment},
                     view_of(placements)),

@@ -1,10 +1,11 @@
 // Operators that reorder or select data. Names and arguments are FBGEMM's, where it has them.
 
+#include <algorithm>
 #include <tuple>
 
 #include "base/bytes.h"
-#include "base/contiguous.h"
 #include "bridge.h"
+#include "flat.h"
 #include "opsmith/sparse.h"
 #include "registry.h"
 
@@ -27,12 +28,18 @@ Permuted permute_segments(const ConstView& permute, const Tensor& lengths,
   const Context& context = torch_context();
   const ConstView input = view_of(values);
   permuting.that(input.rank() > 0, "values must have at least one dimension");
-  const SegmentPermutation permutation(context, permute, segments, input.size(0));
+  const SegmentPermutation permutation(context, permute, segments,
+                                       std::max(input.size(0), input.elements()));
   const int64_t rows = size.value_or(permutation.output_size());
   permuting.that(rows >= permutation.output_size(),
                  "the given sum of the output's lengths is {}, but they add up to {}", rows,
                  permutation.output_size());
-  const auto moved = [&](const Tensor& tensor, const ConstView& view) {
+  const auto moved = [&](const Tensor& tensor, const ConstView& given) {
+    // The lengths count rows, unless they add up to the number of elements, as FBGEMM's do.
+    const bool by_element = given.rank() > 1 && given.size(0) < given.elements() &&
+                            given.elements() == permutation.sum_of_lengths();
+    const Flat elements(by_element ? given : ConstView());
+    const ConstView& view = by_element ? elements : given;
     Tensor out = new_tensor(with_trailing({rows}, view), tensor);
     permutation.move(context, view, mutable_view_of(out));
     return out;
@@ -48,27 +55,25 @@ Permuted permute_segments(const ConstView& permute, const Tensor& lengths,
 
 Permuted permute_entries(const Tensor& permute, const Tensor& lengths, const Tensor& values,
                          const OptionalTensor& weights, std::optional<int64_t> size) {
-  const Contiguous entries(torch_context(), view_of(lengths));
-  return permute_segments(view_of(permute), lengths, entries.flat(), true, values, weights, size);
+  return permute_segments(Flat(permute), lengths, Flat(lengths), true, values, weights, size);
 }
 
 Permuted permute_rows(const Tensor& permute, const Tensor& lengths, const Tensor& values,
                       const OptionalTensor& weights, std::optional<int64_t> size) {
   const ConstView rows = view_of(lengths);
   permuting.rank("lengths", rows, 2);
-  return permute_segments(view_of(permute), lengths, rows, false, values, weights, size);
+  return permute_segments(Flat(permute), lengths, rows, false, values, weights, size);
 }
 
 Permuted permute_flat_rows(const Tensor& permute, const Tensor& lengths, const Tensor& values,
                            int64_t stride, const OptionalTensor& weights,
                            std::optional<int64_t> size) {
-  const ConstView flat = view_of(lengths);
-  permuting.rank("lengths", flat, 1);
+  const Flat flat(lengths);
   permuting.that(stride > 0 ? flat.size(0) % stride == 0 : stride == 0 && flat.size(0) == 0,
                  "lengths has {} entries, which is no multiple of stride, {}", flat.size(0),
                  stride);
   // An empty batch does not say how many features it has, so any entry of permute will do.
-  const ConstView order = stride > 0 ? view_of(permute) : ConstView(nullptr, DType::int32, {0});
+  const Flat order(stride > 0 ? view_of(permute) : ConstView(nullptr, DType::int32, {0}));
   return permute_segments(order, lengths,
                           as_rows(flat, stride > 0 ? flat.size(0) / stride : 0, stride), true,
                           values, weights, size);
@@ -76,8 +81,8 @@ Permuted permute_flat_rows(const Tensor& permute, const Tensor& lengths, const T
 
 Tensor permute_backward(const Tensor& gradient, const Tensor& permute, const Tensor& lengths,
                         int64_t input_size) {
-  const SegmentPermutation permutation(torch_context(), view_of(permute), view_of(lengths),
-                                       input_size);
+  const Flat order(permute);
+  const SegmentPermutation permutation(torch_context(), order, view_of(lengths), input_size);
   const ConstView incoming = view_of(gradient);
   Tensor out = new_tensor(with_trailing({input_size}, incoming), gradient);
   permutation.move_back(torch_context(), incoming, mutable_view_of(out));
@@ -102,13 +107,12 @@ Tensors select_from_keys(const Tensor& values, const Tensor& lengths, const Tens
   return {new_values, new_lengths};
 }
 
-// The inverse lists are for the gradient.
+// The inverse lists follow from the others, and callers that need no gradient leave them empty.
 Tensor permute_pooled(const Tensor& pooled, const Tensor& offsets, const Tensor& permute,
                       const Tensor& /*inverse_offsets*/, const Tensor& /*inverse_permute*/) {
   const ConstView input = view_of(pooled);
   Tensor out = new_tensor(input.shape(), pooled);
-  permute_pooled_embs(torch_context(), input, view_of(offsets), view_of(permute),
-                      mutable_view_of(out));
+  permute_pooled_embs(torch_context(), input, Flat(offsets), Flat(permute), mutable_view_of(out));
   return out;
 }
 
@@ -124,7 +128,10 @@ Tensors run_group(void (*run)(const Context&, std::span<const RowSelection>), co
   for (size_t i = 0; i < inputs.size(); ++i) {
     const ConstView input = view_of(inputs[i]);
     outputs.push_back(new_tensor(with_trailing({rows[i]}, input), inputs[i]));
-    selections.push_back({input, view_of(indices[i]), mutable_view_of(outputs.back())});
+    // Like index_select, it takes a single index as a list of one.
+    const ConstView given = view_of(indices[i]);
+    const ConstView list = given.rank() == 0 ? ConstView(given.data(), given.dtype(), {1}) : given;
+    selections.push_back({input, list, mutable_view_of(outputs.back())});
   }
   run(torch_context(), selections);
   return outputs;

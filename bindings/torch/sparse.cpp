@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "bridge.h"
+#include "flat.h"
 #include "registry.h"
 
 namespace opsmith::bindings {
@@ -23,7 +24,7 @@ Tensor cumsum(const Tensor& input) {
 
 Tensor segment_sum(int64_t batch_size, const Tensor& segments, const Tensor& values) {
   Tensor out = new_tensor({std::max<int64_t>(segments.numel() - 1, 0)}, values);
-  segment_sum_csr(torch_context(), batch_size, view_of(segments), view_of(values),
+  segment_sum_csr(torch_context(), batch_size, Flat(segments), view_of(values),
                   mutable_view_of(out));
   return out;
 }
@@ -37,9 +38,8 @@ Tensor positions_in_segments(const Tensor& offsets, int64_t range_size) {
 }
 
 Tensor inverse(const Tensor& permute) {
-  const ConstView view = view_of(permute);
-  Tensor out = new_tensor(view.shape(), permute);
-  invert_permute(torch_context(), view, mutable_view_of(out));
+  Tensor out = new_tensor(view_of(permute).shape(), permute);
+  invert_permute(torch_context(), Flat(permute), flat_output(out));
   return out;
 }
 
@@ -48,8 +48,8 @@ Tensor expand_permute(const Tensor& permute, const Tensor& input_offset,
   Check("expand_into_jagged_permute")
       .that(output_size >= 0, "output_size must not be negative, got {}", output_size);
   Tensor out = new_tensor({output_size}, input_offset);
-  expand_into_jagged_permute(torch_context(), view_of(permute), view_of(input_offset),
-                             view_of(output_offset), mutable_view_of(out));
+  expand_into_jagged_permute(torch_context(), Flat(permute), Flat(input_offset),
+                             Flat(output_offset), mutable_view_of(out));
   return out;
 }
 
@@ -62,28 +62,41 @@ bucketize_for_inference(const Tensor& lengths, const Tensor& indices, bool bucke
                         const OptionalTensor& total_num_blocks,
                         const OptionalTensor& keep_orig_idx_per_feature) {
   int64_t bags = 0;
-  Check("block_bucketize_sparse_features")
-      .that(my_size >= 1 && !__builtin_mul_overflow(my_size, lengths.numel(), &bags),
-            "my_size must be a number of ranks, got {}", my_size);
+  const Check check("block_bucketize_sparse_features");
+  check.that(my_size > 0, "my_size must be > 0, got {}", my_size);
+  check.that(!__builtin_mul_overflow(my_size, lengths.numel(), &bags),
+             "my_size must be a number of ranks, got {}", my_size);
   const ConstView ids = view_of(indices);
   const ConstView weight_view = view_of(weights);
-  const auto per_id = [&](bool wanted) {
-    return wanted ? new_tensor(ids.shape(), indices) : OptionalTensor();
+  const auto per_id = [&](bool wanted, const Dims& shape) {
+    return wanted ? new_tensor(shape, indices) : OptionalTensor();
   };
   const Tensor new_lengths = new_tensor({bags}, lengths);
   const Tensor new_ids = new_tensor(ids.shape(), indices);
   const auto new_weights =
       weight_view.present() ? new_tensor(weight_view.shape(), *weights) : OptionalTensor();
-  const auto positions = per_id(bucketize_pos);
-  const auto destinations = per_id(sequence);
-  const auto ranks = per_id(return_bucket_mapping);
-  const auto boundaries = views_of(block_bucketize_pos.value_or(Tensors()));
-  block_bucketize(
-      torch_context(), view_of(lengths), ids, weight_view,
-      {my_size, view_of(block_sizes), view_of(batch_size_per_feature), view_of(total_num_blocks),
-       boundaries, keep_orig_idx, view_of(keep_orig_idx_per_feature)},
-      {mutable_view_of(new_lengths), mutable_view_of(new_ids), mutable_view_of(new_weights),
-       mutable_view_of(positions), mutable_view_of(destinations), mutable_view_of(ranks)});
+  const auto positions = per_id(bucketize_pos, ids.shape());
+  const auto destinations = per_id(sequence, {ids.elements()});
+  const auto ranks = per_id(return_bucket_mapping, {ids.elements()});
+
+  const int64_t features = block_sizes.numel();
+  std::vector<Flat> lists;
+  for (const Tensor& list : block_bucketize_pos.value_or(Tensors())) {
+    if (std::ssize(lists) < features) lists.emplace_back(list);
+  }
+  const std::vector<ConstView> boundaries(lists.begin(), lists.end());
+  const Flat sizes(block_sizes), batch_sizes(batch_size_per_feature), totals(total_num_blocks),
+      keep(keep_orig_idx_per_feature);
+  // Weights are a list like the ids, or else have a row for each id.
+  const bool listed = weight_view.elements() == ids.elements();
+  const Flat listed_weights(listed ? weight_view : ConstView());
+  block_bucketize(torch_context(), view_of(lengths), Flat(ids),
+                  listed ? listed_weights : weight_view,
+                  {my_size, sizes, batch_sizes.first(features), totals.first(features), boundaries,
+                   keep_orig_idx, keep.first(features)},
+                  {mutable_view_of(new_lengths), flat_output(new_ids),
+                   listed ? flat_output(new_weights) : mutable_view_of(new_weights),
+                   flat_output(positions), flat_output(destinations), flat_output(ranks)});
   return {new_lengths, new_ids, new_weights, positions, destinations, ranks};
 }
 

@@ -37,7 +37,7 @@ void offsets_range(const Context& context, ConstView starts, View out);
 void invert_permute(const Context& context, ConstView permute, View out);
 
 /// From a permutation of segments to that of their elements:
-/// out[output_offsets[i] + j] = input_offsets[permute[i]] + j.
+/// out[output_offsets[i] + j] = input_offsets[permute[i]] + j. The rest of `out` becomes zero.
 void expand_into_jagged_permute(const Context& context, ConstView permute, ConstView input_offsets,
                                 ConstView output_offsets, View out);
 
@@ -51,12 +51,15 @@ class SegmentPermutation {
   SegmentPermutation(const Context& context, ConstView permute, ConstView lengths,
                      int64_t input_size);
 
+  /// How many values the input segments hold.
+  int64_t sum_of_lengths() const { return input_starts()[lengths_.size(0)]; }
   /// How many values the output segments hold.
   int64_t output_size() const { return output_starts()[permute_.size(0)]; }
 
   /// `out` is [P] or [P, B], in the lengths' dtype.
   void move_lengths(const Context& context, View out) const;
-  /// From `values` [input_size, ...] to `out`, whose rows past `output_size()` become zero.
+  /// From `values` [at least `sum_of_lengths()`, ...] to `out`, whose rows past `output_size()`
+  /// become zero.
   void move(const Context& context, ConstView values, View out) const;
   /// The gradient of `move`, for floats: repeated segments add up and dropped ones get zero.
   void move_back(const Context& context, ConstView gradient, View out) const;

@@ -1,5 +1,6 @@
 """Fake kernels and derivatives of the operators that reorder or select data."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,7 +43,7 @@ def _permute(
 ) -> Permuted:
     rows = known_or_dynamic(size)
     return (
-        with_rows(lengths, permute.size(0)),
+        with_rows(lengths, permute.numel()),
         with_rows(values, rows),
         None if weights is None else with_rows(weights, rows),
     )
@@ -57,9 +58,8 @@ def _permute_entries(permute: Tensor, lengths: Tensor, *rest: Any) -> Permuted:
 def _permute_flat(
     permute: Tensor, lengths: Tensor, values: Tensor, stride: int, *rest: Any
 ) -> Permuted:
-    return with_rows(lengths, permute.size(0) * stride), *_permute(permute, lengths, values, *rest)[
-        1:
-    ]
+    _, new_values, new_weights = _permute(permute, lengths, values, *rest)
+    return lengths.new_empty(permute.numel() * stride), new_values, new_weights
 
 
 @fake("permute_sparse_data_backward")
@@ -89,7 +89,7 @@ def _permute_pooled(pooled: Tensor, *_: Tensor) -> Tensor:
 
 @fake("group_index_select_dim0")
 def _select_rows(inputs: Sequence[Tensor], indices: Sequence[Tensor]) -> list[Tensor]:
-    return _select_rows_backward(inputs, indices, [selected.size(0) for selected in indices])
+    return _select_rows_backward(inputs, indices, [selected.numel() for selected in indices])
 
 
 @fake("group_index_select_dim0_backward")
@@ -99,16 +99,34 @@ def _select_rows_backward(
     return [with_rows(gradient, count) for gradient, count in zip(gradients, rows, strict=True)]
 
 
+def _shapes_by_position(inputs: Sequence[Any], *positions: int) -> dict[int, torch.Size]:
+    """The shape of the values, and of the weights if there are any."""
+    return {p: inputs[p].shape for p in positions if inputs[p] is not None}
+
+
+def _move_segments_back(
+    ctx: Any, permute: Tensor, lengths: Tensor, gradients: Sequence[Tensor | None]
+) -> dict[int, Any]:
+    found: dict[int, Any] = dict.fromkeys(ctx.shapes)
+    for (position, shape), gradient in zip(ctx.shapes.items(), gradients, strict=False):
+        if gradient is not None and ctx.needed[position]:
+            # Data that was moved element by element has a flat gradient.
+            size = shape[0] if gradient.dim() == len(shape) else math.prod(shape)
+            moved = ops.permute_sparse_data_backward(gradient, permute, lengths, size)
+            found[position] = moved.view(shape)
+    return found
+
+
 def _keep_segments(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-    permute, lengths, values, *rest = inputs
+    permute, lengths, _, *rest = inputs
     if len(rest) == 3:  # Flat lengths, and their stride.
         permute, lengths = (
-            (permute, lengths.view(-1, rest[0])) if rest[0] else (permute[:0], lengths)
+            (permute, lengths.reshape(-1, rest[0])) if rest[0] else (permute[:0], lengths)
         )
     elif output[0].dim() == 1:
         lengths = lengths.flatten()
     ctx.save_for_backward(permute, lengths)
-    ctx.size, ctx.weights_position = values.size(0), len(inputs) - 2
+    ctx.shapes = _shapes_by_position(inputs, 2, len(inputs) - 2)
 
 
 @differentiate(
@@ -118,38 +136,38 @@ def _keep_segments(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
     "permute_2D_sparse_data_input1D",
 )
 def _move_back(ctx: Any, _: Tensor, values: Tensor, weights: Tensor | None) -> dict[int, Any]:
-    return {
-        position: ops.permute_sparse_data_backward(gradient, *ctx.saved_tensors, ctx.size)
-        for position, gradient in ((2, values), (ctx.weights_position, weights))
-        if gradient is not None and ctx.needed[position]
-    }
+    permute, lengths = ctx.saved_tensors
+    return _move_segments_back(ctx, permute, lengths, (values, weights))
 
 
 def _keep_samples(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     ctx.save_for_backward(*inputs[1:4])
-    ctx.size, ctx.samples = inputs[0].size(0), inputs[4]
+    ctx.shapes, ctx.samples = _shapes_by_position(inputs, 0, 5), inputs[4]
+    # An input whose output the loss does not use then gets no gradient, instead of zeros.
+    ctx.set_materialize_grads(False)
 
 
 @differentiate(_keep_samples, "keyed_jagged_index_select_dim1")
 def _unselect_samples(ctx: Any, gradients: Sequence[Tensor]) -> dict[int, Any]:
     lengths, offsets, indices = ctx.saved_tensors
     permute = ops.select_dim1_to_permute(lengths, offsets, indices, ctx.samples)
-    # The values and the weights, by their places among the inputs and among the results.
-    return {
-        position: ops.permute_sparse_data_backward(gradients[result], permute, lengths, ctx.size)
-        for position, result in ((0, 0), (5, 2))
-        if ctx.needed[position]
-    }
+    return _move_segments_back(ctx, permute, lengths, gradients[::2])
 
 
 def _keep_blocks(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[1:])
+    ctx.save_for_backward(*inputs[1:3])
 
 
 @differentiate(_keep_blocks, "permute_pooled_embs")
 def _unpermute_pooled(ctx: Any, gradient: Tensor) -> dict[int, Any]:
-    lists = ctx.saved_tensors
-    return {0: ops.permute_pooled_embs(gradient, *lists[2:], *lists[:2])}
+    if gradient.numel() == 0:
+        return {0: gradient}
+    # The caller's inverse lists are not trusted: nothing in the forward pass has checked them.
+    offsets, permute = (saved.flatten() for saved in ctx.saved_tensors)
+    bounds = torch.nn.functional.pad(offsets[:-1], (0, 1), value=gradient.size(1))
+    new_offsets = ops.asynchronous_complete_cumsum(bounds.diff()[permute])
+    inverse = ops.invert_permute(permute)
+    return {0: ops.permute_pooled_embs(gradient, new_offsets, inverse, offsets, permute)}
 
 
 def _keep_rows(ctx: Any, inputs: Sequence[Any], output: Any) -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -11,7 +11,11 @@ import torch
 from torch import Tensor
 
 from opsmith._fused import Batch, Rule
-from opsmith._ops.library import ops
+from opsmith._ops.library import direct, ops
+from opsmith.fbgemm import _rounding
+
+_check_bounds = direct(ops.bounds_check_indices.default)
+_select_rows = direct(ops.group_index_select_dim0.default)
 
 
 class UnsupportedError(Exception):
@@ -127,7 +131,7 @@ class Training(NamedTuple):
     momentum: Flat | None
     row_steps: Flat | None
     step: int
-    """From 1, or 0 where FBGEMM does not count."""
+    """From 1. Where FBGEMM does not count, a number to draw roundings by, or 0 if none are."""
     stochastic_rounding: bool
     global_decay_bound: float | None
 
@@ -141,15 +145,37 @@ def _lookup(
         raise UnsupportedError("while it is traced, a lookup's table layout cannot be read")
     if buffer.dtype not in _FLOAT_DTYPES.values():
         raise UnsupportedError(f"opsmith does not train {buffer.dtype} weights")
+    widths = tuple(end - start for start, end in itertools.pairwise(columns.tolist()))
+    if 0 in widths:
+        raise UnsupportedError("opsmith does not train tables of no columns")
     return Lookup(
-        Flat(buffer, tuple(starts.tolist())),
-        tuple(end - start for start, end in itertools.pairwise(columns.tolist())),
+        Flat(buffer, tuple(starts.tolist()[: len(widths)])),
+        widths,
         tuple(rows_before.tolist()),
-        Batch(indices, offsets, scales, () if ranks is None else ranks.diff().flatten().tolist()),
+        _batch(indices, offsets, scales, ranks),
         _decode("pooling_mode", pooling, _POOLING),
         _decode("output_dtype", dtype, _FLOAT_DTYPES),
-        wanted,
+        None if wanted is None else wanted.flatten()[: len(widths)].bool().int(),
     )
+
+
+def _batch(indices: Tensor, offsets: Tensor, scales: Tensor | None, ranks: Tensor | None) -> Batch:
+    """FBGEMM reads these lists flat, whatever their shapes, and only as far as the last offset."""
+    if indices.dim() != 1 or offsets.dim() != 1:
+        indices, offsets = indices.flatten(), offsets.flatten()
+    if offsets.numel() > 0 and 0 <= (end := int(offsets[-1])) < indices.numel():
+        indices = indices[:end]
+    if scales is not None and scales.shape != indices.shape:
+        scales = scales.flatten()[: indices.numel()]
+    return Batch(indices, offsets, scales, () if ranks is None else ranks.diff().flatten().tolist())
+
+
+def with_padding_rows(kernel: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """Runs a lookup. Without pooling, ids past the last offset get rows of zeros."""
+    out, indices, pooling = kernel(*arguments), arguments[7], arguments[9]
+    if _POOLING[pooling] == "none" and (missing := indices.numel() - out.size(0)):
+        return torch.nn.functional.pad(out, (0, 0, 0, missing))
+    return out
 
 
 def dense_lookup(weights: Tensor, starts: Tensor, *rest: Any) -> Lookup:
@@ -189,7 +215,8 @@ def fused_lookup(
         state, rate, codes, numbers = own[:count]
         squares = _state("momentum1", state, per_row=True)
         (code,) = _entries("optim_int", codes, 1)
-        settings["eps"], weight_decay, settings["max_norm"] = _entries("optim_float", numbers, 3)
+        settings["eps"], weight_decay, max_norm = _entries("optim_float", numbers, 3)
+        settings["max_norm"] = max(max_norm, 0.0)  # Any that is not positive sets no limit.
         settings["weight_decay_mode"] = mode = _decode(
             "weight_decay_mode", code, _WEIGHT_DECAY_MODES
         )
@@ -209,6 +236,11 @@ def fused_lookup(
         if optimizer != "rowwise_adagrad" or last_steps is None or last_steps.numel() == 0:
             raise UnsupportedError("global weight decay needs row-wise Adagrad and prev_iter_dev")
         row_steps = Flat(last_steps, lookup.rows_before[:-1], per_row=True)
+    rounds = stochastic_rounding and buffer.dtype != torch.float32 and torch.is_grad_enabled()
+    if rounds and step == 0:
+        step = _rounding.step_number(
+            buffer, lookup.weights.starts, lookup.widths, *lookup.batch[:2]
+        )
     # The rate is copied, because FBGEMM's contract is that backward uses its value at forward.
     rule = Rule(optimizer, rate.clone(), **settings)
     bound = decay_bound if decays_globally else None
@@ -227,17 +259,37 @@ def bounds_check(
     bag_offsets: Tensor | None = None,
     *_: Any,
 ) -> None:
-    if weights is not None and weights.numel() > 0 and len(weights) != len(indices):
+    if weights is not None and weights.numel() > 0 and weights.size(0) != indices.numel():
         raise RuntimeError(
-            f"bounds_check_indices: {len(weights)} weights for {len(indices)} indices"
+            f"bounds_check_indices: weights size {weights.size(0)} is not equal to indices size "
+            f"{indices.numel()}"
         )
     check = _decode("bounds_check_mode", mode, _BOUNDS_CHECKS)
-    ops.bounds_check_indices.default(rows, indices, offsets, check, warning, bag_offsets)
+    if offsets.dtype not in (torch.int32, torch.int64):
+        offsets = offsets.long()
+    if warning.shape != (1,):
+        # Violations are counted in the first element, and only in the warning mode.
+        warning = warning.view(-1)[:1] if check == "warning" else warning.new_zeros(1)
+    _check_bounds(rows, indices, offsets, check, warning, bag_offsets)
 
 
 def group_index_select(tensors: Sequence[Tensor], groups: int) -> list[Tensor]:
     """[indices..., inputs...] to [outputs..., two tensors that only the GPU build fills]."""
-    outputs = ops.group_index_select_dim0.default(tensors[groups:], tensors[:groups])
+    indices, inputs = tensors[:groups], tensors[groups:]
+    try:
+        outputs = _select_rows(inputs, indices)
+    except RuntimeError as error:
+        # FBGEMM calls index_select, so its callers catch what that raises.
+        for rows, source in zip(indices, inputs, strict=False):
+            if rows.dim() > 1:
+                raise IndexError(*error.args) from None
+            if (
+                source.dim() > 0
+                and len(source) > 0
+                and ((rows < 0) | (rows >= source.size(0))).any()
+            ):
+                raise IndexError(f"{error}: index out of range in self") from None
+        raise
     return [*outputs, *(torch.empty(0, dtype=torch.int64) for _ in range(2))]
 
 

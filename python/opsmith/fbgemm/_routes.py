@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from opsmith._ops.library import ops
+from opsmith._ops.library import direct, ops
 from opsmith.fbgemm import _kernels, _packing
 
 Kernel = Callable[..., Any]
@@ -83,13 +83,17 @@ class Route:
 
 def _lent(name: str, ours: str | None = None, *, gradient: bool = False) -> Route:
     ours = ours or name
-    autograd = functools.partial(_kernels.differentiable, getattr(ops, ours).default)
-    return Route(name, ours, autograd=autograd if gradient else None)
+    return Route(name, ours, autograd=direct(getattr(ops, ours).default) if gradient else None)
+
+
+def _lookup(name: str, kernel: Kernel) -> Route:
+    padded = functools.partial(_packing.with_padding_rows, kernel)
+    return Route(name, cpu=padded, autograd=padded)
 
 
 def _fused(optimizer: str) -> Route:
     kernel = functools.partial(_kernels.fused_lookup, optimizer)
-    return Route(_packing.fused_lookup_name(optimizer), cpu=kernel, autograd=kernel)
+    return _lookup(_packing.fused_lookup_name(optimizer), kernel)
 
 
 ROUTES = (
@@ -97,21 +101,21 @@ ROUTES = (
     _lent("asynchronous_inclusive_cumsum"),
     _lent("asynchronous_exclusive_cumsum"),
     _lent("offsets_range"),
-    _lent("segment_sum_csr"),
+    _lent("segment_sum_csr", gradient=True),
     _lent("invert_permute"),
     _lent("expand_into_jagged_permute"),
-    _lent("permute_1D_sparse_data"),
-    # FBGEMM's own gradient is wrong when segments repeat or are dropped.
+    # FBGEMM has a gradient for only one of these four, which is wrong if segments repeat or drop.
+    _lent("permute_1D_sparse_data", gradient=True),
     _lent("permute_2D_sparse_data", gradient=True),
-    _lent("permute_2D_sparse_data_input1D"),
-    _lent("permute_sparse_data", "permute_2D_sparse_data"),
+    _lent("permute_2D_sparse_data_input1D", gradient=True),
+    _lent("permute_sparse_data", "permute_2D_sparse_data", gradient=True),
     # FBGEMM's kernels for these two are differentiable by being made of PyTorch operations.
     _lent("permute_pooled_embs", gradient=True),
     _lent("permute_pooled_embs_split", "permute_pooled_embs", gradient=True),
     _lent("permute_pooled_embs_auto_grad", "permute_pooled_embs"),
     _lent("permute_pooled_embs_auto_grad_split", "permute_pooled_embs"),
-    _lent("block_bucketize_sparse_features"),
-    _lent("block_bucketize_sparse_features_inference"),
+    _lent("block_bucketize_sparse_features", gradient=True),
+    _lent("block_bucketize_sparse_features_inference", gradient=True),
     _lent("jagged_to_padded_dense_forward", "jagged_to_padded_dense"),
     _lent("jagged_to_padded_dense_backward"),
     _lent("dense_to_jagged_forward", "dense_to_jagged"),
@@ -142,10 +146,6 @@ ROUTES = (
     Route("group_index_select_dim0_gpu_impl", cpu=_packing.group_index_select),
     Route("group_index_select_dim0_gpu_backward", cpu=_packing.group_index_select_backward),
     Route("bounds_check_indices", cpu=_packing.bounds_check),
-    Route(
-        "dense_embedding_codegen_lookup_function",
-        cpu=_kernels.dense_lookup,
-        autograd=_kernels.dense_lookup,
-    ),
+    _lookup("dense_embedding_codegen_lookup_function", _kernels.dense_lookup),
     *map(_fused, ("sgd", "adagrad", "rowwise_adagrad", "adam")),
 )

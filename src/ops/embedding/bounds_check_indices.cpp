@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <limits>
 #include <vector>
 
@@ -34,9 +35,10 @@ std::vector<BagRange> feature_ranges(const Check& check, const Context& context,
                    embedding::offsets_valid(context, starts.indices(), features, bags),
                "feature_bag_offsets must ascend from 0 to the number of bags, {}", bags);
   } else {
-    check.that(features == 0 ? bags == 0 : bags % features == 0,
-               "offsets must have features * batch size + 1 entries, got {} for {} features",
-               bags + 1, features);
+    check.that(
+        features == 0 ? bags == 0 : bags % features == 0,
+        "offsets size {} is not equal to B ({}) * T ({}) + 1, for a batch size B and T features",
+        bags + 1, bags / std::max<int64_t>(features, 1), features);
   }
   const auto start = [&](int64_t feature) {
     return starts.present() ? starts.indices()[feature] : bags / features * feature;

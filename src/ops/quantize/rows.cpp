@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <cstdio>
+#include <cstring>
 #include <limits>
 
 #include "base/arithmetic.h"
@@ -42,6 +43,14 @@ void check_magnitudes(const Check& check, const Context& context, const Rows& va
       }
     });
   });
+}
+
+// A row of no values is only its header. As in FBGEMM, the least of no values is infinite.
+void write_empty_rows(const Rows& out, RowFormat format) {
+  if (!has_header(format)) return;
+  constexpr float least = std::numeric_limits<float>::infinity();
+  const RowHeader header{.scale = from_float<Float16>(-least), .bias = from_float<Float16>(least)};
+  for (int64_t r = 0; r < out.count; ++r) std::memcpy(out.at(r), &header, sizeof(header));
 }
 
 }  // namespace
@@ -94,10 +103,10 @@ void quantize_rows(const Check& check, const Context& context, const ConstView& 
   check.rank("values", values, 2);
   check.kernel_float("values", values);
   const int64_t width = values.size(1);
-  check.that(width > 0, "values must have at least one column, got shape {}", values.shape());
   check.shape("out", out, {values.size(0), bytes_per_row(type.format, width)});
   check.dtype("out", out, DType::uint8);
   check.contiguous_rows("out", out);
+  if (width == 0) return write_empty_rows(rows_of(out), type.format);
 
   const Contiguous input(context, values, 1);
   const Rows rows = rows_of(input);
@@ -128,6 +137,7 @@ void dequantize_rows(const Context& context, ConstView rows, const RowType& type
   check.that(rows.size(0) == out.size(0) && rows.size(1) >= bytes_per_row(type.format, width),
              "an output of shape {} needs as many {} rows of {} bytes, got shape {}", out.shape(),
              name_of(type.format), bytes_per_row(type.format, width), rows.shape());
+  if (width == 0) return;
 
   const Contiguous input(context, rows, 1);
   const CodedRows coded = coded_rows(input, type, width, header);

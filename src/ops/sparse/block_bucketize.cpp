@@ -153,7 +153,7 @@ void block_bucketize(const Context& context, ConstView lengths, ConstView ids, C
   auto* starts = buffer.data<int64_t>();
   sparse::starts_of_lengths(check, context, Contiguous(context, lengths).indices(), bags, 1,
                             ids.size(0), starts);
-  check.that(starts[bags] == ids.size(0), "lengths add up to {}, but there are {} indices",
+  check.that(starts[bags] == ids.size(0), "lengths add up to {}, which != indices.numel() ({})",
              starts[bags], ids.size(0));
   // Otherwise the size of the output bounds the work that is done for each rank.
   if (bags == 0) return;

@@ -12,7 +12,8 @@ void permute_pooled_embs(const Context& context, ConstView pooled, ConstView blo
   const Check check("permute_pooled_embs");
   check.output("out", out, pooled.dtype(), pooled.shape());
   if (pooled.elements() == 0) return;
-  check.that(pooled.rank() >= 2, "pooled_embs needs two dimensions, got shape {}", pooled.shape());
+  check.that(pooled.rank() >= 2, "pooled_embs must be at least a 2-D tensor, got shape {}",
+             pooled.shape());
   const int64_t columns = pooled.size(1);
   const Contiguous starts =
       checked_offsets(check, context, "offset_dim_list", block_offsets, columns);

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "base/arithmetic.h"
+#include "base/bytes.h"
 #include "base/checked_indices.h"
 #include "base/index_scan.h"
 #include "base/tasks.h"
@@ -69,10 +70,9 @@ void expand_into_jagged_permute(const Context& context, ConstView permute, Const
   check.shape("output_offset", outputs, {count + 1});
   const IndexArray from = inputs.indices();
   const IndexArray to = outputs.indices();
-  check.that(to[0] == 0 && to[count] == out.size(0),
-             "output_offset must run from 0 to output_size, {}, but runs from {} to {}",
-             out.size(0), to[0], to[count]);
+  check.that(to[0] == 0, "output_offset must start at 0, got {}", to[0]);
   check.addresses(out.dtype(), from[inputs.size(0) - 1]);
+  zero_bytes(context, out, to[count] * size_of(out.dtype()), out.bytes());
 
   with_index_type(out.dtype(), [&]<class T>(T) {
     for_each_segments(context, to, count, sizeof(T), [&](int64_t first, int64_t last) {

@@ -65,9 +65,9 @@ void SegmentPermutation::move_lengths(const Context& context, View out) const {
 }
 
 void SegmentPermutation::move(const Context& context, ConstView values, View out) const {
-  permuting.that(values.rank() >= 1 && values.size(0) == input_size_,
-                 "values and weights must both have {} rows, got shape {}", input_size_,
-                 values.shape());
+  permuting.that(values.rank() >= 1 && values.size(0) >= sum_of_lengths(),
+                 "values and weights must both have {} rows or more, got shape {}",
+                 sum_of_lengths(), values.shape());
   check_rows("the output", out, output_size());
   permuting.output("the output", out, values.dtype(), with_trailing({out.size(0)}, values));
   const Contiguous input(context, values);
@@ -80,7 +80,7 @@ void SegmentPermutation::move(const Context& context, ConstView values, View out
     const int64_t* to = output_starts();
     const auto* in = input.as<std::byte>();
     auto* result = out.as<std::byte>();
-    const int64_t rows = input_size_;
+    const int64_t rows = values.size(0);
     for (int64_t s = first_position(0, count, [&](int64_t i) { return to[i + 1] > row; });
          row < end; ++s) {
       constexpr int64_t distance = 24;
@@ -102,7 +102,7 @@ void SegmentPermutation::move_back(const Context& context, ConstView gradient, V
   sparse::sum_by_source(permuting, context, Contiguous(context, permute_).indices(),
                         Contiguous(context, gradient), {permute_.size(0), output_starts()}, out,
                         {segments, input_starts()});
-  zero_bytes(context, out, input_starts()[segments] * row_bytes(out), out.bytes());
+  zero_bytes(context, out, sum_of_lengths() * row_bytes(out), out.bytes());
 }
 
 }  // namespace opsmith

@@ -127,7 +127,8 @@ int64_t with_key(const Context& context, const UniqueJob& job) {
 int64_t unique_indices(const Context& context, ConstView ids, View unique, View counts,
                        View order) {
   const Check check("get_unique_indices");
-  check.index_vector("linear_indices", ids);
+  check.that(ids.rank() == 1, "linear_indices must be 1D, got shape {}", ids.shape());
+  check.index_dtype("linear_indices", ids);
   const int64_t count = ids.size(0);
   check.that(count < std::numeric_limits<int32_t>::max(), "{} indices overflow the int32 counts",
              count);

@@ -154,6 +154,56 @@ def test_adam_resumes_exactly_even_into_a_module_that_has_trained():
         assert_close(train(other), train(module), rtol=0, atol=0)
 
 
+HALF = {"weights_precision": tbe.SparseType.FP16, "learning_rate": 0.01}
+
+
+@pytest.mark.parametrize("optimizer", ["EXACT_SGD", "EXACT_ADAGRAD", "EXACT_ROWWISE_ADAGRAD"])
+def test_stochastic_rounding_resumes_exactly_without_a_step_count(optimizer):
+    with plugged_in():
+        module, resumed = (split_module(optimizer=tbe.OptimType[optimizer], **HALF) for _ in "ab")
+        train(module)
+        resumed.load_state_dict(module.state_dict())
+        # These repeat the first batches, as a second epoch would.
+        assert_close(train(resumed), train(module), rtol=0, atol=0)
+    assert torch.equal(resumed.weights_host, module.weights_host)
+
+
+@pytest.mark.parametrize("batches", [1, 3])
+def test_stochastic_rounding_keeps_steps_that_usually_change_nothing(batches):
+    spacing, chance, steps = 2.0**-11, 0.05, 600  # The spacing is that of float16 just below 1.
+    with plugged_in():
+        module = split_module([(batches, 4)], **{**HALF, "learning_rate": chance * spacing})
+        module.weights_host.data.fill_(1)
+        for step in range(steps):
+            module(torch.tensor([step % batches]), torch.arange(2)).sum().backward()
+    moves, expected = (1 - module.weights_host.double()).sum() / spacing, 4 * steps * chance
+    assert abs(moves - expected) < 4 * expected**0.5
+
+
+@pytest.mark.parametrize("pooling", ["SUM", "NONE"])
+def test_ids_past_the_last_offset_are_padding(pooling):
+    def run(padding):
+        module = split_module(
+            pooling_mode=tbe.PoolingMode[pooling], bounds_check_mode=tbe.BoundsCheckMode.NONE
+        )
+        out = module(torch.tensor([3, 4, 5, *padding]), torch.tensor([0, 2, 3]))
+        out.sum().backward()
+        return out.detach(), module.weights_host
+
+    out, weights = run([])
+    if pooling == "NONE":
+        out = torch.cat([out, torch.zeros(2, 8)])
+    with plugged_in():
+        assert_close(run([0, 99]), (out, weights))
+
+
+def test_loose_settings_that_stock_accepts():
+    inputs = {"weighted": True, "feature_requires_grad": torch.tensor([False, True, True])}
+    expected = train(split_module(optimizer=ROWWISE, max_norm=-1.0), **inputs)
+    with plugged_in():
+        assert_close(train(split_module(optimizer=ROWWISE, max_norm=-1.0), **inputs), expected)
+
+
 def test_features_may_name_tables_in_any_order():
     with plugged_in():
         module = split_module([(30, 8), (11, 4)], optimizer=ROWWISE, feature_table_map=[1, 0, 1])

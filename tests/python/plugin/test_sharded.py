@@ -1,4 +1,4 @@
-"""TorchRec on two gloo ranks."""
+"""TorchRec on two gloo ranks, and on one."""
 
 import json
 import os
@@ -31,6 +31,19 @@ KERNELS = {
     "adam table_wise": FUSED,
     "adam column_wise": FUSED,
     "adam row_wise": FUSED,
+    "positions table_wise": FUSED | {"offsets_range"},
+    "positions row_wise": FUSED | {"block_bucketize_sparse_features"},
+    "weighted mean row_wise": FUSED | {"segment_sum_csr"},
+    "weighted mean table_row_wise": FUSED | {"segment_sum_csr"},
+    "uneven bags": FUSED | {"expand_into_jagged_permute"},
+    "uneven sequences": FUSED | {"expand_into_jagged_permute"},
+    "a rank with no bags": FUSED,
+    **{
+        f"collisions in {kind}{mode}{world}": {"block_bucketize_sparse_features"}
+        for kind in ("bags", "sequences")
+        for mode in ("", ", evaluated")
+        for world in ("", ", alone")
+    },
 }
 
 
@@ -60,6 +73,14 @@ def outcomes(tmp_path_factory):
 def test_losses_and_weights_match_on_opsmiths_kernels(outcomes, scenario):
     assert [rank[scenario]["mismatch"] for rank in outcomes] == [None, None]
     assert KERNELS[scenario] <= outcomes[0][scenario]["ran"].keys()
+
+
+@pytest.mark.parametrize("rowwise_correction", [False, True])
+@pytest.mark.parametrize("sharding", ["table_wise", "row_wise", "column_wise"])
+def test_adam_resumes_from_any_sharding_and_number_of_ranks(outcomes, sharding, rowwise_correction):
+    name = f"resumed {sharding}, {rowwise_correction=}"
+    found = [rank[name] for rank in outcomes] + [outcomes[rowwise_correction][f"{name}, alone"]]
+    assert [outcome["mismatch"] for outcome in found] == [None] * 3
 
 
 def test_the_dlrm_example_learns_with_adam():

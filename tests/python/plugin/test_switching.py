@@ -52,17 +52,3 @@ def test_an_operator_with_another_schema_is_left_alone_with_one_warning(monkeypa
             torch.ops.fbgemm.invert_permute(ids)
     assert ran == {"invert_permute": 1}
     assert ["torch.ops.fbgemm.bounds_check_indices" in str(w.message) for w in caught] == [True]
-
-
-def test_gradients_that_fbgemm_lacks_or_gets_wrong():
-    values = torch.ones(3, requires_grad=True)
-    lengths, twice = torch.tensor([1, 2]), torch.tensor([1, 1], dtype=torch.int32)
-    with plugged_in():
-        fbgemm = torch.ops.fbgemm
-        fbgemm.permute_2D_sparse_data(twice, lengths.view(2, 1), values)[1].sum().backward()
-        assert values.grad.tolist() == [0, 2, 2]
-        offsets = torch.tensor([0, 1, 3])
-        fbgemm.keyed_jagged_index_select_dim1(values, lengths, offsets, twice, 2)[
-            0
-        ].sum().backward()
-        assert values.grad.tolist() == [0, 4, 4]

@@ -96,7 +96,8 @@ def test_pooled_int8_output_has_a_scale_and_bias_after_each_feature():
         (13, ints(0, 2), "the last offset is 2"),
         (16, 6, "output_dtype must be"),
         (19, 0, "row_alignment must be positive"),
-        (21, -1, "fp8_exponent_bits must be from 1 to 7, got -1"),
+        (21, -1, r"FP8 requires fp8_exponent_bits > 0 \(got -1\)"),
+        (21, 8, "fp8_exponent_bits must be from 1 to 7, got 8"),
     ],
 )
 def test_a_bad_lookup_names_the_cause(position, value, message):

@@ -55,7 +55,7 @@ def test_gradients_match_finite_differences(name):
 
         def run(*flat, structure=structure):
             result = getattr(ops, name)(*structure.unflatten(flat))
-            outputs = torch.utils._pytree.tree_leaves(result)[: 1 if "keyed" in name else None]
+            outputs = torch.utils._pytree.tree_leaves(result)
             return tuple(out for out in outputs if out is not None and out.is_floating_point())
 
         assert torch.autograd.gradcheck(run, leaves, fast_mode=True)
@@ -73,8 +73,10 @@ def test_keyed_selection_worked_example():
         [2, 2, 0, 1, 1, 2],
         [1, 2, 1, 2, 4, 4, 5, 6],
     ]
-    (out[0] + 3 * out[2]).sum().backward()
+    out[0].sum().backward(retain_graph=True)
     assert values.grad.tolist() == [0, 2, 2, 0, 2, 1, 1]
+    assert weights.grad is None
+    (3 * out[2]).sum().backward()
     assert weights.grad.tolist() == [0, 6, 6, 0, 6, 3, 3]
 
 
@@ -121,6 +123,8 @@ def test_a_surplus_in_the_given_size_is_zero():
         1
     ].tolist() == [7, 0, 0]
     assert ops.dense_to_jagged(tensor([[7, 8]]), [tensor([1, 2])], 3).tolist() == [0, 7, 0]
+    starts = tensor([0, 1, 3]), tensor([0, 2])
+    assert ops.expand_into_jagged_permute(tensor([1]), *starts, 4).tolist() == [1, 2, 0, 0]
     assert ops.offsets_range(tensor([2]), 4).tolist() == [0, 0, 0, 1]
 
 
@@ -172,8 +176,8 @@ BUCKETS = (False, False, tensor([5]), 2)
         ("expand_into_jagged_permute", [tensor([0]), tensor([0, 1]), tensor([0, 2]), 2], "only 1"),
         (
             "expand_into_jagged_permute",
-            [tensor([0]), tensor([0, 1]), tensor([0, 1]), 2],
-            "output_size",
+            [tensor([0]), tensor([0, 2]), tensor([0, 2]), 1],
+            "output_offset ends at 2, past the limit of 1",
         ),
         ("permute_1D_sparse_data", [tensor([2]), tensor([1, 2]), THREE], r"permute\[0\] is 2"),
         ("permute_1D_sparse_data", [tensor([0]), tensor([4, -1]), THREE], "entry 1 is -1"),

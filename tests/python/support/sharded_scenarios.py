@@ -1,7 +1,10 @@
-"""Run by each of two ranks. Writes, for each scenario, the kernels that ran or what went wrong."""
+"""Run by each of two ranks, which start and end alone, as worlds of one. Writes, for each
+scenario, the kernels that ran or what went wrong."""
 
+import contextlib
 import functools
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -17,6 +20,7 @@ from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.types import ShardingPlan
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
+from support import resharding, sharded_features
 from support.bags import random_bags
 from support.plugin import plugged_in
 
@@ -25,6 +29,7 @@ TABLES = {"t0": (41, ["a", "b"]), "t1": (20, ["c"]), "t2": (33, ["d"])}
 KEYS = {"d": 33, "a": 41, "c": 20, "b": 41}
 WIDTH = 16
 RATE = 0.05
+RELEASED = Path(__file__).parents[1] / "plugin" / "adam_checkpoints_0.1.0"
 SHARDINGS = {
     "table_wise": lambda table: sharding_plan.table_wise(rank=table % 2),
     "one_rank_empty": lambda table: sharding_plan.table_wise(rank=0),
@@ -156,8 +161,49 @@ def adam_resumes(folder, sharding):
         return ran, train(resumed, range(3, 6)), train(model, range(3, 6)), {"rtol": 0, "atol": 0}
 
 
+def matches_stock(feature):
+    expected = feature()
+    with plugged_in() as ran:
+        return ran, feature(), expected, {}
+
+
+def adam_resumes_from(folders, sharding, rowwise_correction):
+    actual, expected = {}, {}
+    with plugged_in() as ran:
+        model = resharding.build(sharding, rowwise_correction)
+        for folder in folders:
+            actual[folder.name] = resharding.resume(model, folder)
+            expected[folder.name] = resharding.next_losses(folder)
+    return ran, actual, expected, {"rtol": 1e-5, "atol": 0}
+
+
+def save_each_sharding(folder, rowwise_correction):
+    with plugged_in():
+        for sharding in resharding.SHARDINGS:
+            name = f"{rowwise_correction} {sharding} on {dist.get_world_size()}"
+            resharding.save(folder / name, sharding, rowwise_correction)
+
+
+def resumptions(folder, rowwise_correction):
+    """Into each sharding, from every checkpoint of this world, the other one and the release."""
+    folders = sorted(folder.glob(f"{rowwise_correction} *"))
+    assert len(folders) == 2 * len(resharding.SHARDINGS)
+    folders.append(RELEASED / ("column_wise" if rowwise_correction else "row_wise"))
+    return {
+        f"resumed {sharding}, {rowwise_correction=}": functools.partial(
+            adam_resumes_from, folders, sharding, rowwise_correction
+        )
+        for sharding in resharding.SHARDINGS
+    }
+
+
+def compared_with_stock(features):
+    return {name: functools.partial(matches_stock, run) for name, run in features.items()}
+
+
 def scenarios(folder):
-    found = {}
+    found = compared_with_stock(sharded_features.FEATURES)
+    found |= resumptions(folder, False) | resumptions(folder, True)
     for sharding in SHARDINGS:
         found[f"pooled {sharding}"] = functools.partial(matches_oracle, True, sharding)
         found[f"sequence {sharding}"] = functools.partial(matches_oracle, False, sharding)
@@ -167,10 +213,9 @@ def scenarios(folder):
     return found
 
 
-def main(folder):
-    dist.init_process_group("gloo")
+def outcomes_of(found):
     outcomes = {}
-    for name, scenario in scenarios(folder).items():
+    for name, scenario in found.items():
         # Compared after the collectives, so that one rank's mismatch cannot strand the other.
         ran, actual, expected, tolerance = scenario()
         outcomes[name] = {"ran": ran, "mismatch": None}
@@ -178,8 +223,31 @@ def main(folder):
             assert_close(actual, expected, **tolerance)
         except AssertionError as error:
             outcomes[name]["mismatch"] = str(error)
-    (folder / f"{dist.get_rank()}.json").write_text(json.dumps(outcomes))
+    return outcomes
+
+
+@contextlib.contextmanager
+def world(**options):
+    dist.init_process_group("gloo", **options)
+    yield
+    dist.barrier()
     dist.destroy_process_group()
+
+
+def main(folder):
+    rank = int(os.environ["RANK"])
+    # On their own, the two processes share the work: one of them corrects the bias by row.
+    with world(store=dist.HashStore(), rank=0, world_size=1):
+        save_each_sharding(folder, bool(rank))
+    with world():
+        for rowwise_correction in (False, True):
+            save_each_sharding(folder, rowwise_correction)
+        dist.barrier()
+        outcomes = outcomes_of(scenarios(folder))
+    with world(store=dist.HashStore(), rank=0, world_size=1):
+        found = resumptions(folder, bool(rank)) | compared_with_stock(sharded_features.COLLISIONS)
+        outcomes |= {f"{name}, alone": outcome for name, outcome in outcomes_of(found).items()}
+    (folder / f"{rank}.json").write_text(json.dumps(outcomes))
 
 
 if __name__ == "__main__":
