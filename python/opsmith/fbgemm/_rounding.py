@@ -5,15 +5,14 @@ place for it. So a step is known by its contents: some of its ids, and the weigh
 """
 
 import bisect
-from collections import Counter
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-_SAMPLED_IDS = 32
-_SAMPLED_COLUMNS = 4
+_SAMPLED_IDS = 16
+_SAMPLED_COLUMNS = 8
 _REMEMBERED_STEPS = 1 << 14
 
 _histories = WeakIdKeyDictionary()
@@ -23,21 +22,22 @@ def step_number(
     weights: Tensor, starts: Sequence[int], widths: Sequence[int], indices: Tensor, offsets: Tensor
 ) -> int:
     """A positive number to draw by. `starts` and `widths` locate the features' tables."""
-    stride = max(len(indices) // _SAMPLED_IDS, 1)
+    stride = max(indices.numel() // _SAMPLED_IDS, 1)
     ids = indices[::stride].tolist()
-    first_ids = offsets[:: max((len(offsets) - 1) // len(widths), 1)].tolist()[1 : len(widths)]
-    features = (bisect.bisect_right(first_ids, i) for i in range(0, len(indices), stride))
+    first_ids = offsets[:: max((offsets.numel() - 1) // len(widths), 1)].tolist()[1 : len(widths)]
+    features = [bisect.bisect_right(first_ids, i * stride) for i in range(len(ids))]
+    windows = (
+        weights.detach().view(torch.int16).view(-1).unfold(0, min(_SAMPLED_COLUMNS, *widths), 1)
+    )
     # The ids have not been checked yet, and a wrong place only makes a poorer sample.
-    size = weights.numel()
+    size = windows.size(0)
     places = [(starts[f] + int(i) * widths[f]) % size for f, i in zip(features, ids, strict=True)]
-    columns = torch.tensor(places, dtype=torch.int64, device="cpu").unsqueeze(1)
-    columns = columns + torch.arange(_SAMPLED_COLUMNS, device="cpu")
-    bits = weights.detach().view(torch.int16).take(columns % size)
-    contents = hash((*ids, *bits.flatten().tolist()))
+    sample = windows.index_select(0, indices.new_tensor(places, dtype=torch.int64))
+    contents = hash((*ids, *sample.view(-1).tolist()))
 
     # If a step's updates all round to nothing, the same draws would lose them again for ever.
-    history: Counter[int] = _histories.setdefault(weights, Counter())
+    history: dict[int, int] = _histories.setdefault(weights, {})
     if len(history) == _REMEMBERED_STEPS:
         history.clear()
-    history[contents] += 1
+    history[contents] = history.get(contents, 0) + 1
     return 1 + hash((contents, history[contents])) % 2**48

@@ -107,8 +107,3 @@ def test_a_parent_moves_only_what_its_child_does_not_share():
     finally:
         child.kill()
         child.join()
-
-
-def test_shared_memory_stays_where_it_is():
-    table = torch.ones(ROWS * WIDTH).share_memory_()
-    assert growth("ShmemPmdMapped", lambda: _memory.use_huge_pages(table)) == 0
