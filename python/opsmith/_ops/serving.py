@@ -1,11 +1,14 @@
 """Fake kernels of the operators for quantized tables. None of them has a gradient."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
+from torch.overrides import has_torch_function
 
+from opsmith import _torch_private as private
 from opsmith._ops.embedding import output_shape
 from opsmith._ops.library import fake, gives_integers, library, returns_nothing, without_gradient
 
@@ -32,6 +35,20 @@ def _empty_int4(rows: int, columns: int) -> Tensor:
 
 library.define("_empty_int4(int rows, int columns) -> Tensor")
 library.impl("_empty_int4", _empty_int4, "CompositeExplicitAutograd")
+
+
+def unweighted(lookup: private.Operator) -> Callable[..., Any]:
+    """Calls a lookup that has no per-sample weights. All its tensors are then integers, so it is
+    spared the search for one that needs a gradient."""
+    natively, below_autograd = private.native_call(lookup), private.below_autograd
+
+    def call(*arguments: Any) -> Any:
+        if is_compiling() or has_torch_function(arguments):
+            return lookup(*arguments)
+        with below_autograd():
+            return natively(*arguments)
+
+    return call
 
 
 def bytes_per_row(row_type: str, width: int) -> int:

@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 
 from opsmith._ops.library import direct, ops
-from opsmith._ops.serving import bytes_per_row, refuse_saving_a_handle
+from opsmith._ops.serving import bytes_per_row, refuse_saving_a_handle, unweighted
 from opsmith.nn import _batched
 from opsmith.nn import _table_checkpoint as checkpoint
 from opsmith.nn._batched import BatchSizes, BoundsCheck
 from opsmith.nn.quantized_embedding import QuantizedTableBatchedEmbedding
 from opsmith.nn.quantized_table import QuantizedTable
 
-_forward = direct(ops.disk_embedding_forward.default)
+_weighted = direct(ops.disk_embedding_forward.default)
+_unweighted = unweighted(ops.disk_embedding_forward.default)
 _update_rows = direct(ops._disk_update.default)
 
 _COMPARED_BYTES = 2**24
@@ -86,7 +87,8 @@ class DiskEmbedding(torch.nn.Module):
         """As `QuantizedTableBatchedEmbedding.forward`."""
         if torch.jit.is_tracing():
             refuse_saving_a_handle()
-        out: Tensor = _forward(
+        lookup = _unweighted if per_sample_weights is None else _weighted
+        out: Tensor = lookup(
             self._handle,
             indices,
             offsets,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from opsmith._ops.embedding import LookupOptions
 from opsmith._ops.library import direct, ops
+from opsmith._ops.serving import unweighted
 from opsmith.nn import _batched
 from opsmith.nn import _table_checkpoint as checkpoint
 from opsmith.nn._batched import BatchSizes, BoundsCheck, Pooling
@@ -17,7 +18,8 @@ from opsmith.nn.quantized_table import QuantizedTable
 
 Keep = float | Tensor | None
 
-_forward = direct(ops.quantized_embedding_forward.default)
+_weighted = direct(ops.quantized_embedding_forward.default)
+_unweighted = unweighted(ops.quantized_embedding_forward.default)
 
 
 class QuantizedTableBatchedEmbedding(torch.nn.Module):
@@ -134,7 +136,8 @@ class QuantizedTableBatchedEmbedding(torch.nn.Module):
         batch_sizes: BatchSizes | None = None,
     ) -> Tensor:
         """As `TableBatchedEmbedding.forward`. The result has no gradient."""
-        out: Tensor = _forward(
+        lookup = _unweighted if per_sample_weights is None else _weighted
+        out: Tensor = lookup(
             *self._tensors(),
             *self._description,
             indices,

@@ -102,6 +102,24 @@ TEST_F(Concurrently, TablesInMemoryShowWholeRows) {
       });
 }
 
+TEST_F(Concurrently, TheLastSaveHasEveryUpdateBeforeIt) {
+  save_embeddings(path_, tables_, options_);
+  const MappedEmbeddings mapped(path_);
+  const auto save = [&] { save_embeddings(path_, mapped.tables(), options_); };
+  for (int version = 1; version <= 20; ++version) {
+    {
+      const std::array others{std::jthread(save), std::jthread(save)};
+      const std::vector<float> values(rows * width, static_cast<float>(version));
+      quantized_embedding_update(context_, mapped.tables()[0], ids_,
+                                 {values.data(), {rows, width}});
+      save();
+    }
+    const DiskEmbeddings saved(path_, 0);
+    check([&](const EmbeddingBatch& batch, View out) { saved.forward(context_, batch, out); },
+          version);
+  }
+}
+
 TEST_F(Concurrently, TablesOnDiskStayCoherent) {
   save_embeddings(path_, tables_, options_);
   // Room for half of the rows, so that they come from the updates, the cache and the file.
