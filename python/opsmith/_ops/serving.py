@@ -18,6 +18,7 @@ _UNPOOLED = 2
 _HEADER_BYTES = 4
 
 returns_nothing(
+    "_check_mapped_file",
     "emb_inplace_update",
     "pruned_hashmap_insert",
     "init_address_lookup",
@@ -61,6 +62,11 @@ def bytes_per_row(row_type: str, width: int) -> int:
 def _quantize(values: Tensor, type: str) -> Tensor:
     shape = (values.size(0), bytes_per_row(type, values.size(1)))
     return values.new_empty(shape, dtype=torch.uint8)
+
+
+@fake("_choose_fp8_type")
+def _any_fp8_type(values: Tensor, remapping: Tensor | None) -> str:
+    return "fp8"
 
 
 @without_gradient("dequantize_rows")

@@ -67,7 +67,7 @@ class QuantizedTable(torch.nn.Module):
         kept = None if keep is None else _kept_rows(weight, keep)
         remapping = None if kept is None else _remapping_to(kept, len(weight))
         automatic_range = row_type == "fp8"
-        if automatic_range and not weight.is_meta:
+        if automatic_range:
             row_type = ops._choose_fp8_type(weight, remapping)
         rows = ops.quantize_rows(weight, row_type)
         if kept is not None:
@@ -130,8 +130,7 @@ class QuantizedTable(torch.nn.Module):
         return written
 
     def _check_mapped_file(self) -> None:
-        # Only plain tensors have an address, which the tools that trace a module's do not.
-        if type(self.weight) is Tensor and self.weight.is_cpu:
+        if self.weight.is_cpu:
             ops._check_mapped_file(self.weight)
 
     def _place_format(self) -> None:
