@@ -85,7 +85,7 @@ class DiskEmbedding(torch.nn.Module):
         batch_sizes: BatchSizes | None = None,
     ) -> Tensor:
         """As `QuantizedTableBatchedEmbedding.forward`."""
-        if torch.jit.is_tracing():
+        if torch.jit.is_tracing():  # type: ignore[attr-defined]
             refuse_saving_a_handle()
         lookup = _unweighted if per_sample_weights is None else _weighted
         out: Tensor = lookup(
