@@ -8,6 +8,7 @@ import warnings
 import torch
 
 from opsmith._ops.library import ops
+from opsmith._torch_private import unregister
 from opsmith.fbgemm import _module, _packing, _routes
 
 __all__ = ["call_counts", "disable", "enable", "is_enabled", "operators"]
@@ -27,7 +28,7 @@ def enable() -> None:
             # PyTorch warns of every replaced kernel, and FBGEMM of each module it cannot import.
             warnings.simplefilter("ignore")
             library = torch.library.Library("fbgemm", "IMPL")
-            undo.callback(library._destroy)
+            undo.callback(unregister, library)
             undo.callback(ops._lend_kernels, "fbgemm", [], [])
             lent = {route.name: route.lent for route in routes if route.lent}
             ops._lend_kernels("fbgemm", list(lent), list(lent.values()))

@@ -160,21 +160,26 @@ def _lookup(
 
 
 def _batch(indices: Tensor, offsets: Tensor, scales: Tensor | None, ranks: Tensor | None) -> Batch:
-    """FBGEMM reads these lists flat, whatever their shapes, and only as far as the last offset."""
+    """FBGEMM reads these lists flat, whatever their shapes, and no more weights than ids."""
     if indices.dim() != 1 or offsets.dim() != 1:
         indices, offsets = indices.flatten(), offsets.flatten()
-    if offsets.numel() > 0 and 0 <= (end := int(offsets[-1])) < indices.numel():
-        indices = indices[:end]
     if scales is not None and scales.shape != indices.shape:
         scales = scales.flatten()[: indices.numel()]
     return Batch(indices, offsets, scales, () if ranks is None else ranks.diff().flatten().tolist())
 
 
-def with_padding_rows(kernel: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    """Runs a lookup. Without pooling, ids past the last offset get rows of zeros."""
-    out, indices, pooling = kernel(*arguments), arguments[7], arguments[9]
-    if _POOLING[pooling] == "none" and (missing := indices.numel() - out.size(0)):
-        return torch.nn.functional.pad(out, (0, 0, 0, missing))
+def allowing_padding(lookup: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """Runs a lookup without any ids past the last offset, whose rows, if unpooled, are zeros."""
+    try:
+        return lookup(*arguments)
+    except RuntimeError:
+        # The kernel refuses such ids. Reading the last offset beforehand would slow every call.
+        indices, offsets, pooling = arguments[7].flatten(), arguments[8].flatten(), arguments[9]
+        if offsets.numel() == 0 or not 0 <= (end := int(offsets[-1])) < len(indices):
+            raise
+    out = lookup(*arguments[:7], indices[:end], *arguments[8:])
+    if _POOLING[pooling] == "none":
+        return torch.nn.functional.pad(out, (0, 0, 0, len(indices) - end))
     return out
 
 

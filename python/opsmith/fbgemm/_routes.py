@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from opsmith._ops.library import direct, ops
+from opsmith._torch_private import schema_of
 from opsmith.fbgemm import _kernels, _packing
 
 Kernel = Callable[..., Any]
@@ -48,12 +49,11 @@ class Route:
             _warn_once(self.name, "this release does not define it")
             return False
         expected = (
-            getattr(ops, self.lent).default._schema if self.lent else _packing.SCHEMAS[self.name]
+            schema_of(getattr(ops, self.lent).default) if self.lent else _packing.SCHEMAS[self.name]
         )
-        if _calling_convention(self.theirs._schema) != _calling_convention(expected):
-            _warn_once(
-                self.name, f"this release's schema is not the known one: {self.theirs._schema}"
-            )
+        installed = schema_of(self.theirs)
+        if _calling_convention(installed) != _calling_convention(expected):
+            _warn_once(self.name, f"this release's schema is not the known one: {installed}")
             return False
         return True
 
@@ -87,7 +87,7 @@ def _lent(name: str, ours: str | None = None, *, gradient: bool = False) -> Rout
 
 
 def _lookup(name: str, kernel: Kernel) -> Route:
-    padded = functools.partial(_packing.with_padding_rows, kernel)
+    padded = functools.partial(_packing.allowing_padding, kernel)
     return Route(name, cpu=padded, autograd=padded)
 
 
