@@ -11,8 +11,10 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "opsmith/context.h"
+#include "opsmith/memory.h"
 #include "opsmith/view.h"
 
 namespace opsmith {
@@ -27,6 +29,9 @@ struct EmbeddingTable {
   View row_steps{};         ///< [rows], int64 or float32. Under global decay, the step that last
                             ///< updated each row; under row-wise bias correction, how many did.
   std::string_view name{};  ///< For error messages.
+  /// A row that stands for "no id", or -1. It gets no gradient, and a pooled bag leaves it out,
+  /// also from the length of a mean. It is for the CPU only.
+  int64_t padding_row = -1;
 };
 
 struct EmbeddingBatch {
@@ -88,9 +93,11 @@ struct EmbeddingOptimizer {
   bool rowwise_bias_correction = false;  ///< Adam counts each row's own updates in `row_steps`.
   /// Each element of the incoming gradient is clamped to this magnitude before any summing.
   double max_gradient = std::numeric_limits<double>::infinity();
-  bool stochastic_rounding = true;  ///< For 16-bit weights. Otherwise to nearest even.
-  uint64_t seed = 0;                ///< Rounding draws depend on seed, step, table, row and column.
-  int64_t step = 1;                 ///< The number of this step, from 1.
+  /// For 16-bit weights, which otherwise round to nearest even. Adam's bfloat16 state is always
+  /// rounded stochastically, since a step changes it by less than half of its last place.
+  bool stochastic_rounding = true;
+  uint64_t seed = 0;  ///< Rounding draws depend on seed, step, table, row and column.
+  int64_t step = 1;   ///< The number of this step, from 1.
 };
 
 /// A batch, and the gradient of the loss with respect to its lookup.
@@ -123,6 +130,27 @@ void embedding_update(const Context& context, std::span<const BatchGradient> gra
 void embedding_dense_gradient(const Context& context, const BatchGradient& gradient,
                               std::span<const EmbeddingTable> table_gradients,
                               const EmbeddingOptions& options = {});
+
+/// The gradient of some tables, as the rows that have one.
+struct RowGradients {
+  std::vector<int64_t> counts;  ///< How many rows each table has here.
+  std::vector<int64_t> rows;    ///< Table by table, distinct and ascending.
+  Buffer values;                ///< Their gradients in that order, as float32 with no gaps.
+};
+
+struct RowGradientOptions {
+  double max_gradient = std::numeric_limits<double>::infinity();  ///< As the optimizer's.
+  std::span<const int64_t> frozen_tables{};                       ///< These get no rows.
+};
+
+/// The sums that `embedding_update` would apply, for clipping them or sending them to other ranks.
+/// Of the tables it reads only the shapes, names and padding rows. To apply the result, give each
+/// row a bag of its own, and pass `counts` as `batch_sizes` and `values` as the gradient.
+RowGradients embedding_row_gradients(const Context& context,
+                                     std::span<const BatchGradient> gradients,
+                                     std::span<const EmbeddingTable> tables,
+                                     const EmbeddingOptions& options = {},
+                                     const RowGradientOptions& gradient_options = {});
 
 struct SampleWeightsGradientOptions {
   double max_gradient = std::numeric_limits<double>::infinity();

@@ -10,6 +10,7 @@
 #include "gpu/dialect.h"
 
 #include "gpu/embedding/occurrences.h"
+#include "gpu/embedding/rounding.h"
 
 namespace opsmith::gpu {
 
@@ -25,7 +26,7 @@ struct OnePass {
 
 class Sgd : public OnePass {
  public:
-  OPSMITH_DEVICE Sgd(const Update& task, const TrainedRows& /*table*/, int64_t /*row*/)
+  OPSMITH_DEVICE Sgd(const Update& task, const TrainedTable& /*table*/, int64_t /*row*/)
       : rate_(static_cast<float>(task.optimizer.learning_rate)) {}
 
   OPSMITH_DEVICE float visit(int /*pass*/, int64_t /*first*/, Quad& w, const Quad& g) const {
@@ -40,8 +41,8 @@ class Sgd : public OnePass {
 
 class Adagrad : public OnePass {
  public:
-  OPSMITH_DEVICE Adagrad(const Update& task, const TrainedRows& table, int64_t row)
-      : table_(table),
+  OPSMITH_DEVICE Adagrad(const Update& task, const TrainedTable& table, int64_t row)
+      : table_(table.rows),
         row_(row),
         rate_(static_cast<float>(task.optimizer.learning_rate)),
         eps_(static_cast<float>(task.optimizer.eps)) {}
@@ -68,12 +69,12 @@ class Adagrad : public OnePass {
 /// Its passes sum the gradient's squares, measure the new row if there is a limit, and write it.
 class RowwiseAdagrad {
  public:
-  OPSMITH_DEVICE RowwiseAdagrad(const Update& task, const TrainedRows& table, int64_t row)
+  OPSMITH_DEVICE RowwiseAdagrad(const Update& task, const TrainedTable& table, int64_t row)
       : task_(task),
-        table_(table),
+        table_(table.rows),
         row_(row),
-        squares_(*table.squares.at<float>(row)),
-        missed_decay_(task.decays ? decay_factor(task.decay, table.steps.get(row)) : 1),
+        squares_(*table.rows.squares.at<float>(row)),
+        missed_decay_(task.decays ? decay_factor(task.decay, table.rows.steps.get(row)) : 1),
         l2_(decay_in_mode(task.optimizer, WeightDecayMode::l2)) {}
 
   OPSMITH_DEVICE int passes() const { return task_.optimizer.max_norm > 0 ? 3 : 2; }
@@ -126,11 +127,12 @@ class RowwiseAdagrad {
 
 class Adam : public OnePass {
  public:
-  OPSMITH_DEVICE Adam(const Update& task, const TrainedRows& table, int64_t row)
+  OPSMITH_DEVICE Adam(const Update& task, const TrainedTable& table, int64_t row)
       : settings_(task.optimizer),
-        table_(table),
+        table_(table.rows),
+        key_(table.rounding_key),
         row_(row),
-        own_step_(settings_.rowwise_bias_correction ? table.steps.get(row) + 1 : 0),
+        own_step_(settings_.rowwise_bias_correction ? table.rows.steps.get(row) + 1 : 0),
         correction_(settings_.rowwise_bias_correction ? adam_correction(settings_, own_step_)
                                                       : task.correction) {}
 
@@ -149,8 +151,8 @@ class Adam : public OnePass {
           m[c] / (sqrtf(v[c] * correction_.squares_scale) + single(settings_.eps));
       w[c] = fmaf(direction, -correction_.rate, fmaf(w[c], -decay, w[c]));
     }
-    momentum.store(m);
-    squares.store(v);
+    store(momentum, NoisyArray::momentum, m);
+    store(squares, NoisyArray::squares, v);
     return 0;
   }
 
@@ -159,8 +161,14 @@ class Adam : public OnePass {
   }
 
  private:
+  OPSMITH_DEVICE void store(const Columns& to, NoisyArray array, const Quad& state) const {
+    if (to.dtype == DType::float32) return to.store(state);
+    store_stochastically(to, key_, row_, array, state);
+  }
+
   const EmbeddingOptimizer& settings_;
   const TrainedRows& table_;
+  PhiloxKey key_;
   int64_t row_;
   int64_t own_step_;
   AdamCorrection correction_;

@@ -3,29 +3,9 @@
 #include "gpu/dialect.h"
 
 #include "gpu/embedding/optimizers.h"
-#include "kernels/embedding/rounding_noise.h"
+#include "gpu/embedding/rounding.h"
 
 namespace opsmith::gpu {
-
-/// Draws the random bytes that the CPU would.
-OPSMITH_DEVICE void store_stochastically(const Columns& to, PhiloxKey key, int64_t row, Quad w) {
-  using V = simd::Portable<1>;
-  const PhiloxBlock block(key, row, to.first / 16);
-  uint32_t word = 0;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if (i == to.first / trained_columns % 4) word = block.words[i];
-  }
-  const auto byte = [&](int c) { return word >> (8 * c) & 255; };
-#pragma unroll
-  for (int c = 0; c < trained_columns; ++c) {
-    const auto random = V::splat_bits(256 * byte(c) + byte(c ^ 1));
-    w[c] = to.dtype == DType::float16
-               ? add_rounding_noise<V, Float16>(V::splat(w[c]), random).lane[0]
-               : add_rounding_noise<V, BFloat16>(V::splat(w[c]), random).lane[0];
-  }
-  to.store<Rounding::toward_zero>(w);
-}
 
 template <class Optimizer>
 OPSMITH_DEVICE void update_row(const Update& task, const Group& group, int64_t begin) {
@@ -35,7 +15,7 @@ OPSMITH_DEVICE void update_row(const Update& task, const Group& group, int64_t b
   const Rows& weights = table.rows.weights;
   const int64_t span = int64_t{trained_columns} * group.size();
 
-  Optimizer optimizer(task, table.rows, row);
+  Optimizer optimizer(task, table, row);
   Quad g{};
   for (int pass = 0; pass < optimizer.passes(); ++pass) {
     const bool last = pass == optimizer.passes() - 1;
@@ -50,7 +30,7 @@ OPSMITH_DEVICE void update_row(const Update& task, const Group& group, int64_t b
       sum += optimizer.visit(pass, first, w, g);
       if (!last) continue;
       if (weights.dtype != DType::float32 && task.optimizer.stochastic_rounding) {
-        store_stochastically(stored, table.rounding_key, row, w);
+        store_stochastically(stored, table.rounding_key, row, NoisyArray::weights, w);
       } else {
         stored.store(w);
       }

@@ -1,15 +1,18 @@
 #pragma once
 
 // The arithmetic of each optimizer on one row. Each class has:
-//   state_bytes()                    how much state a row has;
-//   prefetch_state(row)              starts loading it;
-//   apply(row, weights, gradient)    updates the row, given as a WeightRow, and its state.
+//   state_bytes()          how much state a row has;
+//   prefetch_state(row)    starts loading it;
+//   apply(row, weights, gradient, noise)
+//                          updates the row, given as a StoredRow, and its state. `noise` is the
+//                          row's random bytes, which only 16-bit state needs.
 
 #include <cstdint>
 
 #include "base/inline.h"
 #include "base/prefetch.h"
 #include "kernels/embedding/kernels.h"
+#include "kernels/embedding/rounding.h"
 #include "simd/loops.h"
 
 namespace opsmith::OPSMITH_TARGET {
@@ -24,7 +27,8 @@ class Sgd {
   OPSMITH_INLINE static int64_t state_bytes() { return 0; }
   OPSMITH_INLINE static void prefetch_state(int64_t /*row*/) {}
 
-  OPSMITH_INLINE void apply(int64_t /*row*/, const auto& weights, const float* gradient) const {
+  OPSMITH_INLINE void apply(int64_t /*row*/, const auto& weights, const float* gradient,
+                            const uint8_t* /*noise*/) const {
     const auto minus_rate = V::splat(-rate_);
     simd::for_each_vector<V>(width_, [&](int64_t d, auto... rest) OPSMITH_INLINE_LAMBDA {
       const auto g = V::load(gradient + d, rest...);
@@ -50,7 +54,8 @@ class Adagrad {
     prefetch(squares_.at(row), state_bytes());
   }
 
-  OPSMITH_INLINE void apply(int64_t row, const auto& weights, const float* gradient) const {
+  OPSMITH_INLINE void apply(int64_t row, const auto& weights, const float* gradient,
+                            const uint8_t* /*noise*/) const {
     auto* squares = squares_.at<float>(row);
     const auto minus_rate = V::splat(-rate_);
     const auto eps = V::splat(eps_);
@@ -91,7 +96,8 @@ class RowwiseAdagrad {
     if (regularised && global_decay_ != nullptr) __builtin_prefetch(steps_.rows.at(row));
   }
 
-  OPSMITH_INLINE void apply(int64_t row, const auto& weights, const float* gradient) const {
+  OPSMITH_INLINE void apply(int64_t row, const auto& weights, const float* gradient,
+                            const uint8_t* /*noise*/) const {
     float missed_decay = 1;
     if (regularised && global_decay_ != nullptr) {
       missed_decay = decay_factor(*global_decay_, steps_.get(row));
@@ -162,7 +168,8 @@ class Adam {
     if (optimizer_.rowwise_bias_correction) __builtin_prefetch(table_.steps.rows.at(row));
   }
 
-  OPSMITH_INLINE void apply(int64_t row, const auto& weights, const float* gradient) const {
+  OPSMITH_INLINE void apply(int64_t row, const auto& weights, const float* gradient,
+                            const uint8_t* noise) const {
     AdamCorrection correction = common_correction_;
     if (optimizer_.rowwise_bias_correction) {
       const int64_t step = table_.steps.get(row) + 1;
@@ -175,15 +182,17 @@ class Adam {
     const auto eps = splat(optimizer_.eps);
     const auto beta1 = splat(optimizer_.beta1), share1 = splat(1 - optimizer_.beta1);
     const auto beta2 = splat(optimizer_.beta2), share2 = splat(1 - optimizer_.beta2);
-    simd::for_each_vector<V>(table_.weights.width, [&](int64_t d,
-                                                       auto... rest) OPSMITH_INLINE_LAMBDA {
-      const auto g = V::load(gradient + d, rest...);
-      const auto m = average(table_.momentum, row, beta1, V::mul(share1, g), d, rest...);
-      const auto v = average(table_.squares, row, beta2, V::mul(V::mul(share2, g), g), d, rest...);
-      const auto direction = V::div(m, V::add(V::sqrt(V::mul(v, squares_scale)), eps));
-      const auto w = weights.load(d, rest...);
-      weights.store(V::fma(direction, minus_rate, V::fma(w, minus_decay, w)), d, rest...);
-    });
+    const StateRow momentum = state_row(table_.momentum, row, noise, NoisyArray::momentum);
+    const StateRow squares = state_row(table_.squares, row, noise, NoisyArray::squares);
+    simd::for_each_vector<V>(
+        table_.weights.width, [&](int64_t d, auto... rest) OPSMITH_INLINE_LAMBDA {
+          const auto g = V::load(gradient + d, rest...);
+          const auto m = average(momentum, beta1, V::mul(share1, g), d, rest...);
+          const auto v = average(squares, beta2, V::mul(V::mul(share2, g), g), d, rest...);
+          const auto direction = V::div(m, V::add(V::sqrt(V::mul(v, squares_scale)), eps));
+          const auto w = weights.load(d, rest...);
+          weights.store(V::fma(direction, minus_rate, V::fma(w, minus_decay, w)), d, rest...);
+        });
   }
 
  private:
@@ -194,16 +203,27 @@ class Adam {
     return state.width * (state.dtype == DType::float32 ? sizeof(float) : sizeof(BFloat16));
   }
 
+  struct StateRow {
+    std::byte* data;
+    const uint8_t* noise;  // Null for float32.
+  };
+
+  OPSMITH_INLINE static StateRow state_row(const Rows& state, int64_t row, const uint8_t* noise,
+                                           NoisyArray array) {
+    if (state.dtype == DType::float32) return {state.at(row), nullptr};
+    return {state.at(row), noise + 16 * first_noise_block(array, state.width)};
+  }
+
   // state = keep * state + term. Returns the new value before it is rounded for storage.
-  OPSMITH_INLINE static Float average(const Rows& state, int64_t row, Float keep, Float term,
-                                      int64_t d, auto... rest) {
-    const auto advance = [&](auto* values) OPSMITH_INLINE_LAMBDA {
-      const Float value = V::fma(V::load(values + d, rest...), keep, term);
-      V::store(values + d, value, rest...);
+  OPSMITH_INLINE static Float average(const StateRow& state, Float keep, Float term, int64_t d,
+                                      auto... rest) {
+    const auto advance = [&]<class Element>(Element) OPSMITH_INLINE_LAMBDA {
+      const StoredRow<V, Element> stored{reinterpret_cast<Element*>(state.data), state.noise};
+      const Float value = V::fma(stored.load(d, rest...), keep, term);
+      stored.store(value, d, rest...);
       return value;
     };
-    return state.dtype == DType::float32 ? advance(state.at<float>(row))
-                                         : advance(state.at<BFloat16>(row));
+    return state.noise == nullptr ? advance(float{}) : advance(BFloat16{});
   }
 
   TrainedRows table_;

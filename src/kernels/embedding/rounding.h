@@ -1,6 +1,6 @@
 #pragma once
 
-// Stochastic rounding of 16-bit weights.
+// Stochastic rounding of 16-bit weights and optimizer state.
 
 #include <cstdint>
 #include <type_traits>
@@ -12,9 +12,9 @@
 
 namespace opsmith::OPSMITH_TARGET {
 
-/// One row of weights, read and written as floats.
+/// One row of weights or of state, read and written as floats.
 template <class V, class Element>
-struct WeightRow {
+struct StoredRow {
   Element* data;
   const uint8_t* noise;  ///< A random byte per column, or null to round to nearest.
 
@@ -39,9 +39,10 @@ struct WeightRow {
 template <class V>
 class RoundingNoise {
  public:
-  explicit RoundingNoise(const UpdateTask& task)
+  /// Each row gets the bytes of this many of the arrays that `NoisyArray` lists.
+  RoundingNoise(const UpdateTask& task, int64_t arrays)
       : task_(task),
-        blocks_(divide_up(task.table.weights.width, 16)),
+        blocks_(arrays * noise_blocks(task.table.weights.width)),
         runs_at_once_(blocks_ < 2 * V::lanes() ? 2 * V::lanes() / blocks_ : 1) {}
 
   /// Call for each run in turn.

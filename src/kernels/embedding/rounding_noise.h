@@ -3,10 +3,22 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "base/arithmetic.h"
 #include "base/inline.h"
 #include "opsmith/dtype.h"
 
 namespace opsmith {
+
+/// A row's Philox stream holds a random byte per column for each of these arrays in turn.
+enum class NoisyArray : uint8_t { weights, momentum, squares };
+inline constexpr int64_t noisy_arrays = 3;
+
+/// The 16-byte Philox blocks that one array's row takes.
+OPSMITH_INLINE int64_t noise_blocks(int64_t width) { return divide_up(width, 16); }
+
+OPSMITH_INLINE int64_t first_noise_block(NoisyArray array, int64_t width) {
+  return static_cast<int64_t>(array) * noise_blocks(width);
+}
 
 /// Adds to the magnitude of `value` a uniform fraction of one unit in Element's last place, so
 /// that rounding toward zero is unbiased. Each lane of `random` holds 16 random bits.

@@ -33,7 +33,10 @@ template <class V, class Element, class Optimizer>
   const GradientTerms<V, float, false> plain_terms{occurrences, distance};
   const bool plain = occurrences.dtype == DType::float32 && !occurrences.clipped();
   const bool stochastic = !std::is_same_v<Element, float> && task.optimizer->stochastic_rounding;
-  RoundingNoise<V> noise(task);
+  const bool narrow_state =
+      std::is_same_v<Optimizer, Adam<V>> &&
+      (task.table.momentum.dtype != DType::float32 || task.table.squares.dtype != DType::float32);
+  RoundingNoise<V> noise(task, narrow_state ? noisy_arrays : 1);
 
   int64_t begin = 0;
   for (int64_t run = 0; run < runs; ++run) {
@@ -48,9 +51,10 @@ template <class V, class Element, class Optimizer>
       sum(task.occurrences, distance, begin, end, weights.width, task.scratch.values);
     }
     const int64_t row = occurrences.row(begin);
-    const WeightRow<V, Element> weight_row{weights.at<Element>(row),
-                                           stochastic ? noise.of_run(run) : nullptr};
-    optimizer.apply(row, weight_row, gradient);
+    const uint8_t* row_noise = stochastic || narrow_state ? noise.of_run(run) : nullptr;
+    const StoredRow<V, Element> weight_row{weights.at<Element>(row),
+                                           stochastic ? row_noise : nullptr};
+    optimizer.apply(row, weight_row, gradient, row_noise);
     begin = end;
   }
 }

@@ -18,10 +18,13 @@ CheckedBatch::CheckedBatch(const Check& check, const Context& context, Shapes ta
     : tables_(std::move(tables)),
       pooling_(options.pooling),
       layout_(check, tables_, batch, options),
-      ids_(context, batch.indices),
+      given_ids_(context, batch.indices),
       given_offsets_(context, batch.offsets),
-      sample_weights_(context, pooling_ == Pooling::none ? ConstView() : batch.per_sample_weights),
-      offsets_(given_offsets_.indices()) {
+      given_sample_weights_(context,
+                            pooling_ == Pooling::none ? ConstView() : batch.per_sample_weights),
+      ids_(given_ids_.indices()),
+      offsets_(given_offsets_.indices()),
+      sample_weights_(given_sample_weights_.as<float>()) {
   Violations violations(check, options.bounds_check);
   const int64_t bag_count = batch.offsets.size(0) - 1;
   if (!offsets_valid(context, offsets_, bag_count, id_count())) {
@@ -40,14 +43,35 @@ CheckedBatch::CheckedBatch(const Check& check, const Context& context, Shapes ta
   }
   const int64_t least_id =
       options.bounds_check == BoundsCheck::fatal && pruning == Pruning::refused ? 0 : no_row;
-  find_bad_ids(context, ids_.indices(), offsets_, ranges, least_id,
+  find_bad_ids(context, ids_, offsets_, ranges, least_id,
                [&](int64_t range, int64_t bag, int64_t i) {
                  const Segment& segment = layout_.segments[range];
-                 violations.add(pattern_of(IndexFault::id), ids_.indices()[i], i, segment.feature,
+                 violations.add(pattern_of(IndexFault::id), ids_[i], i, segment.feature,
                                 segment.first_sample + bag - segment.first_bag, ranges[range].rows,
                                 TableLabel{tables_, segment.table});
                });
   report_ = violations.report();
+}
+
+void CheckedBatch::leave_out_padding() {
+  const auto padded = [](const TableShape& table) { return table.padding_row != no_row; };
+  if (std::ranges::none_of(tables_, padded)) return;
+  if (pooling_ == Pooling::none) {
+    unpadded_.ids = blank_padding(tables_, layout_, ids_, offsets_, id_count());
+  } else {
+    unpadded_ = remove_padding(tables_, layout_, ids_, offsets_, sample_weights_, id_count());
+    offsets_ = {unpadded_.offsets.data()};
+    if (sample_weights_ != nullptr) sample_weights_ = unpadded_.sample_weights.data();
+  }
+  ids_ = {unpadded_.ids.data()};
+}
+
+void CheckedBatch::restore_positions(float* values) const {
+  // An id only ever moved toward the end, so no value is overwritten before it is read.
+  int64_t from = first_id();
+  for (size_t i = 0; i < unpadded_.kept.size(); ++i) {
+    values[i] = unpadded_.kept[i] != 0 ? values[from++] : 0.0F;
+  }
 }
 
 Piece CheckedBatch::whole(const Segment& segment) const {
@@ -57,9 +81,9 @@ Piece CheckedBatch::whole(const Segment& segment) const {
 }
 
 Bags CheckedBatch::bags(const Piece& piece) const {
-  return {.ids = ids_.indices(),
+  return {.ids = ids_,
           .offsets = pooling_ == Pooling::none ? IndexArray{} : offsets_,
-          .scales = sample_weights_.as<float>(),
+          .scales = sample_weights_,
           .mean = pooling_ == Pooling::mean,
           .first = piece.first,
           .last = piece.last};

@@ -6,6 +6,7 @@
 #include "base/contiguous.h"
 #include "kernels/embedding/kernels.h"
 #include "ops/embedding/layout.h"
+#include "ops/embedding/padding.h"
 
 namespace opsmith::embedding {
 
@@ -26,9 +27,15 @@ class CheckedBatch {
                const EmbeddingBatch& batch, const EmbeddingOptions& options,
                Pruning pruning = Pruning::refused);
 
+  /// Takes the ids of padding rows out of their bags, or without pooling makes them name no row.
+  /// The ids that stay in bags move to the end, so their positions change but `id_count` does not.
+  void leave_out_padding();
+  /// Moves a value for each id back to where the caller had that id, and gives padding a zero.
+  void restore_positions(float* values) const;
+
   const Layout& layout() const { return layout_; }
   const BoundsReport& report() const { return report_; }
-  int64_t id_count() const { return ids_.size(0); }
+  int64_t id_count() const { return given_ids_.size(0); }
   /// The ids before this position belong to no bag.
   int64_t first_id() const { return offsets_[0]; }
 
@@ -53,11 +60,15 @@ class CheckedBatch {
   Shapes tables_;
   Pooling pooling_;
   Layout layout_;
-  Contiguous ids_;
+  Contiguous given_ids_;
   Contiguous given_offsets_;
-  Contiguous sample_weights_;
+  Contiguous given_sample_weights_;
   std::vector<int64_t> repaired_offsets_;
+  UnpaddedBatch unpadded_;
+  // What kernels read: the caller's arrays, or those that replace them.
+  IndexArray ids_;
   IndexArray offsets_;
+  const float* sample_weights_;
   BoundsReport report_;
 };
 

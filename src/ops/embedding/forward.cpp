@@ -10,8 +10,9 @@ BoundsReport embedding_forward(const Context& context, std::span<const Embedding
                                const EmbeddingOptions& options) {
   const Check check("embedding_forward");
   embedding::check_weights(check, tables, options);
-  const embedding::CheckedBatch checked(check, context, embedding::shapes_of(tables), batch,
-                                        options);
+  embedding::CheckedBatch checked(check, context, embedding::shapes_of(tables), batch, options);
+  // Without pooling a padding row is read like any other, as in PyTorch.
+  if (options.pooling != Pooling::none) checked.leave_out_padding();
   checked.prepare_output(check, out);
 
   const int64_t scale_count = options.global_decay ? checked.id_count() : 0;

@@ -12,6 +12,10 @@ gpu::Batch send_batch(gpu::Call& call, const Shapes& tables, const Layout& layou
   std::vector<gpu::BagSegment> segments;
   segments.reserve(layout.segments.size());
   for (const Segment& segment : layout.segments) {
+    Check("embedding")
+        .that(tables[segment.table].padding_row == no_row,
+              "{} has a padding row, for which there is no GPU kernel",
+              TableLabel{tables, segment.table});
     const Rows rows = segment_rows(tables, segment, output);
     segments.push_back({segment.first_bag, segment.bags, segment.first_sample,
                         tables[segment.table].rows, rows.data, rows.stride,

@@ -15,8 +15,9 @@ void embedding_sample_weights_gradient(const Context& context,
   const Check check("embedding_sample_weights_gradient");
   embedding::check_weights(check, tables, options);
   embedding::check_max_gradient(check, gradient_options.max_gradient);
-  const embedding::CheckedBatch batch(check, context, embedding::shapes_of(tables), gradient.batch,
-                                      options);
+  embedding::CheckedBatch batch(check, context, embedding::shapes_of(tables), gradient.batch,
+                                options);
+  batch.leave_out_padding();
   const Contiguous incoming = checked_gradient(check, context, batch, gradient.gradient);
   check.output("out", out, DType::float32, {batch.id_count()});
   batch.layout().check_feature_flags(check, gradient_options.feature_requires_grad);
@@ -50,6 +51,7 @@ void embedding_sample_weights_gradient(const Context& context,
     dot(rows_of(table.weights), bags, batch.output_rows(piece, incoming),
         static_cast<float>(gradient_options.max_gradient), row_scratches[worker], result);
   });
+  batch.restore_positions(result);
 }
 
 }  // namespace opsmith

@@ -108,12 +108,12 @@ Shapes shapes_of(Tables tables) {
   Shapes shapes;
   shapes.reserve(tables.size());
   for (const EmbeddingTable& table : tables) {
-    shapes.push_back({table.weights.size(0), table.weights.size(1), table.name});
+    shapes.push_back({table.weights.size(0), table.weights.size(1), table.name, table.padding_row});
   }
   return shapes;
 }
 
-void check_weights(const Check& check, Tables tables, const EmbeddingOptions& options) {
+void check_shapes(const Check& check, Tables tables) {
   check.that(!tables.empty(), "there must be at least one table");
   for (int64_t t = 0; t < std::ssize(tables); ++t) {
     const TableLabel label{tables, t};
@@ -121,6 +121,17 @@ void check_weights(const Check& check, Tables tables, const EmbeddingOptions& op
     check.that(weights.rank() == 2 && weights.size(1) > 0,
                "weights of {} must have shape [rows, width] with a width of at least 1, got {}",
                label, weights.shape());
+    const int64_t padding = tables[t].padding_row;
+    check.that(padding == no_row || below(padding, weights.size(0)),
+               "the padding row of {} is {}, but it has {} rows", label, padding, weights.size(0));
+  }
+}
+
+void check_weights(const Check& check, Tables tables, const EmbeddingOptions& options) {
+  check_shapes(check, tables);
+  for (int64_t t = 0; t < std::ssize(tables); ++t) {
+    const TableLabel label{tables, t};
+    const View& weights = tables[t].weights;
     check_rows(check, "weights", label, weights, weights.shape(),
                {DType::float32, DType::float16, DType::bfloat16});
     if (options.global_decay) check_row_steps(check, label, tables[t]);

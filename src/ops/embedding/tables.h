@@ -31,10 +31,13 @@ struct TableShape {
   int64_t rows;
   int64_t width;
   std::string_view name;
+  int64_t padding_row = no_row;
 };
 using Shapes = std::vector<TableShape>;
 Shapes shapes_of(Tables tables);
 
+/// All that `TableShape` holds.
+void check_shapes(const Check& check, Tables tables);
 void check_weights(const Check& check, Tables tables, const EmbeddingOptions& options);
 void check_max_gradient(const Check& check, double max_gradient);
 /// The optimizer's settings, and the state that it needs in each table.

@@ -68,6 +68,7 @@ std::vector<CheckedGradient> check_gradients(const Check& check, const Context& 
   checked.reserve(gradients.size());
   for (const BatchGradient& given : gradients) {
     CheckedBatch batch(check, context, shapes_of(tables), given.batch, for_backward(options));
+    batch.leave_out_padding();
     Contiguous gradient = checked_gradient(check, context, batch, given.gradient);
     check.dtype("every gradient", gradient, gradients.front().gradient.dtype());
     checked.push_back({std::move(batch), std::move(gradient)});
@@ -75,46 +76,82 @@ std::vector<CheckedGradient> check_gradients(const Check& check, const Context& 
   return checked;
 }
 
+/// The gradients of one step, checked and sorted by row.
+class SortedGradients {
+ public:
+  SortedGradients(const Check& check, const Context& context,
+                  std::span<const BatchGradient> gradients, Tables tables,
+                  const EmbeddingOptions& options)
+      : checked_(check_gradients(check, context, gradients, tables, options)),
+        workers_(workers_for(context, 2 * total([](const auto& batch) { return batch.cost(); }))),
+        scratch_(RowScratches::bytes(tables, workers_) +
+                 total([](const auto& batch) { return batch.id_count(); }) * bytes_per_occurrence),
+        row_scratches_(tables, workers_, scratch_),
+        occurrences_(sort_occurrences(check, context, tables, checked_, scratch_)) {}
+
+  TableOccurrences& of_table(int64_t table) { return occurrences_[table]; }
+
+  /// Sums each row's gradient, and updates that row of `tables` with it.
+  void apply(const Context& context, Tables tables, const EmbeddingOptimizer& optimizer,
+             const GlobalDecay* global_decay) const {
+    const auto slices = cut_between_rows(tables, occurrences_, workers_);
+    const auto update_rows = embedding_kernels(context.isa()).update;
+    run_tasks(context, workers_, std::ssize(slices), [&](int64_t task, int worker) {
+      const Slice& slice = slices[task];
+      const TableOccurrences& sorted = occurrences_[slice.table];
+      const Occurrences own{.keys = sorted.keys.entries + slice.begin,
+                            .count = slice.end - slice.begin,
+                            .sources = sorted.sources,
+                            .source_bits = sorted.source_bits,
+                            .dtype = checked_.front().gradient.dtype(),
+                            .max_gradient = static_cast<float>(optimizer.max_gradient)};
+      uint64_t* run_ends = sorted.keys.spare + slice.begin;
+      update_rows({.table = trained_rows(tables[slice.table]),
+                   .occurrences = own,
+                   .run_ends = run_ends,
+                   .runs = find_run_ends(own, run_ends),
+                   .optimizer = &optimizer,
+                   .global_decay = global_decay,
+                   .rounding_key = table_key(optimizer.seed, slice.table, optimizer.step),
+                   .scratch = row_scratches_[worker]});
+    });
+  }
+
+ private:
+  int64_t total(FunctionRef<int64_t(const CheckedBatch&)> measure) const {
+    int64_t sum = 0;
+    for (const CheckedGradient& gradient : checked_) sum += measure(gradient.batch);
+    return sum;
+  }
+
+  std::vector<CheckedGradient> checked_;
+  int workers_;
+  Scratch scratch_;
+  RowScratches row_scratches_;
+  std::vector<TableOccurrences> occurrences_;
+};
+
 void update(const Check& check, const Context& context, std::span<const BatchGradient> gradients,
             Tables tables, const EmbeddingOptimizer& optimizer, const EmbeddingOptions& options) {
   check_weights(check, tables, options);
   check_trainable(check, tables, optimizer, options);
-  const auto checked = check_gradients(check, context, gradients, tables, options);
+  SortedGradients(check, context, gradients, tables, options)
+      .apply(context, tables, optimizer, options.global_decay ? &*options.global_decay : nullptr);
+}
 
-  int64_t ids = 0;
-  int64_t lookup_cost = 0;
-  for (const CheckedGradient& gradient : checked) {
-    ids += gradient.batch.id_count();
-    lookup_cost += gradient.batch.cost();
+// Appends a table's distinct rows to `rows`, and makes each key name its row's place among them.
+int64_t renumber_rows(const TableOccurrences& table, std::vector<int64_t>& rows) {
+  const uint64_t source_mask = (uint64_t{1} << table.source_bits) - 1;
+  uint64_t count = 0;
+  for (uint64_t& key : std::span(table.keys.entries, table.keys.count)) {
+    const auto row = static_cast<int64_t>(key >> table.source_bits);
+    if (count == 0 || row != rows.back()) {
+      rows.push_back(row);
+      ++count;
+    }
+    key = (count - 1) << table.source_bits | (key & source_mask);
   }
-  if (ids == 0) return;
-  const int workers = workers_for(context, 2 * lookup_cost);
-  Scratch scratch(RowScratches::bytes(tables, workers) + ids * bytes_per_occurrence);
-  const RowScratches row_scratches(tables, workers, scratch);
-  const auto occurrences = sort_occurrences(check, context, tables, checked, scratch);
-
-  const auto slices = cut_between_rows(tables, occurrences, workers);
-  const auto update_rows = embedding_kernels(context.isa()).update;
-  run_tasks(context, workers, std::ssize(slices), [&](int64_t task, int worker) {
-    const Slice& slice = slices[task];
-    const EmbeddingTable& table = tables[slice.table];
-    const TableOccurrences& sorted = occurrences[slice.table];
-    const Occurrences own{.keys = sorted.keys.entries + slice.begin,
-                          .count = slice.end - slice.begin,
-                          .sources = sorted.sources,
-                          .source_bits = sorted.source_bits,
-                          .dtype = checked.front().gradient.dtype(),
-                          .max_gradient = static_cast<float>(optimizer.max_gradient)};
-    uint64_t* run_ends = sorted.keys.spare + slice.begin;
-    update_rows({.table = trained_rows(table),
-                 .occurrences = own,
-                 .run_ends = run_ends,
-                 .runs = find_run_ends(own, run_ends),
-                 .optimizer = &optimizer,
-                 .global_decay = options.global_decay ? &*options.global_decay : nullptr,
-                 .rounding_key = table_key(optimizer.seed, slice.table, optimizer.step),
-                 .scratch = row_scratches[worker]});
-  });
+  return static_cast<int64_t>(count);
 }
 
 }  // namespace
@@ -131,6 +168,44 @@ void embedding_dense_gradient(const Context& context, const BatchGradient& gradi
                               const EmbeddingOptions& options) {
   embedding::update(Check("embedding_dense_gradient"), context, {&gradient, 1}, table_gradients,
                     embedding::gradient_adder, options);
+}
+
+RowGradients embedding_row_gradients(const Context& context,
+                                     std::span<const BatchGradient> gradients,
+                                     std::span<const EmbeddingTable> tables,
+                                     const EmbeddingOptions& options,
+                                     const RowGradientOptions& gradient_options) {
+  const Check check("embedding_row_gradients");
+  embedding::check_shapes(check, tables);
+  embedding::check_max_gradient(check, gradient_options.max_gradient);
+  embedding::SortedGradients sorted(check, context, gradients, tables, options);
+  for (const int64_t table : gradient_options.frozen_tables) {
+    check.that(below(table, std::ssize(tables)), "frozen_tables has {}, but there are {} tables",
+               table, tables.size());
+    sorted.of_table(table).keys.count = 0;
+  }
+
+  RowGradients result;
+  int64_t elements = 0;
+  for (int64_t t = 0; t < std::ssize(tables); ++t) {
+    result.counts.push_back(embedding::renumber_rows(sorted.of_table(t), result.rows));
+    elements += result.counts[t] * tables[t].weights.size(1);
+  }
+  result.values = Buffer(elements * size_of(DType::float32));
+  auto* next = result.values.data<float>();
+  std::fill_n(next, elements, 0.0F);
+
+  // The sums are one step of descent on tables of zeros that have only these rows.
+  std::vector<EmbeddingTable> sums;
+  sums.reserve(tables.size());
+  for (int64_t t = 0; t < std::ssize(tables); ++t) {
+    sums.push_back({View(next, {result.counts[t], tables[t].weights.size(1)})});
+    next += sums.back().weights.elements();
+  }
+  EmbeddingOptimizer adder = embedding::gradient_adder;
+  adder.max_gradient = gradient_options.max_gradient;
+  sorted.apply(context, sums, adder, nullptr);
+  return result;
 }
 
 }  // namespace opsmith

@@ -26,10 +26,10 @@ inline testing::AssertionResult near(const Array& actual, const std::vector<doub
 inline constexpr std::array table_parts{&OwnedTable::weights, &OwnedTable::squares,
                                         &OwnedTable::momentum, &OwnedTable::row_steps};
 
-void check_forward(const auto& executor, int seeds) {
+void check_forward(const auto& executor, int seeds, Padding padding = Padding::never) {
   for (int seed = 0; seed < seeds; ++seed) {
     Random random(seed);
-    Problem problem(random, 8);
+    Problem problem(random, 8, padding);
     problem.add_optimizer(random);
     ASSERT_EQ(embedding_output_shape(problem.views(), problem.batch(), problem.options),
               problem.output_shape);
@@ -39,10 +39,11 @@ void check_forward(const auto& executor, int seeds) {
   }
 }
 
-void check_sample_weights_gradient(const auto& executor, int seeds) {
+void check_sample_weights_gradient(const auto& executor, int seeds,
+                                   Padding padding = Padding::never) {
   for (int seed = 0; seed < seeds; ++seed) {
     Random random(seed);
-    Problem problem(random, 8);
+    Problem problem(random, 8, padding);
     const double limit = problem.add_optimizer(random).max_gradient;
     const Array gradient = random.uniform(random.float_dtype(), problem.output_shape);
     const Array out(DType::float32, problem.indices.shape());
@@ -53,10 +54,10 @@ void check_sample_weights_gradient(const auto& executor, int seeds) {
   }
 }
 
-void check_update(const auto& executor, int seeds) {
+void check_update(const auto& executor, int seeds, Padding padding = Padding::never) {
   for (int seed = 0; seed < seeds; ++seed) {
     Random random(seed);
-    Problem problem(random, seed % 10 == 0 ? 60 : 8);
+    Problem problem(random, seed % 10 == 0 ? 60 : 8, padding);
     const EmbeddingOptimizer optimizer = problem.add_optimizer(random);
     const Problem expected = problem.clone();
     const DType dtype = random.float_dtype();

@@ -15,6 +15,39 @@ TEST_P(EmbeddingProperty, SampleWeightsGradientMatchesFloat64) {
 
 TEST_P(EmbeddingProperty, UpdateMatchesFloat64) { check_update(context_, 600); }
 
+TEST_P(EmbeddingProperty, PaddingIsLeftOut) {
+  check_forward(context_, 100, Padding::sometimes);
+  check_sample_weights_gradient(context_, 100, Padding::sometimes);
+  check_update(context_, 100, Padding::sometimes);
+}
+
+TEST_P(EmbeddingProperty, RowGradientsMatchFloat64) {
+  for (int seed = 0; seed < 100; ++seed) {
+    Random random(seed);
+    const Problem problem(random, seed % 10 == 0 ? 600 : 8, Padding::sometimes);
+    const std::vector gradients(random.pick({1, 2}),
+                                random.uniform(random.float_dtype(), problem.output_shape));
+    const std::vector<BatchGradient> passes(gradients.size(), {problem.batch(), gradients[0]});
+    const std::vector<int64_t> frozen(random.pick({0, 0, 1}), 0);
+    const RowGradientOptions options{random.pick({0.5, 2.0}), frozen};
+    const RowGradients found =
+        embedding_row_gradients(context_, passes, problem.views(), problem.options, options);
+
+    std::vector<int64_t> counts(problem.tables.size()), rows;
+    const auto* values = found.values.data<float>();
+    const auto expected = reference_row_gradients(problem, gradients, options.max_gradient);
+    for (const auto& [place, sums] : expected) {
+      if (place.first == 0 && !frozen.empty()) continue;
+      ++counts[place.first];
+      rows.push_back(place.second);
+      ASSERT_LE(rows.size(), found.rows.size()) << "seed " << seed;
+      for (const double sum : sums) ASSERT_NEAR(*values++, sum, 1e-3) << "seed " << seed;
+    }
+    ASSERT_EQ(found.counts, counts) << "seed " << seed;
+    ASSERT_EQ(found.rows, rows) << "seed " << seed;
+  }
+}
+
 TEST_P(EmbeddingProperty, BitsDoNotDependOnThreads) {
   for (int seed = 0; seed < 16; ++seed) {
     Random random(seed);

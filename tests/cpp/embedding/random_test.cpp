@@ -72,6 +72,30 @@ TEST_P(EmbeddingRandom, RoundingKeepsInfinityAndNan) {
   }
 }
 
+TEST_P(EmbeddingRandom, AdamsBfloat16MomentsRoundWithoutBiasAndIndependently) {
+  Random random(0);
+  const auto ones = [&](DType dtype) { return random.uniform(dtype, {rows, width}, 1, 1); };
+  const Array squares = ones(DType::bfloat16), momentum = ones(DType::bfloat16);
+  const Array weights = ones(DType::float32);
+  const Array gradient = random.uniform(DType::float32, {rows, width}, 0, 0);
+  std::vector<int64_t> ids(rows);
+  std::iota(ids.begin(), ids.end(), 0);
+  const std::vector<int64_t> offsets{0, rows};
+  const BatchGradient pass{{ids, offsets}, gradient};
+  const EmbeddingTable table{weights, squares, momentum};
+  // Each moment falls by a quarter of its last place, which rounding to nearest would undo.
+  embedding_update(context_, {&pass, 1}, {&table, 1},
+                   {.kind = OptimizerKind::adam, .beta1 = 1 - 0x1p-10, .beta2 = 1 - 0x1p-10},
+                   {.pooling = Pooling::none});
+  std::array<double, 4> shares{};
+  for (int64_t i = 0; i < squares.elements(); ++i) {
+    shares[(squares.get(i) < 1 ? 2 : 0) + (momentum.get(i) < 1 ? 1 : 0)] += 1.0 / (rows * width);
+  }
+  EXPECT_NEAR(shares[1], 3.0 / 16, 0.01);
+  EXPECT_NEAR(shares[2], 3.0 / 16, 0.01);
+  EXPECT_NEAR(shares[3], 1.0 / 16, 0.01);
+}
+
 TEST_P(EmbeddingRandom, InitialValuesAreUniformAndDependOnlyOnTheirPlace) {
   const Array large(DType::float32, Dims{rows, 300});
   const Array small(DType::float32, Dims{50, 3});

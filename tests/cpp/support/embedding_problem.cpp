@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <map>
 
 namespace opsmith::test {
 namespace {
@@ -81,7 +80,7 @@ void elementwise(const EmbeddingOptimizer& o, const OwnedTable& table, int64_t i
 
 }  // namespace
 
-Problem::Problem(Random& random, int64_t size) {
+Problem::Problem(Random& random, int64_t size, Padding padding) {
   options.pooling = random.pick({Pooling::sum, Pooling::mean, Pooling::none});
   options.bounds_check =
       random.pick({BoundsCheck::fatal, BoundsCheck::warning, BoundsCheck::ignore});
@@ -92,6 +91,9 @@ Problem::Problem(Random& random, int64_t size) {
   for (OwnedTable& table : tables) {
     table.weights = random.uniform(
         random.float_dtype(), {random.integer(1, 4 * size), pooled ? any_width() : common_width});
+    if (padding == Padding::sometimes && random.one_in(2)) {
+      table.padding_row = random.integer(0, std::min<int64_t>(table.weights.size(0) - 1, 2));
+    }
   }
   std::vector<int64_t> widths(random.integer(1, 5));
   for (int64_t& width : widths) {
@@ -118,16 +120,24 @@ Problem::Problem(Random& random, int64_t size) {
     const int64_t rows = tables[table].weights.size(0);
     for (int64_t bag = 0; bag < sizes[segment]; ++bag) {
       const int64_t length = random.integer(0, longest);
+      const size_t first_lookup = lookups.size();
+      int64_t counted = length;
       for (int64_t i = 0; i < length; ++i) {
         const int64_t position = std::ssize(ids);
         const bool bad = options.bounds_check != BoundsCheck::fatal && random.one_in(10);
         ids.push_back(bad ? random.pick<int64_t>({-1, -1, -2, rows}) : random.integer(0, rows - 1));
         weights.push_back(weighted ? static_cast<double>(random.integer(-8, 8)) / 4 : 1);
         if (ids.back() == -1) continue;
-        lookups.push_back({position, table, bad ? 0 : ids.back(),
-                           pooled ? outputs[starts.size() - 1] : position * common_width,
-                           options.pooling == Pooling::mean ? 1.0 / static_cast<double>(length) : 1,
-                           weights.back()});
+        const int64_t row = bad ? 0 : ids.back();
+        const bool trains = row != tables[table].padding_row;
+        counted -= trains ? 0 : 1;
+        if (!trains && pooled) continue;
+        lookups.push_back({position, table, row,
+                           pooled ? outputs[starts.size() - 1] : position * common_width, 1,
+                           weights.back(), trains});
+      }
+      for (size_t i = first_lookup; options.pooling == Pooling::mean && i < lookups.size(); ++i) {
+        lookups[i].bag_scale = 1.0 / static_cast<double>(counted);
       }
       starts.push_back(std::ssize(ids));
     }
@@ -141,7 +151,7 @@ Problem::Problem(Random& random, int64_t size) {
 std::vector<EmbeddingTable> Problem::views() const {
   std::vector<EmbeddingTable> views;
   for (const OwnedTable& t : tables)
-    views.push_back({t.weights, t.squares, t.momentum, t.row_steps});
+    views.push_back({t.weights, t.squares, t.momentum, t.row_steps, {}, t.padding_row});
   return views;
 }
 
@@ -149,7 +159,8 @@ Problem Problem::clone() const {
   Problem copy = *this;
   copy.options.feature_tables = copy.feature_tables;
   for (OwnedTable& t : copy.tables) {
-    t = {t.weights.clone(), t.squares.clone(), t.momentum.clone(), t.row_steps.clone()};
+    t = {t.weights.clone(), t.squares.clone(), t.momentum.clone(), t.row_steps.clone(),
+         t.padding_row};
   }
   return copy;
 }
@@ -217,20 +228,26 @@ std::vector<double> reference_sample_weights_gradient(const Problem& problem, co
   return out;
 }
 
-void reference_update(const Problem& problem, const std::vector<Array>& gradients,
-                      const EmbeddingOptimizer& o) {
-  std::map<std::pair<int64_t, int64_t>, std::vector<double>> sums;
+RowSums reference_row_gradients(const Problem& problem, const std::vector<Array>& gradients,
+                                double max_gradient) {
+  RowSums sums;
   for (const Array& gradient : gradients) {
     for (const Lookup& id : problem.lookups) {
+      if (!id.trains) continue;
       auto& g = sums[{id.table, id.row}];
       g.resize(problem.tables[id.table].weights.size(1));
       for (int64_t d = 0; d < std::ssize(g); ++d) {
         g[d] += id.bag_scale * id.sample_weight *
-                std::clamp(gradient.get(id.output + d), -o.max_gradient, o.max_gradient);
+                std::clamp(gradient.get(id.output + d), -max_gradient, max_gradient);
       }
     }
   }
-  for (const auto& [place, g] : sums) {
+  return sums;
+}
+
+void reference_update(const Problem& problem, const std::vector<Array>& gradients,
+                      const EmbeddingOptimizer& o) {
+  for (const auto& [place, g] : reference_row_gradients(problem, gradients, o.max_gradient)) {
     const auto [t, row] = place;
     const OwnedTable& table = problem.tables[t];
     const int64_t width = std::ssize(g);
