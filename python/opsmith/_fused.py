@@ -1,7 +1,7 @@
-"""The embedding lookup whose backward pass updates the tables."""
+"""The arguments of the operators that look up and update tables with a fused optimizer."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,8 +41,18 @@ class Batch(NamedTuple):
     batch_sizes: Sequence[int]
 
 
+def batch_lists(batches: Sequence[Batch]) -> tuple[Sequence[Tensor | None], ...]:
+    """Several batches, as the operators take them: a list for each field."""
+    return (
+        [batch.indices for batch in batches],
+        [batch.offsets for batch in batches],
+        [batch.per_sample_weights for batch in batches],
+        [torch.tensor(b.batch_sizes, device="cpu") if b.batch_sizes else None for b in batches],
+    )
+
+
 class Step(NamedTuple):
-    """Everything that an update needs, apart from the batches and their gradients."""
+    """Everything that a lookup and its update need, apart from the batches and their gradients."""
 
     tables: Tables
     options: LookupOptions
@@ -50,20 +60,49 @@ class Step(NamedTuple):
     steps_taken: Tensor
     rounding_seed: Tensor | None
     global_decay: Tensor | None
+    padding_rows: Sequence[int] = ()
+
+    def look_up(self, batch: Batch, output_dtype: torch.dtype) -> Tensor:
+        out: Tensor = ops.embedding_forward.default(
+            self.tables.weights,
+            *batch,
+            *self.options,
+            output_dtype,
+            self.tables.row_steps,
+            self.global_decay,
+            self.padding_rows,
+        )
+        return out
+
+    def sample_weights_gradient(
+        self, batch: Batch, gradient: Tensor, feature_requires_grad: Tensor | None
+    ) -> Tensor:
+        found: Tensor = ops.embedding_sample_weights_gradient.default(
+            gradient,
+            self.tables.weights,
+            batch.indices,
+            batch.offsets,
+            batch.batch_sizes,
+            *self.options,
+            feature_requires_grad,
+            self.rule.max_gradient,
+            self.tables.row_steps,
+            self.global_decay,
+            self.padding_rows,
+        )
+        return found
 
     def apply(self, batches: Sequence[Batch], gradients: Sequence[Tensor]) -> None:
         ops.embedding_update.default(
             *self.tables,
             self.steps_taken,
             gradients,
-            [batch.indices for batch in batches],
-            [batch.offsets for batch in batches],
-            [batch.per_sample_weights for batch in batches],
-            [torch.tensor(b.batch_sizes, device="cpu") if b.batch_sizes else None for b in batches],
+            *batch_lists(batches),
             *self.options,
             *self.rule,
             self.rounding_seed,
             self.global_decay,
+            self.padding_rows,
         )
 
 
@@ -71,71 +110,3 @@ def global_decay(rule: Rule, lower_bound: float, steps_taken: Tensor) -> Tensor:
     """The `global_decay` argument of the operators, for the next step."""
     rate = rule.learning_rate.double().reshape(()) * rule.weight_decay
     return torch.stack([rate, torch.full_like(rate, lower_bound), steps_taken.double() + 1])
-
-
-class Request(NamedTuple):
-    """The arguments of a fused lookup, bundled because autograd inspects each one it is given."""
-
-    batch: Batch
-    step: Step
-    output_dtype: torch.dtype
-    feature_requires_grad: Tensor | None = None
-    defer: Callable[[Batch, Tensor], None] | None = None
-    """Receives the batch and its gradient, in place of the update."""
-
-
-class _FusedLookup(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, anchor: Tensor, per_sample_weights: Tensor | None, request: Request
-    ) -> Tensor:
-        indices, offsets, _, batch_sizes = request.batch
-        step = request.step
-        # Saved this way so that autograd notices if they are overwritten before backward.
-        ctx.save_for_backward(indices, offsets, per_sample_weights)
-        ctx.rest = (batch_sizes, step, request.feature_requires_grad, request.defer)
-        out: Tensor = ops.embedding_forward.default(
-            step.tables.weights,
-            indices,
-            offsets,
-            per_sample_weights,
-            batch_sizes,
-            *step.options,
-            request.output_dtype,
-            step.tables.row_steps,
-            step.global_decay,
-        )
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor | None, None]:
-        indices, offsets, per_sample_weights = ctx.saved_tensors
-        batch_sizes, step, feature_requires_grad, defer = ctx.rest
-        trains_tables, trains_sample_weights, _ = ctx.needs_input_grad
-        sample_weights_gradient = None
-        if trains_sample_weights:
-            sample_weights_gradient = ops.embedding_sample_weights_gradient.default(
-                gradient,
-                step.tables.weights,
-                indices,
-                offsets,
-                batch_sizes,
-                *step.options,
-                feature_requires_grad,
-                step.rule.max_gradient,
-                step.tables.row_steps,
-                step.global_decay,
-            )
-        if trains_tables:
-            batch = Batch(indices, offsets, per_sample_weights, batch_sizes)
-            if defer is None:
-                step.apply([batch], [gradient])
-            else:
-                defer(batch, gradient)
-        return None, sample_weights_gradient, None
-
-
-def lookup(anchor: Tensor, request: Request) -> Tensor:
-    """`anchor` is an empty tensor: the tables are trained if it requires a gradient."""
-    out: Tensor = _FusedLookup.apply(anchor, request.batch.per_sample_weights, request)
-    return out

@@ -5,13 +5,14 @@ Per-row state lives in the module and its `state_dict`; an optimizer holds only 
 may serve several modules.
 """
 
-from collections.abc import Callable
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol, overload
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
 
-from opsmith._fused import Batch, Rule, Step
+from opsmith._fused import Rule
 
 __all__ = ["SGD", "Adagrad", "Adam", "EmbeddingOptimizer", "RowwiseAdagrad"]
 
@@ -30,10 +31,6 @@ class StateSpecs(NamedTuple):
     row_steps: StateSpec | None = None
 
 
-class _Trainable(Protocol):
-    def _next_step(self, optimizer: "EmbeddingOptimizer") -> Step: ...
-
-
 class EmbeddingOptimizer(torch.optim.Optimizer):
     """What the optimizers share. `max_gradient` clamps each element of the incoming gradient."""
 
@@ -46,13 +43,15 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
             if value is not None and not value >= 0:
                 raise ValueError(f"{type(self).__name__}: {name} must be 0 or more, got {value}")
         super().__init__([{"params": []}], settings)
-        self._pending: dict[_Trainable, list[tuple[Batch, Tensor]]] = {}
         # Fused updates need no call to step(), and schedulers warn unless they find this set.
         self._opt_called = True
 
+    def __getstate__(self) -> dict[str, Any]:
+        groups = [{**group, "params": []} for group in self.param_groups]
+        return {**super().__getstate__(), "param_groups": groups}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.__dict__.setdefault("_pending", {})
         self._opt_called = True
 
     @overload
@@ -63,26 +62,45 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
         """Applies what deferred modules have accumulated, as one update each."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        for module, pending in list(self._pending.items()):
-            batches, gradients = zip(*pending, strict=True)
-            module._next_step(self).apply(batches, gradients)
-            del self._pending[module]
+        for pending in list(self._pending):
+            pending.apply()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards what deferred modules have accumulated."""
-        self._pending.clear()
+        for pending in list(self._pending):
+            pending.grad = None
 
-    def _defer(self, module: _Trainable, batch: Batch, gradient: Tensor) -> None:
-        # Copies, because loaders and autograd may reuse their buffers before step().
-        weights = batch.per_sample_weights
-        copy = Batch(
-            batch.indices.clone(),
-            batch.offsets.clone(),
-            None if weights is None else weights.detach().clone(),
-            batch.batch_sizes,
-        )
-        self._pending.setdefault(module, []).append((copy, gradient.detach().clone()))
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if self.param_groups:
+            raise TypeError(
+                f"opsmith.optim.{type(self).__name__} trains only the tables of the modules that "
+                "were built with it. Give other parameters to a torch.optim optimizer."
+            )
+        super().add_param_group(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        with self._nothing_pending():
+            return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        with self._nothing_pending():
+            super().load_state_dict(state_dict)
+
+    @property
+    def _pending(self) -> list[Any]:
+        """Each deferred module's `PendingGradient`, where `GradScaler` looks for gradients."""
+        pending: list[Any] = self.param_groups[0]["params"]
+        return pending
+
+    @contextlib.contextmanager
+    def _nothing_pending(self) -> Iterator[None]:
+        """A checkpoint must not depend on whether a gradient is waiting for its step."""
+        pending, self.param_groups[0]["params"] = self._pending, []
+        try:
+            yield
+        finally:
+            self.param_groups[0]["params"] = pending
 
     def _rule(self) -> Rule:
         group = self.param_groups[0]
@@ -190,8 +208,8 @@ class RowwiseAdagrad(EmbeddingOptimizer):
 class Adam(EmbeddingOptimizer):
     """Adam with decoupled weight decay, on the rows that a step touches.
 
-    With `rowwise_bias_correction` each row counts its own updates. `state_dtype` is float32 or
-    bfloat16.
+    With `rowwise_bias_correction` each row counts its own updates. `state_dtype` is float32, or
+    bfloat16, which is rounded stochastically.
     """
 
     _name = "adam"

@@ -14,27 +14,30 @@ from opsmith._ops.library import ops
 from opsmith.nn import TableBatchedEmbedding
 from opsmith.optim import EmbeddingOptimizer
 
-__all__ = ["FusedEmbeddingBagCollection", "fuse", "load_optimizer_state", "optimizer_state"]
+__all__ = ["fuse", "load_optimizer_state", "optimizer_state"]
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 def fuse(model: Model, optimizer: EmbeddingOptimizer, *, deferred: bool = False) -> Model:
-    """Turns each `EmbeddingBagCollection` in `model` into a fused one, in place.
+    """Makes each `EmbeddingBagCollection` in `model` look up and train on opsmith, in place.
 
     Inputs, outputs and `state_dict` keys stay the same, and the weights are not copied. The tables
-    stop being parameters: `optimizer`, one of `opsmith.optim`, updates them during backward.
+    get no `grad`: `optimizer`, one of `opsmith.optim`, trains them as in `TableBatchedEmbedding`.
     """
     if not isinstance(optimizer, EmbeddingOptimizer):
         raise TypeError(f"optimizer must be one of opsmith.optim, got {optimizer!r}")
+    if any(isinstance(m, torch.nn.parallel.DistributedDataParallel) for m in model.modules()):
+        raise ValueError("fuse the model before wrapping it in DistributedDataParallel")
     # A subclass may have a forward of its own.
-    collections: list[Any] = [m for m in model.modules() if type(m) is EmbeddingBagCollection]
+    collections: list[Any] = [
+        m for m in model.modules() if type(m) is EmbeddingBagCollection and "forward" not in vars(m)
+    ]
     if not collections:
         raise ValueError("the model has no unsharded, unfused EmbeddingBagCollection")
     _check_tables(collections)
     for collection in collections:
-        collection.__class__ = FusedEmbeddingBagCollection
-        collection._fuse(optimizer, deferred)
+        _install(collection, _lookups_of(collection, optimizer, deferred))
     return model
 
 
@@ -45,7 +48,6 @@ def optimizer_state(model: torch.nn.Module) -> dict[str, Tensor]:
         for path, module in model.named_modules()
         if isinstance(module, _Lookups)
         for key, tensor in module.named_buffers()
-        if not key.endswith(".weight")
     }
 
 
@@ -65,7 +67,7 @@ def load_optimizer_state(model: torch.nn.Module, state: Mapping[str, Tensor]) ->
 def _check_tables(collections: list[Any]) -> None:
     seen: dict[int, str] = {}
     for name, bag in itertools.chain(*(c.embedding_bags.items() for c in collections)):
-        if not bag.weight.is_cpu:
+        if not bag.weight.is_cpu and not bag.weight.is_meta:
             raise ValueError(f"table {name!r} is on {bag.weight.device}; fuse needs it on the CPU")
         if not bag.weight.requires_grad:
             raise ValueError(f"table {name!r} is frozen; fuse first, then freeze the collection")
@@ -76,8 +78,59 @@ def _check_tables(collections: list[Any]) -> None:
         seen[id(bag.weight)] = name
 
 
+def _lookups_of(collection: Any, optimizer: EmbeddingOptimizer, deferred: bool) -> "_Lookups":
+    # Neighbouring tables that pool alike share a lookup, so outputs only need concatenating.
+    lookups, bags = _Lookups(), collection.embedding_bags
+    for mode, run in itertools.groupby(
+        collection.embedding_bag_configs(), lambda c: bags[c.name].mode
+    ):
+        group = list(run)
+        lookup: Any = TableBatchedEmbedding(
+            {c.name: bags[c.name].weight for c in group},
+            mode,
+            optimizer,
+            features=[c.name for c in group for _ in c.feature_names],
+            deferred=deferred,
+            padding_idx={c.name: bags[c.name].padding_idx for c in group},
+        )
+        for config in group:
+            table = bags[config.name] = lookup._modules[config.name]
+            table._non_persistent_buffers_set.update(table._buffers)
+            bounds = (config.get_weight_init_min(), config.get_weight_init_max())
+            table._start = table._start._replace(bounds=bounds)
+        lookups.append(lookup)
+    return lookups
+
+
+def _install(collection: Any, lookups: "_Lookups") -> None:
+    """The collection keeps its class, since TorchRec's quantizers look for that exact type."""
+    features = {c.name: c.feature_names for c in collection.embedding_bag_configs()}
+    lookups.features = [[f for t in lookup._modules for f in features[t]] for lookup in lookups]
+    lookups.is_weighted = collection.is_weighted()
+    lookups.output_keys, lookups.widths = (
+        collection._embedding_names,
+        collection._lengths_per_embedding,
+    )
+    collection._lookups, collection.forward = lookups, lookups.forward
+
+
+class FusedEmbeddingBagCollection(EmbeddingBagCollection):  # type: ignore[misc]
+    """The class of a fused collection in the pickles of release 0.1.0."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.__class__ = EmbeddingBagCollection
+        _install(self, state["_modules"]["_lookups"])
+
+
 class _Lookups(torch.nn.ModuleList):
-    """Absent from `state_dict`, which reaches the same weights by TorchRec's names."""
+    """A collection's lookups. `state_dict` omits them, and has the weights by TorchRec's names."""
+
+    features: list[list[str]]
+    """The keys of the input that each lookup reads."""
+    is_weighted: bool
+    output_keys: list[str]
+    widths: list[int]
 
     def state_dict(self, *_: Any, destination: Any = None, **__: Any) -> Any:
         return {} if destination is None else destination
@@ -86,53 +139,26 @@ class _Lookups(torch.nn.ModuleList):
         # Children are handed this dictionary next, and must find nothing missing.
         state_dict.update(super().state_dict(prefix=prefix, keep_vars=True))
 
-
-class FusedEmbeddingBagCollection(EmbeddingBagCollection):  # type: ignore[misc]
-    """What `fuse` makes of an `EmbeddingBagCollection`."""
-
-    def _fuse(self, optimizer: EmbeddingOptimizer, deferred: bool) -> None:
-        # Neighbouring tables that pool alike share a lookup, so outputs only need concatenating.
-        lookups, self._lookup_features = [], []
-        configs = self.embedding_bag_configs()
-        for mode, run in itertools.groupby(configs, lambda c: self.embedding_bags[c.name].mode):
-            group = list(run)
-            lookup = TableBatchedEmbedding(
-                {c.name: self.embedding_bags[c.name].weight for c in group},
-                mode,
-                optimizer,
-                features=[c.name for c in group for _ in c.feature_names],
-                deferred=deferred,
-            )
-            for name, table in lookup._modules.items():
-                assert table is not None
-                table._non_persistent_buffers_set.update(table._buffers.keys() - {"weight"})
-                self.embedding_bags[name] = table
-            lookups.append(lookup)
-            self._lookup_features.append([name for c in group for name in c.feature_names])
-        self._lookups = _Lookups(lookups)
-
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
         features = maybe_td_to_kjt(features, None)
         inverse = features.inverse_indices_or_none()
         pooled: list[Tensor] = []
-        for lookup, names in zip(self._lookups, self._lookup_features, strict=True):
+        for lookup, names in zip(self, self.features, strict=True):
             pooled += self._pool(lookup, _select(features, names), inverse is not None)
         if inverse is not None:
-            samples = reorder_inverse_indices(
-                inverse, list(itertools.chain(*self._lookup_features))
-            )
+            samples = reorder_inverse_indices(inverse, list(itertools.chain(*self.features)))
             pooled = ops.group_index_select_dim0(pooled, samples.unbind())
         return KeyedTensor(
-            keys=self._embedding_names,
+            keys=self.output_keys,
             values=pooled[0] if len(pooled) == 1 else torch.cat(pooled, dim=1),
-            length_per_key=self._lengths_per_embedding,
+            length_per_key=self.widths,
         )
 
     def _pool(self, lookup: Any, features: KeyedJaggedTensor, by_feature: bool) -> list[Tensor]:
         batch = (
             features.values(),
             features.offsets(),
-            features.weights() if self._is_weighted else None,
+            features.weights() if self.is_weighted else None,
         )
         if not by_feature and not features.variable_stride_per_key():
             return [lookup(*batch)]

@@ -1,11 +1,11 @@
 """Fake kernels of the embedding operators, and the lookup with ordinary gradients."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from opsmith._ops.library import fake, library, ops, returns_nothing
 
@@ -55,6 +55,7 @@ def _fake_forward(
     output_dtype: torch.dtype | None = None,
     row_steps: Sequence[Tensor] | None = None,
     global_decay: Tensor | None = None,
+    padding_rows: Sequence[int] = (),
 ) -> Tensor:
     widths = [weights[table].size(1) for table in feature_tables or range(len(weights))]
     shape = output_shape(widths, indices, offsets, batch_sizes, pooling)
@@ -68,16 +69,47 @@ def _fake_sample_weights_gradient(
     return gradient.new_empty(indices.shape, dtype=torch.float32)
 
 
+class _NoDerivative(torch.autograd.Function):
+    """Passes on its first argument, which depends on the others in a way that has no formula."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, *_: Tensor) -> Tensor:
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> None:
+        raise NotImplementedError("embedding lookup: its gradient cannot be differentiated again")
+
+
+def first_order(backward: Callable[[Any, Tensor], Any]) -> Callable[[Any, Tensor], Any]:
+    """Makes a lookup's gradients raise if they are differentiated again.
+
+    PyTorch's `once_differentiable` does so only if the incoming gradient has a history. But the
+    tables' gradient also depends on the per-sample weights, and theirs on the tables.
+    """
+
+    @functools.wraps(backward)
+    def guarded(ctx: Any, gradient: Tensor) -> Any:
+        if not torch.is_grad_enabled():
+            return backward(ctx, gradient)
+        with torch.no_grad():
+            results = backward(ctx, gradient)
+        sources = [t for t in (gradient, *ctx.saved_tensors) if t is not None]
+        return tuple(r if r is None else _NoDerivative.apply(r, *sources) for r in results)
+
+    return guarded
+
+
 class _DenseLookup(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        arguments: tuple[Tensor, Tensor, Sequence[int], LookupOptions, torch.dtype | None],
+        arguments: tuple[Any, ...],
         feature_requires_grad: Tensor | None,
         per_sample_weights: Tensor | None,
         *weights: Tensor,
     ) -> Tensor:
-        indices, offsets, ctx.batch_sizes, ctx.options, output_dtype = arguments
+        indices, offsets, ctx.batch_sizes, ctx.options, output_dtype, ctx.padding_rows = arguments
         ctx.tables = [(table.shape, table.dtype) for table in weights]
         # Only the per-sample weights' gradient reads the tables.
         read = weights if ctx.needs_input_grad[2] else ()
@@ -90,18 +122,25 @@ class _DenseLookup(torch.autograd.Function):
             ctx.batch_sizes,
             *ctx.options,
             output_dtype,
+            padding_rows=ctx.padding_rows,
         )
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         indices, offsets, feature_requires_grad, per_sample_weights, *weights = ctx.saved_tensors
         lookup = (ctx.batch_sizes, *ctx.options)
         sample_weights_gradient = None
         if ctx.needs_input_grad[2]:
             sample_weights_gradient = ops.embedding_sample_weights_gradient(
-                gradient, weights, indices, offsets, *lookup, feature_requires_grad
+                gradient,
+                weights,
+                indices,
+                offsets,
+                *lookup,
+                feature_requires_grad,
+                padding_rows=ctx.padding_rows,
             )
         table_gradients: list[Tensor | None] = [None] * len(ctx.tables)
         if any(ctx.needs_input_grad[3:]):
@@ -109,7 +148,13 @@ class _DenseLookup(torch.autograd.Function):
                 gradient.new_zeros(shape, dtype=dtype) for shape, dtype in ctx.tables
             ]
             ops.embedding_dense_gradient(
-                table_gradients, gradient, indices, offsets, per_sample_weights, *lookup
+                table_gradients,
+                gradient,
+                indices,
+                offsets,
+                per_sample_weights,
+                *lookup,
+                ctx.padding_rows,
             )
         return None, None, sample_weights_gradient, *table_gradients
 
@@ -126,9 +171,10 @@ def _lookup(
     names: str = "",
     output_dtype: torch.dtype | None = None,
     feature_requires_grad: Tensor | None = None,
+    padding_rows: Sequence[int] = (),
 ) -> Tensor:
     options = LookupOptions(pooling, feature_tables, bounds_check, names)
-    arguments = (indices, offsets, batch_sizes, options, output_dtype)
+    arguments = (indices, offsets, batch_sizes, options, output_dtype, padding_rows)
     out: Tensor = _DenseLookup.apply(arguments, feature_requires_grad, per_sample_weights, *weights)
     return out
 
@@ -138,6 +184,7 @@ library.define(
     "embedding_lookup(Tensor[] weights, Tensor indices, Tensor offsets, "
     "Tensor? per_sample_weights=None, SymInt[] batch_sizes=[], str pooling='sum', "
     "int[] feature_tables=[], str bounds_check='fatal', str names='', "
-    "ScalarType? output_dtype=None, Tensor? feature_requires_grad=None) -> Tensor"
+    "ScalarType? output_dtype=None, Tensor? feature_requires_grad=None, "
+    "int[] padding_rows=[]) -> Tensor"
 )
 library.impl("embedding_lookup", _lookup, "CompositeImplicitAutograd")

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.utils.weak import WeakIdKeyDictionary
 
 from opsmith import _fused, _memory
-from opsmith._ops.embedding import LookupOptions
+from opsmith._ops.embedding import LookupOptions, first_order
 from opsmith._ops.library import ops
 from opsmith.fbgemm import _packing
 from opsmith.fbgemm._packing import Flat, Lookup, TableLayout
@@ -69,8 +68,36 @@ def fused_lookup(optimizer: str, *arguments: Any) -> Tensor:
         decay = _fused.global_decay(training.rule, training.global_decay_bound, steps_taken)
     options = _options(lookup, prepared.layout)
     step = _fused.Step(prepared.tables, options, training.rule, steps_taken, seed, decay)
-    request = _fused.Request(lookup.batch, step, lookup.output_dtype, lookup.feature_requires_grad)
-    return _fused.lookup(training.anchor, request)
+    out: Tensor = _FusedLookup.apply(
+        training.anchor, lookup.batch.per_sample_weights, (lookup, step)
+    )
+    return out
+
+
+class _FusedLookup(torch.autograd.Function):
+    """As in FBGEMM, each lookup updates its tables as soon as its own gradient arrives."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, anchor: Tensor, scales: Tensor | None, call: tuple[Lookup, _fused.Step]
+    ) -> Tensor:
+        lookup, step = ctx.call = call
+        ctx.save_for_backward(*lookup.batch[:3])
+        return step.look_up(lookup.batch, lookup.output_dtype)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor | None, None]:
+        lookup, step = ctx.call
+        indices, offsets, scales = ctx.saved_tensors
+        batch = _fused.Batch(indices, offsets, scales, lookup.batch.batch_sizes)
+        scales_gradient = None
+        if ctx.needs_input_grad[1]:
+            wanted = lookup.feature_requires_grad
+            scales_gradient = step.sample_weights_gradient(batch, gradient, wanted)
+        if ctx.needs_input_grad[0]:
+            step.apply([batch], [gradient])
+        return None, scales_gradient, None
 
 
 class _DenseLookup(torch.autograd.Function):
@@ -80,16 +107,17 @@ class _DenseLookup(torch.autograd.Function):
     def forward(ctx: Any, weights: Tensor, scales: Tensor | None, lookup: Lookup) -> Tensor:
         ctx.lookup, ctx.prepared = lookup, _prepare(lookup, None, None, None)
         ctx.options = _options(lookup, ctx.prepared.layout)
-        ctx.save_for_backward(*lookup.batch[:3])
+        # Saving the tables makes autograd notice a change before the scales' gradient reads them.
+        ctx.save_for_backward(*lookup.batch[:3], weights if ctx.needs_input_grad[1] else None)
         out: Tensor = ops.embedding_forward.default(
             ctx.prepared.tables.weights, *lookup.batch, *ctx.options, lookup.output_dtype
         )
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        indices, offsets, scales = ctx.saved_tensors
+        indices, offsets, scales, _ = ctx.saved_tensors
         lookup: Lookup = ctx.lookup
         rest = (lookup.batch.batch_sizes, *ctx.options)
         weights_gradient = scales_gradient = None

@@ -1,7 +1,6 @@
 """Many embedding tables, looked up and trained in one call."""
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast, get_args
@@ -12,9 +11,12 @@ from torch import Tensor
 from opsmith import _fused, _memory
 from opsmith._ops.embedding import LookupOptions
 from opsmith._ops.library import ops
+from opsmith._training.lookup import FusedLookup, Request
+from opsmith._training.trainer import Trainer
+from opsmith._training.weight import TableWeight
 from opsmith.nn import _batched
 from opsmith.nn._batched import FLOAT_DTYPES, BatchSizes, BoundsCheck, Pooling, check_choice
-from opsmith.nn._table import Table
+from opsmith.nn._table import Start, Table, seed_or_new
 from opsmith.optim import EmbeddingOptimizer, StateSpec
 
 
@@ -23,11 +25,14 @@ class TableBatchedEmbedding(torch.nn.Module):
 
     Args:
         tables: Each table's name and `(rows, width)`, or a weight tensor to use without copying.
+            A parameter stays tied to the other modules that hold it.
         pooling: How the rows of a bag combine. "none" returns one row per id.
-        optimizer: One of `opsmith.optim`, which updates the tables during backward. Without one,
-            the tables are parameters and get dense gradients, for any `torch.optim` optimizer.
+        optimizer: One of `opsmith.optim`, which updates the tables at the end of `backward()`.
+            Without one, they get dense gradients, for any `torch.optim` optimizer.
         features: The table that each feature reads. By default there is one feature per table.
         deferred: Accumulate backward passes, and update once in `optimizer.step()`.
+        padding_idx: As `nn.EmbeddingBag`'s: an id that pooling leaves out and that gets no
+            gradient. Give one for all the tables, or a mapping from some of their names.
         dtype: Of new weights: float32, float16 or bfloat16.
         output_dtype: Any of the same three.
         bounds_check: "fatal" raises on a bad id or offset. "warning" and "ignore" repair it, and
@@ -40,6 +45,9 @@ class TableBatchedEmbedding(torch.nn.Module):
 
     step: Tensor
     seed: Tensor
+    _trainer: Trainer
+    _padding_rows: Sequence[int] = ()
+    _given_seed: int | None = None
 
     def __init__(
         self,
@@ -49,6 +57,7 @@ class TableBatchedEmbedding(torch.nn.Module):
         *,
         features: Sequence[str] | None = None,
         deferred: bool = False,
+        padding_idx: int | Mapping[str, int | None] | None = None,
         dtype: torch.dtype = torch.float32,
         output_dtype: torch.dtype = torch.float32,
         bounds_check: BoundsCheck = "fatal",
@@ -70,7 +79,11 @@ class TableBatchedEmbedding(torch.nn.Module):
         if deferred and optimizer is None:
             raise ValueError("deferred=True needs an optimizer; dense gradients accumulate anyway")
         self.features = tuple(tables if features is None else features)
-        _check_tables(tables, self.features, pooling)
+        shapes = _checked_shapes(tables)
+        _batched.check_features(
+            {n: shape[1] for n, shape in shapes.items()}, self.features, pooling
+        )
+        padding = _padding_rows(shapes, padding_idx)
 
         numbers = {name: number for number, name in enumerate(tables)}
         feature_tables = [] if features is None else [numbers[name] for name in features]
@@ -80,23 +93,25 @@ class TableBatchedEmbedding(torch.nn.Module):
         self.output_dtype = output_dtype
         self.stochastic_rounding = stochastic_rounding
         self._state_specs = None if optimizer is None else optimizer._state_specs()
+        if any(row is not None for row in padding.values()):
+            self._padding_rows = [-1 if row is None else row for row in padding.values()]
 
-        seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
+        self._given_seed, seed = seed, seed_or_new(seed)
         if optimizer is not None:
             self.register_buffer("step", torch.tensor(0))
             self.register_buffer("seed", torch.tensor(seed))
-            self._keep_counters_on_cpu()
-            # A parameter, so that `requires_grad_(False)` freezes the tables.
-            self._anchor = torch.nn.Parameter(torch.empty(0, device="cpu"))
-        for number, (name, table) in enumerate(tables.items()):
-            if isinstance(table, Tensor):
-                weight = _memory.use_huge_pages(table.detach())
-            else:
-                weight = _memory.empty(table, dtype, device)
-                bound = 1 / math.sqrt(max(table[0], 1)) if init_range is None else init_range
-                ops.embedding_initialize(weight, -bound, bound, seed, number)
+            self._add_stand_ins()
+        bounds = None if init_range is None else (-init_range, init_range)
+        for number, (name, given) in enumerate(tables.items()):
+            weight = given if isinstance(given, Tensor) else _memory.empty(given, dtype, device)
+            start = Start(bounds, self._given_seed, number)
+            table = Table(weight, self._state_specs, start, padding[name])
+            if weight is not given:
+                table._draw(seed)
             # Not add_module, which would refuse names such as "type" and "step".
-            self._modules[name] = Table(weight, self._state_specs)
+            self._modules[name] = table
+        if optimizer is not None:
+            self._start_training()
 
     @classmethod
     def from_embedding_bags(
@@ -108,10 +123,9 @@ class TableBatchedEmbedding(torch.nn.Module):
         """Copies `nn.EmbeddingBag`s. The tables of a list are named "0", "1", and so on."""
         named = dict(bags.items() if hasattr(bags, "items") else enumerate(bags))
         for name, bag in named.items():
-            if bag.padding_idx is not None or bag.max_norm is not None or bag.scale_grad_by_freq:
+            if bag.max_norm is not None or bag.scale_grad_by_freq:
                 raise ValueError(
-                    f"bag {name!r} uses padding_idx, max_norm or scale_grad_by_freq, which have no "
-                    "equivalent. For padding, use id -1 with bounds_check='ignore'."
+                    f"bag {name!r} uses max_norm or scale_grad_by_freq, which have no equivalent"
                 )
             if optimizer is not None and not bag.weight.requires_grad:
                 raise ValueError(f"bag {name!r} is frozen, but the optimizer would train it")
@@ -125,6 +139,7 @@ class TableBatchedEmbedding(torch.nn.Module):
             ).copy_(bag.weight.detach())
             for name, bag in named.items()
         }
+        options.setdefault("padding_idx", {str(n): bag.padding_idx for n, bag in named.items()})
         module = cls(weights, cast(Pooling, modes[0]), optimizer, **options)
         if optimizer is None:
             for weight, bag in zip(module.weights.values(), named.values(), strict=True):
@@ -167,61 +182,117 @@ class TableBatchedEmbedding(torch.nn.Module):
         per_sample_weights = _batched.float_sample_weights(per_sample_weights, self.pooling)
         batch = _fused.Batch(indices, offsets, per_sample_weights, sizes)
 
-        optimizer = self.optimizer
-        if optimizer is None:
-            weights = list(self.weights.values())
-            out: Tensor = ops.embedding_lookup(
-                weights, *batch, *self._options, self.output_dtype, feature_requires_grad
-            )
-            return out
-        defer = functools.partial(optimizer._defer, self) if self.deferred else None
-        step = self._next_step(optimizer)
-        request = _fused.Request(batch, step, self.output_dtype, feature_requires_grad, defer)
-        return _fused.lookup(self._anchor, request)
+        if self.optimizer is None:
+            return self._look_up_with_dense_gradients(batch, feature_requires_grad)
+        step = self._next_step()
+        if torch.compiler.is_exporting() and step.global_decay is None:
+            # An exported program has no optimizer, so its tables are ordinary parameters.
+            return self._look_up_with_dense_gradients(batch, feature_requires_grad)
+        if not torch.is_grad_enabled() or torch.compiler.is_exporting():
+            return step.look_up(batch, self.output_dtype)
+        frozen = self._frozen_tables(step.tables.weights)
+        owner = self._trainer_number if torch.compiler.is_compiling() else self
+        request = Request(batch, step, self.output_dtype, feature_requires_grad, frozen, owner)
+        anchor: Any = self._parameters["_anchor"]
+        if not anchor.requires_grad and len(frozen) < len(self._modules):
+            anchor.requires_grad_()  # The module was frozen, and then only some tables thawed.
+        out: Tensor = FusedLookup.apply(anchor, per_sample_weights, request)
+        return out
+
+    def reset_parameters(self) -> None:
+        """Draws new weights and starts the optimizer afresh, as is needed after `to_empty`."""
+        seed = seed_or_new(self._given_seed)
+        for table in self._modules.values():
+            cast(Table, table)._reset(seed)
+        if self.optimizer is not None:
+            self._trainer.discard_pending()
+            self._anchor.detach().zero_()
+            self.step.zero_()
+            self.seed.fill_(seed)
 
     def extra_repr(self) -> str:
         optimizer = None if self.optimizer is None else type(self.optimizer).__name__
         return f"pooling={self.pooling!r}, optimizer={optimizer}, deferred={self.deferred}"
 
+    def _look_up_with_dense_gradients(self, batch: _fused.Batch, wanted: Tensor | None) -> Tensor:
+        weights = list(self.weights.values())
+        out: Tensor = ops.embedding_lookup(
+            weights, *batch, *self._options, self.output_dtype, wanted, self._padding_rows
+        )
+        return out
+
+    def _frozen_tables(self, weights: Sequence[Tensor]) -> list[int]:
+        """Also refuses to train tensors that only stand in for the tables during this call."""
+        if torch.compiler.is_compiling():
+            are_own = [type(weight) is TableWeight for weight in weights]
+        else:
+            are_own = list(map(operator.is_, weights, self._trainer.weights))
+        are_trained = [weight.requires_grad for weight in weights]
+        if all(are_own) and all(are_trained):
+            return []
+        for name, is_own, is_trained in zip(self._modules, are_own, are_trained, strict=True):
+            if is_trained and not is_own:
+                raise RuntimeError(
+                    f"TableBatchedEmbedding: the weight of table {name!r} has been swapped, as "
+                    "functional_call and FSDP do, so the fused optimizer cannot train it. Detach "
+                    "it, or build the module without an optimizer."
+                )
+        return [number for number, is_trained in enumerate(are_trained) if not is_trained]
+
     def _weight_as_read(self, name: str) -> Tensor:
         """What the next lookup would give for each row, which under global decay is not stored."""
-        weight = self.weights[name]
-        if self.optimizer is None or self.optimizer._global_decay_bound() is None:
+        table = cast(Table, self._modules[name])
+        weight = table.weight.detach()
+        if self.optimizer is None or (bound := self.optimizer._global_decay_bound()) is None:
             return weight
-        step = self._next_step(self.optimizer)
-        row_steps = [step.tables.row_steps[list(self._modules).index(name)]]
         ids = torch.arange(len(weight), device=weight.device)
-        offsets = ids.new_tensor([0, len(weight)])
         decayed: Tensor = ops.embedding_forward(
             [weight],
             ids,
-            offsets,
+            ids.new_tensor([0, len(weight)]),
             pooling="none",
-            row_steps=row_steps,
-            global_decay=step.global_decay,
+            row_steps=[table.last_step],
+            global_decay=_fused.global_decay(self.optimizer._rule(), bound, self.step),
         )
         return decayed
 
-    def _next_step(self, optimizer: EmbeddingOptimizer) -> _fused.Step:
+    def _next_step(self, rule: _fused.Rule | None = None) -> _fused.Step:
         # Through the dictionaries: Module.__getattr__ would cost a microsecond per tensor.
         tables: Any = self._modules.values()
-        buffers = [table._buffers for table in tables]
+        counters: Any = self._buffers
+        optimizer: Any = self.optimizer
 
         def state(spec: StateSpec | None) -> list[Tensor]:
-            return [] if spec is None else [table[spec.key] for table in buffers]
+            return [] if spec is None else [table._buffers[spec.key] for table in tables]
 
-        weights = [table["weight"] for table in buffers]
-        rule = optimizer._rule()
-        steps_taken = self.step
+        weights = [table._parameters["weight"] for table in tables]
+        rule = optimizer._rule() if rule is None else rule
+        steps_taken = counters["step"]
         decay_bound = optimizer._global_decay_bound()
         return _fused.Step(
             _fused.Tables(weights, *[state(spec) for spec in self._state_specs or ()]),
             self._options,
             rule,
             steps_taken,
-            self.seed if self.stochastic_rounding else None,
+            counters["seed"] if self.stochastic_rounding else None,
             None if decay_bound is None else _fused.global_decay(rule, decay_bound, steps_taken),
+            self._padding_rows,
         )
+
+    def _add_stand_ins(self) -> None:
+        """The anchor stands for the tables in autograd's graph, and `_gradient` keeps a place among
+        the parameters for a `PendingGradient`. Neither holds anything, so checkpoints omit them."""
+        self._anchor = torch.nn.Parameter(torch.zeros(1, device="cpu"))
+        placeholder = torch.nn.Parameter(torch.empty(0, device="cpu"), requires_grad=False)
+        self.register_parameter("_gradient", placeholder if self.deferred else None)
+
+    def _start_training(self) -> None:
+        self._keep_counters_on_cpu()
+        self._trainer = Trainer(self)
+        self._trainer_number = torch.tensor(self._trainer.number, device="cpu")
+        for number, table in enumerate(cast(dict[str, Table], self._modules).values()):
+            table._on_new_weight = functools.partial(self._trainer.watch, number)
+            table._settle()
 
     def _keep_counters_on_cpu(self) -> None:
         # The host reads `step` and `seed` for each update, and must not wait for a GPU to do so.
@@ -236,32 +307,56 @@ class TableBatchedEmbedding(torch.nn.Module):
         self._keep_counters_on_cpu()
         return self
 
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = dict(super().__getstate__())
+        state.pop("_trainer_number", None)
+        if (trainer := state.pop("_trainer", None)) is not None and trainer.pending is not None:
+            state["_parameters"] = {**self._parameters, "_gradient": trainer.placeholder}
+        return state
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._keep_counters_on_cpu()
-
-    # The anchor holds nothing, so checkpoints leave it out.
+        if self.optimizer is None:
+            return
+        if "_gradient" not in self._parameters:  # Release 0.1.0 froze tables through the anchor.
+            is_trained = self._anchor.requires_grad
+            self._add_stand_ins()
+            self.requires_grad_(is_trained)
+        self._start_training()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.pop(f"{prefix}_anchor", None)
+        for name in self._parameters:
+            destination.pop(prefix + name, None)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any, **more: Any) -> None:
-        if self.optimizer is not None:
-            state_dict = {**state_dict, f"{prefix}_anchor": self._anchor}
-        super()._load_from_state_dict(state_dict, prefix, *rest, **more)
+        stand_ins = {prefix + n: p for n, p in self._parameters.items() if p is not None}
+        super()._load_from_state_dict({**state_dict, **stand_ins}, prefix, *rest, **more)
         self._keep_counters_on_cpu()
 
 
-def _check_tables(
-    tables: Mapping[str, tuple[int, int] | Tensor], features: Sequence[str], pooling: Pooling
-) -> None:
-    widths = {}
+def _checked_shapes(tables: Mapping[str, tuple[int, int] | Tensor]) -> dict[str, tuple[int, ...]]:
+    shapes = {}
     for name, table in tables.items():
         shape = tuple(table.shape if isinstance(table, Tensor) else map(operator.index, table))
         if len(shape) != 2 or shape[0] < 0 or shape[1] < 1:
             raise ValueError(f"table {name!r} must be (rows >= 0, width >= 1), got {shape}")
         if isinstance(table, Tensor):
             check_choice(f"the dtype of table {name!r}", table.dtype, FLOAT_DTYPES)
-        widths[name] = shape[1]
-    _batched.check_features(widths, features, pooling)
+        shapes[name] = shape
+    return shapes
+
+
+def _padding_rows(
+    shapes: Mapping[str, tuple[int, ...]], padding_idx: int | Mapping[str, int | None] | None
+) -> dict[str, int | None]:
+    given = padding_idx if isinstance(padding_idx, Mapping) else dict.fromkeys(shapes, padding_idx)
+    found: dict[str, int | None] = dict.fromkeys(shapes)
+    for name, row in given.items():
+        if name not in shapes:
+            raise ValueError(f"padding_idx names {name!r}, which is not one of the tables")
+        rows = shapes[name][0]
+        if row is not None and not -rows <= operator.index(row) < rows:
+            raise ValueError(f"padding_idx is {row}, but table {name!r} has {rows} rows")
+        found[name] = None if row is None else operator.index(row) % rows
+    return found

@@ -193,8 +193,8 @@ def test_from_embedding_bags(mode):
         out = module(torch.cat(ids).flatten(), torch.arange(0, 25, 3))
         assert_close(out, expected)
         out.sum().backward()
-    with pytest.raises(ValueError, match="padding_idx"):
-        TableBatchedEmbedding.from_embedding_bags([torch.nn.EmbeddingBag(3, 2, padding_idx=0)])
+    with pytest.raises(ValueError, match="max_norm"):
+        TableBatchedEmbedding.from_embedding_bags([torch.nn.EmbeddingBag(3, 2, max_norm=1)])
 
 
 @pytest.mark.parametrize(
@@ -206,6 +206,8 @@ def test_from_embedding_bags(mode):
         ({"pooling": "max"}, "pooling must be one of"),
         ({"pooling": "none"}, "one width"),
         ({"features": ["actor"]}, "'actor'"),
+        ({"padding_idx": 25}, "padding_idx is 25, but table 'film' has 20 rows"),
+        ({"padding_idx": {"actor": 0}}, "padding_idx names 'actor'"),
         ({"deferred": True}, "needs an optimizer"),
         ({"dtype": torch.float64}, "dtype must be"),
     ],

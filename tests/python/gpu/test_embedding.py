@@ -86,6 +86,32 @@ def test_initial_weights_and_stochastic_rounding_have_the_cpus_bits(dtype):
     gpu.assert_as_on_cpu(build_and_step, torch.arange(80) % 40, torch.randn(80, 37))
 
 
+def test_adams_bfloat16_state_is_rounded_as_on_the_cpu():
+    optimizer = optim.Adam(betas=(0.5, 0.75), state_dtype=torch.bfloat16)
+    module = TableBatchedEmbedding({"a": (40, 37)}, "none", optimizer)
+
+    def step(module, ids, gradient):
+        module(ids, ids.new_tensor([0, 40])).backward(gradient)
+        return list(module.buffers())
+
+    gpu.assert_as_on_cpu(step, module, torch.arange(40), torch.randn(40, 37))
+
+
+def test_a_deferred_gradient_is_clipped_and_padding_is_refused():
+    module = TableBatchedEmbedding({"a": (9, 5), "b": (4, 3)}, "sum", optim.SGD(1), deferred=True)
+
+    def step(module, *batch):
+        module(*batch).square().sum().backward()
+        norm = torch.nn.utils.clip_grad_norm_(module.parameters(), 0.1)
+        module.optimizer.step()
+        return norm, module.weights
+
+    gpu.assert_as_on_cpu(step, module, *random_bags([9, 4], 6), tolerance=1e-5)
+    padded = TableBatchedEmbedding({"a": (9, 5)}, padding_idx=0)
+    with pytest.raises(RuntimeError, match="'a' has a padding row, for which there is no GPU"):
+        gpu.on_gpu(lambda m, *batch: m(*batch), padded, *random_bags([9], 2))
+
+
 def test_strided_inputs_variable_batches_and_many_tables():
     module = TableBatchedEmbedding({str(t): (20, 1 + t % 9) for t in range(70)}, "sum", optim.SGD())
     sizes = [[f % 3, 2] for f in range(70)]

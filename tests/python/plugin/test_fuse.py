@@ -84,3 +84,44 @@ def test_what_cannot_be_fused_is_refused_whole():
     with pytest.raises(ValueError, match="'first' is frozen"):
         opsmith.torchrec.fuse(model, opsmith.optim.SGD())
     assert type(model[0]["bags"]) is torchrec.EmbeddingBagCollection
+
+
+@pytest.mark.parametrize("whole_model", [False, True])
+def test_torchrec_quantizes_a_fused_model_as_it_does_the_original(whole_model):
+    from torchrec.inference import modules
+
+    def quantize(model):
+        if whole_model:
+            return modules.quantize_inference_model(model)
+        return modules.quantize_embeddings(model, torch.qint8, inplace=False)
+
+    table = torchrec.EmbeddingBagConfig(9, 16, "t", feature_names=["a"])
+    original = torch.nn.ModuleDict({"bags": torchrec.EmbeddingBagCollection([table])})
+    fused = opsmith.torchrec.fuse(copy.deepcopy(original), opsmith.optim.Adagrad())
+    state = quantize(fused).state_dict()
+    assert state["bags.embedding_bags.t.weight"].dtype == torch.uint8
+    assert_close(state, quantize(original).state_dict(), rtol=0, atol=0)
+
+
+def test_a_fused_model_is_not_sharded_with_another_optimizer():
+    from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+    from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
+
+    model = opsmith.torchrec.fuse(make_model(), opsmith.optim.Adagrad())
+    planner = EmbeddingShardingPlanner(Topology(1, "cpu"))
+    with pytest.raises(RuntimeError, match="don't fuse it"):
+        planner.plan(model, [EmbeddingBagCollectionSharder()])
+
+
+def test_a_model_on_the_meta_device_can_be_fused():
+    table = torchrec.EmbeddingBagConfig(
+        9, 4, "t", feature_names=["a"], weight_init_min=1, weight_init_max=2
+    )
+    bags = torchrec.EmbeddingBagCollection([table], device=torch.device("meta"))
+    model = opsmith.torchrec.fuse(torch.nn.ModuleDict({"bags": bags}), opsmith.optim.Adagrad())
+    model.to_empty(device="cpu").apply(lambda m: getattr(m, "reset_parameters", lambda: None)())
+    before = bags.embedding_bags["t"].weight.detach().clone()
+    assert 1 <= before.min() < before.max() <= 2
+    step(model, make_batch())
+    moved = (bags.embedding_bags["t"].weight - before).abs().max().item()
+    assert moved == pytest.approx(0.01, rel=1e-3)

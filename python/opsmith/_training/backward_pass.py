@@ -1,0 +1,90 @@
+"""Collects what one `backward()` finds for fused tables, and delivers it at the end."""
+
+import threading
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from opsmith._fused import Step
+from opsmith._training import _private as _torch_private
+from opsmith._training.gradient import Part
+
+if TYPE_CHECKING:
+    from opsmith._training.replicas import Replicas
+    from opsmith._training.trainer import Trainer
+
+
+_running: "weakref.WeakValueDictionary[int, BackwardPass]" = weakref.WeakValueDictionary()
+_lock = threading.Lock()
+
+
+class BackwardPass:
+    """Autograd owns it through its callback, so a pass that fails is forgotten whole."""
+
+    def __init__(self) -> None:
+        self.scaler: torch.amp.GradScaler | None = None
+        """What scaled the loss."""
+        self.replicas: set[Replicas] = set()
+        """The replicated models that the pass went through."""
+        self._parts: dict[Trainer, list[Part]] = {}
+        self._steps: dict[Trainer, Step] = {}
+
+    @classmethod
+    def current(cls) -> "BackwardPass":
+        number = _torch_private.current_backward_pass()
+        # One pass runs on a thread for each GPU.
+        with _lock:
+            if (running := _running.get(number)) is None:
+                running = _running[number] = cls()
+                _torch_private.after_backward_pass(running._finish)
+        return running
+
+    def add(self, trainer: "Trainer", part: Part, step: Step | None = None) -> None:
+        """`step` has the optimizer's settings as they were when the lookup was made."""
+        self._parts.setdefault(trainer, []).append(part)
+        if step is not None:
+            self._steps.setdefault(trainer, step)
+        if (replicas := trainer.replicas) is not None:
+            self.replicas.add(replicas)
+
+    def _finish(self) -> None:
+        if (outer_node := _torch_private.current_backward_node()) is not None:
+            # Reentrant checkpointing runs this pass inside another, which may still read the rows.
+            def hand_over(*_: Any) -> None:
+                hook.remove()
+                BackwardPass.current()._absorb(self)
+
+            hook = outer_node.register_hook(hand_over)
+            return
+        self._check()
+        # Every rank must exchange for the same modules in the same order, whichever it has used.
+        models = sorted(self.replicas, key=lambda replicas: replicas.number)
+        shared = [trainer for replicas in models for trainer in replicas.trainers()]
+        scale = None if self.scaler is None else self.scaler.get_scale
+        for trainer in dict.fromkeys([*shared, *self._parts]):
+            trainer.conclude(self._parts.get(trainer, []), self._steps.get(trainer), scale)
+
+    def _absorb(self, inner: "BackwardPass") -> None:
+        for trainer, parts in inner._parts.items():
+            self._parts.setdefault(trainer, []).extend(parts)
+        self._steps = inner._steps | self._steps
+        self.replicas |= inner.replicas
+        self.scaler = self.scaler or inner.scaler
+
+    def _check(self) -> None:
+        if self.scaler is not None and not all(trainer.defers for trainer in self._parts):
+            raise RuntimeError(
+                "TableBatchedEmbedding: this loss was scaled by a GradScaler, but fused tables are "
+                "updated before it can unscale their gradient or skip the step. No row has "
+                "changed. Build them with deferred=True and call scaler.step on their optimizer, "
+                "or use bfloat16 autocast, which needs no scaler."
+            )
+        if len(self._parts) > 1:
+            starts = [w.data_ptr() for trainer in self._parts for w in trainer.weights if len(w)]
+            if len(set(starts)) < len(starts):
+                raise RuntimeError(
+                    "TableBatchedEmbedding: two modules train the same table, and each would take "
+                    "a step of its own. No row has changed. Call one module twice, or name the "
+                    "table twice in its `features`."
+                )

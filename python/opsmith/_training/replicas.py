@@ -1,0 +1,163 @@
+"""Keeps fused tables the same on all the ranks of a `DistributedDataParallel` model."""
+
+import functools
+import itertools
+import operator
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+from torch.nn.parallel import DistributedDataParallel
+
+from opsmith._training import _private as _torch_private
+from opsmith._training.backward_pass import BackwardPass
+from opsmith._training.gradient import Part, RowGradients, sum_rows
+
+_numbers = itertools.count()
+
+
+class Replicas:
+    """The fused modules of one model. It is a forward pre-hook of the wrapper, which owns it."""
+
+    def __init__(self, modules: list[Any]) -> None:
+        self._modules = modules
+        self._group: Any = None
+        self._watches_parameters = False
+        self.number = -1
+        self.synchronizes = True
+        """False for a forward pass under `no_sync()`."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Replicas, (self._modules,)
+
+    @property
+    def size(self) -> int:
+        return distributed.get_world_size(self._group)
+
+    def trainers(self) -> list[Any]:
+        return [module._trainer for module in self._modules]
+
+    def attach(self, ddp: DistributedDataParallel) -> None:
+        self._group, self.number = ddp.process_group, next(_numbers)
+        for trainer in self.trainers():
+            trainer.replicas = self
+
+    def before_forward(self, ddp: DistributedDataParallel, _: Any) -> None:
+        if self._group is None:  # The wrapper is a copy, or was unpickled.
+            self.attach(ddp)
+        if not torch.is_grad_enabled():
+            return
+        if _torch_private.is_joining(ddp):
+            raise RuntimeError(
+                "TableBatchedEmbedding: a rank that has joined cannot take part in the exchange "
+                "of fused tables' gradients. Give every rank as many batches, which may be empty, "
+                "or pass throw_on_early_termination=True."
+            )
+        self.synchronizes = ddp.require_backward_grad_sync
+        if (ddp.find_unused_parameters or ddp.static_graph) and not self._watches_parameters:
+            # A rank that skips the tables must still receive the others' gradients.
+            self._watches_parameters = True
+            hook = functools.partial(_take_part, weakref.ref(self))
+            for parameter in ddp.module.parameters():
+                if parameter.requires_grad:
+                    parameter.register_post_accumulate_grad_hook(hook)
+
+    def copy_from_first_rank(self) -> None:
+        """Does once for the tables and their state what the wrapper does for other parameters."""
+        tensors = [
+            tensor.detach()
+            for module in self._modules
+            for tensor in (*module.weights.values(), *module.buffers())
+        ]
+        layout = [(list(tensor.shape), tensor.dtype) for tensor in tensors]
+        layouts: list[Any] = [None] * self.size
+        distributed.all_gather_object(layouts, layout, self._group)
+        for rank, other in enumerate(layouts):
+            for first, theirs in itertools.zip_longest(layouts[0], other):
+                if theirs != first:
+                    raise RuntimeError(
+                        "TableBatchedEmbedding: every rank needs the same tables and optimizer, "
+                        f"but rank 0 has a tensor of {first} where rank {rank} has {theirs}"
+                    )
+        device = self.trainers()[0].weights[0].device
+        for tensor in tensors:
+            sent = tensor.to(device).contiguous()
+            distributed.broadcast(sent, group=self._group, group_src=0)
+            if sent is not tensor:
+                tensor.copy_(sent)
+
+    def average(self, parts: Sequence[Part], weights: Sequence[Tensor]) -> list[Part]:
+        """The mean of all ranks' gradients, as the same parts on every rank."""
+        own = sum_rows(parts, weights)
+        headers = self._gather(own.rows.new_tensor([bool(parts), *own.counts]))
+        if not any(header[0] for header in headers):
+            return []
+        counts = [header[1:].tolist() for header in headers]
+        widths = [weight.size(1) for weight in weights]
+
+        # A message is the rows, as pairs of words, and then their gradients. All are padded to the
+        # longest, since a gather takes tensors of one size.
+        starts = [2 * sum(each) for each in counts]
+        ends = [n + sum(map(operator.mul, c, widths)) for n, c in zip(starts, counts, strict=True)]
+        message = own.values.new_empty(max(ends))
+        start, end = 2 * len(own.rows), 2 * len(own.rows) + len(own.values)
+        message[:start].view(torch.int64).copy_(own.rows)
+        torch.div(own.values, self.size, out=message[start:end])
+        message[end:] = 0
+        return [
+            RowGradients(words[:start].view(torch.int64), words[start:end], each).part()
+            for words, start, end, each in zip(
+                self._gather(message), starts, ends, counts, strict=True
+            )
+        ]
+
+    def _gather(self, tensor: Tensor) -> list[Tensor]:
+        gathered = [torch.empty_like(tensor) for _ in range(self.size)]
+        distributed.all_gather(gathered, tensor, self._group)
+        return gathered
+
+
+def _take_part(replicas: "weakref.ref[Replicas]", _: Tensor) -> None:
+    if (alive := replicas()) is not None and distributed.is_initialized():
+        BackwardPass.current().replicas.add(alive)
+
+
+def _take_over_tables(parent: torch.nn.Module, name: str, model: torch.nn.Module | None) -> None:
+    if not isinstance(parent, DistributedDataParallel) or name != "module" or model is None:
+        return
+    names: dict[int, list[str]] = {}
+    for path, tensor in itertools.chain(
+        model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)
+    ):
+        # The wrapper spells a parameter of the root module with a leading dot.
+        names.setdefault(id(tensor), []).extend([path, f".{path}"])
+    ignored = parent.parameters_to_ignore
+    modules: list[Any] = [
+        module
+        for module in model.modules()
+        if (trainer := vars(module).get("_trainer")) is not None
+        # Tables that the program tells the wrapper to ignore are meant to be local.
+        and any(ignored.isdisjoint(names[id(weight)]) for weight in trainer.weights)
+    ]
+    if not modules:
+        return
+    for module in modules:
+        # The anchor stays, because the wrapper refuses a model that leaves it no parameter.
+        for tensor in itertools.chain(module.parameters(), module.buffers()):
+            if tensor is not module._anchor:
+                ignored.update(names[id(tensor)])
+    replicas = Replicas(modules)
+    replicas.attach(parent)
+    replicas.copy_from_first_rank()
+    parent.register_forward_pre_hook(replicas.before_forward)
+
+
+@functools.cache
+def watch_wrappers() -> None:
+    """From now on, a new `DistributedDataParallel` leaves the fused tables in its model to us.
+
+    Its constructor assigns `self.module` before it decides which tensors to bucket and broadcast.
+    """
+    torch.nn.modules.module.register_module_module_registration_hook(_take_over_tables)

@@ -1,0 +1,185 @@
+"""Turns the gradient of a backward pass into an update of one module's tables."""
+
+import functools
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, distributed
+from torch.autograd.graph import Node, get_gradient_edge
+from torch.utils.hooks import RemovableHandle
+
+from opsmith._fused import Batch, Step
+from opsmith._training import _private as _torch_private
+from opsmith._training import gradient, loss_scaling, replicas
+from opsmith._training.backward_pass import BackwardPass
+from opsmith._training.gradient import Part, Reading, RowGradients
+from opsmith._training.pending import PendingGradient
+
+if TYPE_CHECKING:
+    from opsmith.nn.embedding import TableBatchedEmbedding
+
+
+_numbers = itertools.count()
+_by_number: "weakref.WeakValueDictionary[int, Trainer]" = weakref.WeakValueDictionary()
+
+
+def trains(accumulator: Node) -> bool:
+    """Whether the running pass trains a leaf, as `backward()` does and `autograd.grad` does not."""
+    use = _torch_private.use_of_gradient(accumulator)
+    if use == "returned":
+        raise RuntimeError(
+            "TableBatchedEmbedding: autograd.grad cannot return the gradient of fused tables. "
+            "Leave their parameters out of its inputs, or build them without an optimizer."
+        )
+    return use == "accumulated"
+
+
+class Trainer:
+    """A module's part in backward passes. It is not copied or saved with the module.
+
+    It and its hooks hold their owners weakly. A cycle would keep gigabytes until Python's next
+    full collection.
+    """
+
+    def __init__(self, module: "TableBatchedEmbedding") -> None:
+        loss_scaling.watch_scalers()
+        replicas.watch_wrappers()
+        self.number = next(_numbers)
+        _by_number[self.number] = self
+        self._module = weakref.ref(module)
+        self._replicas: Callable[[], replicas.Replicas | None] = lambda: None
+        self.weights: list[Tensor] = list(module.weights.values())
+        self._hooks: list[list[RemovableHandle]] = [[] for _ in self.weights]
+        self.pending: PendingGradient | None = None
+        self._listed: list[Any] = []
+        """The optimizer's parameters, among which `pending` is."""
+        self.placeholder: torch.nn.Parameter | None = None
+        """What the module's `_gradient` parameter is while nothing is pending."""
+
+    @staticmethod
+    def numbered(number: int) -> "Trainer":
+        return _by_number[number]
+
+    @property
+    def module(self) -> Any:
+        return self._module()
+
+    @property
+    def defers(self) -> bool:
+        return bool(self.module.deferred)
+
+    @property
+    def replicas(self) -> replicas.Replicas | None:
+        alive = self._replicas()
+        return alive if alive is not None and distributed.is_initialized() else None
+
+    @replicas.setter
+    def replicas(self, replicas: "replicas.Replicas") -> None:
+        self._replicas = weakref.ref(replicas)
+
+    def watch(self, table: int, weight: Tensor) -> None:
+        """Takes the gradient that other operators, such as a tied output layer, give a table."""
+        for hook in self._hooks[table]:
+            hook.remove()
+        self.weights[table], trained = weight, weight.requires_grad
+        owner = weakref.ref(self)
+        weight.requires_grad_(True)  # A frozen tensor takes no hooks.
+        self._hooks[table] = [
+            weight.register_hook(functools.partial(_refuse_to_return, owner, table)),
+            weight.register_post_accumulate_grad_hook(functools.partial(_take, owner, table)),
+        ]
+        weight.requires_grad_(trained)
+
+    def part_of(self, step: Step, batch: Batch, incoming: Tensor, frozen: list[int]) -> Part | None:
+        """A lookup's share of the gradient. `frozen` are the tables that were so in forward."""
+        trained = [weight.requires_grad for weight in self.weights]
+        if frozen or not all(trained):
+            frozen = [t for t, flag in enumerate(trained) if not flag or t in frozen]
+            if len(frozen) == len(trained):
+                return None
+        reading = Reading(step.options, step.padding_rows, step.rule.max_gradient, frozen)
+        return Part(batch, incoming, reading)
+
+    def limit_factor(self, scale: Callable[[], float] | None) -> float:
+        """How much larger an incoming gradient is than the one that `max_gradient` speaks of."""
+        ranks = 1 if self.replicas is None else self.replicas.size
+        return ranks * (1 if scale is None else scale())
+
+    def conclude(
+        self, parts: list[Part], step: Step | None, scale: Callable[[], float] | None
+    ) -> None:
+        """Takes all that a finished pass has found, which is nothing on a rank that skipped it."""
+        module, shared = self.module, self.replicas
+        if module is None or not (parts or any(weight.requires_grad for weight in self.weights)):
+            return
+        if scale is not None or shared is not None:
+            parts = [self._with_true_limit(part, scale) for part in parts]
+        if not module.deferred:
+            self.update(parts if shared is None else shared.average(parts, self.weights), step)
+        elif shared is not None and shared.synchronizes:
+            # What earlier passes have averaged is the same on every rank, so it stays as it is.
+            earlier = [] if self.pending is None else self.pending.parts()
+            parts = shared.average(earlier + parts, self.weights)
+            self.discard_pending()
+            self._defer(parts)
+        else:
+            self._defer([part.copy() for part in parts])
+
+    def update(self, parts: list[Part], step: Step | None = None) -> None:
+        module = self.module
+        if not parts or module is None:
+            return
+        if step is None or step.global_decay is not None:
+            # The decay depends on the step count, which another pass may have advanced.
+            step = module._next_step(None if step is None else step.rule)
+        with torch.no_grad():
+            gradient.update(step, parts)
+
+    def discard_pending(self) -> None:
+        pending, self.pending = self.pending, None
+        if pending is None:
+            return
+        # Not list.remove, which would compare the tensors' values.
+        self._listed[:] = [other for other in self._listed if other is not pending]
+        if self.module is not None:
+            self.module._parameters["_gradient"] = self.placeholder
+
+    def _defer(self, parts: list[Part]) -> None:
+        if not parts:
+            return
+        if self.pending is None:
+            parameters = self.module._parameters
+            self.pending, self.placeholder = PendingGradient(self), parameters["_gradient"]
+            parameters["_gradient"] = self.pending
+            self._listed = self.module.optimizer._pending
+            self._listed.append(self.pending)
+        self.pending.parts().extend(parts)
+
+    def _with_true_limit(self, part: Part, scale: Callable[[], float] | None) -> Part:
+        limit, values = part.reading.max_gradient, part.gradient
+        if limit is None:
+            return part
+        if scale is not None:
+            # Clamping would hide an overflow from the scaler, but it leaves NaN alone.
+            values = values.detach().nan_to_num(torch.nan, torch.nan, torch.nan)
+        reading = part.reading._replace(max_gradient=limit * self.limit_factor(scale))
+        return Part(part.batch, values, reading)
+
+
+def _refuse_to_return(owner: "weakref.ref[Trainer]", table: int, _: Tensor) -> None:
+    # It would be the other operators' share alone, without the lookups'.
+    if (trainer := owner()) is not None and trainer.module is not None:
+        trains(get_gradient_edge(trainer.weights[table]).node)
+
+
+def _take(owner: "weakref.ref[Trainer]", table: int, weight: Tensor) -> None:
+    trainer = owner()
+    if trainer is None or trainer.module is None or weight.grad is None:
+        return
+    rows = RowGradients.of_table(table, len(trainer.weights), weight.grad.detach())
+    weight.grad = None
+    limit = trainer.module.optimizer.param_groups[0]["max_gradient"]
+    BackwardPass.current().add(trainer, rows.part(limit))
