@@ -7,7 +7,11 @@ import torch
 from torch import Tensor
 
 from opsmith._ops.embedding import LookupOptions
-from opsmith._ops.library import ops
+from opsmith._ops.library import direct, ops
+
+_look_up = direct(ops.embedding_forward.default)
+_sample_weights_gradient = direct(ops.embedding_sample_weights_gradient.default)
+_update = direct(ops.embedding_update.default)
 
 
 class Tables(NamedTuple):
@@ -63,7 +67,7 @@ class Step(NamedTuple):
     padding_rows: Sequence[int] = ()
 
     def look_up(self, batch: Batch, output_dtype: torch.dtype) -> Tensor:
-        out: Tensor = ops.embedding_forward.default(
+        out: Tensor = _look_up(
             self.tables.weights,
             *batch,
             *self.options,
@@ -77,7 +81,7 @@ class Step(NamedTuple):
     def sample_weights_gradient(
         self, batch: Batch, gradient: Tensor, feature_requires_grad: Tensor | None
     ) -> Tensor:
-        found: Tensor = ops.embedding_sample_weights_gradient.default(
+        found: Tensor = _sample_weights_gradient(
             gradient,
             self.tables.weights,
             batch.indices,
@@ -93,7 +97,7 @@ class Step(NamedTuple):
         return found
 
     def apply(self, batches: Sequence[Batch], gradients: Sequence[Tensor]) -> None:
-        ops.embedding_update.default(
+        _update(
             *self.tables,
             self.steps_taken,
             gradients,

@@ -1,6 +1,5 @@
 """Collects what one `backward()` finds for fused tables, and delivers it at the end."""
 
-import threading
 import weakref
 from typing import TYPE_CHECKING, Any
 
@@ -15,8 +14,8 @@ if TYPE_CHECKING:
     from opsmith._training.trainer import Trainer
 
 
-_running: "weakref.WeakValueDictionary[int, BackwardPass]" = weakref.WeakValueDictionary()
-_lock = threading.Lock()
+# Not a WeakValueDictionary, whose Python would be felt in a small step.
+_running: dict[int, "weakref.ref[BackwardPass]"] = {}
 
 
 class BackwardPass:
@@ -33,11 +32,12 @@ class BackwardPass:
     @classmethod
     def current(cls) -> "BackwardPass":
         number = _torch_private.current_backward_pass()
-        # One pass runs on a thread for each GPU.
-        with _lock:
-            if (running := _running.get(number)) is None:
-                running = _running[number] = cls()
-                _torch_private.after_backward_pass(running._finish)
+        new = cls()
+        # This is one atomic step, since a pass runs on a thread for each GPU.
+        running = _running.setdefault(number, weakref.ref(new, lambda _: _running.pop(number)))()
+        if running is new:
+            _torch_private.after_backward_pass(new._finish)
+        assert running is not None
         return running
 
     def add(self, trainer: "Trainer", part: Part, step: Step | None = None) -> None:
@@ -58,12 +58,15 @@ class BackwardPass:
             hook = outer_node.register_hook(hand_over)
             return
         self._check()
-        # Every rank must exchange for the same modules in the same order, whichever it has used.
+        scale = None if self.scaler is None else self.scaler.get_scale
+        for trainer in self._in_step_with_other_ranks() if self.replicas else self._parts:
+            trainer.conclude(self._parts.get(trainer, []), self._steps.get(trainer), scale)
+
+    def _in_step_with_other_ranks(self) -> list["Trainer"]:
+        """Every rank must exchange for the same modules in one order, whichever it has used."""
         models = sorted(self.replicas, key=lambda replicas: replicas.number)
         shared = [trainer for replicas in models for trainer in replicas.trainers()]
-        scale = None if self.scaler is None else self.scaler.get_scale
-        for trainer in dict.fromkeys([*shared, *self._parts]):
-            trainer.conclude(self._parts.get(trainer, []), self._steps.get(trainer), scale)
+        return list(dict.fromkeys([*shared, *self._parts]))
 
     def _absorb(self, inner: "BackwardPass") -> None:
         for trainer, parts in inner._parts.items():

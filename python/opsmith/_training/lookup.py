@@ -1,69 +1,81 @@
 """The autograd function of a fused lookup, in eager mode and under `torch.compile`."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node, get_gradient_edge
+from torch.autograd.graph import get_gradient_edge
 
 from opsmith._fused import Batch, Step
 from opsmith._ops.embedding import first_order
 from opsmith._ops.library import library, ops
 from opsmith._training.backward_pass import BackwardPass
+from opsmith._training.gradient import Part, Reading
+from opsmith._training.prepared import frozen_tables
 from opsmith._training.trainer import Trainer, trains
+from opsmith._training.weight import TableWeight
 
 
-class Request(NamedTuple):
-    """The arguments of a lookup, bundled because autograd inspects each one it is given."""
+def look_up_and_train(module: Any, batch: Batch, feature_requires_grad: Tensor | None) -> Tensor:
+    if torch.compiler.is_compiling():
+        step, owner, changes = module._next_step(), module._trainer_number, None
+        weights = step.tables.weights
+        frozen = frozen_tables(module._modules, weights, [type(w) is TableWeight for w in weights])
+        reading = Reading(step.options, frozen_tables=frozen)
+    else:
+        prepared = module._trainer.prepared()
+        (step, reading), owner, changes = (
+            prepared.with_settings_of(module),
+            module,
+            prepared.changes,
+        )
+    anchor = module._parameters["_anchor"]
+    if not anchor.requires_grad and len(reading.frozen_tables) < len(module._modules):
+        anchor.requires_grad_()  # The module was frozen, and then only some of its tables thawed.
+    # The rest is bundled, because autograd inspects each argument that it is given.
+    rest = (step, reading, feature_requires_grad, owner, changes)
+    out: Tensor = _Lookup.apply(
+        anchor, batch.per_sample_weights, (batch, module.output_dtype, rest)
+    )
+    return out
 
-    batch: Batch
-    step: Step
-    output_dtype: torch.dtype
-    feature_requires_grad: Tensor | None
-    frozen_tables: list[int]
-    owner: Any
-    """The module, or under `torch.compile` a tensor that holds the number of its trainer."""
 
-
-class FusedLookup(torch.autograd.Function):
+class _Lookup(torch.autograd.Function):
     """One small parameter, the anchor, stands for all the tables in autograd's graph.
 
     An edge to each table would cost three microseconds a table in every step.
     """
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, scales: Tensor | None, request: Request) -> Tensor:
-        batch, step = request.batch, request.step
+    def forward(ctx: Any, anchor: Tensor, scales: Tensor | None, bundle: Any) -> Tensor:
+        batch, output_dtype, rest = bundle
+        step: Step = rest[0]
         # Autograd notices if these are overwritten before backward reads them.
         read = step.tables.weights if scales is not None and scales.requires_grad else ()
         ctx.save_for_backward(batch.indices, batch.offsets, scales, *read)
-        ctx.rest = (batch.batch_sizes, step, *request[3:], anchor.device)
-        return step.look_up(batch, request.output_dtype)
+        ctx.rest = (batch.batch_sizes, anchor.device, *rest)
+        return step.look_up(batch, output_dtype)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         indices, offsets, scales, *read = ctx.saved_tensors
-        sizes, step, wanted, frozen, owner, device = ctx.rest
-        if isinstance(owner, Tensor):
+        sizes, device, step, reading, wanted, owner, changes = ctx.rest
+        if changes is None:  # It is being compiled, and `owner` holds the trainer's number.
             # The compiler merges equal calls, but not two that have each their own empty tensor.
             unique = torch.empty(1, device="cpu")
-            rate = step.rule.learning_rate
+            settings = (wanted, reading.frozen_tables, step.rule.learning_rate, read, unique)
             zero, found = ops._fused_lookup_backward(
-                owner, gradient, indices, offsets, scales, sizes, wanted, frozen, rate, read, unique
+                owner, gradient, indices, offsets, scales, sizes, *settings
             )
             return zero.to(device), found if read else None, None
         trainer, batch = owner._trainer, Batch(indices, offsets, scales, sizes)
         found = _scales_gradient(trainer, step, batch, gradient, wanted) if read else None
-        if part := _part(trainer, ctx.next_functions[0][0], step, batch, gradient, frozen):
-            BackwardPass.current().add(trainer, part, step)
+        if trains(ctx.next_functions[0][0]):
+            trainer.record(Part(batch, gradient, reading), step, changes)
         # DistributedDataParallel expects a gradient for the anchor, and nothing else needs one.
         return None if trainer.replicas is None else torch.zeros(1, device=device), found, None
-
-
-def _part(trainer: Trainer, anchor: Node | None, *lookup: Any) -> Any:
-    return trainer.part_of(*lookup) if anchor is not None and trains(anchor) else None
 
 
 def _scales_gradient(
@@ -94,9 +106,9 @@ def _compiled_backward(
     module = trainer.module
     step = module._next_step(module.optimizer._rule()._replace(learning_rate=rate.clone()))
     found = _scales_gradient(trainer, step, batch, gradient, wanted) if read else None
-    anchor = get_gradient_edge(module._anchor).node if module._anchor.requires_grad else None
-    if part := _part(trainer, anchor, step, batch, gradient, frozen):
-        BackwardPass.current().add(trainer, part.copy(), step)
+    if module._anchor.requires_grad and trains(get_gradient_edge(module._anchor).node):
+        reading = Reading(step.options, step.padding_rows, step.rule.max_gradient, frozen)
+        trainer.record(Part(batch, gradient, reading).copy(), step, None)
     return gradient.new_zeros(1), gradient.new_empty(0) if found is None else found
 
 

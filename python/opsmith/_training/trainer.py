@@ -11,12 +11,14 @@ from torch import Tensor, distributed
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
-from opsmith._fused import Batch, Step
+from opsmith._fused import Step
 from opsmith._training import _private as _torch_private
 from opsmith._training import gradient, loss_scaling, replicas
 from opsmith._training.backward_pass import BackwardPass
-from opsmith._training.gradient import Part, Reading, RowGradients
+from opsmith._training.gradient import Part, RowGradients
 from opsmith._training.pending import PendingGradient
+from opsmith._training.prepared import PreparedStep
+from opsmith._training.weight import changes
 
 if TYPE_CHECKING:
     from opsmith.nn.embedding import TableBatchedEmbedding
@@ -26,9 +28,9 @@ _numbers = itertools.count()
 _by_number: "weakref.WeakValueDictionary[int, Trainer]" = weakref.WeakValueDictionary()
 
 
-def trains(accumulator: Node) -> bool:
+def trains(accumulator: Node | None) -> bool:
     """Whether the running pass trains a leaf, as `backward()` does and `autograd.grad` does not."""
-    use = _torch_private.use_of_gradient(accumulator)
+    use = "unused" if accumulator is None else _torch_private.use_of_gradient(accumulator)
     if use == "returned":
         raise RuntimeError(
             "TableBatchedEmbedding: autograd.grad cannot return the gradient of fused tables. "
@@ -53,6 +55,7 @@ class Trainer:
         self._replicas: Callable[[], replicas.Replicas | None] = lambda: None
         self.weights: list[Tensor] = list(module.weights.values())
         self._hooks: list[list[RemovableHandle]] = [[] for _ in self.weights]
+        self._prepared: PreparedStep | None = None
         self.pending: PendingGradient | None = None
         self._listed: list[Any] = []
         """The optimizer's parameters, among which `pending` is."""
@@ -85,7 +88,7 @@ class Trainer:
         for hook in self._hooks[table]:
             hook.remove()
         self.weights[table], trained = weight, weight.requires_grad
-        owner = weakref.ref(self)
+        self._prepared, owner = None, weakref.ref(self)
         weight.requires_grad_(True)  # A frozen tensor takes no hooks.
         self._hooks[table] = [
             weight.register_hook(functools.partial(_refuse_to_return, owner, table)),
@@ -93,15 +96,20 @@ class Trainer:
         ]
         weight.requires_grad_(trained)
 
-    def part_of(self, step: Step, batch: Batch, incoming: Tensor, frozen: list[int]) -> Part | None:
-        """A lookup's share of the gradient. `frozen` are the tables that were so in forward."""
-        trained = [weight.requires_grad for weight in self.weights]
-        if frozen or not all(trained):
-            frozen = [t for t, flag in enumerate(trained) if not flag or t in frozen]
-            if len(frozen) == len(trained):
-                return None
-        reading = Reading(step.options, step.padding_rows, step.rule.max_gradient, frozen)
-        return Part(batch, incoming, reading)
+    def prepared(self) -> PreparedStep:
+        prepared = self._prepared
+        if prepared is None or not prepared.is_current():
+            prepared = self._prepared = PreparedStep(self.module)
+        return prepared
+
+    def record(self, part: Part, step: Step, changes_in_forward: int | None) -> None:
+        """Gives a lookup's gradient to the running pass, for the tables that are not frozen."""
+        frozen = part.reading.frozen_tables
+        if changes_in_forward != changes.count:
+            frozen = [t for t, w in enumerate(self.weights) if not w.requires_grad or t in frozen]
+            part = part._replace(reading=part.reading._replace(frozen_tables=frozen))
+        if len(frozen) < len(self.weights):
+            BackwardPass.current().add(self, part, step)
 
     def limit_factor(self, scale: Callable[[], float] | None) -> float:
         """How much larger an incoming gradient is than the one that `max_gradient` speaks of."""
@@ -135,7 +143,10 @@ class Trainer:
         if step is None or step.global_decay is not None:
             # The decay depends on the step count, which another pass may have advanced.
             step = module._next_step(None if step is None else step.rule)
-        with torch.no_grad():
+        if torch.is_grad_enabled():
+            with torch.no_grad():
+                gradient.update(step, parts)
+        else:
             gradient.update(step, parts)
 
     def discard_pending(self) -> None:

@@ -7,11 +7,23 @@ import torch
 from torch import Tensor
 
 
+class _Changes:
+    count = 0
+    """Grows whenever any table's weight may have been given other memory, frozen or thawed."""
+
+
+changes = _Changes()
+
+
 class TableWeight(torch.nn.Parameter):
     """A parameter whose gradient goes to the fused optimizer, and never stays in `grad`.
 
     Like that optimizer, a program may write it in place without `torch.no_grad()`.
     """
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        changes.count += name != "grad"
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.detach().numpy(force=force)
@@ -30,7 +42,9 @@ class TableWeight(torch.nn.Parameter):
 def _untracked(name: str) -> Any:
     def write(weight: Tensor, *arguments: Any, **keywords: Any) -> Any:
         with torch.no_grad():
-            return getattr(Tensor, name)(weight, *arguments, **keywords)
+            result = getattr(Tensor, name)(weight, *arguments, **keywords)
+        changes.count += 1
+        return result
 
     return write
 

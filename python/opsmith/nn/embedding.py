@@ -11,9 +11,8 @@ from torch import Tensor
 from opsmith import _fused, _memory
 from opsmith._ops.embedding import LookupOptions
 from opsmith._ops.library import ops
-from opsmith._training.lookup import FusedLookup, Request
+from opsmith._training import lookup
 from opsmith._training.trainer import Trainer
-from opsmith._training.weight import TableWeight
 from opsmith.nn import _batched
 from opsmith.nn._batched import FLOAT_DTYPES, BatchSizes, BoundsCheck, Pooling, check_choice
 from opsmith.nn._table import Start, Table, seed_or_new
@@ -184,20 +183,12 @@ class TableBatchedEmbedding(torch.nn.Module):
 
         if self.optimizer is None:
             return self._look_up_with_dense_gradients(batch, feature_requires_grad)
-        step = self._next_step()
-        if torch.compiler.is_exporting() and step.global_decay is None:
+        if torch.compiler.is_exporting() and self.optimizer._global_decay_bound() is None:
             # An exported program has no optimizer, so its tables are ordinary parameters.
             return self._look_up_with_dense_gradients(batch, feature_requires_grad)
         if not torch.is_grad_enabled() or torch.compiler.is_exporting():
-            return step.look_up(batch, self.output_dtype)
-        frozen = self._frozen_tables(step.tables.weights)
-        owner = self._trainer_number if torch.compiler.is_compiling() else self
-        request = Request(batch, step, self.output_dtype, feature_requires_grad, frozen, owner)
-        anchor: Any = self._parameters["_anchor"]
-        if not anchor.requires_grad and len(frozen) < len(self._modules):
-            anchor.requires_grad_()  # The module was frozen, and then only some tables thawed.
-        out: Tensor = FusedLookup.apply(anchor, per_sample_weights, request)
-        return out
+            return self._next_step().look_up(batch, self.output_dtype)
+        return lookup.look_up_and_train(self, batch, feature_requires_grad)
 
     def reset_parameters(self) -> None:
         """Draws new weights and starts the optimizer afresh, as is needed after `to_empty`."""
@@ -220,24 +211,6 @@ class TableBatchedEmbedding(torch.nn.Module):
             weights, *batch, *self._options, self.output_dtype, wanted, self._padding_rows
         )
         return out
-
-    def _frozen_tables(self, weights: Sequence[Tensor]) -> list[int]:
-        """Also refuses to train tensors that only stand in for the tables during this call."""
-        if torch.compiler.is_compiling():
-            are_own = [type(weight) is TableWeight for weight in weights]
-        else:
-            are_own = list(map(operator.is_, weights, self._trainer.weights))
-        are_trained = [weight.requires_grad for weight in weights]
-        if all(are_own) and all(are_trained):
-            return []
-        for name, is_own, is_trained in zip(self._modules, are_own, are_trained, strict=True):
-            if is_trained and not is_own:
-                raise RuntimeError(
-                    f"TableBatchedEmbedding: the weight of table {name!r} has been swapped, as "
-                    "functional_call and FSDP do, so the fused optimizer cannot train it. Detach "
-                    "it, or build the module without an optimizer."
-                )
-        return [number for number, is_trained in enumerate(are_trained) if not is_trained]
 
     def _weight_as_read(self, name: str) -> Tensor:
         """What the next lookup would give for each row, which under global decay is not stored."""

@@ -215,6 +215,34 @@ def test_one_table_can_be_frozen(kind, from_all_frozen):
     assert_trains_alike(kind, loop)
 
 
+def test_freezing_after_forward_stops_the_update():
+    model = Model("fused")
+    loss = model(*batch(0)).sum()
+    model.tables.requires_grad_(False)
+    loss.backward()
+    assert_close(model.rows(), Model("plain").rows(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "replace",
+    [
+        lambda table, new: setattr(table.weight, "data", new),
+        lambda table, new: table.weight.set_(new),
+        lambda table, new: setattr(table, "weight", nn.Parameter(new)),
+        lambda table, new: table.load_state_dict({"weight": new}, assign=True),
+    ],
+)
+def test_a_step_follows_new_memory_and_new_settings(replace):
+    module = TableBatchedEmbedding({"t": torch.zeros(1, 2)}, optimizer=optim.SGD(1))
+    bags = torch.tensor([0]), torch.tensor([0, 1])
+    module(*bags).sum().backward()
+    replace(module.t, torch.full((1, 2), 10.0))
+    module(*bags).sum().backward()
+    module.optimizer.param_groups[0]["lr"] = 3
+    module(*bags).sum().backward()
+    assert module.weights["t"].tolist() == [[6, 6]]
+
+
 def test_an_exported_program_has_ordinary_tables():
     model, plain = Model("fused"), Model("plain")
     torch.export.save(torch.export.export(model, batch(0)), file := io.BytesIO())
