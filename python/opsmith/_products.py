@@ -62,8 +62,14 @@ def gemm(
         raise ValueError("gemm: out= has no gradient; leave it out, or use torch.no_grad()")
     if out_dtype not in (None, out.dtype):
         raise ValueError(f"gemm: out_dtype is {out_dtype}, but out is {out.dtype}")
-    _into(out, a, b, c, alpha.real, beta.real, *rest)
-    return out
+    if eager or not out.is_complex():
+        _into(out, a, b, c, alpha.real, beta.real, *rest)
+        return out
+    # Inductor cannot compile an operator that writes to a complex argument.
+    result = _forward(a, b, c, alpha.real, beta.real, out.dtype, *rest)
+    if result.shape != out.shape:
+        raise ValueError(f"gemm: out must have shape {list(result.shape)}, got {list(out.shape)}")
+    return out.copy_(result)
 
 
 def gemm_batch(

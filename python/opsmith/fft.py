@@ -101,7 +101,8 @@ def _transform(
     norm = OPPOSITE_NORM[norm] if kind in ("hfft", "ihfft") else norm
     if out is not None and x.requires_grad and torch.is_grad_enabled():
         raise RuntimeError(f"{kind}: a transform with out= has no gradient")
-    if out is x and real_length is None:
+    # Inductor cannot compile an operator that writes to a complex argument.
+    if out is x and real_length is None and not torch.compiler.is_compiling():
         _in_place(x, axes, kind == "ifft", norm)
         return x
     result: Tensor = _forward(
@@ -109,9 +110,11 @@ def _transform(
     )
     if kind == "ihfft":
         result = result.conj().resolve_conj()
-    if out is not None and not torch.can_cast(result.dtype, out.dtype):
+    if out is not None and not (out.is_complex() or (to_reals and out.is_floating_point())):
         raise TypeError(f"{kind}: out is {out.dtype}, but the result is {result.dtype}")
-    return result if out is None else out.resize_(result.shape).copy_(result)
+    if out is None:
+        return result
+    return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
 
 
 def _along_one_axis(kind: Kind) -> _AlongOneAxis:

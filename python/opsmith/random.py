@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from opsmith._ops.library import direct, ops
+from opsmith._torch_private import current_backward_pass
 
 __all__ = ["Engine", "Generator", "Sobol"]
 
@@ -25,6 +26,20 @@ _PLACE = ("seed", "subsequence", "offset")
 _FORMAT = 1
 
 _draw_into, _sobol_into = direct(ops.draw_into.default), direct(ops.sobol_into.default)
+
+
+def _backward_pass() -> int:
+    return -1 if torch.compiler.is_dynamo_compiling() else current_backward_pass()
+
+
+def _refuse_recomputation(placed_in: int) -> None:
+    """Activation checkpointing runs a function again in the backward pass, and rewinds only
+    PyTorch's own generators. `placed_in` is the pass in which a stream's place was last set."""
+    if _backward_pass() not in (-1, placed_in) and torch.is_grad_enabled():
+        raise RuntimeError(
+            "a recomputed forward pass would draw other numbers than the first did: make the "
+            "generator inside the checkpointed function, or draw outside it"
+        )
 
 
 class Generator:
@@ -69,7 +84,7 @@ class Generator:
         # An empty draw finds a place that the engine does not have.
         _draw_into(place.new_empty(0), place.view(torch.int64), state["engine"], "bits")
         self.engine: Engine = state["engine"]
-        self._state = place.view(torch.int64)
+        self._state, self._placed_in = place.view(torch.int64), _backward_pass()
 
     def __getstate__(self) -> dict[str, Any]:
         return self.state_dict()
@@ -107,6 +122,7 @@ class Generator:
         return self._fill(out, "discrete", 0, 1, torch.as_tensor(weights, dtype=torch.float64))
 
     def _fill(self, out: Tensor, *distribution: Any) -> Tensor:
+        _refuse_recomputation(self._placed_in)
         _draw_into(out, self._state, self.engine, *distribution)
         return out
 
@@ -119,10 +135,13 @@ class Sobol:
         shifts: `[dimensions]`, to exclusive-or each point with.
     """
 
+    _placed_in = -1
+
     def __init__(
         self, directions: Tensor, bits: int = 32, *, shifts: Tensor | None = None, position: int = 0
     ) -> None:
         self.directions, self.bits, self.shifts, self.position = directions, bits, shifts, position
+        self._placed_in = _backward_pass()
         self.draw(0)
 
     @classmethod
@@ -162,6 +181,7 @@ class Sobol:
         self, count: int, dtype: torch.dtype = torch.float32, *, normal: bool = False
     ) -> Tensor:
         """`[count, dimensions]`: fractions, their bits for an integer `dtype`, or normals."""
+        _refuse_recomputation(self._placed_in)
         out = torch.empty(count, len(self.directions), dtype=dtype, device="cpu")
         _sobol_into(out, self.directions, self.bits, self.position, self.shifts, normal)
         self.position += count

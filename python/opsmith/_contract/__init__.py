@@ -43,3 +43,5 @@ def _enforce_on_arguments(
         library.impl(
             operator, writes.kernel(operator, signature), "ADInplaceOrView", with_keyset=True
         )
+    if set(signature.written) & set(signature.lists):
+        library.impl(operator, writes.refusing_the_tracer(signature), "Tracer")

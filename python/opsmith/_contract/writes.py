@@ -29,6 +29,18 @@ def kernel(operator: private.Operator, signature: Signature) -> Callable[..., An
     return write
 
 
+def refusing_the_tracer(signature: Signature) -> Callable[..., None]:
+    """The Tracer kernel of an operator that writes to the tensors of a list."""
+
+    def refuse(*_: Any) -> None:
+        raise RuntimeError(
+            f"{signature.name}: torch.jit.trace takes a write to a list of tensors for dead code, "
+            "and would drop it; use torch.export"
+        )
+
+    return refuse
+
+
 def _replace_histories(signature: Signature, arguments: Sequence[Any]) -> None:
     """Makes a backward pass through any destination raise.
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils import _pytree
 
 from opsmith import functional
 from opsmith._quantize import dataflow
+from opsmith._torch_private import tree_map_only
 
 Sample = Tensor | tuple[Any, ...]
 
@@ -114,4 +114,4 @@ def observe(model: torch.nn.Module, samples: Iterable[Sample]) -> Observed:
 
 def _copied(arguments: tuple[Any, ...]) -> Any:
     """A model may change its input in place."""
-    return _pytree.tree_map_only(Tensor, torch.clone, arguments)
+    return tree_map_only(Tensor, torch.clone, arguments)

@@ -10,6 +10,7 @@ from torch.nn import functional as stock
 
 from opsmith import functional
 from opsmith._products import Clamp
+from opsmith._torch_private import native_pad
 from opsmith.functional import Quantized
 from opsmith.functional._operands import Output, Pair, Quantization, codes_of, move, pair
 from opsmith.nn import Conv2d, QuantizedLinear
@@ -143,7 +144,7 @@ KEEPING: dict[Any, Step] = {
     stock.max_pool2d: max_pool2d,
     stock.interpolate: interpolate,
     stock.pad: pad,
-    torch._C._nn.pad: pad,
+    native_pad: pad,
     stock.channel_shuffle: functional.channel_shuffle,
     stock.pixel_shuffle: functional.pixel_shuffle,
     stock.pixel_unshuffle: functional.pixel_unshuffle,
