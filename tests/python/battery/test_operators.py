@@ -1,22 +1,36 @@
 """What every public operator promises, tried on each of them."""
 
-import ctypes
-import mmap
 import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._pytree import tree_map_only
 
 from opsmith.bench.harness import threads
+from support.calls import (
+    LARGE,
+    SMALL,
+    assert_same,
+    attempt,
+    changed,
+    each_operator,
+    effects,
+    guarded,
+    is_float,
+    keys_of,
+    outcome,
+    results_of,
+    sample,
+    tensors_in,
+    variants,
+)
 from support.heap import heap_bytes
 from support.samples import PUBLIC, calls_of_size, copy_of
 
-each_operator = pytest.mark.parametrize("name", PUBLIC)
-SMALL, LARGE = 5, 3000
 INDEX = (torch.int32, torch.int64)
-LIBC = ctypes.CDLL(None)
 
 # State is never copied, so its layout and type are fixed. So are those of a quantizer's outputs.
 FIXED = re.compile(
@@ -28,62 +42,6 @@ FIXED = re.compile(
       | filterbank_accumulate\.x""",
     re.VERBOSE,
 )
-
-
-def guarded(t):
-    """A copy that ends at an unreadable page, and so is aligned only to its elements."""
-    if t.numel() == 0:
-        return t.clone()
-    usable = -t.nbytes % mmap.PAGESIZE + t.nbytes
-    memory = torch.frombuffer(mmap.mmap(-1, usable + mmap.PAGESIZE), dtype=torch.uint8)
-    assert LIBC.mprotect(ctypes.c_void_p(memory.data_ptr() + usable), mmap.PAGESIZE, 0) == 0
-    flat = memory[usable - t.nbytes : usable].view(t.dtype)
-    return flat.as_strided(t.shape, torch.empty_like(t).stride()).copy_(t)
-
-
-def tensors_in(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
-
-
-def effects(operator, arguments):
-    """Its results, and then its arguments as it leaves them."""
-    return tensors_in(operator(**arguments)) + tensors_in(arguments)
-
-
-def outcome(call):
-    return effects(call.operator, copy_of(call.arguments))
-
-
-def assert_same(actual, expected, what=""):
-    torch.testing.assert_close(
-        actual,
-        expected,
-        rtol=0,
-        atol=0,
-        equal_nan=True,
-        check_dtype=False,
-        msg=f"{what}: {{}}".format,
-    )
-
-
-def variants(call, change, wanted=lambda t: True):
-    """The call's arguments, with each tensor argument changed in turn."""
-    for key, value in call.arguments.items():
-        if key != "handle" and any(map(wanted, tensors_in(value))):
-            arguments = copy_of(call.arguments, guarded)
-            yield key, {**arguments, key: tree_map_only(torch.Tensor, change, arguments[key])}
-
-
-def attempt(call, arguments):
-    """Its effects, or None after a refusal that names the operator and has changed nothing."""
-    before = copy_of(arguments)
-    try:
-        return effects(call.operator, arguments)
-    except RuntimeError as error:
-        message = str(error)
-    assert re.match(r"[\w ]+: \S+ \S", message), message
-    assert_same(tensors_in(arguments), tensors_in(before), message)
-    return None
 
 
 def check_same_or_fixed(name, change, wanted):
@@ -102,10 +60,35 @@ def check_same_or_fixed(name, change, wanted):
     assert not unexpected, f"{name} refuses {unexpected}"
 
 
-@each_operator
-def test_an_empty_batch(name):
+# These take no batch: they make or pack weights.
+WITHOUT_A_BATCH = {
+    "embedding_initialize",
+    "pack_weights",
+    "unpack_weights_into",
+    "quantize_into",
+    "dequantize",
+}
+
+
+@pytest.mark.parametrize("name", sorted(set(PUBLIC) - WITHOUT_A_BATCH))
+def test_an_empty_batch_gives_nothing_or_zeros_and_changes_nothing(name):
     call = calls_of_size(0)[name]
-    assert_same(effects(call.operator, copy_of(call.arguments, guarded)), outcome(call))
+    assert any(t.numel() == 0 for t in tensors_in(call.arguments))
+    arguments = copy_of(call.arguments, guarded)
+    results = tensors_in(call.operator(**arguments))
+
+    with FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True) as mode:
+        described = tensors_in(
+            call.operator(**tree_map_only(torch.Tensor, mode.from_tensor, call.arguments))
+        )
+    for result, fake in zip(results, described, strict=True):
+        # A size that depends on the data is zero, since there is none.
+        shape = [size if isinstance(size, int) else 0 for size in fake.shape]
+        assert_same(result, torch.zeros(shape))
+
+    # These two count calls.
+    for key in call.arguments.keys() - {"step", "uvm_cache_stats"}:
+        assert_same(tensors_in(arguments[key]), tensors_in(call.arguments[key]), key)
 
 
 @each_operator
@@ -155,13 +138,42 @@ def test_another_type_or_shape_is_refused_or_handled(name, change):
 
 @each_operator
 def test_a_tensor_on_another_device_is_refused(name):
-    call = calls_of_size(SMALL)[name]
-    given = [
-        key for key, value in call.arguments.items() if any(t.dim() for t in tensors_in(value))
+    call = sample(name)
+    everything = [t for t in tensors_in(call.arguments) if t.dim()]
+    for key in keys_of(call, torch.Tensor.dim):
+        first = next(t for t in tensors_in(call.arguments[key]) if t.dim())
+        moved = changed(
+            call, key, lambda t, first=first: t.to("meta") if t.shape == first.shape else t
+        )
+        if sum(t.is_meta for t in tensors_in(moved)) < len(everything):
+            with pytest.raises(RuntimeError, match="some tensors are on the meta device"):
+                call.operator(**moved)
+
+
+@each_operator
+def test_tensors_that_are_all_on_the_meta_device_stay_there(name):
+    call = sample(name)
+    arguments = tree_map_only(torch.Tensor, lambda t: t.to("meta"), call.arguments)
+    try:
+        results = tensors_in(call.operator(**arguments))
+    except RuntimeError as error:
+        results = str(error)
+    if isinstance(results, str):
+        assert "data-dependent" in results
+        return
+    expected = tensors_in(call.operator(**copy_of(call.arguments)))
+    assert [(t.device.type, t.shape, t.dtype) for t in results] == [
+        ("meta", t.shape, t.dtype) for t in expected
     ]
-    for _, arguments in variants(call, lambda t: t.to("meta"), lambda t: t.dim() and given[1:]):
-        with pytest.raises(RuntimeError, match="some tensors are on the meta device"):
-            call.operator(**arguments)
+
+
+@pytest.mark.parametrize(
+    "name", [n for n in torch.ops.opsmith._cpu_only_operators() if n in PUBLIC]
+)
+def test_one_without_a_gpu_kernel_says_so(name):
+    call, on_gpu = sample(name), torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
+    with pytest.raises(NotImplementedError, match=f"{name}: this operator has no GPU kernel"):
+        call.operator.redispatch(on_gpu, **copy_of(call.arguments))
 
 
 @each_operator
@@ -186,16 +198,51 @@ def test_wild_integers_stay_in_bounds(name, value):
                 pytest.fail(f"{key}[{position}] = {value} was accepted")
 
 
+ops = torch.ops.opsmith
+# These hold floats as integers, so what shows is in the values that they stand for.
+DECODERS = {
+    "float_or_half_to_fused_nbit_rowwise": lambda rows: ops.fused_nbit_rowwise_to_float(rows, 4),
+    "quantize_rows_dynamically": lambda codes, scales, zeros: (codes.T - zeros) * scales,
+    "pack_weights": lambda packed: ops.linear(torch.ones(1, 72), packed, 40),
+    "argmax_pool": lambda values, positions: values,
+}
+
+
 @each_operator
-@pytest.mark.parametrize("value", [float("nan"), float("inf")])
-def test_what_is_not_finite_is_refused_or_shows(name, value):
-    call = calls_of_size(SMALL)[name]
-    clean = outcome(call)
-    for key, arguments in variants(call, lambda t: t.fill_(value), torch.is_floating_point):
-        actual = attempt(call, arguments)
-        results = len(clean) - len(tensors_in(arguments))
-        if actual is not None and results and key not in ("weights", "offsets"):
-            assert not all(map(torch.equal, actual[:results], clean[:results])), key
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("where", [slice(None), slice(0, 1)], ids=["everywhere", "once"])
+def test_what_is_not_finite_is_refused_or_shows_in_all_that_depends_on_it(name, value, where):
+    call = sample(name)
+    if name == "float_or_half_to_fused_nbit_rowwise" and where.stop and value != torch.inf:
+        pytest.skip("it gives FBGEMM's bytes, whose range passes over a NaN")
+
+    def results_with(key, number):
+        def put(t):
+            spots = torch.zeros(t.numel(), dtype=torch.bool)
+            spots[where] = True
+            return t.masked_fill_(spots.view(t.shape), number) if is_float(t) else t
+
+        arguments = changed(call, key, put)
+        if attempt(call, copy_of(arguments)) is None:
+            return None
+        results = results_of(call, arguments)
+        return [DECODERS[name](*results)] if name in DECODERS else results
+
+    for key in keys_of(call, is_float):
+        spoiled, small, large = (results_with(key, x) for x in (value, 0.25, 2.0**14))
+        if spoiled is None:
+            continue
+        for actual, low, high in zip(spoiled, small, large, strict=True):
+            depends = low != high
+            if not is_float(actual):
+                # As with `Tensor.to`, a conversion to codes has no way to refuse each element.
+                assert name == "convert" or not depends.any(), key
+            elif value == torch.inf:
+                # A function with a limit, such as tanh, has all but reached it at the large number.
+                at_limit = torch.isclose(actual, high, atol=1e-3)
+                assert (~actual.isfinite() | at_limit)[depends].all(), key
+            else:
+                assert actual[depends].isnan().all(), key
 
 
 @each_operator

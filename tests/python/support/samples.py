@@ -1,6 +1,6 @@
-"""A valid call of every public operator, recorded from the front end where there is one.
+"""A valid call of every public operator and some private ones.
 
-Each scenario takes the size of its batch.
+Calls are recorded from the front end where there is one. Each scenario takes the size of its batch.
 """
 
 import functools
@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import nn, tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import opsmith
 from opsmith import audio, formats
@@ -27,7 +27,15 @@ PUBLIC = sorted(
     for schema in torch._C._jit_get_all_schemas()
     if (name := schema.name.removeprefix("opsmith::")) != schema.name and name[0] != "_"
 )
-_open_files = []
+# Those that are not public, but write to a caller's tensor or take floats.
+PRIVATE = [
+    "_all_gather",
+    "_all_reduce",
+    "_layer_all_reduce",
+    "_quantized_embedding_update",
+    "_reduce_scatter",
+]
+_kept_open = []
 
 
 def training(n):
@@ -42,15 +50,17 @@ def training(n):
 
 
 def serving(n):
-    module = mixed_module()
-    batch = random_bags([50] * 7, n)
-    module(*batch)
-    with tempfile.TemporaryDirectory() as folder:
-        module.save(path := Path(folder, "tables"))
-        _open_files.append(opsmith.nn.DiskEmbedding(path, 1 << 20))
-    _open_files[-1](*batch)
     values = torch.randn(n, 40)
     ops.dequantize_rows(ops.quantize_rows(values, "int4"), "int4", 40)
+    module = mixed_module()
+    batch = random_bags([50] * 7, n)
+    module(*batch, torch.rand(len(batch[0])))
+    name, table = next(iter(module.tables.items()))
+    module.update(name, torch.arange(min(n, 50)), torch.randn(min(n, 50), table.width))
+    with tempfile.TemporaryDirectory() as folder:
+        module.save(path := Path(folder, "tables"))
+        _kept_open.append(opsmith.nn.DiskEmbedding(path, 1 << 20))
+    _kept_open[-1](*batch, torch.rand(len(batch[0])))
     fused = ops.float_or_half_to_fused_nbit_rowwise(values, 4)
     ops.fused_nbit_rowwise_to_float(fused, 4)
     ops.fused_nbit_rowwise_to_half(fused, 4)
@@ -76,10 +86,43 @@ def packed_tables(n):
         cache.lookup(ids)
 
 
+def _float32_count(arguments):
+    tensors = [t for t in tree_leaves(arguments) if isinstance(t, torch.Tensor) and t.numel()]
+    return sum(
+        {torch.float32: 1, torch.half: -9, torch.bfloat16: -9}.get(t.dtype, 0) for t in tensors
+    )
+
+
+@functools.cache
+def _seed_for(name):
+    """One that gives float32 wherever floats may go, so that derivatives can be measured."""
+    return max(range(5, 45), key=lambda seed: _float32_count(arguments_for(name, seed, 5)))
+
+
+def _sparse_without_samples():
+    none, floats, zero, two = tensor([]).long(), tensor([]), tensor([0]), tensor([1, 0])
+    for scan in ("complete", "inclusive", "exclusive"):
+        getattr(ops, f"asynchronous_{scan}_cumsum")(none)
+    ops.offsets_range(none, 0), ops.invert_permute(none), ops.segment_sum_csr(0, zero, floats)
+    ops.expand_into_jagged_permute(none, zero, zero, 0)
+    ops.permute_1D_sparse_data(none, none, none, floats)
+    ops.permute_2D_sparse_data(two, none.view(2, 0), none, floats)
+    ops.permute_2D_sparse_data_input1D(two, none, none, 0, floats)
+    ops.permute_pooled_embs(floats.view(0, 3), tensor([0, 1, 3]), two, tensor([0, 2, 3]), two)
+    ops.block_bucketize_sparse_features(none, none, True, True, two + 1, 2, floats)
+    ops.block_bucketize_sparse_features_inference(none, none, True, True, two + 1, 2, floats)
+    ops.jagged_to_padded_dense(floats, [zero], [3]), ops.dense_to_jagged(floats.view(0, 3), [zero])
+    ops.group_index_select_dim0([torch.ones(3, 2)], [none])
+    ops.get_unique_indices(none, 9, True), ops.get_unique_indices_with_inverse(none, 9, True, True)
+    ops.keyed_jagged_index_select_dim1(floats, none, zero, none, 0, floats)
+
+
 def sparse(n):
-    for name in CASES:
+    if n == 0:
+        _sparse_without_samples()
+    for name in CASES if n else ():
         if hasattr(ops, name):
-            getattr(ops, name)(*arguments_for(name, 5, max(n, 1)))
+            getattr(ops, name)(*arguments_for(name, _seed_for(name), n))
     lengths = torch.randint(1, 4, (n,))
     offsets, order, count = offsets_of(lengths), torch.randperm(n), int(lengths.sum())
     ops.permute_sparse_data_backward(torch.randn(count), order, lengths, count)
@@ -90,8 +133,7 @@ def sparse(n):
 
 def products(n):
     x, weight = torch.randn(n, 72), torch.randn(40, 72)
-    opsmith.gemm(x.clone().requires_grad_(), weight.T, torch.randn(n, 40), beta=2)
-    opsmith.gemm(x, weight.T, alpha=2)
+    opsmith.gemm(x, weight.T, torch.randn(n, 40), beta=2)
     opsmith.gemm(x, weight.T)
     opsmith.gemm(x, weight.T, out=torch.zeros(n, 40))
     opsmith.gemm_batch([x, x], [weight.T, weight.T])
@@ -131,7 +173,7 @@ def networks(n):
 
 def signals(n):
     x = torch.randn(n, 60, dtype=torch.complex64)
-    opsmith.fft.fft(x), opsmith.fft.fft(x.clone().requires_grad_())
+    opsmith.fft.fft(x)
     ops.fft_in_place(x, [1], False, "ortho")
     sound = torch.randint(-9000, 9000, (n, 512), dtype=torch.int16)
     audio.rfft(sound), audio.mel_filterbank(sound)
@@ -139,6 +181,13 @@ def signals(n):
     ops.filterbank_accumulate(sound[:, :4].int(), tensor([1, 2, 1]).byte(), sound.new_ones(4, 2))
     opsmith.random.Generator(1).normal_(torch.zeros(n, 99))
     opsmith.random.Sobol.from_engine(torch.quasirandom.SobolEngine(9)).draw(n)
+
+
+def collectives(n):
+    _kept_open.append(group := opsmith.Communicator())
+    x = torch.randn(n, 8)
+    group.all_reduce(x), group.all_gather(x), group.reduce_scatter(x)
+    opsmith.nn.RowParallelLinear.from_float(nn.Linear(8, 4), group)(x)
 
 
 @dataclass
@@ -181,6 +230,7 @@ def calls_of_size(n):
             paged_cache,
             networks,
             signals,
+            collectives,
         ):
             scenario(n)
     # It is made of other operators, which are all that the recorder sees.
