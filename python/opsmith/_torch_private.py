@@ -8,9 +8,9 @@ import torch
 from torch._C._dynamo import eval_frame
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["tree_map_only"]
+__all__ = ["tree_leaves", "tree_map_only"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _C: Any = torch._C

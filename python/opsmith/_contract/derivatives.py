@@ -55,7 +55,7 @@ def kernel(operator: private.Operator, signature: Signature) -> Callable[..., An
 
     @private.never_compiled
     def differentiate(keys: Any, *arguments: Any) -> Any:
-        if private.tangents_are_possible() and has_tangent(arguments):
+        if has_tangent(arguments):
             return _with_tangents(operator, signature, signature.completed(arguments))
         if not (torch.is_grad_enabled() and signature.requires_grad(arguments)):
             return redispatch(keys & private.AFTER_AUTOGRAD, *arguments)
@@ -72,6 +72,9 @@ def _unpacked(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
 
 
 def has_tangent(arguments: Sequence[Any]) -> bool:
+    # A compiler opens its dual level without recording that in Python.
+    if not (private.tangents_are_possible() or torch.compiler.is_compiling()):
+        return False
     return any(_unpacked(tensor)[1] is not None for tensor in tensors_in(arguments))
 
 

@@ -8,6 +8,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function
 
 from opsmith import _torch_private as private
+from opsmith._contract import repairs
 from opsmith._contract.signature import Signature
 
 
@@ -19,6 +20,7 @@ def direct(operator: private.Operator) -> Callable[..., Any]:
     """
     signature, call = Signature.of(operator), private.native_call(operator)
     has_lists, writes = bool(signature.lists), bool(signature.written)
+    only_repairs = signature.name == repairs.OPERATOR
     skipping = private.below_versioning if writes else private.below_autograd
     # Looking these up in their modules would take a good part of each call.
     is_grad_enabled, is_inference_mode = torch.is_grad_enabled, torch.is_inference_mode_enabled
@@ -34,10 +36,13 @@ def direct(operator: private.Operator) -> Callable[..., Any]:
             return call(*arguments)
         if tangents_are_possible() or (is_grad_enabled() and requires_grad(*flat)):
             return operator(*arguments)
+        repaired = repairs.watch(arguments) if only_repairs else None
         with skipping():
             result = call(*arguments)
         if writes:
-            private.increment_versions(signature.destinations(arguments))
+            private.increment_versions(
+                repaired() if repaired else signature.destinations(arguments)
+            )
         return result
 
     return call_directly

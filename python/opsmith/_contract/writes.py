@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from opsmith import _torch_private as private
-from opsmith._contract import derivatives
+from opsmith._contract import derivatives, repairs
 from opsmith._contract.signature import Signature, is_continuous, tensors_in
 
 
@@ -16,14 +16,15 @@ def kernel(operator: private.Operator, signature: Signature) -> Callable[..., An
 
     @private.never_compiled
     def write(keys: Any, *arguments: Any) -> Any:
-        if private.tangents_are_possible() and derivatives.has_tangent(arguments):
+        if derivatives.has_tangent(arguments):
             raise derivatives.no_forward_mode(signature)
         tracked = torch.is_grad_enabled() and signature.requires_grad(arguments)
         if tracked:
             _replace_histories(signature, arguments)
+        repaired = repairs.watch(arguments) if signature.name == repairs.OPERATOR else None
         with private.below_versioning():
             result = redispatch(keys & private.AFTER_VERSIONING, *arguments)
-        private.increment_versions(signature.destinations(arguments))
+        private.increment_versions(repaired() if repaired else signature.destinations(arguments))
         return derivatives.with_history(signature, arguments, result) if tracked else result
 
     return write

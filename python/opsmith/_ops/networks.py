@@ -6,14 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opsmith import _contract
 from opsmith._ops.library import (
     fake,
     gives_integers,
+    library,
+    ops,
     returns_nothing,
 )
 
 returns_nothing("copy_into")
 gives_integers("convolve_static")
+
+# Codes carry no history, so this ties a calibrated model's result to an input. Having no
+# derivative, it makes autograd raise instead of leaving the model out.
+library.define("_calibrated_model(Tensor result, Tensor input) -> Tensor")
+library.impl("_calibrated_model", lambda result, _: result.clone(), "CompositeExplicitAutograd")
+_contract.enforce(library, ops._calibrated_model.default, differentiable=True)
 
 
 def _laid_out_like(x: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

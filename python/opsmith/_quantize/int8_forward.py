@@ -2,16 +2,19 @@
 
 import operator
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from opsmith import functional
+from opsmith._ops.library import ops
 from opsmith._products import Clamp
 from opsmith._quantize import int8_steps as steps
 from opsmith._quantize.calibration import Observed
 from opsmith._quantize.program import Program
+from opsmith._torch_private import tangents_are_possible, tree_leaves, tree_map_only
 from opsmith.functional._operands import Quantization
 from opsmith.nn.conv import Conv2d
 from opsmith.nn.quantized_linear import QuantizedLinear
@@ -33,8 +36,17 @@ class Int8Forward:
             raise TypeError(
                 f"the model takes only the arguments it was calibrated with: {self.inputs}"
             )
+        inputs = [*arguments, *[keywords[name] for name in named]]
         with torch.no_grad():
-            return self.program(self.quantizations, *arguments, *[keywords[name] for name in named])
+            results = self.program(self.quantizations, *inputs)
+        dual = not torch.compiler.is_dynamo_compiling() and tangents_are_possible()
+        if dual or torch.is_grad_enabled():
+            for x in tree_leaves(inputs):
+                if isinstance(x, Tensor) and (dual or x.requires_grad):
+                    results = tree_map_only(
+                        Tensor, partial(ops._calibrated_model, input=x), results
+                    )
+        return results
 
     def install(self, model: nn.Module) -> None:
         vars(model)["forward"] = self

@@ -91,7 +91,9 @@ def test_writes_advance_the_versions_of_their_destinations_only(name, mode, way)
             call.operator(**arguments)
     for key in arguments.keys() - {"handle"}:
         for t, before in zip(tensors_in(arguments[key]), versions[key], strict=True):
-            assert (t._version > before) == (key in written_by(call)), key
+            # The sample has nothing for the bounds check to repair.
+            written = key in written_by(call) and name != "bounds_check_indices"
+            assert (t._version > before) == written, key
 
 
 @each_writer

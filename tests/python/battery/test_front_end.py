@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn, tensor
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import opsmith
@@ -26,6 +27,7 @@ with torch.random.fork_rng([]):
     LINEAR = opsmith.nn.QuantizedLinear.from_float(nn.Linear(8, 8), "int8")
     CONV = opsmith.nn.Conv2d.from_float(nn.Conv2d(2, 3, 2), "int8")
     SPARSE = opsmith.nn.SparseConv2d.from_float(nn.Conv2d(2, 3, 1))
+    CALIBRATED = opsmith.quantize_(nn.Sequential(nn.Linear(8, 8)).eval(), "int8", calibration=[W])
 
 
 def image(x):
@@ -75,6 +77,7 @@ FUNCTIONS = {
     "its bias": (lambda x: with_bias(LINEAR, x, x[0]), {"backward"}),
     "Conv2d": (lambda x: CONV(image(x)), {"backward", "checkpoint", "vmap"}),
     "Conv2d's bias": (lambda x: with_bias(CONV, image(x), x[0, :3]), {"backward"}),
+    "calibrated": (CALIBRATED, set()),
     "SparseConv2d": (lambda x: SPARSE(image(x)), set()),
 }
 
@@ -92,7 +95,7 @@ def test_a_negated_view_counts_as_its_values(name):
     torch.testing.assert_close(function(torch.complex(x, -x).conj().imag), function(x))
 
 
-@pytest.mark.parametrize("name", ["maps", "attention", "copy_", "rounding"])
+@pytest.mark.parametrize("name", ["maps", "attention", "copy_", "rounding", "calibrated"])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_inference_needs_no_no_grad_and_only_the_backward_pass_raises(name, compiled):
     function, x = FUNCTIONS[name][0], torch.randn(8, 8, requires_grad=True)
@@ -176,3 +179,33 @@ def test_a_compiler_is_given_no_operator_that_writes_a_complex_tensor():
         lambda: fft.fft(opsmith.gemm(Z, Z, out=z), out=z), backend=backend, fullgraph=True
     )()
     torch.testing.assert_close(z, torch.fft.fft(Z @ Z), rtol=1e-4, atol=1e-4)
+
+
+def test_a_compiled_dual_level_keeps_its_tangents():
+    def tangent(x):
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(x, x)
+            return forward_ad.unpack_dual(opsmith.gemm(dual, W) + dual).tangent
+
+    x = torch.randn(8, 8)
+    torch.testing.assert_close(torch.compile(tangent, backend="aot_eager")(x), x @ W + x)
+
+
+@pytest.mark.parametrize("mode", ["warning", "ignore"])
+@pytest.mark.parametrize("borrowed", [False, True])
+def test_a_bounds_check_spoils_saved_ids_only_if_it_repairs_them(mode, borrowed):
+    ids, offsets, table = tensor([1, 7]), tensor([0, 1, 2]), torch.ones(9, requires_grad=True)
+
+    def check(rows):
+        if not borrowed:
+            return torch.ops.opsmith.bounds_check_indices(rows, ids, offsets, mode, tensor([0]))
+        with plugged_in():
+            code = {"warning": 1, "ignore": 2}[mode]
+            return torch.ops.fbgemm.bounds_check_indices(rows, ids, offsets, code, tensor([0]))
+
+    loss = table[ids].sum()
+    check(tensor([9]))
+    loss.backward(retain_graph=True)
+    check(tensor([5]))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
