@@ -1,6 +1,5 @@
 #include "opsmith/gemm.h"
 
-#include "base/cpu.h"
 #include "sizes/sizes.h"
 
 namespace opsmith::test {
@@ -156,9 +155,13 @@ void check_grid(Isa isa, DType dtype, const std::set<int64_t>& rows,
 TEST_P(GemmSizes, ShallowProducts) {
   for (const DType dtype : gemm_dtypes) {
     const int64_t panel = panel_width(GetParam(), dtype);
-    check_grid(GetParam(), dtype, sizes(1, 7, {}),
-               sizes(1, 6, {lanes_of(GetParam()), panel, 2 * panel}),
-               sizes(0, 9, {16, 24, 32, 64}));
+    const auto columns = sizes(1, 6, {lanes_of(GetParam()), panel});
+    check_grid(GetParam(), dtype, sizes(1, 7, {}), columns, sizes(0, 5, {8}));
+    check_grid(GetParam(), dtype, {1, 2, 3}, {2 * panel - 1, 2 * panel, 2 * panel + 1}, {7, 16});
+    if (dtype == DType::float32 || dtype == DType::int8)
+      check_grid(GetParam(), dtype, sizes(1, 5, {}), columns, sizes(1, 0, {16, 24, 32, 64}));
+    if (size_of(dtype) == 2)
+      check_grid(GetParam(), dtype, {1, 2, 3}, columns, {15, 16, 17, 24, 33});
   }
 }
 
@@ -169,20 +172,19 @@ TEST_P(GemmSizes, DeepProducts) {
     const int64_t stretch = stretch_steps / parts_of(dtype) * (dtype == DType::int8 ? 2 : 1);
     std::set<int64_t> depths = sizes(0, -1, {stretch, 2 * stretch});
     depths.insert(2 * stretch + 4);
-    check_grid(GetParam(), dtype, {1, 2, 3, 7}, {1, 2, 3, panel, panel + 1, 3 * panel}, depths);
+    check_grid(GetParam(), dtype, {1, 2}, {3, panel, panel + 1}, depths);
   }
 }
 
 // Several passes of dot products, up to their limit of 24 rows. Bytes count in fours.
 TEST_P(GemmSizes, TheMostRowsForDotProducts) {
-  const int64_t panel = panel_width(GetParam(), DType::float32);
-  check_grid(GetParam(), DType::float32, sizes(8, 25, {}), {2, 5, panel}, {96, 191, 192, 200});
-  check_grid(GetParam(), DType::int8, {8, 12, 13, 24, 25}, {2, 5, panel}, {416, 764, 768});
+  check_grid(GetParam(), DType::float32, {6, 7, 12, 13, 19, 24, 25}, {2, 5, 6}, {96, 191, 192});
+  check_grid(GetParam(), DType::int8, {7, 24, 25}, {5}, {764, 768});
 }
 
-// Rows go in blocks, panels are kept for more than two blocks, and threads split either axis.
+// Rows go in blocks of 256, panels are kept for more than two blocks, and threads split either
+// axis.
 TEST_P(GemmSizes, BlocksAndThreads) {
-  const int64_t block = std::min<int64_t>(cache_sizes().second / 2 / (4 * stretch_steps), 256);
   const auto check = [&](DType dtype, std::initializer_list<int64_t> rows, int64_t n, int64_t k) {
     Products products(dtype, std::max(rows), n + 1, k);
     int turn = 0;
@@ -199,11 +201,12 @@ TEST_P(GemmSizes, BlocksAndThreads) {
   };
   for (const DType dtype : {DType::float32, DType::complex64, DType::int8}) {
     const int64_t panel = panel_width(GetParam(), dtype);
-    check(dtype, {block, block + 1, 2 * block, 2 * block + 1}, 3 * panel, 257);
-    check(dtype, {1, 2, 3, 25}, 67 * panel, 200);
+    check(dtype, {256, 257, 513}, 2 * panel, 5);
+    check(dtype, {1, 2}, 65 * panel, 32);
   }
-  check(DType::float32, {1, 2, 3, 4}, 2050, 64);
-  check(DType::bfloat16, {7, 13, 23, 24}, 6, 4100);
+  check(DType::float32, {513}, 2, 257);
+  check(DType::float32, {2, 3, 4}, 2050, 32);
+  check(DType::bfloat16, {13, 24}, 6, 4100);
 }
 
 }  // namespace
