@@ -2,6 +2,7 @@
 
 #include "opsmith/collective.h"
 
+#include <sys/syscall.h>
 #include <torch/csrc/stable/c/shim.h>
 #include <unistd.h>
 
@@ -18,7 +19,7 @@ Handles<Communicator> communicators("an open communicator");
 // Python runs signal handlers only in the main thread, and only between its own instructions. So a
 // waiting rank calls an operator that is written in Python, which says whether a handler raised.
 bool handler_raised() {
-  if (gettid() != getpid()) return false;
+  if (syscall(SYS_gettid) != getpid()) return false;
   StableIValue raised = 0;
   return torch_call_dispatcher("opsmith::_run_signal_handlers", "", &raised, TORCH_ABI_VERSION) !=
              0 ||

@@ -1,5 +1,7 @@
 """Linear layers that are split among ranks, for inference."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -21,16 +23,38 @@ def _share(tensor: Tensor, axis: int, communicator: Communicator, parts: int = 1
     return shares.select(axis + 1, communicator.rank).flatten(axis, axis + 1)
 
 
-class RowParallelLinear(torch.nn.Module):
+class _ParallelLinear(torch.nn.Module):
+    """Shares have one shape on all ranks, so a `state_dict`'s metadata says whose it holds."""
+
+    def __init__(self, shard: QuantizedLinear, communicator: Communicator) -> None:
+        super().__init__()
+        self.shard, self.communicator = shard, communicator
+        self.register_state_dict_post_hook(_record_share)
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, metadata: Any, *rest: Any
+    ) -> None:
+        rank, size = own = self.communicator.rank, self.communicator.size
+        saved = tuple(metadata.get("share", own))
+        # A group of one may prepare the shares of a larger one, or inspect them.
+        if saved != own and size > 1 and saved[1] > 1:
+            raise RuntimeError(
+                f"{prefix}shard is the share of rank {saved[0]} of {saved[1]}, but this is rank "
+                f"{rank} of {size}: each rank must save and load a state_dict of its own"
+            )
+        super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
+
+
+def _record_share(layer: _ParallelLinear, state_dict: Any, prefix: str, metadata: Any) -> None:
+    metadata["share"] = (layer.communicator.rank, layer.communicator.size)
+
+
+class RowParallelLinear(_ParallelLinear):
     """Each rank has a share of the inputs, and all get the whole output.
 
     Args:
         shard: This rank's columns of the weights, with the whole bias, which is added once.
     """
-
-    def __init__(self, shard: QuantizedLinear, communicator: Communicator) -> None:
-        super().__init__()
-        self.shard, self.communicator = shard, communicator
 
     @classmethod
     def from_float(
@@ -54,7 +78,7 @@ class RowParallelLinear(torch.nn.Module):
         return group._together(matmul.sum_layers, x, self.shard, group, residual)
 
 
-class ColumnParallelLinear(torch.nn.Module):
+class ColumnParallelLinear(_ParallelLinear):
     """Each rank has the whole input, and gets a share of the outputs.
 
     Args:
@@ -72,8 +96,7 @@ class ColumnParallelLinear(torch.nn.Module):
         gather_output: bool = False,
         parts: int = 1,
     ) -> None:
-        super().__init__()
-        self.shard, self.communicator = shard, communicator
+        super().__init__(shard, communicator)
         self.gather_output, self.parts = gather_output, parts
 
     @classmethod

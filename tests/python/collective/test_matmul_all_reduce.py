@@ -1,5 +1,6 @@
 import csv
 import functools
+import io
 
 import pytest
 import torch
@@ -138,6 +139,20 @@ def test_a_shard_loads_into_a_layer_built_on_the_meta_device():
     assert torch.equal(empty(x), layer(x))
 
 
+@pytest.mark.parametrize("kind", [RowParallelLinear, ColumnParallelLinear])
+def test_another_ranks_share_is_not_loaded(kind):
+    whole = torch.nn.Linear(16, 8)
+    first, second = on_threads(2, lambda c: torch.nn.Sequential(kind.from_float(whole, c)))
+    file = io.BytesIO()
+    torch.save(first.state_dict(), file)
+    saved, own = torch.load(io.BytesIO(file.getvalue())), second.state_dict()
+    first.load_state_dict(saved)
+    with pytest.raises(RuntimeError, match="share of rank 0 of 2, but this is rank 1 of 2"):
+        second.load_state_dict(saved)
+    assert torch.equal(second.state_dict()["0.shard.weight"], own["0.shard.weight"])
+    second.load_state_dict(dict(own))
+
+
 def test_a_backward_pass_is_refused():
     y = opsmith.matmul_all_reduce(torch.ones(2, 4), torch.nn.Linear(4, 3).weight.t(), ALONE)
     with pytest.raises(RuntimeError, match="no gradient"):
@@ -146,9 +161,11 @@ def test_a_backward_pass_is_refused():
 
 def test_layers_compile_whole():
     layer, weight = RowParallelLinear.from_float(torch.nn.Linear(16, 8), ALONE), torch.randn(8, 4)
+    column = ColumnParallelLinear.from_float(torch.nn.Linear(4, 6), ALONE, gather_output=True)
 
     def model(x):
-        return ALONE.all_reduce(opsmith.matmul_all_reduce(layer(x), weight, ALONE) + 1)
+        y = ALONE.all_reduce(opsmith.matmul_all_reduce(layer(x), weight, ALONE) + 1)
+        return ALONE.reduce_scatter(column(y))
 
     x = torch.randn(2, 3, 16)
     assert torch.equal(torch.compile(model, fullgraph=True, backend="aot_eager")(x), model(x))
