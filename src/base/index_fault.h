@@ -25,7 +25,8 @@ enum class IndexFault : uint8_t {
 constexpr std::string_view pattern_of(IndexFault fault) {
   switch (fault) {
     case IndexFault::id:
-      return "id {} at indices[{}] (feature {}, sample {}) is outside the {} rows of {}";
+      return "id {} at indices[{}] (feature {}, sample {}) is outside the {} rows of {}, "
+             "so it is out of bounds";
     case IndexFault::remapping:
       return "the remapping of {} sends id {} to row {}, but there are {} rows";
     case IndexFault::last_offset:

@@ -15,14 +15,6 @@ from opsmith.fbgemm import _packing
 from opsmith.fbgemm._packing import Flat, Lookup, TableLayout
 
 
-def differentiable(operator: Any, *arguments: Any) -> Any:
-    """Calls one of our operators, skipping its autograd layer when that has nothing to do."""
-    if torch.is_grad_enabled() and any(getattr(a, "requires_grad", False) for a in arguments):
-        return operator(*arguments)
-    with torch._C._AutoDispatchBelowAutograd():
-        return operator(*arguments)
-
-
 class _Prepared(NamedTuple):
     signature: object
     layout: TableLayout

@@ -13,6 +13,7 @@ from opsmith._ops.serving import unweighted
 from opsmith.nn import _batched
 from opsmith.nn import _table_checkpoint as checkpoint
 from opsmith.nn._batched import BatchSizes, BoundsCheck, Pooling
+from opsmith.nn._table import Table
 from opsmith.nn.embedding import TableBatchedEmbedding
 from opsmith.nn.quantized_table import QuantizedTable
 
@@ -88,7 +89,7 @@ class QuantizedTableBatchedEmbedding(torch.nn.Module):
         tables = {}
         for name in weights:
             try:
-                weight = module._weight_as_read(name)
+                weight = _as_served(module, name)
                 tables[name] = QuantizedTable.from_float(weight, types[name], keeps.get(name))
             except (RuntimeError, ValueError) as error:
                 raise ValueError(f"table {name!r}: {error}") from None
@@ -204,3 +205,20 @@ class QuantizedTableBatchedEmbedding(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._describe_tables()
+
+
+def _as_served(module: TableBatchedEmbedding, name: str) -> Tensor:
+    """The rows that make a served lookup, which knows no padding, equal the trained one."""
+    weight = module._weight_as_read(name)
+    padding = cast(Table, module._modules[name]).padding_idx
+    if padding is None or module.pooling == "none":
+        return weight
+    if module.pooling == "mean":
+        raise ValueError(
+            "a served mean counts every id, so it cannot leave out padding_idx. Load the "
+            "state_dict into a module without padding_idx, and remove the padding from its batches"
+        )
+    if weight[padding].any():
+        weight = weight.clone()
+        weight[padding] = 0
+    return weight

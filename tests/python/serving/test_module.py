@@ -112,3 +112,15 @@ def test_a_bad_id_or_remapping_names_the_table():
     module.tables["int4"].remapping[0] = 33
     with pytest.raises(RuntimeError, match="remapping of table 'int4' sends id 0 to row 33"):
         module(ids * 0, offsets)
+
+
+@pytest.mark.parametrize("pooling", ["sum", "none", "mean"])
+def test_padding_is_served_as_it_was_trained_or_refused(pooling):
+    trained = TableBatchedEmbedding({"a": torch.randn(3, 4)}, pooling, padding_idx=1)
+    batch = torch.tensor([1, 0, 1, 2]), torch.tensor([0, 3, 4])
+    if pooling == "mean":
+        with pytest.raises(ValueError, match=r"table 'a'.* cannot leave out padding_idx"):
+            QuantizedTableBatchedEmbedding.from_float(trained)
+    else:
+        served = QuantizedTableBatchedEmbedding.from_float(trained, "float32")
+        assert torch.equal(served(*batch), trained(*batch))
