@@ -23,7 +23,7 @@ bool handler_raised() {
   StableIValue raised = 0;
   return torch_call_dispatcher("opsmith::_run_signal_handlers", "", &raised, TORCH_ABI_VERSION) !=
              0 ||
-         torch::stable::detail::to<bool>(raised);
+         unbox<bool>(raised);
 }
 
 Tensor open_communicator(const std::string& name, int64_t rank, int64_t size, double timeout) {

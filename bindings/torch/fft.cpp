@@ -118,7 +118,7 @@ void transform_in_place(const Tensor& x, const Ints& axes, bool inverse, const s
 }
 
 const Family fft_family{
-    bind<transformed<OnCpu>, transformed<OnGpu>>("fft_forward(Tensor x, int[] axes, bool inverse, "
+    bind<transformed<OnCpu>, transformed<OnGpu>>("fft(Tensor x, int[] axes, bool inverse, "
                                                  "str norm, SymInt? real_length=None) -> Tensor"),
     bind<transform_in_place<OnCpu>, transform_in_place<OnGpu>>(
         "fft_in_place(Tensor(a!) x, int[] axes, bool inverse, str norm) -> ()"),

@@ -74,7 +74,7 @@ Tensors products(const Tensors& a, const Tensors& b, const Tensors& c, double al
 
 const Family gemm_family{
     bind<product<OnCpu>, product<OnGpu>>(
-        "gemm_forward(Tensor a, Tensor b, Tensor? c=None, float alpha=1.0, float beta=0.0, "
+        "gemm(Tensor a, Tensor b, Tensor? c=None, float alpha=1.0, float beta=0.0, "
         "ScalarType? out_dtype=None, float alpha_imag=0.0, float beta_imag=0.0, bool "
         "conjugate_a=False, bool conjugate_b=False, bool int8x4=False) -> Tensor"),
     bind<plain_product<OnCpu>, plain_product<OnGpu>>("gemm_plain(Tensor a, Tensor b) -> Tensor"),

@@ -35,10 +35,10 @@ void move_to_huge_pages_once(const View& buffer) {
 
 // The stable ABI has no quint4x2, so an operator defined in Python makes the tensor.
 Tensor new_int4_tensor(int64_t rows, int64_t bytes) {
-  std::array stack{torch::stable::detail::from(rows), torch::stable::detail::from(2 * bytes)};
+  std::array stack{box(rows), box(2 * bytes)};
   TORCH_ERROR_CODE_CHECK(
       torch_call_dispatcher("opsmith::_empty_int4", "", stack.data(), TORCH_ABI_VERSION));
-  return torch::stable::detail::to<Tensor>(stack[0]);
+  return unbox<Tensor>(stack[0]);
 }
 
 // How many ids the bags hold. Any after the last offset are padding.

@@ -9,7 +9,7 @@ from opsmith._ops.library import direct, ops
 
 Clamp = tuple[float | None, float | None]
 
-_forward = direct(ops.gemm_forward.default)
+_forward = direct(ops.gemm.default)
 _plain = direct(ops.gemm_plain.default)
 _into = direct(ops.gemm_into.default)
 _batch = direct(ops.gemm_batch.default)

@@ -8,6 +8,7 @@ import torch
 from torch._C._dynamo import eval_frame
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+from torch.autograd.graph import Node
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["tree_leaves", "tree_map_only"]
@@ -67,6 +68,20 @@ increment_versions: Callable[[Any], None] = _C._increment_version
 in_func_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 current_backward_pass: Callable[[], int] = _C._current_graph_task_id
 """A number for the backward pass that this thread is in, or -1."""
+current_backward_node: Callable[[], Node | None] = _C._current_autograd_node
+"""The node whose backward this thread is running."""
+after_backward_pass: Callable[[Callable[[], None]], None] = (
+    torch.autograd.Variable._execution_engine.queue_callback
+)
+"""Calls a function when the running pass ends, or drops it if the pass fails."""
+
+
+def use_of_gradient(accumulator: Node) -> str:
+    """What the running pass does with a leaf's gradient: "accumulated", "returned" or "unused"."""
+    try:
+        return "accumulated" if _C._will_engine_execute_node(accumulator) else "unused"
+    except RuntimeError:  # PyTorch refuses to answer for the inputs of autograd.grad.
+        return "returned"
 
 
 def tangents_are_possible() -> bool:
@@ -84,3 +99,15 @@ class KernelFunction(torch.autograd.function._SingleLevelFunction):
     def record(cls: Any, *arguments: Any) -> Any:
         with enable_single_level_autograd_function():
             return cls.apply(*arguments)
+
+
+# Others.
+
+
+def is_joining(ddp: torch.nn.parallel.DistributedDataParallel) -> bool:
+    """Whether a rank that has run out of inputs may be standing in for it, under `ddp.join()`."""
+    return bool(ddp._join_config.enable and not ddp._join_config.throw_on_early_termination)
+
+
+def empty_int4(rows: int, columns: int) -> torch.Tensor:
+    return torch._empty_affine_quantized((rows, columns), dtype=torch.quint4x2, device="cpu")

@@ -21,7 +21,7 @@ __all__ = [
     "rfftfreq", "rfftn",
 ]  # fmt: skip
 
-_forward, _in_place = direct(ops.fft_forward.default), direct(ops.fft_in_place.default)
+_forward, _in_place = direct(ops.fft.default), direct(ops.fft_in_place.default)
 
 Sizes = Sequence[int] | None
 Kind = Literal["fft", "ifft", "rfft", "irfft", "hfft", "ihfft"]

@@ -61,7 +61,8 @@ def matmul_all_reduce(
     if (
         isinstance(x2, QuantizedLinear)
         and bias is x3 is antiquant_scale is antiquant_offset is dequant_scale is None
-        and (comm_quant_scale_1 is comm_quant_scale_2 is None and group_sizes is None)
+        and comm_quant_scale_1 is comm_quant_scale_2 is None
+        and group_sizes is None
         and x1_dtype is x2_dtype is dequant_scale_dtype is pertoken_scale_dtype is None
         and (reduce_op == "sum" and antiquant_group_size == comm_turn == comm_quant_mode == 0)
         and _goes_directly(communicator, x1, pertoken_scale)

@@ -19,10 +19,10 @@ from opsmith._ops.library import (
 returns_nothing("gemm_into", "quantize_into", "unpack_weights_into")
 gives_integers("convert_qs16_to_qs8", "pack_weights", "linear_static")
 
-_gemm = direct(ops.gemm_forward.default)
+_gemm = direct(ops.gemm.default)
 
 
-@fake("gemm_forward", "gemm_plain")
+@fake("gemm", "gemm_plain")
 def _product(
     a: Tensor,
     b: Tensor,
@@ -46,7 +46,7 @@ def _products(
 
 
 def _in_full(inputs: Sequence[Any]) -> list[Any]:
-    """The arguments of `gemm_forward` that those of `gemm_plain` stand for."""
+    """The arguments of `gemm` that those of `gemm_plain` stand for."""
     return [*inputs, *(None, 1.0, 0.0, None, 0.0, 0.0, False, False, False)[len(inputs) - 2 :]]
 
 
@@ -58,7 +58,7 @@ def _keep_product(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     ctx.beta = complex(beta, -beta_imag) if beta_imag else beta
 
 
-@differentiate(_keep_product, "gemm_forward", "gemm_plain")
+@differentiate(_keep_product, "gemm", "gemm_plain")
 def _product_gradient(ctx: Any, gradient: Tensor) -> dict[int, Tensor]:
     (a, b), (conjugate_a, conjugate_b) = ctx.saved_tensors, ctx.conjugated
     found = {}
@@ -76,7 +76,7 @@ def _product_gradient(ctx: Any, gradient: Tensor) -> dict[int, Tensor]:
     return found
 
 
-@push_forward("gemm_forward", "gemm_plain")
+@push_forward("gemm", "gemm_plain")
 def _product_tangent(_: Any, inputs: Sequence[Any], tangents: Sequence[Any]) -> Tensor:
     a, b, c, alpha, beta, dtype, alpha_imag, beta_imag, *flags = _in_full(inputs)
     da, db, dc = _in_full(tangents)[:3]

@@ -30,12 +30,8 @@ returns_nothing(
 gives_integers("_save_embeddings", "_disk_save")
 
 
-def _empty_int4(rows: int, columns: int) -> Tensor:
-    return torch._empty_affine_quantized((rows, columns), dtype=torch.quint4x2, device="cpu")
-
-
 library.define("_empty_int4(int rows, int columns) -> Tensor")
-library.impl("_empty_int4", _empty_int4, "CompositeExplicitAutograd")
+library.impl("_empty_int4", private.empty_int4, "CompositeExplicitAutograd")
 
 
 def unweighted(lookup: private.Operator) -> Callable[..., Any]:

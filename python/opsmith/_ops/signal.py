@@ -18,13 +18,13 @@ from opsmith._ops.library import (
 
 returns_nothing("fft_in_place", "draw_into", "sobol_into", "bfly4", "fftr")
 gives_integers("fixed_point_rfft", "filterbank_accumulate", "mel_filterbank")
-push_forward("fft_forward")(apply_to_tangents)
+push_forward("fft")(apply_to_tangents)
 
 # The normalization under which a transform's opposite has the same factor.
 OPPOSITE_NORM = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 
 
-@fake("fft_forward")
+@fake("fft")
 def _transformed(
     x: Tensor, axes: Sequence[int], inverse: bool, norm: str, real_length: int | None = None
 ) -> Tensor:
@@ -40,7 +40,7 @@ def _keep_settings(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     ctx.settings = inputs[1:]
 
 
-@differentiate(_keep_settings, "fft_forward")
+@differentiate(_keep_settings, "fft")
 def _transform_gradient(ctx: Any, gradient: Tensor) -> dict[int, Tensor]:
     axes, inverse, norm, real_length = ctx.settings
 
@@ -52,7 +52,7 @@ def _transform_gradient(ctx: Any, gradient: Tensor) -> dict[int, Tensor]:
 
     if real_length is not None and not inverse:
         gradient = weighted(gradient, 0.5)
-    found = ops.fft_forward(gradient, axes, not inverse, OPPOSITE_NORM[norm], real_length)
+    found = ops.fft(gradient, axes, not inverse, OPPOSITE_NORM[norm], real_length)
     return {0: weighted(found, 2) if real_length is not None and inverse else found}
 
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from opsmith import _torch_private
 from opsmith._fused import Step
-from opsmith._training import _private as _torch_private
 from opsmith._training.gradient import Part
 
 if TYPE_CHECKING:

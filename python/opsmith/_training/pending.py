@@ -45,7 +45,7 @@ class PendingGradient(torch.nn.Parameter):
         self._trainer.update(self.parts())
         self._trainer.discard_pending()
 
-    @property  # type: ignore[override]
+    @property
     def grad(self) -> Tensor | None:
         if self._trainer.pending is not self:
             return None

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, distributed
 from torch.nn.parallel import DistributedDataParallel
 
-from opsmith._training import _private as _torch_private
+from opsmith import _torch_private
 from opsmith._training.backward_pass import BackwardPass
 from opsmith._training.gradient import Part, RowGradients, sum_rows
 

@@ -11,8 +11,8 @@ from torch import Tensor, distributed
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
+from opsmith import _torch_private
 from opsmith._fused import Step
-from opsmith._training import _private as _torch_private
 from opsmith._training import gradient, loss_scaling, replicas
 from opsmith._training.backward_pass import BackwardPass
 from opsmith._training.gradient import Part, RowGradients

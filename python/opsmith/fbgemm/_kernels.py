@@ -10,9 +10,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from opsmith import _fused, _memory
 from opsmith._ops.embedding import LookupOptions, first_order
-from opsmith._ops.library import ops
+from opsmith._ops.library import direct, ops
 from opsmith.fbgemm import _packing
 from opsmith.fbgemm._packing import Flat, Lookup, TableLayout
+
+_look_up = direct(ops.embedding_forward.default)
+_add_gradients = direct(ops.embedding_dense_gradient.default)
 
 
 class _Prepared(NamedTuple):
@@ -89,6 +92,8 @@ class _FusedLookup(torch.autograd.Function):
             scales_gradient = step.sample_weights_gradient(batch, gradient, wanted)
         if ctx.needs_input_grad[0]:
             step.apply([batch], [gradient])
+            # The tables share only their memory with FBGEMM's buffer, and not its version.
+            torch.autograd.graph.increment_version(lookup.weights.buffer)
         return None, scales_gradient, None
 
 
@@ -101,7 +106,7 @@ class _DenseLookup(torch.autograd.Function):
         ctx.options = _options(lookup, ctx.prepared.layout)
         # Saving the tables makes autograd notice a change before the scales' gradient reads them.
         ctx.save_for_backward(*lookup.batch[:3], weights if ctx.needs_input_grad[1] else None)
-        out: Tensor = ops.embedding_forward.default(
+        out: Tensor = _look_up(
             ctx.prepared.tables.weights, *lookup.batch, *ctx.options, lookup.output_dtype
         )
         return out
@@ -117,7 +122,7 @@ class _DenseLookup(torch.autograd.Function):
             buffer = lookup.weights.buffer
             weights_gradient = _memory.empty(buffer.shape, buffer.dtype).zero_()
             parts = ctx.prepared.layout.split(lookup.weights._replace(buffer=weights_gradient))
-            ops.embedding_dense_gradient(parts, gradient, indices, offsets, scales, *rest)
+            _add_gradients(parts, gradient, indices, offsets, scales, *rest)
         if ctx.needs_input_grad[1]:
             tables, wanted = ctx.prepared.tables.weights, lookup.feature_requires_grad
             scales_gradient = ops.embedding_sample_weights_gradient(

@@ -16,6 +16,7 @@ from opsmith.fbgemm import _rounding
 
 _check_bounds = direct(ops.bounds_check_indices.default)
 _select_rows = direct(ops.group_index_select_dim0.default)
+_unselect_rows = direct(ops.group_index_select_dim0_backward.default)
 
 
 class UnsupportedError(Exception):
@@ -304,9 +305,7 @@ def group_index_select_backward(tensors: Sequence[Tensor], shapes: Sequence[int]
     groups = (len(tensors) - 3) // 2
     gradients, indices = tensors[:groups], tensors[groups : 2 * groups]
     starts = itertools.accumulate((gradient.dim() for gradient in gradients[:-1]), initial=0)
-    sums = ops.group_index_select_dim0_backward.default(
-        gradients, indices, [shapes[i] for i in starts]
-    )
+    sums = _unselect_rows(gradients, indices, [shapes[i] for i in starts])
     return [*[torch.empty(0, dtype=torch.int64)] * groups, *sums]
 
 

@@ -309,7 +309,7 @@ class TableBatchedEmbedding(torch.nn.Module):
 
 
 def _checked_shapes(tables: Mapping[str, tuple[int, int] | Tensor]) -> dict[str, tuple[int, ...]]:
-    shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for name, table in tables.items():
         shape = tuple(table.shape if isinstance(table, Tensor) else map(operator.index, table))
         if len(shape) != 2 or shape[0] < 0 or shape[1] < 1:

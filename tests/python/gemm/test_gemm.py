@@ -155,8 +155,8 @@ def test_it_compiles_and_passes_opcheck():
     for x in (a, a.clone().requires_grad_()):
         torch.testing.assert_close(compiled(x), products(x))
     ops = torch.ops.opsmith
-    torch.library.opcheck(ops.gemm_forward, (a.clone().requires_grad_(), b, c, 2.0, 1.0))
-    torch.library.opcheck(ops.gemm_forward, (a.char(), b.char()))
+    torch.library.opcheck(ops.gemm, (a.clone().requires_grad_(), b, c, 2.0, 1.0))
+    torch.library.opcheck(ops.gemm, (a.char(), b.char()))
     torch.library.opcheck(ops.gemm_into, (c.clone(), a[0], b))
     torch.library.opcheck(ops.gemm_batch, ([a, c], [b, b.T], [], 1.0, 0.0, torch.half))
     torch.library.opcheck(ops.linear_unpacked, (a, b.T, None, None, 0.0, None, torch.half))

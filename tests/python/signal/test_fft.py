@@ -126,7 +126,7 @@ def test_it_compiles_and_passes_opcheck():
 
     x = torch.randn(6, 9, requires_grad=True)
     assert torch.equal(torch.compile(smooth, fullgraph=True, backend="aot_eager")(x), smooth(x))
-    torch.library.opcheck(torch.ops.opsmith.fft_forward, (x, [1, 0], False, "ortho", 6))
+    torch.library.opcheck(torch.ops.opsmith.fft, (x, [1, 0], False, "ortho", 6))
     torch.library.opcheck(
         torch.ops.opsmith.fft_in_place, (signal("fft", (4, 6)), [0], True, "forward")
     )
