@@ -1,7 +1,7 @@
 """FBGEMM's lookups and gradients, on opsmith's operators."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from opsmith import _fused, _memory
 from opsmith._ops.embedding import LookupOptions, first_order
 from opsmith._ops.library import direct, ops
+from opsmith._torch_private import increment_versions
 from opsmith.fbgemm import _packing
 from opsmith.fbgemm._packing import Flat, Lookup, TableLayout
 
@@ -52,7 +53,8 @@ def _options(lookup: Lookup, layout: TableLayout) -> LookupOptions:
 
 def fused_lookup(optimizer: str, *arguments: Any) -> Tensor:
     lookup, training = _packing.fused_lookup(optimizer, *arguments)
-    prepared = _prepare(lookup, training.squares, training.momentum, training.row_steps)
+    states = (training.squares, training.momentum, training.row_steps)
+    prepared = _prepare(lookup, *states)
     taken = training.step - 1 if training.step > 0 else next(prepared.calls)
     steps_taken = torch.scalar_tensor(taken, dtype=torch.int64, device="cpu")
     seed = decay = None
@@ -64,7 +66,7 @@ def fused_lookup(optimizer: str, *arguments: Any) -> Tensor:
     options = _options(lookup, prepared.layout)
     step = _fused.Step(prepared.tables, options, training.rule, steps_taken, seed, decay)
     out: Tensor = _FusedLookup.apply(
-        training.anchor, lookup.batch.per_sample_weights, (lookup, step)
+        training.anchor, lookup.batch.per_sample_weights, (lookup, step, states)
     )
     return out
 
@@ -74,16 +76,19 @@ class _FusedLookup(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, anchor: Tensor, scales: Tensor | None, call: tuple[Lookup, _fused.Step]
+        ctx: Any,
+        anchor: Tensor,
+        scales: Tensor | None,
+        call: tuple[Lookup, _fused.Step, Sequence[Flat | None]],
     ) -> Tensor:
-        lookup, step = ctx.call = call
+        lookup, step, _ = ctx.call = call
         ctx.save_for_backward(*lookup.batch[:3])
         return step.look_up(lookup.batch, lookup.output_dtype)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor | None, None]:
-        lookup, step = ctx.call
+        lookup, step, states = ctx.call
         indices, offsets, scales = ctx.saved_tensors
         batch = _fused.Batch(indices, offsets, scales, lookup.batch.batch_sizes)
         scales_gradient = None
@@ -92,8 +97,8 @@ class _FusedLookup(torch.autograd.Function):
             scales_gradient = step.sample_weights_gradient(batch, gradient, wanted)
         if ctx.needs_input_grad[0]:
             step.apply([batch], [gradient])
-            # The tables share only their memory with FBGEMM's buffer, and not its version.
-            torch.autograd.graph.increment_version(lookup.weights.buffer)
+            # The tables share only their memory with FBGEMM's buffers, and not their versions.
+            increment_versions([flat.buffer for flat in (lookup.weights, *states) if flat])
         return None, scales_gradient, None
 
 

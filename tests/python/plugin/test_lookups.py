@@ -295,3 +295,14 @@ def test_dense_lookup_honours_variable_batches_and_the_output_dtype():
     with plugged_in():
         actual = train(module, samples=[3, 5], batch_size_per_feature_per_rank=sizes)
     assert_close(actual, train(twin, samples=[3, 5], batch_sizes=sizes))
+
+
+@pytest.mark.parametrize("what", ["weights", "state"])
+def test_autograd_notices_that_a_step_overwrote_what_it_had_saved(what):
+    module = split_module(optimizer=ROWWISE)
+    weights, state = module.split_embedding_weights()[0], module.split_optimizer_states()[0][0]
+    product = torch.ones((), requires_grad=True) * (weights if what == "weights" else state)
+    with plugged_in():
+        train(module, steps=[0])
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.sum().backward()
