@@ -1,6 +1,7 @@
 """What each release stored still opens, whole. A release's folder is never recorded again."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -52,6 +53,19 @@ def test_a_fused_collection(release):
     opsmith.torchrec.load_optimizer_state(model, recorded(release, "fuse", "optimizer"))
     for each in (model, torch.load(release / "collection.pt", weights_only=False)):
         assert_recorded_result(release, "fuse", stored.train_collection(each))
+
+
+def test_a_dense_optimizer_resumes_as_the_changelog_says(release):
+    pytest.importorskip("torchrec")
+    checkpoint = torch.load(release / "whole_model.pt")
+    (model := stored.whole_model()).load_state_dict(checkpoint["model"])
+    opsmith.torchrec.load_optimizer_state(model, checkpoint["fused"])
+    changelog = (Path(__file__).parents[3] / "CHANGELOG.md").read_text()
+    upgrade = re.search(r"# Resuming a dense optimizer.*?```python(.*?)```", changelog, re.S)[1]
+    names = {"torch": torch, "opsmith": opsmith, "model": model, "saved": checkpoint["dense"]}
+    exec(upgrade, names)
+    result = stored.train_whole_model(model, names["dense"])
+    assert_close(result, checkpoint["result"], rtol=1e-5, atol=1e-5)
 
 
 def test_an_embeddings_file(release):

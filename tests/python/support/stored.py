@@ -123,6 +123,46 @@ def train_collection(model):
     return model(features).values()
 
 
+def whole_model():
+    """Tables of every kind between dense layers, so that parameters are numbered around them."""
+    return nn.ModuleDict(
+        {
+            "first": nn.Linear(32, 1),
+            "fused": tables(optim.SGD(0.1)),
+            "deferred": tables(optim.Adagrad(0.1), deferred=True),
+            "dense": tables(),
+            "collection": collection(),
+            "last": nn.Linear(3 * 7 + 8, 1),
+        }
+    )
+
+
+def train_whole_model(model, dense):
+    import torchrec
+
+    def predict():
+        features = torchrec.KeyedJaggedTensor(["a", "b"], BAGS[0], offsets=BAGS[1])
+        pooled = [model[name](*BAGS) for name in ("fused", "deferred", "dense")]
+        pooled.append(model["collection"](features).values())
+        return model["last"](torch.cat(pooled, dim=1)) + model["first"](ROWS)
+
+    dense.zero_grad()
+    predict().square().sum().backward()
+    dense.step()
+    model["deferred"].optimizer.step()
+    return predict()
+
+
+def record_whole_model(path):
+    model = whole_model()
+    train_whole_model(model, dense := torch.optim.Adam(model.parameters(), 0.1))
+    fused = opsmith.torchrec.optimizer_state(model)
+    stored = copy.deepcopy(
+        {"model": model.state_dict(), "fused": fused, "dense": dense.state_dict()}
+    )
+    torch.save({**stored, "result": train_whole_model(model, dense).detach()}, path)
+
+
 def draw(generator):
     return generator.bits_(torch.empty(6, dtype=torch.int32)).tolist()
 
@@ -159,6 +199,7 @@ def record(folder):
         generators.append({"state": generator.state_dict(), "next": draw(generator)})
     lines = ",\n".join(map(json.dumps, generators))
     (folder / "generators.json").write_text(f"[\n{lines}\n]\n")
+    record_whole_model(folder / "whole_model.pt")
 
 
 if __name__ == "__main__":
