@@ -28,6 +28,10 @@ template <class V, class Element, class Optimizer>
     optimizer.prefetch_state(row);
   };
   for (int64_t run = 0; run < distance && run < runs; ++run) prefetch_run(run);
+  const int64_t gradient_bytes = weights.width * (occurrences.dtype == DType::float32 ? 4 : 2);
+  for (int64_t i = 0; i < distance && i < occurrences.count; ++i) {
+    prefetch(occurrences.source(i).gradient, gradient_bytes);
+  }
 
   const auto sum = gradient_summer<V>(occurrences, weights.width);
   const GradientTerms<V, float, false> plain_terms{occurrences, distance};

@@ -144,10 +144,18 @@ std::vector<Piece> CheckedBatch::pieces(int workers) const {
   // Threads that wrote neighbouring features of the same samples would share cache lines, and
   // would both fault in, and clear, each fresh page of the output.
   const bool interleaved = pooling_ != Pooling::none && layout_.output_shape.rank() == 2;
+  // But the update divides its work by table. If a worker's rows can stay in its cache until then,
+  // and few of the output's lines are shared, it is faster to divide the lookup in the same way.
+  const int64_t total = cost();
+  constexpr int64_t least_run = 8 * cache_line;
+  const bool by_table = interleaved && total <= 2 * workers * cache_sizes().second &&
+                        layout_.output_shape[1] * size_of(DType::float32) >= workers * least_run;
   constexpr int64_t least_samples = 32;
   const int64_t stripes =
-      interleaved ? std::clamp<int64_t>(layout_.output_shape[0] / least_samples, 1, workers) : 1;
-  const int64_t task_cost = task_cost_for(cost(), workers);
+      interleaved && !by_table
+          ? std::clamp<int64_t>(layout_.output_shape[0] / least_samples, 1, workers)
+          : 1;
+  const int64_t task_cost = task_cost_for(total, workers);
   std::vector<Piece> pieces;
   for (int64_t stripe = 0; stripe < stripes; ++stripe) {
     for (const Segment& segment : layout_.segments) {

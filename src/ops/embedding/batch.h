@@ -53,7 +53,7 @@ class CheckedBatch {
   int64_t cost() const;
   /// Appends parts of `piece` that cost about `task_cost` each.
   void cut(const Piece& piece, int64_t task_cost, std::vector<Piece>& pieces) const;
-  /// The batch in pieces, ordered so that each worker's share covers its own range of samples.
+  /// The batch in pieces, ordered so that each worker's share has its own samples or tables.
   std::vector<Piece> pieces(int workers) const;
 
  private:

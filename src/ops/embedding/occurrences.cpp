@@ -44,6 +44,33 @@ void list_occurrences(const ListTask& task, int64_t rows, const TableOccurrences
   }
 }
 
+std::vector<ListTask> cut_for(int workers, std::span<const ListTask> segments) {
+  int64_t cost = 0;
+  for (const ListTask& segment : segments) cost += segment.from->batch.cost(segment.piece);
+  std::vector<ListTask> tasks;
+  std::vector<Piece> pieces;
+  for (auto [from, whole, slot] : segments) {
+    pieces.clear();
+    from->batch.cut(whole, task_cost_for(cost, workers), pieces);
+    for (const Piece& piece : pieces) {
+      tasks.push_back({from, piece, slot});
+      slot += from->batch.id_count(piece);
+    }
+  }
+  return tasks;
+}
+
+/// `segments` has a task for each segment that reads the table.
+void list_table(const Context& context, std::span<const ListTask> segments, int64_t rows,
+                const TableOccurrences& table) {
+  const int workers = workers_for(context, table.keys.count * 2 * bytes_per_occurrence);
+  std::vector<ListTask> parts;
+  if (workers > 1) parts = cut_for(workers, segments);
+  const std::span<const ListTask> tasks = workers > 1 ? parts : segments;
+  run_tasks(context, workers, std::ssize(tasks),
+            [&](int64_t task, int) { list_occurrences(tasks[task], rows, table); });
+}
+
 void sort_table(const Context& context, int64_t rows, TableOccurrences& table) {
   const auto row = [bits = table.source_bits](uint64_t key) { return key >> bits; };
   radix_sort(context, sort_workers_for(context, table.keys.count), table.keys, table.row_bits, row);
@@ -71,40 +98,28 @@ std::vector<TableOccurrences> sort_occurrences(const Check& check, const Context
                                                Tables tables,
                                                std::span<const CheckedGradient> gradients,
                                                Scratch& scratch) {
-  int64_t total = 0;
-  int64_t lookup_cost = 0;
-  for (const CheckedGradient& gradient : gradients) {
-    total += gradient.batch.id_count();
-    lookup_cost += gradient.batch.cost();
-  }
-  const int workers = workers_for(context, total * 2 * bytes_per_occurrence);
-
   std::vector<TableOccurrences> occurrences(tables.size());
-  std::vector<ListTask> tasks;
-  std::vector<Piece> pieces;
+  std::vector<ListTask> segments;
   for (const CheckedGradient& gradient : gradients) {
     for (const Segment& segment : gradient.batch.layout().segments) {
-      pieces.clear();
-      gradient.batch.cut(gradient.batch.whole(segment), task_cost_for(lookup_cost, workers),
-                         pieces);
       int64_t& count = occurrences[segment.table].keys.count;
-      for (const Piece& piece : pieces) {
-        tasks.push_back({&gradient, piece, count});
-        count += gradient.batch.id_count(piece);
-      }
+      segments.push_back({&gradient, gradient.batch.whole(segment), count});
+      count += gradient.batch.id_count(segments.back().piece);
     }
   }
+  const auto table_of = [](const ListTask& task) { return task.piece.segment->table; };
+  std::ranges::sort(segments, {}, table_of);
   std::vector<int64_t> costs;
+  costs.reserve(tables.size());
   for (int64_t t = 0; t < std::ssize(tables); ++t) {
     allocate(check, {tables, t}, tables[t].weights.size(0), scratch, occurrences[t]);
     costs.push_back(occurrences[t].keys.count * bytes_per_occurrence);
   }
-  run_tasks(context, workers, std::ssize(tasks), [&](int64_t task, int) {
-    const int64_t t = tasks[task].piece.segment->table;
-    list_occurrences(tasks[task], tables[t].weights.size(0), occurrences[t]);
-  });
+  // One job lists and sorts a table, so the keys of a small one never leave that core's cache.
   for_each_job(context, costs, [&](const Context& threads, int64_t t) {
-    sort_table(threads, tables[t].weights.size(0), occurrences[t]);
+    const int64_t rows = tables[t].weights.size(0);
+    list_table(threads, std::ranges::equal_range(segments, t, {}, table_of), rows, occurrences[t]);
+    sort_table(threads, rows, occurrences[t]);
   });
   return occurrences;
 }
