@@ -47,12 +47,13 @@ class Batch(NamedTuple):
 
 def batch_lists(batches: Sequence[Batch]) -> tuple[Sequence[Tensor | None], ...]:
     """Several batches, as the operators take them: a list for each field."""
-    return (
-        [batch.indices for batch in batches],
-        [batch.offsets for batch in batches],
-        [batch.per_sample_weights for batch in batches],
-        [torch.tensor(b.batch_sizes, device="cpu") if b.batch_sizes else None for b in batches],
-    )
+    indices, offsets, scales, sizes = [], [], [], []
+    for batch in batches:
+        indices.append(batch.indices)
+        offsets.append(batch.offsets)
+        scales.append(batch.per_sample_weights)
+        sizes.append(torch.tensor(batch.batch_sizes, device="cpu") if batch.batch_sizes else None)
+    return indices, offsets, scales, sizes
 
 
 class Step(NamedTuple):

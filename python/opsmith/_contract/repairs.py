@@ -21,7 +21,8 @@ def watch(arguments: Sequence[Any]) -> Callable[[], list[Tensor]]:
     if type(indices) is not Tensor:  # A fake tensor has no values to look at.
         return lambda: [indices, offsets, counter]
     if mode == "warning":
-        return lambda: [indices, offsets, counter] if counter.item() else [counter]
+        # Unlike `item`, `tolist` does not go through the dispatcher.
+        return lambda: [indices, offsets, counter] if any(counter.tolist()) else [counter]
     # This mode counts nothing.
     before = [(tensor, tensor.clone()) for tensor in (indices, offsets)]
     return lambda: [tensor for tensor, copy in before if not torch.equal(tensor, copy)]

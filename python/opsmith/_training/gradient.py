@@ -94,4 +94,5 @@ def update(step: Step, parts: Sequence[Part]) -> None:
     if options is not step.options or max_gradient != step.rule.max_gradient:
         rule = step.rule._replace(max_gradient=max_gradient)
         step = step._replace(options=options, rule=rule, padding_rows=padding_rows)
-    step.apply([part.batch for part in parts], [part.gradient for part in parts])
+    batches, gradients, _ = zip(*parts, strict=True)
+    step.apply(batches, gradients)

@@ -1,7 +1,6 @@
 """FBGEMM's lookups and gradients, on opsmith's operators."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,25 +22,30 @@ class _Prepared(NamedTuple):
     signature: object
     layout: TableLayout
     tables: _fused.Tables
-    calls: Iterator[int]
+    steps_taken: Tensor
+    """Stands in for FBGEMM's count where it keeps none."""
 
 
 # Splitting a hundred tables would take longer than a small step, so it is done once per module.
 _prepared = WeakIdKeyDictionary()
 
 
+def _count(value: int) -> Tensor:
+    return torch.scalar_tensor(value, dtype=torch.int64, device="cpu")
+
+
 def _prepare(lookup: Lookup, *states: Flat | None) -> _Prepared:
     """`states` are the squares, the momentum and the row steps."""
     flats = (lookup.weights, *states)
     places = [f and (f.buffer.data_ptr(), f.buffer.numel(), f.buffer.dtype, f[1:]) for f in flats]
-    signature = (places, lookup.widths, lookup.rows_before)
+    signature = (places, lookup.columns_before, lookup.rows_before)
     known: _Prepared | None = _prepared.get(lookup.weights.buffer)
     if known is None or known.signature != signature:
         layout = TableLayout.of(lookup)
         for flat in filter(None, flats):
             _memory.use_huge_pages(flat.buffer.data)
-        calls = itertools.count() if known is None else known.calls
-        known = _Prepared(signature, layout, _fused.Tables(*map(layout.split, flats)), calls)
+        steps_taken = _count(0) if known is None else known.steps_taken
+        known = _Prepared(signature, layout, _fused.Tables(*map(layout.split, flats)), steps_taken)
         _prepared[lookup.weights.buffer] = known
     return known
 
@@ -55,8 +59,7 @@ def fused_lookup(optimizer: str, *arguments: Any) -> Tensor:
     lookup, training = _packing.fused_lookup(optimizer, *arguments)
     states = (training.squares, training.momentum, training.row_steps)
     prepared = _prepare(lookup, *states)
-    taken = training.step - 1 if training.step > 0 else next(prepared.calls)
-    steps_taken = torch.scalar_tensor(taken, dtype=torch.int64, device="cpu")
+    steps_taken = _count(training.step - 1) if training.step > 0 else prepared.steps_taken
     seed = decay = None
     if training.stochastic_rounding and lookup.weights.buffer.dtype != torch.float32:
         # Reads the seed without drawing, which would shift the program's own random numbers.

@@ -109,20 +109,27 @@ class Flat(NamedTuple):
     """All tables' rows in one buffer, and where each feature's table starts in it."""
 
     buffer: Tensor
-    starts: tuple[int, ...]
+    starts: list[int]
     per_row: bool = False
     """One number per row, instead of one per weight."""
 
 
 class Lookup(NamedTuple):
     weights: Flat
-    widths: tuple[int, ...]
-    rows_before: tuple[int, ...]
+    columns_before: list[int]
+    """For each feature, the columns of all features before it; then the total."""
+    rows_before: list[int]
     """For each feature, the rows of all tables before its own; then the total."""
     batch: Batch
     pooling: str
     output_dtype: torch.dtype
     feature_requires_grad: Tensor | None
+
+    def widths(self) -> list[int]:
+        widths = [end - start for start, end in itertools.pairwise(self.columns_before)]
+        if 0 in widths:
+            raise UnsupportedError("opsmith does not train tables of no columns")
+        return widths
 
 
 class Training(NamedTuple):
@@ -146,17 +153,16 @@ def _lookup(
         raise UnsupportedError("while it is traced, a lookup's table layout cannot be read")
     if buffer.dtype not in _FLOAT_DTYPES.values():
         raise UnsupportedError(f"opsmith does not train {buffer.dtype} weights")
-    widths = tuple(end - start for start, end in itertools.pairwise(columns.tolist()))
-    if 0 in widths:
-        raise UnsupportedError("opsmith does not train tables of no columns")
+    columns_before = columns.tolist()
+    features = len(columns_before) - 1
     return Lookup(
-        Flat(buffer, tuple(starts.tolist()[: len(widths)])),
-        widths,
-        tuple(rows_before.tolist()),
+        Flat(buffer, starts.tolist()[:features]),
+        columns_before,
+        rows_before.tolist(),
         _batch(indices, offsets, scales, ranks),
         _decode("pooling_mode", pooling, _POOLING),
         _decode("output_dtype", dtype, _FLOAT_DTYPES),
-        None if wanted is None else wanted.flatten()[: len(widths)].bool().int(),
+        None if wanted is None else wanted.flatten()[:features].bool().int(),
     )
 
 
@@ -192,7 +198,7 @@ def dense_lookup(weights: Tensor, starts: Tensor, *rest: Any) -> Lookup:
 
 def _state(name: str, tensors: Sequence[Tensor], per_row: bool = False) -> Flat:
     buffer, _, starts = _entries(name, tensors, 3)
-    return Flat(buffer, tuple(starts.tolist()), per_row)
+    return Flat(buffer, starts.tolist(), per_row)
 
 
 def fused_lookup(
@@ -245,7 +251,7 @@ def fused_lookup(
     rounds = stochastic_rounding and buffer.dtype != torch.float32 and torch.is_grad_enabled()
     if rounds and step == 0:
         step = _rounding.step_number(
-            buffer, lookup.weights.starts, lookup.widths, *lookup.batch[:2]
+            buffer, lookup.weights.starts, lookup.widths(), *lookup.batch[:2]
         )
     # The rate is copied, because FBGEMM's contract is that backward uses its value at forward.
     rule = Rule(optimizer, rate.clone(), **settings)
@@ -321,7 +327,7 @@ class TableLayout(NamedTuple):
         buffer, starts, _ = lookup.weights
         rows_after = dict(itertools.pairwise(sorted(set(lookup.rows_before))))
         end_of = dict(itertools.pairwise(sorted({*starts, buffer.numel()})))
-        places = list(zip(starts, lookup.widths, strict=True))
+        places = list(zip(starts, lookup.widths(), strict=True))
         numbers: dict[tuple[int, int], int] = {}
         layout = cls([], [], [])
         for feature, (start, width) in enumerate(places):
