@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
@@ -76,12 +77,27 @@ after_backward_pass: Callable[[Callable[[], None]], None] = (
 """Calls a function when the running pass ends, or drops it if the pass fails."""
 
 
-def use_of_gradient(accumulator: Node) -> str:
-    """What the running pass does with a leaf's gradient: "accumulated", "returned" or "unused"."""
-    try:
-        return "accumulated" if _C._will_engine_execute_node(accumulator) else "unused"
-    except RuntimeError:  # PyTorch refuses to answer for the inputs of autograd.grad.
-        return "returned"
+will_run: Callable[[Node], bool] = _C._will_engine_execute_node
+"""Whether the running pass goes through a node."""
+
+
+def around_passes_with_inputs(
+    context: Callable[[tuple[Any, ...], bool], AbstractContextManager[tuple[Any, ...]]],
+) -> None:
+    """Runs `autograd.grad` and `backward(inputs=...)` in a context, on the inputs that it gives.
+
+    The context is told the inputs, and whether their gradients are accumulated or returned.
+    """
+    autograd: Any = torch.autograd
+    run = autograd._engine_run_backward
+
+    def running(*arguments: Any, **keywords: Any) -> Any:
+        if len(arguments) < 5 or not arguments[4]:
+            return run(*arguments, **keywords)
+        with context(arguments[4], keywords.get("accumulate_grad", False)) as inputs:
+            return run(*arguments[:4], inputs, *arguments[5:], **keywords)
+
+    autograd._engine_run_backward = never_compiled(running)
 
 
 def tangents_are_possible() -> bool:

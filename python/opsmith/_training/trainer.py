@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, distributed
-from torch.autograd.graph import Node, get_gradient_edge
+from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
 from opsmith import _torch_private
 from opsmith._fused import Step
 from opsmith._training import gradient, loss_scaling, replicas
 from opsmith._training.backward_pass import BackwardPass
+from opsmith._training.chosen_inputs import restricted_to
 from opsmith._training.gradient import Part, RowGradients
 from opsmith._training.pending import PendingGradient
 from opsmith._training.prepared import PreparedStep
@@ -30,13 +31,14 @@ _by_number: "weakref.WeakValueDictionary[int, Trainer]" = weakref.WeakValueDicti
 
 def trains(accumulator: Node | None) -> bool:
     """Whether the running pass trains a leaf, as `backward()` does and `autograd.grad` does not."""
-    use = "unused" if accumulator is None else _torch_private.use_of_gradient(accumulator)
-    if use == "returned":
-        raise RuntimeError(
-            "TableBatchedEmbedding: autograd.grad cannot return the gradient of fused tables. "
-            "Leave their parameters out of its inputs, or build them without an optimizer."
-        )
-    return use == "accumulated"
+    return accumulator is not None and _torch_private.will_run(accumulator)
+
+
+@functools.cache
+def _watch_inputs() -> None:
+    _torch_private.around_passes_with_inputs(
+        lambda inputs, accumulates: restricted_to(list(_by_number.values()), inputs, accumulates)
+    )
 
 
 class Trainer:
@@ -49,12 +51,15 @@ class Trainer:
     def __init__(self, module: "TableBatchedEmbedding") -> None:
         loss_scaling.watch_scalers()
         replicas.watch_wrappers()
+        _watch_inputs()
         self.number = next(_numbers)
         _by_number[self.number] = self
         self._module = weakref.ref(module)
         self._replicas: Callable[[], replicas.Replicas | None] = lambda: None
         self.weights: list[Tensor] = list(module.weights.values())
-        self._hooks: list[list[RemovableHandle]] = [[] for _ in self.weights]
+        self.left_out: set[int] = set()
+        """The tables that are not among the `inputs` of the running pass."""
+        self._hooks: dict[int, RemovableHandle] = {}
         self._prepared: PreparedStep | None = None
         self.pending: PendingGradient | None = None
         self._listed: list[Any] = []
@@ -85,15 +90,13 @@ class Trainer:
 
     def watch(self, table: int, weight: Tensor) -> None:
         """Takes the gradient that other operators, such as a tied output layer, give a table."""
-        for hook in self._hooks[table]:
-            hook.remove()
+        if table in self._hooks:
+            self._hooks[table].remove()
         self.weights[table], trained = weight, weight.requires_grad
         self._prepared, owner = None, weakref.ref(self)
         weight.requires_grad_(True)  # A frozen tensor takes no hooks.
-        self._hooks[table] = [
-            weight.register_hook(functools.partial(_refuse_to_return, owner, table)),
-            weight.register_post_accumulate_grad_hook(functools.partial(_take, owner, table)),
-        ]
+        take = functools.partial(_take, owner, table)
+        self._hooks[table] = weight.register_post_accumulate_grad_hook(take)
         weight.requires_grad_(trained)
 
     def prepared(self) -> PreparedStep:
@@ -105,8 +108,9 @@ class Trainer:
     def record(self, part: Part, step: Step, changes_in_forward: int | None) -> None:
         """Gives a lookup's gradient to the running pass, for the tables that are not frozen."""
         frozen = part.reading.frozen_tables
-        if changes_in_forward != changes.count:
-            frozen = [t for t, w in enumerate(self.weights) if not w.requires_grad or t in frozen]
+        if changes_in_forward != changes.count or self.left_out:
+            frozen_now = {t for t, weight in enumerate(self.weights) if not weight.requires_grad}
+            frozen = sorted({*frozen, *frozen_now, *self.left_out})
             part = part._replace(reading=part.reading._replace(frozen_tables=frozen))
         if len(frozen) < len(self.weights):
             BackwardPass.current().add(self, part, step)
@@ -178,12 +182,6 @@ class Trainer:
             values = values.detach().nan_to_num(torch.nan, torch.nan, torch.nan)
         reading = part.reading._replace(max_gradient=limit * self.limit_factor(scale))
         return Part(part.batch, values, reading)
-
-
-def _refuse_to_return(owner: "weakref.ref[Trainer]", table: int, _: Tensor) -> None:
-    # It would be the other operators' share alone, without the lookups'.
-    if (trainer := owner()) is not None and trainer.module is not None:
-        trains(get_gradient_edge(trainer.weights[table]).node)
 
 
 def _take(owner: "weakref.ref[Trainer]", table: int, weight: Tensor) -> None:

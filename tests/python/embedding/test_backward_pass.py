@@ -146,6 +146,30 @@ def test_reading_gradients_trains_nothing(kind):
     assert_trains_alike(kind, loop)
 
 
+@each_kind
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("named", [["user"], ["film"], ["user", "film"], []], ids=str)
+@pytest.mark.parametrize("with_the_rest", [False, True])
+def test_backward_trains_the_tables_among_its_inputs(kind, compiled, named, with_the_rest):
+    def loop(model):
+        tables = model.tables.weights
+        others = [p for p in model.parameters() if all(p is not w for w in tables.values())]
+        chosen = [model.head.weight, *(tables[name] for name in named)]
+        run = model
+        if compiled and model.kind != "plain":
+            run = torch.compile(model, backend="aot_eager", fullgraph=True)
+        loss = (run(*batch(0)) @ tables["film"].T).tanh().sum()
+        loss.backward(inputs=chosen + [p for p in others if with_the_rest and p.requires_grad])
+        model.step()
+        after_the_first = model.rows()
+        run(*batch(1)).sum().backward()
+        model.step()
+        return after_the_first
+
+    torch.compiler.reset()
+    assert_trains_alike(kind, loop)
+
+
 def test_a_gradient_that_cannot_be_returned_is_refused():
     model = Model("fused")
     films = model.tables.weights["film"]
@@ -153,6 +177,9 @@ def test_a_gradient_that_cannot_be_returned_is_refused():
         loss = (model(*batch(0)) @ films.T).sum()
         with pytest.raises(RuntimeError, match="cannot return the gradient of fused tables"):
             torch.autograd.grad(loss, inputs, allow_unused=True)
+    for only_looked_up in (films, torch.autograd.graph.get_gradient_edge(films)):
+        with pytest.raises(RuntimeError, match="cannot return the gradient of fused tables"):
+            torch.autograd.grad(model(*batch(0)).sum(), [only_looked_up], allow_unused=True)
     swapped = {"user.weight": torch.zeros(9, 4, requires_grad=True)}
     with pytest.raises(RuntimeError, match="table 'user' has been swapped"):
         torch.func.functional_call(model.tables, swapped, batch(0))
