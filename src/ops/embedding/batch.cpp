@@ -148,7 +148,7 @@ std::vector<Piece> CheckedBatch::pieces(int workers) const {
   // and few of the output's lines are shared, it is faster to divide the lookup in the same way.
   const int64_t total = cost();
   constexpr int64_t least_run = 8 * cache_line;
-  const bool by_table = interleaved && total <= 2 * workers * cache_sizes().second &&
+  const bool by_table = interleaved && total <= cache_sizes().second * 2 * workers &&
                         layout_.output_shape[1] * size_of(DType::float32) >= workers * least_run;
   constexpr int64_t least_samples = 32;
   const int64_t stripes =
