@@ -34,7 +34,7 @@ struct QuantizedTable {
 
 /// The fp8 type with 4 exponent bits whose range suits `values`, float [rows, width]. Its bias is 7
 /// unless a row would lose precision, and it holds twice the largest value if any bias does.
-/// Rows that `remapping` [rows] sends to -1 do not count.
+/// Rows that `remapping` [rows] sends to -1 do not count. It fails if most rows would be zeros.
 RowType choose_fp8_type(const Context& context, ConstView values, ConstView remapping = {});
 
 /// What the bytes of a table mean, as files and checkpoints record it: this record's version, the

@@ -60,6 +60,15 @@ def never_compiled(function: Function) -> Function:
     return function
 
 
+breaks_the_graph: Callable[[Function], Function] = torch._disable_dynamo
+"""`torch.compiler.disable`, without its cost at import."""
+
+
+def never_traced(kind: type[torch.Tensor]) -> None:
+    """Makes the compiler treat tensors of this class as plain Python objects."""
+    torch._dynamo.config.nontraceable_tensor_subclasses.add(kind)
+
+
 # Autograd.
 
 any_requires_grad: Callable[..., bool] = _C._any_requires_grad
@@ -81,23 +90,36 @@ will_run: Callable[[Node], bool] = _C._will_engine_execute_node
 """Whether the running pass goes through a node."""
 
 
-def around_passes_with_inputs(
+def around_passes(
     context: Callable[[tuple[Any, ...], bool], AbstractContextManager[tuple[Any, ...]]],
+    needs_the_engine: Callable[[], bool],
 ) -> None:
     """Runs `autograd.grad` and `backward(inputs=...)` in a context, on the inputs that it gives.
 
     The context is told the inputs, and whether their gradients are accumulated or returned.
+    While `needs_the_engine`, compiled autograd leaves every pass to the ordinary engine.
     """
+    from torch._dynamo import compiled_autograd
+
     autograd: Any = torch.autograd
     run = autograd._engine_run_backward
 
     def running(*arguments: Any, **keywords: Any) -> Any:
+        if compiled_autograd.compiled_autograd_enabled and needs_the_engine():
+            with compiled_autograd._disable():
+                return running(*arguments, **keywords)
         if len(arguments) < 5 or not arguments[4]:
             return run(*arguments, **keywords)
         with context(arguments[4], keywords.get("accumulate_grad", False)) as inputs:
             return run(*arguments[:4], inputs, *arguments[5:], **keywords)
 
     autograd._engine_run_backward = never_compiled(running)
+
+
+def take_gradient_hooks(tensor: torch.Tensor) -> dict[int, Any] | None:
+    """Takes the hooks of `register_hook` away from autograd. Their handles still remove them."""
+    hooks, tensor._backward_hooks = tensor._backward_hooks, None
+    return hooks
 
 
 def tangents_are_possible() -> bool:
@@ -120,9 +142,27 @@ class KernelFunction(torch.autograd.function._SingleLevelFunction):
 # Others.
 
 
+class _WithStandIns(set[str]):
+    def __contains__(self, name: object) -> bool:
+        return name in ("_anchor", "_gradient") or super().__contains__(name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return set, (list(self),)
+
+
+def expect_no_stand_ins_in_checkpoints(module: torch.nn.Module) -> None:
+    """torch.distributed.checkpoint asks this set whether it may skip a parameter. The set must not
+    list them, because torch.export would then leave them out of a program that has them."""
+    module._non_persistent_buffers_set = _WithStandIns(module._non_persistent_buffers_set)
+
+
 def is_joining(ddp: torch.nn.parallel.DistributedDataParallel) -> bool:
     """Whether a rank that has run out of inputs may be standing in for it, under `ddp.join()`."""
     return bool(ddp._join_config.enable and not ddp._join_config.throw_on_early_termination)
+
+
+def communication_hooks(ddp: torch.nn.parallel.DistributedDataParallel) -> list[Any]:
+    return [hook for hook, _ in ddp._comm_hooks]
 
 
 def empty_int4(rows: int, columns: int) -> torch.Tensor:

@@ -67,6 +67,11 @@ def load_optimizer_state(model: torch.nn.Module, state: Mapping[str, Tensor]) ->
 def _check_tables(collections: list[Any]) -> None:
     seen: dict[int, str] = {}
     for name, bag in itertools.chain(*(c.embedding_bags.items() for c in collections)):
+        if type(bag) is not torch.nn.EmbeddingBag or bag.max_norm or bag.scale_grad_by_freq:
+            raise ValueError(
+                f"table {name!r} must be a plain nn.EmbeddingBag without max_norm or "
+                f"scale_grad_by_freq, got {bag}"
+            )
         if not bag.weight.is_cpu and not bag.weight.is_meta:
             raise ValueError(f"table {name!r} is on {bag.weight.device}; fuse needs it on the CPU")
         if not bag.weight.requires_grad:
@@ -111,6 +116,10 @@ def _install(collection: Any, lookups: "_Lookups") -> None:
         collection._embedding_names,
         collection._lengths_per_embedding,
     )
+    lookups.bags = collection.embedding_bags._modules
+    lookups.fused_bags = dict(lookups.bags)
+    for lookup in lookups:
+        lookup._non_persistent_buffers_set.update(lookup._buffers)
     collection._lookups, collection.forward = lookups, lookups.forward
 
 
@@ -131,6 +140,9 @@ class _Lookups(torch.nn.ModuleList):
     is_weighted: bool
     output_keys: list[str]
     widths: list[int]
+    bags: dict[str, torch.nn.Module]
+    """The tables that the collection shows, and checkpoints hold. A program may replace them."""
+    fused_bags: dict[str, torch.nn.Module]
 
     def state_dict(self, *_: Any, destination: Any = None, **__: Any) -> Any:
         return {} if destination is None else destination
@@ -140,6 +152,11 @@ class _Lookups(torch.nn.ModuleList):
         state_dict.update(super().state_dict(prefix=prefix, keep_vars=True))
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
+        if any(self.bags.get(name) is not bag for name, bag in self.fused_bags.items()):
+            raise RuntimeError(
+                "a table in embedding_bags has been replaced since the collection was fused. "
+                "Assign to the table's weight instead, or replace it before fusing."
+            )
         features = maybe_td_to_kjt(features, None)
         inverse = features.inverse_indices_or_none()
         pooled: list[Tensor] = []

@@ -59,8 +59,11 @@ class BackwardPass:
             return
         self._check()
         scale = None if self.scaler is None else self.scaler.get_scale
+        # A hook may raise, so all of them run before the first row changes.
+        for trainer, parts in self._parts.items():
+            self._parts[trainer] = trainer.own_gradient(parts, scale)
         for trainer in self._in_step_with_other_ranks() if self.replicas else self._parts:
-            trainer.conclude(self._parts.get(trainer, []), self._steps.get(trainer), scale)
+            trainer.conclude(self._parts.get(trainer, []), self._steps.get(trainer))
 
     def _in_step_with_other_ranks(self) -> list["Trainer"]:
         """Every rank must exchange for the same modules in one order, whichever it has used."""

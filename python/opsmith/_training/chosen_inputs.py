@@ -19,11 +19,12 @@ def restricted_to(
     """Gives the inputs with the anchors that they lack. Meanwhile only their tables are trained."""
     # An input may also be an edge to the node that accumulates a leaf's gradient.
     chosen = {id(getattr(getattr(each, "node", None), "variable", each)) for each in inputs}
-    anchors, restricted = [], []
+    anchors, restricted, gradients = [], [], set()
     for trainer in trainers:
         anchor = None if trainer.module is None else trainer.module._anchor
         if anchor is not None and not chosen.isdisjoint(map(id, (anchor, *trainer.weights))):
             restricted.append(trainer)
+            gradients.add(id(trainer.module._gradient))
             if id(anchor) not in chosen and anchor.requires_grad:
                 anchors.append(anchor)
     if restricted and not accumulates:
@@ -34,7 +35,8 @@ def restricted_to(
     try:
         for trainer in restricted:
             trainer.left_out = {t for t, w in enumerate(trainer.weights) if id(w) not in chosen}
-        yield (*inputs, *anchors)
+        # `parameters()` also lists the stand-in for a deferred gradient, which is not in the graph.
+        yield (*(each for each in inputs if id(each) not in gradients), *anchors)
     finally:
         for trainer in restricted:
             trainer.left_out = set()

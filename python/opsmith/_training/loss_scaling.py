@@ -22,18 +22,33 @@ def _mark(scaled: Any, scaler: torch.amp.GradScaler) -> Any:
     return type(scaled)(marked) if isinstance(scaled, list | tuple) else marked
 
 
+def _watch(kind: Any) -> None:
+    """A subclass may scale without calling its base, as `ShardedGradScaler` does."""
+    for subclass in kind.__subclasses__():
+        _watch(subclass)
+    if (scale := vars(kind).get("scale")) is None:
+        return
+
+    @functools.wraps(scale)
+    def marking(scaler: torch.amp.GradScaler, *arguments: Any, **keywords: Any) -> Any:
+        scaled = scale(scaler, *arguments, **keywords)
+        return torch.compiler.disable(_mark)(scaled, scaler) if scaler.is_enabled() else scaled
+
+    kind.scale = marking
+
+
 @functools.cache
 def watch_scalers() -> None:
-    """Wraps `GradScaler.scale`, whose results stay as they are.
+    """Wraps `scale` in `GradScaler` and its subclasses, later ones too. It returns what it did.
 
     PyTorch has no hook for this, and a scaled gradient looks like any other. Watching for float16
     autocast instead would miss a lookup outside its block, and refuse programs that have no scaler.
     """
-    scale = torch.amp.GradScaler.scale
+    base: Any = torch.amp.GradScaler
 
-    @functools.wraps(scale)
-    def marking(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
-        scaled = scale(scaler, outputs)
-        return torch.compiler.disable(_mark)(scaled, scaler) if scaler.is_enabled() else scaled
+    def watch_subclass(kind: Any, /, **options: Any) -> None:
+        super(base, kind).__init_subclass__(**options)
+        _watch(kind)
 
-    torch.amp.GradScaler.scale = marking  # type: ignore[method-assign,assignment]
+    _watch(base)
+    base.__init_subclass__ = classmethod(watch_subclass)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from opsmith._torch_private import breaks_the_graph
 from opsmith._training.gradient import Part, RowGradients, sum_rows
 
 if TYPE_CHECKING:
@@ -41,11 +42,13 @@ class PendingGradient(torch.nn.Parameter):
             self._shown = None
         return self._parts
 
+    @breaks_the_graph
     def apply(self) -> None:
         self._trainer.update(self.parts())
         self._trainer.discard_pending()
 
     @property
+    @breaks_the_graph
     def grad(self) -> Tensor | None:
         if self._trainer.pending is not self:
             return None
@@ -57,6 +60,7 @@ class PendingGradient(torch.nn.Parameter):
         return values if len(values) else values.new_zeros(1)
 
     @grad.setter
+    @breaks_the_graph
     def grad(self, values: Tensor | None) -> None:
         if values is None:
             if self._trainer.pending is self:

@@ -9,13 +9,24 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from opsmith import _torch_private
 from opsmith._training.backward_pass import BackwardPass
 from opsmith._training.gradient import Part, RowGradients, sum_rows
+from opsmith._training.weight import is_fused
 
 _numbers = itertools.count()
+
+_AVERAGING_HOOKS = (
+    default_hooks.allreduce_hook,
+    default_hooks.fp16_compress_hook,
+    default_hooks.bf16_compress_hook,
+    powerSGD_hook.powerSGD_hook,
+    powerSGD_hook.batched_powerSGD_hook,
+)
+"""These only approximate the mean, so tables that take the exact one train as the program meant."""
 
 
 class Replicas:
@@ -55,6 +66,13 @@ class Replicas:
                 "of fused tables' gradients. Give every rank as many batches, which may be empty, "
                 "or pass throw_on_early_termination=True."
             )
+        for hook in _torch_private.communication_hooks(ddp):
+            if hook not in _AVERAGING_HOOKS:
+                raise RuntimeError(
+                    "TableBatchedEmbedding: the gradients of fused tables are always averaged, "
+                    f"and do not pass through the communication hook {hook!r}. Use one of "
+                    "PyTorch's hooks that average, or build the tables without an optimizer."
+                )
         self.synchronizes = ddp.require_backward_grad_sync
         if (ddp.find_unused_parameters or ddp.static_graph) and not self._watches_parameters:
             # A rank that skips the tables must still receive the others' gradients.
@@ -141,6 +159,15 @@ def _take_over_tables(parent: torch.nn.Module, name: str, model: torch.nn.Module
         # Tables that the program tells the wrapper to ignore are meant to be local.
         and any(ignored.isdisjoint(names[id(weight)]) for weight in trainer.weights)
     ]
+    shared = {id(weight) for module in modules for weight in module._trainer.weights}
+    for weight in model.parameters():
+        is_stray = is_fused(weight) and id(weight) not in shared
+        if is_stray and weight.requires_grad and ignored.isdisjoint(names[id(weight)]):
+            raise RuntimeError(
+                "TableBatchedEmbedding: a fused table is being replicated without its module, as "
+                "replicate() does, so its ranks would drift apart. Wrap a model that contains the "
+                "module in DistributedDataParallel."
+            )
     if not modules:
         return
     for module in modules:

@@ -17,9 +17,10 @@ from opsmith._training import gradient, loss_scaling, replicas
 from opsmith._training.backward_pass import BackwardPass
 from opsmith._training.chosen_inputs import restricted_to
 from opsmith._training.gradient import Part, RowGradients
+from opsmith._training.gradient_hooks import after_hooks
 from opsmith._training.pending import PendingGradient
 from opsmith._training.prepared import PreparedStep
-from opsmith._training.weight import changes
+from opsmith._training.weight import TableWeight, changes
 
 if TYPE_CHECKING:
     from opsmith.nn.embedding import TableBatchedEmbedding
@@ -35,9 +36,12 @@ def trains(accumulator: Node | None) -> bool:
 
 
 @functools.cache
-def _watch_inputs() -> None:
-    _torch_private.around_passes_with_inputs(
-        lambda inputs, accumulates: restricted_to(list(_by_number.values()), inputs, accumulates)
+def _watch_passes() -> None:
+    _torch_private.never_traced(PendingGradient)
+    # Compiled autograd cannot say which leaves a pass trains, so no table would be updated.
+    _torch_private.around_passes(
+        lambda inputs, accumulates: restricted_to(list(_by_number.values()), inputs, accumulates),
+        needs_the_engine=lambda: bool(_by_number),
     )
 
 
@@ -51,7 +55,7 @@ class Trainer:
     def __init__(self, module: "TableBatchedEmbedding") -> None:
         loss_scaling.watch_scalers()
         replicas.watch_wrappers()
-        _watch_inputs()
+        _watch_passes()
         self.number = next(_numbers)
         _by_number[self.number] = self
         self._module = weakref.ref(module)
@@ -92,6 +96,7 @@ class Trainer:
         """Takes the gradient that other operators, such as a tied output layer, give a table."""
         if table in self._hooks:
             self._hooks[table].remove()
+        TableWeight.adopt(weight, self)
         self.weights[table], trained = weight, weight.requires_grad
         self._prepared, owner = None, weakref.ref(self)
         weight.requires_grad_(True)  # A frozen tensor takes no hooks.
@@ -120,15 +125,17 @@ class Trainer:
         ranks = 1 if self.replicas is None else self.replicas.size
         return ranks * (1 if scale is None else scale())
 
-    def conclude(
-        self, parts: list[Part], step: Step | None, scale: Callable[[], float] | None
-    ) -> None:
-        """Takes all that a finished pass has found, which is nothing on a rank that skipped it."""
+    def own_gradient(self, parts: list[Part], scale: Callable[[], float] | None) -> list[Part]:
+        """What a finished pass has found on this rank, after the program's hooks have seen it."""
+        if scale is not None or self.replicas is not None:
+            parts = [self._with_true_limit(part, scale) for part in parts]
+        return after_hooks(parts, self.weights, self.left_out) if changes.any_hooks else parts
+
+    def conclude(self, parts: list[Part], step: Step | None) -> None:
+        """Takes the gradient of a finished pass, which is nothing on a rank that skipped it."""
         module, shared = self.module, self.replicas
         if module is None or not (parts or any(weight.requires_grad for weight in self.weights)):
             return
-        if scale is not None or shared is not None:
-            parts = [self._with_true_limit(part, scale) for part in parts]
         if not module.deferred:
             self.update(parts if shared is None else shared.average(parts, self.weights), step)
         elif shared is not None and shared.synchronizes:

@@ -1,7 +1,7 @@
 """What the modules that look up many tables in one call have in common."""
 
-from collections.abc import Mapping, Sequence
-from typing import Literal
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,44 @@ BoundsCheck = Literal["fatal", "warning", "ignore"]
 BatchSizes = Sequence[int] | Sequence[Sequence[int]]
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+Value = TypeVar("Value")
+
+
+class ModuleOfTables(torch.nn.Module):
+    """Its children are its tables. It keeps facts about them, so `add_module` sees each change."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, torch.nn.Module):
+            self.add_module(name, value)
+        else:
+            super().__setattr__(name, value)
+
+
+class _ByName(dict[str, Value]):
+    assign: Callable[[str, Value], None]
+
+    def __setitem__(self, name: str, value: Value) -> None:
+        check_choice("name", name, list(self))
+        self.assign(name, value)
+        super().__setitem__(name, value)
+
+    def update(self, *others: Any, **more: Any) -> None:
+        for name, value in dict(*others, **more).items():
+            self[name] = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+def by_name(values: dict[str, Value], assign: Callable[[str, Value], None]) -> dict[str, Value]:
+    """A dictionary of something that each table has, which passes assignments on to the module."""
+    if torch.compiler.is_compiling():
+        return values
+    passing_on = _ByName(values)
+    passing_on.assign = assign
+    return passing_on
 
 
 def check_choice(name: str, value: object, choices: Sequence[object]) -> None:

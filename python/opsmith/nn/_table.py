@@ -1,6 +1,7 @@
 """The storage of one embedding table."""
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from opsmith import _memory
 from opsmith._ops.library import ops
-from opsmith._training.weight import TableWeight
+from opsmith._training.weight import TableWeight, changes
 from opsmith.optim import StateSpecs
 
 
@@ -27,6 +28,14 @@ def seed_or_new(seed: int | None) -> int:
     return int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
 
 
+def padding_row(padding_idx: int | None, rows: int, table: str) -> int | None:
+    if padding_idx is None:
+        return None
+    if not -rows <= operator.index(padding_idx) < rows:
+        raise ValueError(f"padding_idx is {padding_idx}, but {table} has {rows} rows")
+    return operator.index(padding_idx) % rows
+
+
 class Table(torch.nn.Module):
     """A table's `weight` parameter and the buffers of its optimizer state, kept on huge pages."""
 
@@ -40,14 +49,22 @@ class Table(torch.nn.Module):
         self, weight: Tensor, specs: StateSpecs | None, start: Start, padding_idx: int | None
     ) -> None:
         super().__init__()
-        self._start, self.padding_idx = start, padding_idx
         # Keeping the caller's parameter ties the table to whatever else uses it.
         is_trained = isinstance(weight, torch.nn.Parameter) and weight.requires_grad
         self.weight = weight if is_trained else torch.nn.Parameter(weight.detach())  # type: ignore[assignment]
+        self._start, self.padding_idx = start, padding_idx
         for spec in filter(None, specs or ()):
             shape = weight.shape[:1] if spec.per_row else weight.shape
             state = _memory.use_huge_pages(weight.new_empty(shape, dtype=spec.dtype))
             self.register_buffer(spec.key, state.zero_())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("mode", "max_norm", "scale_grad_by_freq") and value:
+            raise AttributeError(f"{name} is nn.EmbeddingBag's, and cannot be set on this table")
+        if name == "padding_idx":
+            value = padding_row(value, len(self.weight), "the table")
+            changes.count += 1
+        super().__setattr__(name, value)
 
     def reset_parameters(self) -> None:
         """Draws new weights, and clears the optimizer's state."""
@@ -76,7 +93,6 @@ class Table(torch.nn.Module):
         for tensor in (*self.parameters(), *self.buffers()):
             _memory.use_huge_pages(tensor.detach())
         if self._on_new_weight is not None and type(self.weight) in _PLAIN_PARAMETERS:
-            self.weight.__class__ = TableWeight
             self._on_new_weight(self.weight)
 
     def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:

@@ -8,18 +8,18 @@ from typing import Any, cast, get_args
 import torch
 from torch import Tensor
 
-from opsmith import _fused, _memory
+from opsmith import _fused, _memory, _torch_private
 from opsmith._ops.embedding import LookupOptions
 from opsmith._ops.library import ops
 from opsmith._training import lookup
 from opsmith._training.trainer import Trainer
 from opsmith.nn import _batched
 from opsmith.nn._batched import FLOAT_DTYPES, BatchSizes, BoundsCheck, Pooling, check_choice
-from opsmith.nn._table import Start, Table, seed_or_new
+from opsmith.nn._table import Start, Table, padding_row, seed_or_new
 from opsmith.optim import EmbeddingOptimizer, StateSpec
 
 
-class TableBatchedEmbedding(torch.nn.Module):
+class TableBatchedEmbedding(_batched.ModuleOfTables):
     """Many embedding tables, looked up and trained in one call.
 
     Args:
@@ -45,7 +45,6 @@ class TableBatchedEmbedding(torch.nn.Module):
     step: Tensor
     seed: Tensor
     _trainer: Trainer
-    _padding_rows: Sequence[int] = ()
     _given_seed: int | None = None
 
     def __init__(
@@ -92,8 +91,6 @@ class TableBatchedEmbedding(torch.nn.Module):
         self.output_dtype = output_dtype
         self.stochastic_rounding = stochastic_rounding
         self._state_specs = None if optimizer is None else optimizer._state_specs()
-        if any(row is not None for row in padding.values()):
-            self._padding_rows = [-1 if row is None else row for row in padding.values()]
 
         self._given_seed, seed = seed, seed_or_new(seed)
         if optimizer is not None:
@@ -152,7 +149,17 @@ class TableBatchedEmbedding(torch.nn.Module):
     @property
     def weights(self) -> dict[str, Tensor]:
         """Each table's weight, by name."""
-        return {name: cast(Table, table).weight for name, table in self._modules.items()}
+        tables = cast(dict[str, Table], self._modules)
+        weights: dict[str, Tensor] = {name: table.weight for name, table in tables.items()}
+        return _batched.by_name(weights, lambda name, new: setattr(tables[name], "weight", new))
+
+    @property
+    def _padding_rows(self) -> Sequence[int]:
+        tables: Any = self._modules.values()
+        rows = [table.padding_idx for table in tables]
+        if rows.count(None) == len(rows):
+            return ()
+        return [-1 if row is None else row for row in rows]
 
     def forward(
         self,
@@ -200,6 +207,13 @@ class TableBatchedEmbedding(torch.nn.Module):
             self._anchor.detach().zero_()
             self.step.zero_()
             self.seed.fill_(seed)
+
+    def add_module(self, name: str, module: torch.nn.Module | None) -> None:
+        if module is not self._modules.get(name):
+            raise AttributeError(
+                f"cannot set the module {name!r}: the tables are fixed when a "
+                "TableBatchedEmbedding is built. To replace one's rows, assign to its weight."
+            )
 
     def extra_repr(self) -> str:
         optimizer = None if self.optimizer is None else type(self.optimizer).__name__
@@ -261,6 +275,7 @@ class TableBatchedEmbedding(torch.nn.Module):
 
     def _start_training(self) -> None:
         self._keep_counters_on_cpu()
+        _torch_private.expect_no_stand_ins_in_checkpoints(self)
         self._trainer = Trainer(self)
         self._trainer_number = torch.tensor(self._trainer.number, device="cpu")
         for number, table in enumerate(cast(dict[str, Table], self._modules).values()):
@@ -328,8 +343,5 @@ def _padding_rows(
     for name, row in given.items():
         if name not in shapes:
             raise ValueError(f"padding_idx names {name!r}, which is not one of the tables")
-        rows = shapes[name][0]
-        if row is not None and not -rows <= operator.index(row) < rows:
-            raise ValueError(f"padding_idx is {row}, but table {name!r} has {rows} rows")
-        found[name] = None if row is None else operator.index(row) % rows
+        found[name] = padding_row(row, shapes[name][0], f"table {name!r}")
     return found

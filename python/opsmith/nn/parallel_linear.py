@@ -24,29 +24,28 @@ def _share(tensor: Tensor, axis: int, communicator: Communicator, parts: int = 1
 
 
 class _ParallelLinear(torch.nn.Module):
-    """Shares have one shape on all ranks, so a `state_dict`'s metadata says whose it holds."""
+    """Shares have one shape on all ranks, so a `state_dict` says whose it holds."""
 
     def __init__(self, shard: QuantizedLinear, communicator: Communicator) -> None:
         super().__init__()
         self.shard, self.communicator = shard, communicator
-        self.register_state_dict_post_hook(_record_share)
 
-    def _load_from_state_dict(
-        self, state_dict: Any, prefix: str, metadata: Any, *rest: Any
-    ) -> None:
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        # It is a tensor, because safetensors and distributed checkpoints drop the metadata.
+        share = [self.communicator.rank, self.communicator.size]
+        destination[prefix + "share"] = torch.tensor(share, device="cpu")
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         rank, size = own = self.communicator.rank, self.communicator.size
-        saved = tuple(metadata.get("share", own))
+        share = state_dict.pop(prefix + "share", None)  # Version 0.1.0 recorded none.
+        saved = own if share is None else tuple(share.tolist())
         # A group of one may prepare the shares of a larger one, or inspect them.
         if saved != own and size > 1 and saved[1] > 1:
             raise RuntimeError(
                 f"{prefix}shard is the share of rank {saved[0]} of {saved[1]}, but this is rank "
                 f"{rank} of {size}: each rank must save and load a state_dict of its own"
             )
-        super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
-
-
-def _record_share(layer: _ParallelLinear, state_dict: Any, prefix: str, metadata: Any) -> None:
-    metadata["share"] = (layer.communicator.rank, layer.communicator.size)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
 class RowParallelLinear(_ParallelLinear):

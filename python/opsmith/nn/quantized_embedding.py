@@ -23,7 +23,7 @@ _weighted = direct(ops.quantized_embedding_forward.default)
 _unweighted = unweighted(ops.quantized_embedding_forward.default)
 
 
-class QuantizedTableBatchedEmbedding(torch.nn.Module):
+class QuantizedTableBatchedEmbedding(_batched.ModuleOfTables):
     """Quantized tables for serving. Build one with `from_float` or `open`.
 
     The arguments are those of `TableBatchedEmbedding`, except that id -1 is always allowed: like
@@ -126,7 +126,17 @@ class QuantizedTableBatchedEmbedding(torch.nn.Module):
 
     @property
     def tables(self) -> dict[str, QuantizedTable]:
-        return cast(dict[str, QuantizedTable], dict(self._modules))
+        """Each table, by name."""
+        tables = cast(dict[str, QuantizedTable], dict(self._modules))
+        return _batched.by_name(tables, self.add_module)
+
+    def add_module(self, name: str, module: torch.nn.Module | None) -> None:
+        """Replaces one of the tables."""
+        _batched.check_choice("name", name, list(self._modules))
+        if not isinstance(module, QuantizedTable):
+            raise TypeError(f"table {name!r} must be a QuantizedTable, got {type(module).__name__}")
+        self._modules[name] = module
+        self._describe_tables()
 
     def forward(
         self,

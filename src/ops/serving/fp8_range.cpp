@@ -34,15 +34,21 @@ float peak_of(const Rows& rows, int64_t row) {
 struct PeakRange {
   float least = std::numeric_limits<float>::max();
   float greatest = 0;
+  int64_t rows = 0;
+  int64_t small_rows = 0;
 
   void include(const PeakRange& other) {
     least = std::min(least, other.least);
     greatest = std::max(greatest, other.greatest);
+    rows += other.rows;
+    small_rows += other.small_rows;
   }
 };
 
 // It leaves out pruned rows, rows of zeros, and rows that encoding will refuse as not finite.
-PeakRange peak_range(const Context& context, const ConstView& values, const ConstView& remapping) {
+// A row is small if its peak is no more than `small`.
+PeakRange peak_range(const Context& context, const ConstView& values, const ConstView& remapping,
+                     double small = 0) {
   const Contiguous input(context, values, 1);
   const Rows rows = rows_of(input);
   const Contiguous kept = remapping.present() ? Contiguous(context, remapping) : Contiguous();
@@ -53,7 +59,7 @@ PeakRange peak_range(const Context& context, const ConstView& values, const Cons
     for (int64_t r = first; r < last; ++r) {
       if (remapping.present() && kept.indices()[r] == no_row) continue;
       if (const float peak = peak_of(rows, r); peak > 0 && std::isfinite(peak))
-        part.include({peak, peak});
+        part.include({peak, peak, 1, peak <= small});
     }
     const std::scoped_lock lock(mutex);
     all.include(part);
@@ -87,7 +93,9 @@ RowType choose_fp8_type(const Context& context, ConstView values, ConstView rema
     check.index_vector("remapping", remapping);
     check.shape("remapping", remapping, {values.size(0)});
   }
-  const auto [least, greatest] = peak_range(context, values, remapping);
+  const PeakRange peaks = peak_range(context, values, remapping);
+  const float least = peaks.least;
+  const float greatest = peaks.greatest;
 
   RowType type{RowFormat::fp8};
   int64_t& bias = type.fp8_exponent_bias;
@@ -99,6 +107,17 @@ RowType choose_fp8_type(const Context& context, ConstView values, ConstView rema
              "the values reach {}, and fp8 ends below {}. Use a type with more exponent bits, "
              "such as fp8_e5b15",
              greatest, saturation_of(type));
+
+  // Rows that have decayed to nothing may become zeros, but an outlier must not blank the table.
+  const double rounds_to_zero = std::ldexp(1.0, -3 - static_cast<int>(bias));
+  if (least <= rounds_to_zero) {
+    const int64_t lost = peak_range(context, values, remapping, rounds_to_zero).small_rows;
+    check.that(2 * lost <= peaks.rows,
+               "with a range that holds the largest value, {}, fp8 would turn {} of {} rows into "
+               "zeros. Clamp the outliers, or use int8, which scales each row. To accept the "
+               "zeros, ask for {}",
+               greatest, lost, peaks.rows, name_of(type));
+  }
   return type;
 }
 

@@ -13,7 +13,7 @@ class TablesInMemory final : public store::SaveSource {
  public:
   explicit TablesInMemory(serving::Tables tables) : tables_(tables) {}
 
-  std::vector<store::SharedFile> origins() const override { return store::origins_of(tables_); }
+  std::vector<store::Origin> origins() const override { return store::origins_of(tables_); }
 
   void fill(const store::Chunk& chunk, std::byte* to) const override {
     const QuantizedTable& table = tables_[chunk.table];

@@ -91,20 +91,20 @@ void check_mappings(std::span<const QuantizedTable> tables) {
       tables, [](const MappedFile& mapped) { mapped.file->check_unchanged(); });
 }
 
-std::vector<SharedFile> origins_of(std::span<const QuantizedTable> tables) {
-  std::vector<SharedFile> origins;
+std::vector<Origin> origins_of(std::span<const QuantizedTable> tables) {
+  std::vector<Origin> origins;
   const std::shared_lock lock(MappedFiles::all().lock());
   MappedFiles::all().for_each_behind(
-      tables, [&](const MappedFile& mapped) { origins.push_back(mapped.origin); });
+      tables, [&](const MappedFile& mapped) { origins.emplace_back(mapped.origin); });
   return origins;
 }
 
 void replace_origins(std::span<const QuantizedTable> tables, const SharedFile& saved) {
-  for (const SharedFile& origin : origins_of(tables)) {
-    if (!saves_over(saved->file().path(), *origin)) continue;
+  for (const Origin& origin : origins_of(tables)) {
+    if (!saves_over(saved->file().path(), origin.path)) continue;
     const std::scoped_lock lock(MappedFiles::all().lock());
     MappedFiles::all().for_each_behind(tables, [&](MappedFile& mapped) {
-      if (mapped.origin == origin) mapped.origin = saved;
+      if (mapped.origin == origin.file) mapped.origin = saved;
     });
   }
 }

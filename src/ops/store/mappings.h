@@ -18,7 +18,7 @@ Mapping map_file(const SharedFile& file);
 void check_mappings(std::span<const QuantizedTable> tables);
 
 /// For each file that the tables map: itself, or the last file that they saved in its place.
-std::vector<SharedFile> origins_of(std::span<const QuantizedTable> tables);
+std::vector<Origin> origins_of(std::span<const QuantizedTable> tables);
 /// Makes `saved` the origin of those tables whose origin it has replaced.
 void replace_origins(std::span<const QuantizedTable> tables, const SharedFile& saved);
 

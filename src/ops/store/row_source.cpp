@@ -253,7 +253,11 @@ class RowSource::Saving final : public SaveSource {
     std::ranges::sort(changed_);
   }
 
-  std::vector<SharedFile> origins() const override { return {old_}; }
+  std::vector<Origin> origins() const override {
+    std::vector<Origin> origins{Origin(old_)};
+    if (source_.opened_) origins.push_back(*source_.opened_);
+    return origins;
+  }
 
   void fill(const Chunk& chunk, std::byte* to) const override {
     const int64_t a = 2 * chunk.table + chunk.remapping;
@@ -288,12 +292,16 @@ void RowSource::save(const Path& path) {
   Saving saving(*this);
   store::save(path, file_->contents(), saving);
   saving.new_file()->file().expect_random_reads();
+  std::optional<Origin> opened = opened_.value_or(Origin(file_));
+  opened->file = nullptr;
+  if (saves_over(path, opened->path)) opened.reset();
 
   // In this order, lookups are right at every step: none can add the old file's rows to the
   // cache any more, and the updates hide the stale copies until those have been replaced.
   {
     const std::scoped_lock lock(lock_);
     file_ = saving.new_file();
+    opened_ = std::move(opened);
   }
   for (const auto& [key, update] : updates_.entries) {
     const Array& array = arrays_[array_of(key)];

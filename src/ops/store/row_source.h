@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <unordered_map>
 #include <utility>
@@ -81,6 +82,9 @@ class RowSource {
   mutable ReadMostlyLock lock_;
   /// A save replaces it, while lookups may still be reading the old one.
   SharedFile file_;
+  /// The file that was opened, while `file_` is a save under another name. It is closed, so that
+  /// deleting it frees its space.
+  std::optional<Origin> opened_;
   Updates updates_;
   /// Whenever `lock_` is free, the rows are whole and no thread is inside a cache. So a fork waits
   /// only for that lock, and not for the rest of a save.

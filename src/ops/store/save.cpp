@@ -11,12 +11,20 @@
 namespace opsmith::store {
 namespace {
 
+bool has_tables_of(const File& file, const Origin& origin) {
+  const FileStamp now = file.stamp();
+  if (origin.file != nullptr)
+    return now.same_file(origin.stamp) || StoredFile(file.path()).digest() == origin.file->digest();
+  // Once a file is closed and deleted, the system may give its inode to another.
+  return now.same_file(origin.stamp) && now.modified == origin.stamp.modified;
+}
+
 // Tables that come from an earlier file at this path lack whatever was saved there since.
 void check_nothing_is_undone(const File& old, const SaveSource& source) {
-  for (const SharedFile& origin : source.origins()) {
-    if (!saves_over(old.path(), *origin) || origin->stamp().same_file(old.stamp())) continue;
+  for (const Origin& origin : source.origins()) {
+    if (!saves_over(old.path(), origin.path)) continue;
     Check(old.path().name())
-        .that(StoredFile(old.path()).digest() == origin->digest(),
+        .that(has_tables_of(old, origin),
               "other tables were saved there after these were read from it, and this save would "
               "undo that. Open it again and repeat the updates, save under another name, or "
               "delete it first");
@@ -60,8 +68,7 @@ void write_draft(const File& draft, const File* old, Contents& contents, const S
 
 }  // namespace
 
-bool saves_over(const Path& path, const StoredFile& origin) {
-  const Path& opened = origin.file().path();
+bool saves_over(const Path& path, const Path& opened) {
   // A link that the tables were opened through may lead somewhere else by now.
   return path.resolved() == opened.resolved() ||
          path.resolved() == opened.resolve_again().resolved();

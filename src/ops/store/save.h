@@ -19,20 +19,32 @@ struct Chunk {
   int64_t count;
 };
 
+/// A file that tables were read from, or saved to.
+struct Origin {
+  explicit Origin(const SharedFile& open)
+      : path(open->file().path()), stamp(open->stamp()), file(open) {}
+
+  Path path;
+  FileStamp stamp;
+  /// Null once it is closed. Until then its tables can be recognised in another file.
+  SharedFile file;
+};
+
 /// Tables that are being saved.
 class SaveSource {
  public:
   virtual ~SaveSource() = default;
 
   /// The files that the tables were read from, or last saved to.
-  virtual std::vector<SharedFile> origins() const = 0;
+  virtual std::vector<Origin> origins() const = 0;
   virtual void fill(const Chunk& chunk, std::byte* to) const = 0;
   /// Called with the new file, before the next save to the same path begins.
   virtual void saved(const SharedFile& file) = 0;
 };
 
-/// Whether saving to `path` would replace `origin`, or whatever has taken its place.
-bool saves_over(const Path& path, const StoredFile& origin);
+/// Whether saving to `path` would replace the file that was `opened`, or whatever has taken its
+/// place.
+bool saves_over(const Path& path, const Path& opened);
 
 /// Writes the tables to `path`, as `save_embeddings` describes.
 void save(const Path& path, Contents contents, SaveSource& source);

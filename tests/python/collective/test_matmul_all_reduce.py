@@ -1,8 +1,8 @@
 import csv
 import functools
-import io
 
 import pytest
+import safetensors.torch
 import torch
 
 import opsmith
@@ -143,14 +143,13 @@ def test_a_shard_loads_into_a_layer_built_on_the_meta_device():
 def test_another_ranks_share_is_not_loaded(kind):
     whole = torch.nn.Linear(16, 8)
     first, second = on_threads(2, lambda c: torch.nn.Sequential(kind.from_float(whole, c)))
-    file = io.BytesIO()
-    torch.save(first.state_dict(), file)
-    saved, own = torch.load(io.BytesIO(file.getvalue())), second.state_dict()
+    saved = safetensors.torch.load(safetensors.torch.save(first.state_dict()))
+    own = second.state_dict()
     first.load_state_dict(saved)
     with pytest.raises(RuntimeError, match="share of rank 0 of 2, but this is rank 1 of 2"):
         second.load_state_dict(saved)
     assert torch.equal(second.state_dict()["0.shard.weight"], own["0.shard.weight"])
-    second.load_state_dict(dict(own))
+    second.load_state_dict({key: own[key] for key in own if key != "0.share"})
 
 
 def test_a_backward_pass_is_refused():

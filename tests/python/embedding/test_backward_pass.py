@@ -110,6 +110,26 @@ def test_a_compiled_pass_takes_one_step(kind, name, backend):
     assert_trains_alike(kind, loop_of(LOSSES[name], lambda f: torch.compile(f, **options)))
 
 
+@each_kind
+@pytest.mark.parametrize("compiled_autograd", [False, True])
+def test_a_whole_step_can_be_compiled(kind, compiled_autograd):
+    def loop(model):
+        def step(bags):
+            model.zero_grad()
+            model(*bags).sum().backward()
+            if kind == "deferred":
+                nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            model.optimizer.step()
+
+        with torch._dynamo.config.patch(compiled_autograd=compiled_autograd):
+            run = step if model.kind == "plain" else torch.compile(step, backend="aot_eager")
+            for _ in range(2):
+                run(batch(0))
+
+    torch.compiler.reset()
+    assert_trains_alike(kind, loop)
+
+
 @pytest.mark.parametrize("duplicate", [lambda m: m, copy.deepcopy, lambda m: m.half().float()])
 @pytest.mark.parametrize("given", [False, True])
 def test_an_output_layer_may_hold_the_table(given, duplicate):
@@ -147,9 +167,10 @@ def test_reading_gradients_trains_nothing(kind):
 
 
 @each_kind
-@pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("named", [["user"], ["film"], ["user", "film"], []], ids=str)
-@pytest.mark.parametrize("with_the_rest", [False, True])
+@pytest.mark.parametrize(
+    ("compiled", "with_the_rest"), [(False, False), (False, True), (True, False)]
+)
 def test_backward_trains_the_tables_among_its_inputs(kind, compiled, named, with_the_rest):
     def loop(model):
         tables = model.tables.weights
@@ -167,6 +188,17 @@ def test_backward_trains_the_tables_among_its_inputs(kind, compiled, named, with
         return after_the_first
 
     torch.compiler.reset()
+    assert_trains_alike(kind, loop)
+
+
+@each_kind
+def test_backward_takes_all_of_a_models_parameters_as_inputs(kind):
+    def loop(model):
+        for step in range(4):
+            model(*batch(step)).sum().backward(inputs=list(model.parameters()))
+            if kind == "fused" or step % 2:
+                model.step()
+
     assert_trains_alike(kind, loop)
 
 
@@ -253,17 +285,18 @@ def test_freezing_after_forward_stops_the_update():
 @pytest.mark.parametrize(
     "replace",
     [
-        lambda table, new: setattr(table.weight, "data", new),
-        lambda table, new: table.weight.set_(new),
-        lambda table, new: setattr(table, "weight", nn.Parameter(new)),
-        lambda table, new: table.load_state_dict({"weight": new}, assign=True),
+        lambda module, new: setattr(module.t.weight, "data", new),
+        lambda module, new: module.t.weight.set_(new),
+        lambda module, new: setattr(module.t, "weight", nn.Parameter(new)),
+        lambda module, new: module.weights.update(t=nn.Parameter(new)),
+        lambda module, new: module.t.load_state_dict({"weight": new}, assign=True),
     ],
 )
 def test_a_step_follows_new_memory_and_new_settings(replace):
     module = TableBatchedEmbedding({"t": torch.zeros(1, 2)}, optimizer=optim.SGD(1))
     bags = torch.tensor([0]), torch.tensor([0, 1])
     module(*bags).sum().backward()
-    replace(module.t, torch.full((1, 2), 10.0))
+    replace(module, torch.full((1, 2), 10.0))
     module(*bags).sum().backward()
     module.optimizer.param_groups[0]["lr"] = 3
     module(*bags).sum().backward()

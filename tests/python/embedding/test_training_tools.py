@@ -8,6 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.optim import swa_utils
 from torch.testing import assert_close
 
@@ -72,6 +74,83 @@ def test_fused_tables_refuse_a_scaled_loss(autocast, as_list):
     assert_close(
         model.state_dict(), Model("fused").state_dict() | {"tables.seed": model.tables.seed}
     )
+
+
+def test_fused_tables_refuse_a_loss_that_any_kind_of_scaler_has_scaled():
+    model = Model("fused")
+
+    class Later(torch.amp.GradScaler):
+        def scale(self, outputs):
+            return outputs * self.get_scale()
+
+    for scaler in (ShardedGradScaler("cpu"), Later("cpu")):
+        with pytest.raises(RuntimeError, match="deferred=True"):
+            scaler.scale(outputs=model(*batch(0)).sum()).backward()
+
+
+@pytest.mark.parametrize("kind", ["fused", "deferred"])
+def test_a_hook_sees_and_changes_a_tables_whole_gradient(kind):
+    def loop(model):
+        seen, films = [], model.tables.weights["film"]
+        model.tables.weights["user"].register_hook(seen.append)
+        handle = films.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1).roll(1, 0))
+        for step in range(3):
+            out = model(*batch(step, 2)) + model(*batch(step + 10, 2))
+            (out @ films.T if step else out).sum().backward()
+            model.step()
+            if step == 1:
+                handle.remove()
+        pickle.dumps(model)
+        return seen
+
+    assert_trains_alike(kind, loop)
+
+
+def test_hooks_from_before_fusing_are_kept_and_one_that_only_looks_changes_nothing():
+    ends, seen = [], []
+    for hooks in ([], [seen.append]):
+        weight = nn.Parameter(torch.ones(3, 2))
+        for hook in hooks:
+            weight.register_hook(hook)
+        module = TableBatchedEmbedding({"t": weight}, optimizer=optim.Adam(0.1, weight_decay=1))
+        for row in (0, 2):
+            module(torch.tensor([row]), torch.tensor([0, 1])).sum().backward()
+        ends.append(weight)
+    assert torch.equal(*ends)
+    assert [gradient[:, 0].tolist() for gradient in seen] == [[1, 0, 0], [0, 0, 1]]
+    copy.deepcopy(weight).register_hook(seen.append).remove()
+    (ordinary := copy.deepcopy(weight)).register_hook(torch.neg)
+    ordinary.sum().backward()
+    assert ordinary.grad.eq(-1).all()
+
+
+@pytest.mark.parametrize("kind", ["fused", "deferred"])
+def test_padding_may_be_set_later(kind):
+    def loop(model):
+        for step, padding in enumerate([None, 3, 1, None]):
+            model.tables.film.padding_idx = padding
+            model(*batch(step, 9)).sum().backward()
+            model.step()
+
+    assert_trains_alike(kind, loop)
+
+
+def test_what_a_table_would_ignore_cannot_be_set():
+    tables = Model("fused").tables
+    tables.user = tables.user
+    with pytest.raises(AttributeError, match="assign to its weight"):
+        tables.user = nn.EmbeddingBag(9, 4)
+    with pytest.raises(AttributeError, match="max_norm"):
+        tables.user.max_norm = 1.0
+    with pytest.raises(TypeError, match="Parameter"):
+        tables.weights["user"] = torch.zeros(9, 4)
+
+
+@pytest.mark.parametrize("kind", ["fused", "deferred"])
+def test_distributed_checkpoints_load_into_a_wrapped_model(kind):
+    model, resumed = Model(kind), Model(kind, seed=1)
+    set_model_state_dict(torch.compile(resumed), get_model_state_dict(torch.compile(model)))
+    assert_close(resumed.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from torch.distributed.checkpoint.state_dict import set_model_state_dict
 from torch.testing import assert_close
 
 import opsmith
@@ -77,13 +78,31 @@ def test_a_fused_collection_can_be_frozen():
     assert not model["bags"](make_batch()).values().requires_grad
 
 
+@pytest.mark.parametrize("wrap", [lambda bags: bags, torch.compile(backend="eager")])
+def test_a_table_that_was_replaced_after_fusing_is_noticed(wrap):
+    bags = opsmith.torchrec.fuse(make_model(), opsmith.optim.SGD())["bags"]
+    (run := wrap(bags))(make_batch())
+    bags.embedding_bags["third"] = torch.nn.EmbeddingBag(9, 3)
+    with pytest.raises(RuntimeError, match="has been replaced"):
+        run(make_batch())
+
+
+def test_distributed_checkpoints_load_into_a_wrapped_fused_model():
+    model, resumed = (opsmith.torchrec.fuse(make_model(), opsmith.optim.Adam()) for _ in "ab")
+    set_model_state_dict(torch.compile(resumed), model.state_dict())
+    assert_close(resumed.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
 def test_what_cannot_be_fused_is_refused_whole():
     with pytest.raises(ValueError, match="no unsharded"):
         opsmith.torchrec.fuse(torch.nn.Linear(1, 1), opsmith.optim.SGD())
     model = torch.nn.ModuleList([make_model(), make_model().requires_grad_(False)])
     with pytest.raises(ValueError, match="'first' is frozen"):
         opsmith.torchrec.fuse(model, opsmith.optim.SGD())
-    assert type(model[0]["bags"]) is torchrec.EmbeddingBagCollection
+    model[0]["bags"].embedding_bags["second"].max_norm = 1.0
+    with pytest.raises(ValueError, match=r"'second' must be .* without max_norm"):
+        opsmith.torchrec.fuse(model[0], opsmith.optim.SGD())
+    assert type(model[0]["bags"].embedding_bags["first"]) is torch.nn.EmbeddingBag
 
 
 @pytest.mark.parametrize("whole_model", [False, True])

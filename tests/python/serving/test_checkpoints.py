@@ -94,6 +94,9 @@ def test_what_decides_the_range_of_fp8():
     assert type_of([1e-6, 1e9], "fp8_e4b7") == "fp8_e4b7"
     with pytest.raises(RuntimeError, match=r"reach 40000.* more exponent bits"):
         type_of([1.0, -4e4], "fp8")
+    assert type_of([1e-9, 1e-9, 0, 0, 1, 1], "fp8") == "fp8_e4b14"
+    with pytest.raises(RuntimeError, match=r"2 of 3 rows into zeros.* ask for fp8_e4b4"):
+        type_of([1e-3, 1e-3, 0, 1e3], "fp8")
     with pytest.raises(RuntimeError, match=r"values\[1, 0\] is nan"):
         type_of([1.0, float("nan")], "fp8")
 
@@ -196,3 +199,14 @@ def test_new_rows_may_be_the_tables_own():
     expected = memory[:-1].clone()
     module.load_state_dict({"t.weight": memory[:-1]})
     assert torch.equal(memory[1:], expected)
+
+
+@pytest.mark.parametrize(
+    "replace", [setattr, Served.add_module, lambda module, *new: module.tables.update([new])]
+)
+def test_a_table_can_be_replaced_by_one_of_another_type(replace):
+    module, other = one_table("int4"), one_table("fp8", scale=1e-4)
+    replace(module, "t", other.tables["t"])
+    assert torch.equal(module(*EVERY_ROW), other(*EVERY_ROW))
+    with pytest.raises(TypeError, match="must be a QuantizedTable"):
+        replace(module, "t", torch.nn.Embedding(2, 2))

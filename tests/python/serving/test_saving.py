@@ -240,3 +240,22 @@ def test_any_bytes_can_name_a_file(tmp_path, opener, name):
     (module := opener(path)).save(path)
     assert column_of(copy.deepcopy(module), 1) == [1]
     assert getattr(module, "path", str(path)) == str(path)
+
+
+@each_file_opener
+@pytest.mark.parametrize("another_saves", [False, True])
+def test_a_backup_does_not_hide_a_newer_save(path, opener, another_saves):
+    module = opener(path)
+    for value in (1, 2):
+        put(module, 0, value)
+        module.save(path.with_name("backup"))
+        module.save(path.with_name("second backup"))
+        if another_saves and value == 2:
+            break
+        module.save(path)
+    if another_saves:
+        put(other := opener(path), 1, 7)
+        other.save(path)
+        with pytest.raises(RuntimeError, match="would undo that"):
+            module.save(path)
+    assert column_of(Served.open(path), 2) == ([1, 7] if another_saves else [2, 0])

@@ -10,6 +10,8 @@ from unittest import mock
 import pytest
 import torch
 from torch import distributed, nn
+from torch.distributed._composable import replicate
+from torch.distributed.algorithms.ddp_comm_hooks import debugging_hooks, default_hooks
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -130,6 +132,17 @@ def refusals(rank):
     wrapper = DistributedDataParallel(Model("fused"))
     with pytest.raises(RuntimeError, match="joined"), wrapper.join():
         wrapper(*batch(0))
+    wrapper = DistributedDataParallel(Model("fused"))
+    wrapper.register_comm_hook(None, debugging_hooks.noop_hook)
+    with pytest.raises(RuntimeError, match=r"communication hook .*noop_hook"):
+        wrapper(*batch(0))
+    with pytest.raises(RuntimeError, match="replicated without its module"):
+        replicate(Model("fused"), find_unused_parameters=True)(*batch(0))
+
+
+def with_an_averaging_hook(wrapper):
+    wrapper.register_comm_hook(None, default_hooks.allreduce_hook)
+    return wrapper
 
 
 def ignored_tables_stay_local(rank):
@@ -191,6 +204,7 @@ SCENARIOS = {
     "checkpointed": lambda rank: compare(rank, Checkpointed),
     "unused on a rank": lambda rank: compare(rank, SkipsEmptyBatches, find_unused_parameters=True),
     "max_gradient": lambda rank: compare(rank, limited, oracle="fused"),
+    "communication hook": lambda rank: compare(rank, Model, wrap=with_an_averaging_hook),
     "compiled": lambda rank: compare(rank, Model, wrap=torch.compile(backend="aot_eager")),
     **{
         scenario.__name__: scenario
