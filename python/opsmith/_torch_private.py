@@ -3,10 +3,11 @@
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch._C._dynamo import eval_frame
+from torch._compile import _disable_dynamo
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.graph import Node
@@ -60,8 +61,9 @@ def never_compiled(function: Function) -> Function:
     return function
 
 
-breaks_the_graph: Callable[[Function], Function] = torch._disable_dynamo
-"""`torch.compiler.disable`, without its cost at import."""
+def breaks_the_graph(function: Function) -> Function:
+    """`torch.compiler.disable`, without its cost at import."""
+    return cast(Function, _disable_dynamo(function))
 
 
 def never_traced(kind: type[torch.Tensor]) -> None:

@@ -20,6 +20,8 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.checkpoint.planner import LoadPlan, ReadItem
 
+from opsmith._torch_private import tree_leaves
+
 _plan_of_equal_sizes = default_planner.create_default_local_load_plan
 
 
@@ -34,6 +36,12 @@ def patched() -> Iterator[None]:
 
 def _plan(state_dict: dict[str, Any], metadata: Metadata, strict: bool = True) -> LoadPlan:
     """Plans as if the checkpoint had as many copies as the model, and then reads the first."""
+    # A rank without tables has an empty optimizer state, which PyTorch would look for by name.
+    state_dict = {
+        key: wanted
+        for key, wanted in state_dict.items()
+        if key in metadata.state_dict_metadata or not _is_empty_optimizer_state(wanted)
+    }
     entries, lengths = dict(metadata.state_dict_metadata), {}
     for key, wanted in state_dict.items():
         saved, length = entries.get(key), _length_of_one_copy(key, state_dict)
@@ -54,6 +62,10 @@ def _plan(state_dict: dict[str, Any], metadata: Metadata, strict: bool = True) -
         state_dict, dataclasses.replace(metadata, state_dict_metadata=entries), strict
     )
     return dataclasses.replace(plan, items=[from_first_copy(item) for item in plan.items])
+
+
+def _is_empty_optimizer_state(value: Any) -> bool:
+    return isinstance(value, dict) and "state" in value and not tree_leaves(value)
 
 
 def _length_of_one_copy(key: str, state_dict: dict[str, Any]) -> int:

@@ -76,7 +76,7 @@ def test_losses_and_weights_match_on_opsmiths_kernels(outcomes, scenario):
 
 
 @pytest.mark.parametrize("rowwise_correction", [False, True])
-@pytest.mark.parametrize("sharding", ["table_wise", "row_wise", "column_wise"])
+@pytest.mark.parametrize("sharding", ["table_wise", "one_rank_empty", "row_wise", "column_wise"])
 def test_adam_resumes_from_any_sharding_and_number_of_ranks(outcomes, sharding, rowwise_correction):
     name = f"resumed {sharding}, {rowwise_correction=}"
     found = [rank[name] for rank in outcomes] + [outcomes[rowwise_correction][f"{name}, alone"]]

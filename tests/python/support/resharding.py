@@ -19,6 +19,7 @@ from torchrec.distributed.types import ShardingPlan
 ROWS = {"p": 9, "q": 4}
 SHARDINGS = {
     "table_wise": lambda first, second: sharding_plan.table_wise(rank=first),
+    "one_rank_empty": lambda first, second: sharding_plan.table_wise(rank=0),
     "row_wise": lambda first, second: sharding_plan.row_wise(),
     "column_wise": lambda first, second: sharding_plan.column_wise(ranks=[first, second]),
 }
