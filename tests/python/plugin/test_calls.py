@@ -174,7 +174,7 @@ ACCEPTED = [
     ("pad", {"padding_value": -1e9}),
     ("pad", {"values": IDS, "padding_value": -torch.inf}),
     ("select", {"indices_group": [tensor(2)]}),
-    *(("quantize", {"input": torch.empty(shape)}) for shape in ((3, 0), (0, 0), (0, 8))),
+    *(("quantize", {"input": torch.empty(shape)}) for shape in ((0, 0), (0, 8))),
     ("dequantize", {"input": torch.zeros(3, 4, dtype=torch.uint8)}),
     ("bounds", {"warning": IDS[:0]}),
 ]
@@ -206,6 +206,13 @@ def test_an_unusual_call_has_stocks_result(name, changes):
     with plugged_in() as ran:
         assert_close(call(name, changes), expected)
     assert ran
+
+
+def test_rows_of_no_values_get_the_header_that_fbgemm_1_8_writes():
+    # Later releases leave these bytes uninitialised, so they cannot be the oracle.
+    with plugged_in():
+        rows, _ = call("quantize", {"input": torch.empty(3, 0)})
+    assert rows.view(torch.float16).tolist() == [[-torch.inf, torch.inf]] * 3
 
 
 @pytest.mark.parametrize(("name", "changes", "phrase"), REFUSED, ids=labels(REFUSED))
