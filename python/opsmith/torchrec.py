@@ -117,7 +117,6 @@ def _install(collection: Any, lookups: "_Lookups") -> None:
         collection._lengths_per_embedding,
     )
     lookups.bags = collection.embedding_bags._modules
-    lookups.fused_bags = dict(lookups.bags)
     for lookup in lookups:
         lookup._non_persistent_buffers_set.update(lookup._buffers)
     collection._lookups, collection.forward = lookups, lookups.forward
@@ -142,7 +141,6 @@ class _Lookups(torch.nn.ModuleList):
     widths: list[int]
     bags: dict[str, torch.nn.Module]
     """The tables that the collection shows, and checkpoints hold. A program may replace them."""
-    fused_bags: dict[str, torch.nn.Module]
 
     def state_dict(self, *_: Any, destination: Any = None, **__: Any) -> Any:
         return {} if destination is None else destination
@@ -152,7 +150,8 @@ class _Lookups(torch.nn.ModuleList):
         state_dict.update(super().state_dict(prefix=prefix, keep_vars=True))
 
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
-        if any(self.bags.get(name) is not bag for name, bag in self.fused_bags.items()):
+        tables = (pair for lookup in self for pair in lookup._modules.items())
+        if any(self.bags.get(name) is not table for name, table in tables):
             raise RuntimeError(
                 "a table in embedding_bags has been replaced since the collection was fused. "
                 "Assign to the table's weight instead, or replace it before fusing."

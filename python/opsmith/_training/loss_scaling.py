@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opsmith._torch_private import breaks_the_graph
 from opsmith._training.backward_pass import BackwardPass
 
 
+@breaks_the_graph
 def _mark(scaled: Any, scaler: torch.amp.GradScaler) -> Any:
     def announce(_: Tensor) -> None:
         BackwardPass.current().scaler = scaler
@@ -32,14 +34,14 @@ def _watch(kind: Any) -> None:
     @functools.wraps(scale)
     def marking(scaler: torch.amp.GradScaler, *arguments: Any, **keywords: Any) -> Any:
         scaled = scale(scaler, *arguments, **keywords)
-        return torch.compiler.disable(_mark)(scaled, scaler) if scaler.is_enabled() else scaled
+        return _mark(scaled, scaler) if scaler.is_enabled() else scaled
 
     kind.scale = marking
 
 
 @functools.cache
 def watch_scalers() -> None:
-    """Wraps `scale` in `GradScaler` and its subclasses, later ones too. It returns what it did.
+    """Wraps `scale` in `GradScaler` and its subclasses, later ones too. Its results stay the same.
 
     PyTorch has no hook for this, and a scaled gradient looks like any other. Watching for float16
     autocast instead would miss a lookup outside its block, and refuse programs that have no scaler.

@@ -26,7 +26,7 @@ _AVERAGING_HOOKS = (
     powerSGD_hook.powerSGD_hook,
     powerSGD_hook.batched_powerSGD_hook,
 )
-"""These only approximate the mean, so tables that take the exact one train as the program meant."""
+"""These give the mean or approximate it, so tables that take the exact one train as was meant."""
 
 
 class Replicas:

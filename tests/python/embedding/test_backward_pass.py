@@ -168,9 +168,8 @@ def test_reading_gradients_trains_nothing(kind):
 
 @each_kind
 @pytest.mark.parametrize("named", [["user"], ["film"], ["user", "film"], []], ids=str)
-@pytest.mark.parametrize(
-    ("compiled", "with_the_rest"), [(False, False), (False, True), (True, False)]
-)
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("with_the_rest", [False, True])
 def test_backward_trains_the_tables_among_its_inputs(kind, compiled, named, with_the_rest):
     def loop(model):
         tables = model.tables.weights

@@ -118,7 +118,6 @@ def test_hooks_from_before_fusing_are_kept_and_one_that_only_looks_changes_nothi
         ends.append(weight)
     assert torch.equal(*ends)
     assert [gradient[:, 0].tolist() for gradient in seen] == [[1, 0, 0], [0, 0, 1]]
-    copy.deepcopy(weight).register_hook(seen.append).remove()
     (ordinary := copy.deepcopy(weight)).register_hook(torch.neg)
     ordinary.sum().backward()
     assert ordinary.grad.eq(-1).all()
