@@ -53,7 +53,9 @@ Tensor to_fused(const Tensor& input, int64_t bit_rate) {
   check.that(input.size(1) * bit_rate % 8 == 0,
              "at {} bits the columns must be a multiple of {}, got {}", bit_rate, 8 / bit_rate,
              input.size(1));
-  return encode(check, input, type, {HeaderPlace::last, false});
+  return encode(
+      check, input, type,
+      {.header = HeaderPlace::last, .check_values = false, .round_tiny_scales_up = false});
 }
 
 Tensor from_fused(const Tensor& input, int64_t bit_rate, int64_t output_dtype,

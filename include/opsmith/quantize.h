@@ -41,11 +41,14 @@ struct QuantizeRowsOptions {
   /// Refuse NaN, infinity and, unless the format is float32 or fp8, magnitudes above 65504.
   /// Without this pass, a row with such a value gets unspecified bytes.
   bool check_values = true;
+  /// An integer row whose magnitudes are all below 2^-12 has a scale with few bits, or none.
+  /// Rounding it up keeps the row's range. FBGEMM rounds to nearest, which clips or flattens it.
+  bool round_tiny_scales_up = true;
 };
 
 /// Encodes `values` [rows, width], float32, float16 or bfloat16, to nearest. fp8 saturates.
 /// `out` is uint8 [rows, bytes_per_row], with contiguous rows. The bytes are the same on every
-/// instruction set, and are those of FBGEMM's quantizers.
+/// instruction set, and apart from tiny rows are those of FBGEMM's quantizers.
 void quantize_rows(const Context& context, ConstView values, const RowType& type, View out,
                    const QuantizeRowsOptions& options = {});
 

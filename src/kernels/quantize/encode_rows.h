@@ -72,6 +72,12 @@ void encode_integer_rows(const Rows values, const CodedRows out, int64_t first, 
       V::store(inverse + r, V::div(V::splat(1.0F), V::load(scales + r)));
     }
     for (int64_t r = 0; r < count; ++r) {
+      constexpr float tiny = 0x1p-12F;
+      if (out.round_tiny_scales_up && -tiny < low[r] && low[r] < high[r] && high[r] < tiny &&
+          to_float(scales[r]) * ((1 << bits) - 1) < high[r] - low[r]) {
+        ++scales[r].bits;
+        inverse[r] = 1 / to_float(scales[r]);
+      }
       const bool flat = (scales[r].bits & 0x7fff) == 0;
       std::byte* row = out.rows.at(first + r);
       write_unaligned(row + out.header_offset, RowHeader{flat ? one : scales[r], biases[r]});

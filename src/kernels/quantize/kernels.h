@@ -15,6 +15,7 @@ struct CodedRows {
   RowType type;
   int64_t header_offset;
   int64_t data_offset;
+  bool round_tiny_scales_up = false;  ///< As in `QuantizeRowsOptions`.
 };
 
 struct QuantizeKernels {

@@ -113,7 +113,8 @@ void quantize_rows(const Check& check, const Context& context, const ConstView& 
   if (options.check_values && type.format != RowFormat::float32) {
     check_magnitudes(check, context, rows, type.format);
   }
-  const CodedRows coded = coded_rows(out, type, width, options.header);
+  CodedRows coded = coded_rows(out, type, width, options.header);
+  coded.round_tiny_scales_up = options.round_tiny_scales_up;
   for_each_range(context, rows.count, 8 * width, [&](int64_t first, int64_t last) {
     quantize_kernels(context.isa()).encode_rows(rows, coded, first, last);
   });

@@ -12,6 +12,9 @@ std::vector<uint8_t> plain_integer_row(std::span<const double> values, int bits)
   const auto top = static_cast<float>((1 << bits) - 1);
   const auto bias = from_float<Float16>(static_cast<float>(least));
   auto scale = from_float<Float16>((static_cast<float>(greatest) - to_float(bias)) / top);
+  const float range = static_cast<float>(greatest) - to_float(bias);
+  const bool is_tiny = to_float(bias) > -0x1p-12 && greatest < 0x1p-12;
+  if (is_tiny && range > 0 && to_float(scale) * top < range) ++scale.bits;
   if (to_float(scale) == 0) scale = from_float<Float16>(1);
   std::vector<uint8_t> row(4 + (values.size() * bits + 7) / 8);
   write_unaligned(&row[0], scale);
@@ -55,6 +58,22 @@ TEST_P(QuantizeRows, MatchesThePlainFormulaAndDecodesToTheNearest) {
         }
       }
     }
+  });
+}
+
+TEST_P(QuantizeRows, TinyRowsKeepTheirRange) {
+  for_each_trial(GetParam(), [](Random& random, const Context& context, int64_t) {
+    const RowType type{random.pick({RowFormat::int8, RowFormat::int4, RowFormat::int2})};
+    const int64_t width = random.integer(1, 70);
+    const double peak = random.pick({1e-7, 1e-6, 1e-5, 2e-4});
+    const Array values = random.uniform(DType::float32, {1, width}, -peak, peak);
+    const Array bytes(DType::uint8, Dims{1, bytes_per_row(type.format, width)});
+    quantize_rows(context, values, type, bytes);
+    const int bits = code_bits(type.format);
+    const uint8_t* row = bytes.as<uint8_t>();
+    ASSERT_EQ(std::vector(row, row + bytes.size(1)), plain_integer_row(values.values(), bits));
+    for (int64_t i = 0; i < width; ++i)
+      ASSERT_NEAR(decoded(row, type, i), values.get(i), peak / ((1 << bits) - 1) + 0x1p-23);
   });
 }
 

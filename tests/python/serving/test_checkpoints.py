@@ -210,3 +210,12 @@ def test_a_table_can_be_replaced_by_one_of_another_type(replace):
     assert torch.equal(module(*EVERY_ROW), other(*EVERY_ROW))
     with pytest.raises(TypeError, match="must be a QuantizedTable"):
         replace(module, "t", torch.nn.Embedding(2, 2))
+
+
+@pytest.mark.parametrize("bits", [8, 4, 2])
+def test_integer_rows_of_tiny_weights_keep_their_range(bits):
+    weight = 10 ** torch.linspace(-8, -4, 300)[:, None] * (2 * torch.rand(300, 16) - 1)
+    table = QuantizedTable.from_float(weight, f"int{bits}")
+    error = (decode(table.weight, table.row_type, 16) - weight.double()).abs().amax(1)
+    step = (weight.amax(1) - weight.amin(1)).double() / (2**bits - 1)
+    assert (error <= 0.51 * step + 2.0**-24).all()
