@@ -108,14 +108,21 @@ void assign_quantized(const Tensor& weight, int64_t width, const std::string& ty
                              {mutable_view_of(weight), width, parse_row_type(type)}, view_of(rows));
 }
 
+// The path comes as numbers, since the kernels in Python that surround a write take only UTF-8.
 void save_quantized(const Tensors& weights, const Tensors& remappings, const Tensors& formats,
                     const Ints& widths, const Ints& pruned, const std::string& types,
                     const std::string& pooling, const Ints& feature_tables,
-                    const std::string& names, const std::string& path) {
+                    const std::string& names, const Ints& path, const Tensors& origins) {
   const Check check("save_embeddings");
-  save_embeddings(path,
+  std::vector<std::span<int64_t>> records;
+  for (const Tensor& origin : origins) {
+    const View record = mutable_view_of(origin);
+    check.output("an origin", record, DType::int64, {record.elements()});
+    records.emplace_back(record.as<int64_t>(), record.elements());
+  }
+  save_embeddings(std::string(path.begin(), path.end()),
                   tables_of(check, {weights, remappings, formats, widths, pruned, types, names}),
-                  {parse_pooling(check, pooling), feature_tables});
+                  {parse_pooling(check, pooling), feature_tables}, records);
 }
 
 std::string choose_fp8(const Tensor& values, const OptionalTensor& remapping) {
@@ -148,7 +155,8 @@ const Family serving_family{
         {"rows"}),
     bind<save_quantized>(
         "_save_embeddings(Tensor[] weights, Tensor[] remappings, Tensor[] formats, int[] widths, "
-        "int[] pruned, str types, str pooling, int[] feature_tables, str names, str path) -> ()"),
+        "int[] pruned, str types, str pooling, int[] feature_tables, str names, int[] path, "
+        "Tensor(a!)[] origins) -> ()"),
     bind<choose_fp8>("_choose_fp8_type(Tensor values, Tensor? remapping) -> str"),
     bind<read_format>("_read_format(Tensor format) -> (str, int)"),
 };

@@ -57,6 +57,10 @@ void check_mapped(const Tensor& tensor) {
   check_mapped_files({&table, 1});
 }
 
+Ints origin_of_mapped(const Tensor& tensor, bool hashed) {
+  return origin_record({borrowed_view_of(tensor)}, hashed);
+}
+
 Handles<DiskEmbeddings> open_files("an open file of embeddings");
 
 std::tuple<Tensor, Words, Words, Ints, Ints, std::string> open_disk(const std::string& path,
@@ -145,6 +149,7 @@ const Family store_family{
     bind<stamp_of_disk>("_disk_stamp(Tensor handle) -> int[]"),
     bind<digest_of_disk>("_disk_digest(Tensor handle) -> int"),
     bind<check_mapped>("_check_mapped_file(Tensor tensor) -> ()"),
+    bind<origin_of_mapped>("_origin_record(Tensor tensor, bool hashed) -> int[]"),
     bind<save_from_disk>("_disk_save(Tensor handle, str path) -> ()"),
     bind<statistics>("_disk_statistics(Tensor handle) -> int[]"),
 };

@@ -22,12 +22,18 @@ class StoredFile;
 /// Writes a new file, syncs it, and renames it to where `path` leads, so a failure leaves `path` as
 /// it was. It keeps the old file's owner and permissions and, if that was a file of embeddings, its
 /// other tensors and metadata. Saves to one file take turns. Tables that map an earlier file at
-/// `path` are refused if other tables have been saved there since.
+/// `path` are refused if other tables have been saved there since. So are copies of such
+/// tables, if `origins` has each table's `origin_record`. The save keeps those up to date.
 ///
 /// Tables need distinct names without a dot. Of `options`, it keeps the pooling and the features.
 /// Lookups and updates may go on meanwhile.
 void save_embeddings(const std::string& path, std::span<const QuantizedTable> tables,
-                     const EmbeddingOptions& options = {});
+                     const EmbeddingOptions& options = {},
+                     std::span<const std::span<int64_t>> origins = {});
+
+/// Says which file a table maps, in numbers to keep with a copy of its rows. It is empty if there
+/// is none. `hashed` reads the file once, so that its tables are recognised in a rewritten one.
+std::vector<int64_t> origin_record(const QuantizedTable& table, bool hashed = true);
 
 /// A file's tables, mapped into memory for the functions of serving.h. Opening reads only the
 /// header. An update copies the pages that it changes. Copies of this object share the mapping.

@@ -26,8 +26,9 @@ returns_nothing(
     "lfu_cache_populate_byte",
     "direct_mapped_lru_cache_populate_byte",
 )
-# A kernel in Python would decode their path, which need not be UTF-8.
-gives_integers("_save_embeddings", "_disk_save")
+gives_integers("_save_embeddings")
+# A kernel in Python would decode its path, which need not be UTF-8.
+gives_integers("_disk_save")
 
 
 library.define("_empty_int4(int rows, int columns) -> Tensor")

@@ -117,6 +117,7 @@ class QuantizedTableBatchedEmbedding(_batched.ModuleOfTables):
             remapping = None if ids.dtype == torch.uint8 else ids
             tables[name] = QuantizedTable(weight, width, row_type, remapping)
             tables[name]._automatic_range = bool(automatic_range)
+            tables[name]._note_origin(hashed=False)
         names = list(tables)
         return cls(tables, pooling, features=[names[t] for t in feature_tables], **options)
 
@@ -180,7 +181,8 @@ class QuantizedTableBatchedEmbedding(_batched.ModuleOfTables):
             self._options.pooling,
             self._options.feature_tables,
             self._options.names,
-            os.fsencode(path),
+            list(os.fsencode(path)),
+            [table._origin for table in self.tables.values()],
         )
 
     def extra_repr(self) -> str:

@@ -32,6 +32,8 @@ class QuantizedTable(torch.nn.Module):
     format: Tensor
     """What the bytes mean: this record's version, the width, the bits of a value, and the bits
     and bias of its exponent."""
+    _origin = torch.empty(0, dtype=torch.int64, device="cpu")
+    """Which file the rows came from. With it, a copy of them cannot undo a later save there."""
 
     def __init__(
         self, weight: Tensor, width: int, row_type: str, remapping: Tensor | None = None
@@ -133,6 +135,12 @@ class QuantizedTable(torch.nn.Module):
         if self.weight.is_cpu:
             ops._check_mapped_file(self.weight)
 
+    def _note_origin(self, hashed: bool) -> None:
+        # A tracer's stand-in for the rows maps no file.
+        is_real = type(self.weight) is Tensor and self.weight.is_cpu
+        if is_real and (record := ops._origin_record(self.weight, hashed)):
+            self._origin = torch.tensor(record, device="cpu")
+
     def _place_format(self) -> None:
         # The host reads an automatic range for each lookup, and must not wait for a GPU to do so.
         on_host = self._automatic_range or self.weight.is_meta
@@ -200,6 +208,7 @@ class QuantizedTable(torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         self._check_mapped_file()
+        self._note_origin(hashed=True)
         state: dict[str, Any] = super().__getstate__()
         return state
 
@@ -209,6 +218,8 @@ class QuantizedTable(torch.nn.Module):
         if row_type := self.__dict__.pop("row_type", None):
             self._set_type(row_type, self.width, automatic_range=row_type == "fp8")
         self._place_format()
+        if self._origin.is_cuda:  # `map_location` moves every tensor.
+            self._origin = self._origin.cpu()
         for tensor in self.buffers():
             _memory.use_huge_pages(tensor)
 

@@ -4,6 +4,7 @@
 
 #include "ops/serving/tables.h"
 #include "ops/store/mappings.h"
+#include "ops/store/origin_record.h"
 #include "opsmith/store.h"
 
 namespace opsmith {
@@ -11,9 +12,18 @@ namespace {
 
 class TablesInMemory final : public store::SaveSource {
  public:
-  explicit TablesInMemory(serving::Tables tables) : tables_(tables) {}
+  TablesInMemory(serving::Tables tables, std::span<const std::span<int64_t>> records)
+      : tables_(tables), records_(records) {}
 
-  std::vector<store::Origin> origins() const override { return store::origins_of(tables_); }
+  std::vector<store::Origin> origins(const Path& path) const override {
+    std::vector<store::Origin> origins = store::origins_of(tables_);
+    for (size_t t = 0; t < records_.size(); ++t) {
+      // A table that still maps its file has the better origin already.
+      if (store::saves_over(path, records_[t]) && store::origins_of(tables_.subspan(t, 1)).empty())
+        origins.push_back(store::origin_in(records_[t], path));
+    }
+    return origins;
+  }
 
   void fill(const store::Chunk& chunk, std::byte* to) const override {
     const QuantizedTable& table = tables_[chunk.table];
@@ -25,17 +35,26 @@ class TablesInMemory final : public store::SaveSource {
       std::memcpy(to + r * bytes, rows.at(chunk.first + r), bytes);
   }
 
-  void saved(const store::SharedFile& file) override { store::replace_origins(tables_, file); }
+  void saved(const store::SharedFile& file) override {
+    store::replace_origins(tables_, file);
+    for (const std::span<int64_t> record : records_) {
+      if (store::saves_over(file->file().path(), record)) store::renew(record, *file);
+    }
+  }
 
  private:
   serving::Tables tables_;
+  std::span<const std::span<int64_t>> records_;
 };
 
 }  // namespace
 
 void save_embeddings(const std::string& path, std::span<const QuantizedTable> tables,
-                     const EmbeddingOptions& options) {
-  serving::check_tables(Check("save_embeddings"), tables);
+                     const EmbeddingOptions& options, std::span<const std::span<int64_t>> origins) {
+  const Check check("save_embeddings");
+  serving::check_tables(check, tables);
+  check.that(origins.empty() || origins.size() == tables.size(),
+             "there are {} origins for {} tables", origins.size(), tables.size());
   store::Contents contents{
       {}, {options.feature_tables.begin(), options.feature_tables.end()}, options.pooling};
   if (contents.feature_tables.empty()) {
@@ -51,8 +70,13 @@ void save_embeddings(const std::string& path, std::span<const QuantizedTable> ta
                                {0, table.rows.size(0), table.rows.size(1)},
                                {0, ids.elements(), ids.present() ? size_of(ids.dtype()) : 0}});
   }
-  TablesInMemory source(tables);
+  TablesInMemory source(tables, origins);
   store::save(Path(path), std::move(contents), source);
+}
+
+std::vector<int64_t> origin_record(const QuantizedTable& table, bool hashed) {
+  const std::vector<store::Origin> origins = store::origins_of({&table, 1});
+  return origins.empty() ? std::vector<int64_t>{} : store::record_of(*origins[0].file, hashed);
 }
 
 void check_mapped_files(std::span<const QuantizedTable> tables) { store::check_mappings(tables); }

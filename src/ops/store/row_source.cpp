@@ -253,7 +253,7 @@ class RowSource::Saving final : public SaveSource {
     std::ranges::sort(changed_);
   }
 
-  std::vector<Origin> origins() const override {
+  std::vector<Origin> origins(const Path& /*path*/) const override {
     std::vector<Origin> origins{Origin(old_)};
     if (source_.opened_) origins.push_back(*source_.opened_);
     return origins;

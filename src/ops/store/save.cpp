@@ -11,20 +11,26 @@
 namespace opsmith::store {
 namespace {
 
-bool has_tables_of(const File& file, const Origin& origin) {
+// `stored` is the same file, opened when it is first needed, so that it is hashed only once.
+bool has_tables_of(const File& file, std::optional<StoredFile>& stored, const Origin& origin) {
   const FileStamp now = file.stamp();
-  if (origin.file != nullptr)
-    return now.same_file(origin.stamp) || StoredFile(file.path()).digest() == origin.file->digest();
+  const bool is_open = origin.file != nullptr;
   // Once a file is closed and deleted, the system may give its inode to another.
-  return now.same_file(origin.stamp) && now.modified == origin.stamp.modified;
+  if (now.same_file(origin.stamp) && (is_open || now.modified == origin.stamp.modified))
+    return true;
+  const uint64_t digest = is_open ? origin.file->digest() : origin.digest;
+  if (digest == 0) return false;
+  if (!stored) stored.emplace(file.path());
+  return stored->digest() == digest;
 }
 
 // Tables that come from an earlier file at this path lack whatever was saved there since.
 void check_nothing_is_undone(const File& old, const SaveSource& source) {
-  for (const Origin& origin : source.origins()) {
+  std::optional<StoredFile> stored;
+  for (const Origin& origin : source.origins(old.path())) {
     if (!saves_over(old.path(), origin.path)) continue;
     Check(old.path().name())
-        .that(has_tables_of(old, origin),
+        .that(has_tables_of(old, stored, origin),
               "other tables were saved there after these were read from it, and this save would "
               "undo that. Open it again and repeat the updates, save under another name, or "
               "delete it first");

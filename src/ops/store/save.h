@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "ops/store/stored_file.h"
@@ -23,11 +24,15 @@ struct Chunk {
 struct Origin {
   explicit Origin(const SharedFile& open)
       : path(open->file().path()), stamp(open->stamp()), file(open) {}
+  Origin(Path closed, const FileStamp& last_stamp, uint64_t known_digest)
+      : path(std::move(closed)), stamp(last_stamp), digest(known_digest) {}
 
   Path path;
   FileStamp stamp;
   /// Null once it is closed. Until then its tables can be recognised in another file.
   SharedFile file;
+  /// The closed file's digest does the same. It is zero if nobody computed it.
+  uint64_t digest = 0;
 };
 
 /// Tables that are being saved.
@@ -35,8 +40,9 @@ class SaveSource {
  public:
   virtual ~SaveSource() = default;
 
-  /// The files that the tables were read from, or last saved to.
-  virtual std::vector<Origin> origins() const = 0;
+  /// The files that the tables were read from, or last saved to. Those that a save to `path`
+  /// would not replace may be left out.
+  virtual std::vector<Origin> origins(const Path& path) const = 0;
   virtual void fill(const Chunk& chunk, std::byte* to) const = 0;
   /// Called with the new file, before the next save to the same path begins.
   virtual void saved(const SharedFile& file) = 0;

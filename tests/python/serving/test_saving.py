@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+import pickle
 import resource
 import shutil
 import signal
@@ -259,3 +260,26 @@ def test_a_backup_does_not_hide_a_newer_save(path, opener, another_saves):
         with pytest.raises(RuntimeError, match="would undo that"):
             module.save(path)
     assert column_of(Served.open(path), 2) == ([1, 7] if another_saves else [2, 0])
+
+
+@pytest.mark.parametrize(
+    "duplicate",
+    [
+        copy.deepcopy,
+        lambda module: pickle.loads(pickle.dumps(module)),
+        lambda module: copy.deepcopy(copy.deepcopy(module)),
+        Served.share_memory,
+    ],
+)
+def test_a_copy_of_opened_tables_does_not_undo_a_newer_save(path, duplicate):
+    path.with_name("link").symlink_to(path)
+    stale, current = (duplicate(Served.open(path.with_name("link"))) for _ in "ab")
+    for value in (1, 2):
+        put(current, 0, value)
+        current.save(path)
+    put(stale, 1, 7)
+    stale.save(path.with_name("elsewhere"))
+    for spelling in (path, path.with_name("link")):
+        with pytest.raises(RuntimeError, match="would undo that"):
+            stale.save(spelling)
+    assert column_of(Served.open(path), 2) == [2, 0]

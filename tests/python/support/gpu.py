@@ -25,6 +25,7 @@ class _AsIfOnGpu(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         on_cpu_anyway = ("_use_huge_pages", "quantize_rows", "dequantize_rows", "_save_embeddings")
         on_cpu_anyway += ("_choose_fp8_type", "_read_format", "_check_mapped_file")
+        on_cpu_anyway += ("_origin_record",)
         on_cpu_anyway += ("_embedding_row_gradients",)
         if (
             operator.namespace != "opsmith"
