@@ -6,7 +6,6 @@ import os
 import secrets
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -100,13 +99,10 @@ def test_without_room_for_shared_memory_the_process_group_is_used():
 
 
 def test_the_segment_is_private_and_goes_with_killed_ranks():
-    def names():
-        sockets = Path("/proc/net/unix").read_text().split()
-        return {*os.listdir("/dev/shm"), *(name for name in sockets if name.startswith("@opsmith"))}
-
-    before = names()
-    assert on_processes(2, scenarios.footprint) == [None, None]
-    assert names() <= before
+    # Other jobs may be running, so only the names that these ranks held are looked for.
+    names = set().union(*on_processes(2, scenarios.footprint))
+    assert [name[:9] for name in names] == ["@opsmith-"]
+    assert names.isdisjoint(scenarios.socket_names().values())
 
 
 def test_two_jobs_with_more_ranks_than_cores_keep_apart_and_make_progress():

@@ -118,16 +118,26 @@ def without_room_for_shared_memory(rank):
     return communicator.hosts, str(caught[0].message)
 
 
+def socket_names():
+    """The name of each of this machine's local sockets that has one, by its link in /proc."""
+    rows = [line.split() for line in Path("/proc/net/unix").read_text().splitlines()[1:]]
+    return {f"socket:[{row[6]}]": row[7] for row in rows if len(row) > 7}
+
+
+_open_until_killed = []
+
+
 def footprint(rank):
-    """The mode and the number of names of the segment, before the ranks are killed."""
-    communicator = opsmith.Communicator(timeout=60)
+    """Checks that the segment has no name, and returns the names of this rank's sockets."""
+    _open_until_killed.append(communicator := opsmith.Communicator(timeout=60))
     mapped = [line for line in Path("/proc/self/maps").read_text().splitlines() if "rw-s" in line]
-    ours = [line.split() for line in mapped if "opsmith" in line]
+    ours = [line.split() for line in mapped if "opsmith" in line or "/dev/shm" in line]
     assert [fields[5:] for fields in ours] == [["/memfd:opsmith", "(deleted)"]]
     if os.access(link := f"/proc/self/map_files/{ours[0][0]}", os.R_OK):
         assert (stat.S_IMODE(os.stat(link).st_mode), os.stat(link).st_nlink) == (0o600, 0)
     communicator.all_reduce(torch.ones(1))
-    os.kill(os.getpid(), signal.SIGKILL)
+    files = {file.resolve().name for file in Path("/proc/self/fd").iterdir()}
+    return {name for file, name in socket_names().items() if file in files and "opsmith" in name}
 
 
 def many_calls(rank, count):
