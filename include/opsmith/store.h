@@ -20,7 +20,7 @@ class StoredFile;
 }
 
 /// Writes a new file, syncs it, and renames it to where `path` leads, so a failure leaves `path` as
-/// it was. It keeps the old file's owner and permissions and, if that was a file of embeddings, its
+/// it was. It keeps the old file's owner and permissions and, if that was a safetensors file, its
 /// other tensors and metadata. Saves to one file take turns. Tables that map an earlier file at
 /// `path` are refused if other tables have been saved there since. So are copies of such
 /// tables, if `origins` has each table's `origin_record`. The save keeps those up to date.

@@ -87,28 +87,46 @@ class Reader {
   }
 
   Extras extras() const {
+    const Json metadata = header_.value("__metadata__", Json());
+    Extras extras;
+    extras.beside_tables = metadata.contains(version_key);
     std::set<std::string> ours{"__metadata__"};
-    for (const StoredTable& table : contents().tables) {
+    for (const StoredTable& table : (extras.beside_tables ? contents() : Contents{}).tables) {
       ours.insert(table.name + ".weight");
       if (table.remapping.row_bytes > 0) ours.insert(table.name + ".remapping");
       if (has_format(table)) ours.insert(table.name + ".format");
     }
-    Extras extras;
-    for (const auto& [key, value] : checked_metadata().items()) {
+    for (const auto& [key, value] : metadata.items()) {
       if (value.is_string()) extras.metadata.emplace(key, value.get<std::string>());
     }
     for (const auto& [name, entry] : header_.items()) {
-      if (ours.contains(name)) continue;
-      const int64_t begin = data_start_ + count(entry.at("data_offsets").at(0), name);
-      const int64_t end = data_start_ + count(entry.at("data_offsets").at(1), name);
       // A tensor that was cut off the end of the file is lost already.
-      if (begin <= end && end <= size_)
-        extras.tensors.push_back({name, entry.dump(), {begin, end - begin, 1}});
+      if (!ours.contains(name) && is_whole(name))
+        extras.tensors.push_back({name, entry.dump(), bytes_of(name)});
     }
     return extras;
   }
 
+  /// Whether the file holds all the bytes that its header speaks of.
+  bool is_whole() const {
+    for (const auto& [name, entry] : header_.items()) {
+      if (name != "__metadata__" && !is_whole(name)) return false;
+    }
+    return true;
+  }
+
  private:
+  Extent bytes_of(const std::string& name) const {
+    const Json& offsets = header_.at(name).at("data_offsets");
+    const int64_t begin = count(offsets.at(0), name);
+    return {data_start_ + begin, count(offsets.at(1), name) - begin, 1};
+  }
+
+  bool is_whole(const std::string& name) const {
+    const Extent extent = bytes_of(name);
+    return extent.rows >= 0 && extent.offset + extent.rows <= size_;
+  }
+
   const Json& checked_metadata() const {
     const auto metadata = header_.find("__metadata__");
     check_.that(
@@ -279,7 +297,8 @@ std::string header_text(const Check& check, const Contents& contents, const Extr
   for (const Part& part : parts) {
     auto [name, entry] = entry_of(part, contents, extras);
     check.that(!header.contains(name),
-               "the file has a tensor '{}' that is not a table's, and this save would replace it",
+               "the file has a tensor '{}' that is not a table's, and this save would replace it. "
+               "Save under another name, or delete the file first",
                name);
     entry["data_offsets"] = {offset, offset + part.extent.bytes()};
     header[name] = std::move(entry);
@@ -290,11 +309,11 @@ std::string header_text(const Check& check, const Contents& contents, const Extr
   return text;
 }
 
-}  // namespace
-
-Contents read_contents(const File& file) {
+// Returns `read(reader)`, and turns the JSON library's errors into ours.
+template <class Read>
+auto read_header(const File& file, const Read& read) {
   try {
-    return Reader(file).contents();
+    return read(Reader(file));
   } catch (const Json::exception& error) {
     // The library's text can quote the file's bytes, which need not be text.
     std::string reason = error.what();
@@ -303,13 +322,26 @@ Contents read_contents(const File& file) {
   }
 }
 
-std::optional<Extras> read_extras(const File& file) {
+}  // namespace
+
+Contents read_contents(const File& file) {
+  return read_header(file, [](const Reader& reader) { return reader.contents(); });
+}
+
+Extras read_extras(const File& file) {
+  bool others_can_read_it = false;
   try {
-    return Reader(file).extras();
-  } catch (const Json::exception&) {
-    return std::nullopt;
-  } catch (const Error&) {
-    return std::nullopt;
+    return read_header(file, [&](const Reader& reader) {
+      others_can_read_it = reader.is_whole();
+      return reader.extras();
+    });
+  } catch (const Error& error) {
+    Check("save_embeddings")
+        .that(!others_can_read_it,
+              "{}. So this save cannot tell which of its tensors to keep. Save under another "
+              "name, or delete it first",
+              error.what());
+    return {};
   }
 }
 

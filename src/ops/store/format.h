@@ -4,7 +4,6 @@
 
 #include <cstdint>
 #include <map>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -44,7 +43,7 @@ struct Contents {
 /// Reads and validates the header.
 Contents read_contents(const File& file);
 
-/// What somebody else has put in a file, beside the tables.
+/// What somebody else has put in a safetensors file.
 struct Extras {
   struct Tensor {
     std::string name;
@@ -53,10 +52,12 @@ struct Extras {
   };
   std::vector<Tensor> tensors;
   std::map<std::string, std::string> metadata;
+  bool beside_tables = false;  ///< Whether it is a file of embeddings too.
 };
 
-/// Nothing, if the file is not one of embeddings that this release can read.
-std::optional<Extras> read_extras(const File& file);
+/// Another kind of file has none. It fails on a sound safetensors file whose tables it cannot read,
+/// such as one from a later release.
+Extras read_extras(const File& file);
 
 /// A tensor of a file to be written: an array of table `index`, or the extra tensor `index`.
 struct Part {

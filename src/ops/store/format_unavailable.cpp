@@ -14,7 +14,7 @@ namespace {
 
 Contents read_contents(const File& file) { refuse(file.path().name()); }
 
-std::optional<Extras> read_extras(const File& file) { refuse(file.path().name()); }
+Extras read_extras(const File& file) { refuse(file.path().name()); }
 
 Layout lay_out(Contents& /*contents*/, const Extras& /*extras*/) { refuse("save_embeddings"); }
 

@@ -1,6 +1,7 @@
 #include "ops/store/save.h"
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 
 #include "base/arithmetic.h"
@@ -50,9 +51,8 @@ void append_rows(const File& draft, const Extent& extent, const Fill& fill) {
 }
 
 void write_draft(const File& draft, const File* old, Contents& contents, const SaveSource& source) {
-  const std::optional<Extras> found = old == nullptr ? std::nullopt : read_extras(*old);
-  if (found) check_nothing_is_undone(*old, source);
-  const Extras extras = found.value_or(Extras{});
+  const Extras extras = old == nullptr ? Extras{} : read_extras(*old);
+  if (old != nullptr && extras.beside_tables) check_nothing_is_undone(*old, source);
 
   const Layout layout = lay_out(contents, extras);
   draft.append(layout.header.data(), std::ssize(layout.header));

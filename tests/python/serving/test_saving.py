@@ -82,7 +82,37 @@ def test_other_tensors_and_metadata_stay(path, opener):
         Served({"mlp": one_column([1]).tables["t"]}).save(path)
 
 
-def test_a_file_that_is_not_of_embeddings_is_replaced_whole(path):
+@each_opener
+@pytest.mark.parametrize("metadata", [None, {"format": "pt"}])
+def test_a_safetensors_file_without_tables_keeps_its_tensors(path, opener, metadata):
+    module, dense = opener(path), {"head.weight": torch.randn(3, 5), "step": torch.tensor(5)}
+    safetensors.torch.save_file(dense, new := path.with_name("new"), metadata)
+    new.rename(path)
+    module.save(path)
+    expected = {**module.state_dict(), **dense}
+    torch.testing.assert_close(safetensors.torch.load_file(path), expected, rtol=0, atol=0)
+    with safetensors.safe_open(path, "pt") as file:
+        assert file.metadata().get("format") == (metadata and "pt")
+    assert column_of(Served.open(path), 4) == [0] * 4
+
+
+@pytest.mark.parametrize(
+    ("metadata", "cause"),
+    [
+        ({}, "'t.weight' that is not a table's"),
+        ({"opsmith.embeddings.version": "2"}, "format version 2"),
+        ({"opsmith.embeddings.version": "1", "opsmith.embeddings.model": "{"}, "damaged"),
+    ],
+)
+def test_a_save_that_could_lose_tensors_is_refused(path, metadata, cause):
+    safetensors.torch.save_file({"t.weight": torch.ones(3, 5)}, path, {"a": "b", **metadata})
+    before = path.read_bytes()
+    with pytest.raises(RuntimeError, match=f"{cause}.* Save under another name"):
+        one_column([5]).save(path)
+    assert (list(path.parent.iterdir()), path.read_bytes()) == ([path], before)
+
+
+def test_a_file_that_safetensors_cannot_read_is_replaced_whole(path):
     for contents in (b"", b"text", path.read_bytes()[:-9]):
         path.write_bytes(contents)
         one_column([5]).save(path)
