@@ -158,6 +158,17 @@ def expect_no_stand_ins_in_checkpoints(module: torch.nn.Module) -> None:
     module._non_persistent_buffers_set = _WithStandIns(module._non_persistent_buffers_set)
 
 
+def has_call_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling the module runs hooks of its own, in either pass."""
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
+def share_hooks(source: torch.nn.Module, destination: torch.nn.Module) -> None:
+    """Gives a module all of another's hooks. Their handles still remove them."""
+    vars(destination).update({name: v for name, v in vars(source).items() if "_hook" in name})
+
+
 def is_joining(ddp: torch.nn.parallel.DistributedDataParallel) -> bool:
     """Whether a rank that has run out of inputs may be standing in for it, under `ddp.join()`."""
     return bool(ddp._join_config.enable and not ddp._join_config.throw_on_early_termination)

@@ -10,8 +10,11 @@ from torchrec.modules.embedding_modules import EmbeddingBagCollection, reorder_i
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
+from opsmith import _torch_private
 from opsmith._ops.library import ops
+from opsmith._training.weight import trainer_of
 from opsmith.nn import TableBatchedEmbedding
+from opsmith.nn._table import Table
 from opsmith.optim import EmbeddingOptimizer
 
 __all__ = ["fuse", "load_optimizer_state", "optimizer_state"]
@@ -72,6 +75,8 @@ def _check_tables(collections: list[Any]) -> None:
                 f"table {name!r} must be a plain nn.EmbeddingBag without max_norm or "
                 f"scale_grad_by_freq, got {bag}"
             )
+        if not isinstance(bag.weight, torch.nn.Parameter):
+            raise ValueError(f"table {name!r} is computed from other tensors, as a pruned one is")
         if not bag.weight.is_cpu and not bag.weight.is_meta:
             raise ValueError(f"table {name!r} is on {bag.weight.device}; fuse needs it on the CPU")
         if not bag.weight.requires_grad:
@@ -99,7 +104,9 @@ def _lookups_of(collection: Any, optimizer: EmbeddingOptimizer, deferred: bool) 
             padding_idx={c.name: bags[c.name].padding_idx for c in group},
         )
         for config in group:
-            table = bags[config.name] = lookup._modules[config.name]
+            table = lookup._modules[config.name]
+            _torch_private.share_hooks(bags[config.name], table)
+            bags[config.name] = table
             table._non_persistent_buffers_set.update(table._buffers)
             bounds = (config.get_weight_init_min(), config.get_weight_init_max())
             table._start = table._start._replace(bounds=bounds)
@@ -119,6 +126,8 @@ def _install(collection: Any, lookups: "_Lookups") -> None:
     lookups.bags = collection.embedding_bags._modules
     for lookup in lookups:
         lookup._non_persistent_buffers_set.update(lookup._buffers)
+        for table in lookup._modules.values():
+            table.__class__ = _Bag
     collection._lookups, collection.forward = lookups, lookups.forward
 
 
@@ -129,6 +138,21 @@ class FusedEmbeddingBagCollection(EmbeddingBagCollection):  # type: ignore[misc]
         super().__setstate__(state)
         self.__class__ = EmbeddingBagCollection
         _install(self, state["_modules"]["_lookups"])
+
+
+class _Bag(Table):
+    """A fused table that can be called as TorchRec calls a bag, so that its hooks run."""
+
+    def forward(
+        self, input: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        if (trainer := trainer_of(self.weight)) is None:
+            raise RuntimeError("a fused table needs its collection and its own weight to be called")
+        lookup, samples = trainer.module, len(offsets) - 1
+        sizes = [0] * len(lookup.features)
+        sizes[[lookup._modules[name] for name in lookup.features].index(self)] = samples
+        pooled: Tensor = lookup(input, offsets, per_sample_weights, batch_sizes=sizes)
+        return pooled.view(samples, self.weight.size(1))
 
 
 class _Lookups(torch.nn.ModuleList):
@@ -160,7 +184,10 @@ class _Lookups(torch.nn.ModuleList):
         inverse = features.inverse_indices_or_none()
         pooled: list[Tensor] = []
         for lookup, names in zip(self, self.features, strict=True):
-            pooled += self._pool(lookup, _select(features, names), inverse is not None)
+            if any(map(_torch_private.has_call_hooks, lookup._modules.values())):
+                pooled += self._pool_through_hooks(lookup, features, names)
+            else:
+                pooled += self._pool(lookup, features, names, inverse is not None)
         if inverse is not None:
             samples = reorder_inverse_indices(inverse, list(itertools.chain(*self.features)))
             pooled = ops.group_index_select_dim0(pooled, samples.unbind())
@@ -170,12 +197,29 @@ class _Lookups(torch.nn.ModuleList):
             length_per_key=self.widths,
         )
 
-    def _pool(self, lookup: Any, features: KeyedJaggedTensor, by_feature: bool) -> list[Tensor]:
-        batch = (
-            features.values(),
-            features.offsets(),
-            features.weights() if self.is_weighted else None,
-        )
+    def _pool_through_hooks(
+        self, lookup: Any, features: KeyedJaggedTensor, names: list[str]
+    ) -> list[Tensor]:
+        return [
+            lookup._modules[table](
+                input=feature.values(),
+                offsets=feature.offsets(),
+                per_sample_weights=feature.weights() if self.is_weighted else None,
+            ).float()
+            for table, feature in zip(
+                lookup.features, map(features.__getitem__, names), strict=True
+            )
+        ]
+
+    def _pool(
+        self, lookup: Any, given: KeyedJaggedTensor, names: list[str], by_feature: bool
+    ) -> list[Tensor]:
+        features = _select(given, names)
+        scales = features.weights() if self.is_weighted else None
+        if scales is not None and features is not given and given.weights().requires_grad:
+            # FBGEMM's gradient of a permutation is wrong, or crashes, if keys repeat or drop out.
+            scales = torch.cat([given[name].weights() for name in names])
+        batch = (features.values(), features.offsets(), scales)
         if not by_feature and not features.variable_stride_per_key():
             return [lookup(*batch)]
         sizes, weights = features.stride_per_key(), lookup.weights

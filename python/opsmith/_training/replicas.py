@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from opsmith import _torch_private
 from opsmith._training.backward_pass import BackwardPass
 from opsmith._training.gradient import Part, RowGradients, sum_rows
-from opsmith._training.weight import is_fused
+from opsmith._training.weight import trainer_of
 
 _numbers = itertools.count()
 
@@ -161,7 +161,7 @@ def _take_over_tables(parent: torch.nn.Module, name: str, model: torch.nn.Module
     ]
     shared = {id(weight) for module in modules for weight in module._trainer.weights}
     for weight in model.parameters():
-        is_stray = is_fused(weight) and id(weight) not in shared
+        is_stray = trainer_of(weight) is not None and id(weight) not in shared
         if is_stray and weight.requires_grad and ignored.isdisjoint(names[id(weight)]):
             raise RuntimeError(
                 "TableBatchedEmbedding: a fused table is being replicated without its module, as "

@@ -46,7 +46,7 @@ class TableWeight(torch.nn.Parameter):
             vars(parameter)["_gradient_hooks"], changes.any_hooks = hooks, True
 
     def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
-        if not is_fused(self):
+        if trainer_of(self) is None:
             return super().register_hook(hook)  # type: ignore[no-any-return]
         # Autograd would show the hook only what other operators than the lookups contribute.
         hooks = vars(self).setdefault("_gradient_hooks", OrderedDict())
@@ -71,10 +71,11 @@ class TableWeight(torch.nn.Parameter):
     _optimizer_classes = property(_refuse_another_optimizer, _refuse_another_optimizer)
 
 
-def is_fused(weight: Tensor) -> bool:
-    """A copy of a `TableWeight`, or one that has outlived its module, is an ordinary parameter."""
+def trainer_of(weight: Tensor) -> Any:
+    """None for an ordinary parameter, as a copy of a table is, or one that outlived its module."""
     trainer = weight._trainer() if isinstance(weight, TableWeight) else None
-    return trainer is not None and any(own is weight for own in trainer.weights)
+    is_own = trainer is not None and any(own is weight for own in trainer.weights)
+    return trainer if is_own else None
 
 
 def hooks_of(weight: Tensor) -> Mapping[int, Callable[[Tensor], Tensor | None]]:

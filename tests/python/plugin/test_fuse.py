@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from torch.distributed.checkpoint.state_dict import set_model_state_dict
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import opsmith
@@ -59,6 +60,47 @@ def test_a_fused_model_trains_like_the_original(weighted, variable):
     assert_close(fused.state_dict(), original.state_dict())
 
 
+@pytest.mark.parametrize("variable", [False, True])
+def test_learned_weights_get_their_gradient_when_keys_repeat_or_drop_out(variable):
+    original = make_model(weighted=True)
+    fused = opsmith.torchrec.fuse(copy.deepcopy(original), opsmith.optim.SGD())
+    batch, gradients = make_batch(variable), []
+    for model in (fused, original):
+        (own := copy.deepcopy(batch)).weights().requires_grad_()
+        step(model, own)
+        gradients.append(own.weights().grad)
+    assert_close(*gradients)
+
+
+@pytest.mark.parametrize("variable", [False, True])
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("before_fusing", [False, True])
+@pytest.mark.filterwarnings("ignore:Full backward hook is firing")
+def test_hooks_on_bags_run_until_they_are_removed(weighted, variable, before_fusing):
+    def reverse_ids(_, arguments, keywords):
+        return arguments, keywords | {"input": 8 - keywords["input"]}
+
+    def hook(model):
+        bags = model["bags"].embedding_bags
+        return [
+            bags["first"].register_forward_hook(lambda _, __, out: out * 0.5),
+            bags["second"].register_forward_pre_hook(reverse_ids, with_kwargs=True),
+            bags["third"].register_full_backward_pre_hook(lambda _, grads: (-grads[0],)),
+        ]
+
+    fused = copy.deepcopy(original := make_model(weighted))
+    optimizer = torch.optim.Adagrad(original.parameters(), 0.1, eps=1e-4)
+    handles = hook(original) + (hook(fused) if before_fusing else [])
+    opsmith.torchrec.fuse(fused, opsmith.optim.Adagrad(0.1, 1e-4))
+    handles += [] if before_fusing else hook(fused)
+    for _ in range(3):
+        batch = make_batch(variable)
+        assert_close(step(fused, batch).values(), step(original, batch).values())
+        optimizer.step(), optimizer.zero_grad()
+        handles.pop(0).remove(), handles.pop(len(handles) // 2).remove()
+    assert_close(fused.state_dict(), original.state_dict())
+
+
 @pytest.mark.parametrize("assign", [False, True])
 def test_a_fused_run_resumes_exactly(assign):
     model, resumed = (opsmith.torchrec.fuse(make_model(), opsmith.optim.Adam(0.1)) for _ in "ab")
@@ -101,6 +143,9 @@ def test_what_cannot_be_fused_is_refused_whole():
         opsmith.torchrec.fuse(model, opsmith.optim.SGD())
     model[0]["bags"].embedding_bags["second"].max_norm = 1.0
     with pytest.raises(ValueError, match=r"'second' must be .* without max_norm"):
+        opsmith.torchrec.fuse(model[0], opsmith.optim.SGD())
+    prune.identity(model[0]["bags"].embedding_bags["first"], "weight")
+    with pytest.raises(ValueError, match="'first' is computed from other tensors"):
         opsmith.torchrec.fuse(model[0], opsmith.optim.SGD())
     assert type(model[0]["bags"].embedding_bags["first"]) is torch.nn.EmbeddingBag
 
