@@ -1,6 +1,7 @@
 """PyTorch's private names that opsmith uses, so that a new release is checked in one place."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
@@ -77,6 +78,8 @@ any_requires_grad: Callable[..., bool] = _C._any_requires_grad
 """Of its arguments, whatever their types. It misses tensors in tuples, or in lists with None."""
 increment_versions: Callable[[Any], None] = _C._increment_version
 """Of a list of tensors. It passes over inference tensors, which have no version."""
+is_tracing: Callable[[], bool] = _C._is_tracing
+"""`torch.jit.is_tracing`, without its two Python frames."""
 in_func_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 current_backward_pass: Callable[[], int] = _C._current_graph_task_id
 """A number for the backward pass that this thread is in, or -1."""
@@ -158,7 +161,20 @@ def expect_no_stand_ins_in_checkpoints(module: torch.nn.Module) -> None:
     module._non_persistent_buffers_set = _WithStandIns(module._non_persistent_buffers_set)
 
 
-def has_call_hooks(module: torch.nn.Module) -> bool:
+def wrap_in_place(decorated: Any, wrap: Callable[[Any], Any]) -> None:
+    """Wraps the function inside a decorator, and so reaches programs that have imported it."""
+    for cell in decorated.__closure__:
+        if cell.cell_contents is decorated.__wrapped__:
+            cell.cell_contents = wrap(cell.cell_contents)
+
+
+def until_next_update(scaler: torch.amp.GradScaler) -> Callable[[], bool]:
+    """A function that is true until the scaler's next `update()`, which replaces its states."""
+    alive, states = weakref.ref(scaler), scaler._per_optimizer_states
+    return lambda: getattr(alive(), "_per_optimizer_states", None) is states
+
+
+def has_call_hooks(module: Any) -> bool:
     """Whether calling the module runs hooks of its own, in either pass."""
     forward = module._forward_hooks or module._forward_pre_hooks
     return bool(forward or module._backward_hooks or module._backward_pre_hooks)

@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 # Not a WeakValueDictionary, whose Python would be felt in a small step.
 _running: dict[int, "weakref.ref[BackwardPass]"] = {}
 
+trainers: "weakref.WeakValueDictionary[int, Trainer]" = weakref.WeakValueDictionary()
+"""Every trainer that exists, by its number."""
+
 
 class BackwardPass:
     """Autograd owns it through its callback, so a pass that fails is forgotten whole."""
@@ -57,6 +60,10 @@ class BackwardPass:
 
             hook = outer_node.register_hook(hand_over)
             return
+        if self.scaler is not None and not self._parts:
+            # Another pass may carry this one's gradient on to the tables, as a pipeline's does.
+            for trainer in list(trainers.values()):
+                trainer.scaled_elsewhere = _torch_private.until_next_update(self.scaler)
         self._check()
         scale = None if self.scaler is None else self.scaler.get_scale
         # A hook may raise, so all of them run before the first row changes.
@@ -64,6 +71,8 @@ class BackwardPass:
             self._parts[trainer] = trainer.own_gradient(parts, scale)
         for trainer in self._in_step_with_other_ranks() if self.replicas else self._parts:
             trainer.conclude(self._parts.get(trainer, []), self._steps.get(trainer))
+        for replicas in self.replicas:
+            replicas.awaits_backward = False
 
     def _in_step_with_other_ranks(self) -> list["Trainer"]:
         """Every rank must exchange for the same modules in one order, whichever it has used."""
@@ -86,6 +95,16 @@ class BackwardPass:
                 "changed. Build them with deferred=True and call scaler.step on their optimizer, "
                 "or use bfloat16 autocast, which needs no scaler."
             )
+        for trainer in self._parts if self.scaler is None else ():
+            # A deferred gradient is unscaled later, but `max_gradient` needs its scale now.
+            if trainer.scaled_elsewhere() and not (trainer.defers and trainer.max_gradient is None):
+                raise RuntimeError(
+                    "TableBatchedEmbedding: this backward pass follows one that a GradScaler "
+                    "scaled and that reached no table, so its gradient may be scaled too. No row "
+                    "has changed. Build the tables with deferred=True and without max_gradient, "
+                    "and call scaler.step on their optimizer. If this pass is not scaled, make it "
+                    "after scaler.update()."
+                )
         if len(self._parts) > 1:
             starts = [w.data_ptr() for trainer in self._parts for w in trainer.weights if len(w)]
             if len(set(starts)) < len(starts):

@@ -28,6 +28,10 @@ class Part(NamedTuple):
     gradient: Tensor
     reading: Reading
 
+    def without(self, tables: set[int]) -> "Part":
+        frozen = sorted(tables.union(self.reading.frozen_tables))
+        return self._replace(reading=self.reading._replace(frozen_tables=frozen))
+
     def copy(self) -> "Part":
         """A part that outlives the buffers of a data loader or of a compiled graph."""
         indices, offsets, scales, sizes = self.batch

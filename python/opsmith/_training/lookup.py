@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from opsmith import _torch_private
 from opsmith._fused import Batch, Step
 from opsmith._ops.embedding import first_order
 from opsmith._ops.library import library, ops
@@ -23,6 +24,11 @@ def look_up_and_train(module: Any, batch: Batch, feature_requires_grad: Tensor |
         weights = step.tables.weights
         frozen = frozen_tables(module._modules, weights, [type(w) is TableWeight for w in weights])
         reading = Reading(step.options, frozen_tables=frozen)
+    elif _torch_private.is_tracing():
+        raise RuntimeError(
+            "TableBatchedEmbedding: torch.jit.trace cannot record a fused optimizer. Trace under "
+            "torch.no_grad(), or use torch.export."
+        )
     else:
         prepared = module._trainer.prepared()
         (step, reading), owner, changes = (

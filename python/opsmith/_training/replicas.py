@@ -38,7 +38,9 @@ class Replicas:
         self._watches_parameters = False
         self.number = -1
         self.synchronizes = True
-        """False for a forward pass under `no_sync()`."""
+        """False for a forward pass under `no_sync()`, and for one that goes round the wrapper."""
+        self.awaits_backward = False
+        """Whether the wrapper has been called since the last backward pass."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Replicas, (self._modules,)
@@ -73,7 +75,7 @@ class Replicas:
                     f"and do not pass through the communication hook {hook!r}. Use one of "
                     "PyTorch's hooks that average, or build the tables without an optimizer."
                 )
-        self.synchronizes = ddp.require_backward_grad_sync
+        self.synchronizes, self.awaits_backward = ddp.require_backward_grad_sync, True
         if (ddp.find_unused_parameters or ddp.static_graph) and not self._watches_parameters:
             # A rank that skips the tables must still receive the others' gradients.
             self._watches_parameters = True
@@ -81,6 +83,11 @@ class Replicas:
             for parameter in ddp.module.parameters():
                 if parameter.requires_grad:
                     parameter.register_post_accumulate_grad_hook(hook)
+
+    def before_lookup(self) -> None:
+        # Checkpointing repeats a lookup during the backward pass, which is no new forward pass.
+        if not self.awaits_backward and _torch_private.current_backward_pass() < 0:
+            self.synchronizes = False
 
     def copy_from_first_rank(self) -> None:
         """Does once for the tables and their state what the wrapper does for other parameters."""

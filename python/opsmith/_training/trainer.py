@@ -13,8 +13,8 @@ from torch.utils.hooks import RemovableHandle
 
 from opsmith import _torch_private
 from opsmith._fused import Step
-from opsmith._training import gradient, loss_scaling, replicas
-from opsmith._training.backward_pass import BackwardPass
+from opsmith._training import clipping, gradient, loss_scaling, replicas
+from opsmith._training.backward_pass import BackwardPass, trainers
 from opsmith._training.chosen_inputs import restricted_to
 from opsmith._training.gradient import Part, RowGradients
 from opsmith._training.gradient_hooks import after_hooks
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 
 
 _numbers = itertools.count()
-_by_number: "weakref.WeakValueDictionary[int, Trainer]" = weakref.WeakValueDictionary()
 
 
 def trains(accumulator: Node | None) -> bool:
@@ -40,8 +39,8 @@ def _watch_passes() -> None:
     _torch_private.never_traced(PendingGradient)
     # Compiled autograd cannot say which leaves a pass trains, so no table would be updated.
     _torch_private.around_passes(
-        lambda inputs, accumulates: restricted_to(list(_by_number.values()), inputs, accumulates),
-        needs_the_engine=lambda: bool(_by_number),
+        lambda inputs, accumulates: restricted_to(list(trainers.values()), inputs, accumulates),
+        needs_the_engine=lambda: bool(trainers),
     )
 
 
@@ -57,12 +56,14 @@ class Trainer:
         replicas.watch_wrappers()
         _watch_passes()
         self.number = next(_numbers)
-        _by_number[self.number] = self
+        trainers[self.number] = self
         self._module = weakref.ref(module)
         self._replicas: Callable[[], replicas.Replicas | None] = lambda: None
         self.weights: list[Tensor] = list(module.weights.values())
         self.left_out: set[int] = set()
         """The tables that are not among the `inputs` of the running pass."""
+        self.scaled_elsewhere: Callable[[], bool] = bool
+        """Whether a scaled pass has stopped short of the tables since its scaler was updated."""
         self._hooks: dict[int, RemovableHandle] = {}
         self._prepared: PreparedStep | None = None
         self.pending: PendingGradient | None = None
@@ -73,7 +74,7 @@ class Trainer:
 
     @staticmethod
     def numbered(number: int) -> "Trainer":
-        return _by_number[number]
+        return trainers[number]
 
     @property
     def module(self) -> Any:
@@ -82,6 +83,11 @@ class Trainer:
     @property
     def defers(self) -> bool:
         return bool(self.module.deferred)
+
+    @property
+    def max_gradient(self) -> float | None:
+        limit: float | None = self.module.optimizer.param_groups[0]["max_gradient"]
+        return limit
 
     @property
     def replicas(self) -> replicas.Replicas | None:
@@ -105,6 +111,9 @@ class Trainer:
         weight.requires_grad_(trained)
 
     def prepared(self) -> PreparedStep:
+        """What an eager lookup that trains needs."""
+        if (shared := self._replicas()) is not None:
+            shared.before_lookup()
         prepared = self._prepared
         if prepared is None or not prepared.is_current():
             prepared = self._prepared = PreparedStep(self.module)
@@ -112,12 +121,10 @@ class Trainer:
 
     def record(self, part: Part, step: Step, changes_in_forward: int | None) -> None:
         """Gives a lookup's gradient to the running pass, for the tables that are not frozen."""
-        frozen = part.reading.frozen_tables
         if changes_in_forward != changes.count or self.left_out:
             frozen_now = {t for t, weight in enumerate(self.weights) if not weight.requires_grad}
-            frozen = sorted({*frozen, *frozen_now, *self.left_out})
-            part = part._replace(reading=part.reading._replace(frozen_tables=frozen))
-        if len(frozen) < len(self.weights):
+            part = part.without(frozen_now | self.left_out)
+        if len(part.reading.frozen_tables) < len(self.weights):
             BackwardPass.current().add(self, part, step)
 
     def limit_factor(self, scale: Callable[[], float] | None) -> float:
@@ -169,10 +176,20 @@ class Trainer:
         if self.module is not None:
             self.module._parameters["_gradient"] = self.placeholder
 
+    def discard_pending_of(self, weight: Tensor) -> None:
+        """Discards one table's share of the deferred gradient."""
+        if self.pending is None:
+            return
+        tables, parts = {t for t, w in enumerate(self.weights) if w is weight}, self.pending.parts()
+        parts[:] = [part.without(tables) for part in parts]
+        if all(len(part.reading.frozen_tables) == len(self.weights) for part in parts):
+            self.discard_pending()
+
     def _defer(self, parts: list[Part]) -> None:
         if not parts:
             return
         if self.pending is None:
+            clipping.watch_clipping()
             parameters = self.module._parameters
             self.pending, self.placeholder = PendingGradient(self), parameters["_gradient"]
             parameters["_gradient"] = self.pending
@@ -196,6 +213,5 @@ def _take(owner: "weakref.ref[Trainer]", table: int, weight: Tensor) -> None:
     if trainer is None or trainer.module is None or weight.grad is None:
         return
     rows = RowGradients.of_table(table, len(trainer.weights), weight.grad.detach())
-    weight.grad = None
-    limit = trainer.module.optimizer.param_groups[0]["max_gradient"]
-    BackwardPass.current().add(trainer, rows.part(limit))
+    del weight.grad  # Assigning None would discard the deferred gradient too.
+    BackwardPass.current().add(trainer, rows.part(trainer.max_gradient))

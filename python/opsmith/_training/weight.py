@@ -36,6 +36,8 @@ class TableWeight(torch.nn.Parameter):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         changes.count += name != "grad"
+        if name == "grad" and value is None and (trainer := trainer_of(self)) is not None:
+            trainer.discard_pending_of(self)
 
     @staticmethod
     def adopt(parameter: Tensor, trainer: Any) -> None:

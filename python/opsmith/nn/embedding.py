@@ -125,16 +125,22 @@ class TableBatchedEmbedding(_batched.ModuleOfTables):
                 )
             if optimizer is not None and not bag.weight.requires_grad:
                 raise ValueError(f"bag {name!r} is frozen, but the optimizer would train it")
+        if optimizer is not None and len({bag.weight for bag in named.values()}) < len(named):
+            raise ValueError(
+                "two bags share a weight, but an optimizer needs each table once. Give one of "
+                "them, and name it twice in `features`."
+            )
         modes = sorted({bag.mode for bag in named.values()})
         if modes not in (["sum"], ["mean"]):
             raise ValueError(f"the bags must all have mode 'sum', or all 'mean', got {modes}")
         dtype = options.get("dtype")
-        weights = {
-            str(name): _memory.empty(
-                bag.weight.shape, dtype or bag.weight.dtype, bag.weight.device
-            ).copy_(bag.weight.detach())
-            for name, bag in named.items()
-        }
+
+        @functools.cache  # Bags that share a weight go on sharing its copy.
+        def copy_of(weight: Tensor) -> Tensor:
+            rows = _memory.empty(weight.shape, dtype or weight.dtype, weight.device)
+            return torch.nn.Parameter(rows.copy_(weight.detach()))
+
+        weights = {str(name): copy_of(bag.weight) for name, bag in named.items()}
         options.setdefault("padding_idx", {str(n): bag.padding_idx for n, bag in named.items()})
         module = cls(weights, cast(Pooling, modes[0]), optimizer, **options)
         if optimizer is None:
@@ -252,7 +258,14 @@ class TableBatchedEmbedding(_batched.ModuleOfTables):
         def state(spec: StateSpec | None) -> list[Tensor]:
             return [] if spec is None else [table._buffers[spec.key] for table in tables]
 
-        weights = [table._parameters["weight"] for table in tables]
+        try:
+            weights = [table._parameters["weight"] for table in tables]
+        except KeyError:
+            raise RuntimeError(
+                "TableBatchedEmbedding: a table's weight is computed from other tensors, as after "
+                "pruning or a parametrization, so the fused optimizer cannot train it. Remove "
+                "that, or build the module without an optimizer."
+            ) from None
         rule = optimizer._rule() if rule is None else rule
         steps_taken = counters["step"]
         decay_bound = optimizer._global_decay_bound()

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+from torch.nn.utils import clip_grad_norm_, prune
 from torch.optim import swa_utils
 from torch.testing import assert_close
 
@@ -76,6 +77,39 @@ def test_fused_tables_refuse_a_scaled_loss(autocast, as_list):
     )
 
 
+def in_two_passes(model, scaler, detach=True):
+    """As a pipeline does, or a retrieval model that caches its outputs' gradient."""
+    pooled = model.tables(*batch(0))
+    cut = pooled.detach().requires_grad_() if detach else pooled
+    loss = scaler.scale(model.head(cut).tanh().sum())
+    loss.backward(inputs=[cut, model.head.weight], retain_graph=True)
+    (pooled * cut.grad).sum().backward()
+
+
+@pytest.mark.parametrize("detach", [False, True])
+@pytest.mark.parametrize(
+    "build", [lambda: Model("fused"), lambda: Model("deferred", max_gradient=1)]
+)
+def test_a_pass_that_may_continue_a_scaled_one_is_refused_until_the_update(build, detach):
+    model, scaler = build(), torch.amp.GradScaler("cpu")
+    with pytest.raises(RuntimeError, match=r"may be scaled too.* deferred=True"):
+        in_two_passes(model, scaler, detach)
+    model.step()
+    assert_close(model.rows(), build().rows(), rtol=0, atol=0)
+    scaler.step(dense_optimizer(model)), scaler.update()
+    model(*batch(0)).sum().backward()
+    model.step()
+    assert model.tables.step == 1
+
+
+def test_deferred_tables_take_a_scaled_gradient_in_two_passes():
+    def loop(model):
+        in_two_passes(model, scaler := torch.amp.GradScaler("cpu", init_scale=256))
+        scaler.step(model.optimizer), scaler.update()
+
+    assert_trains_alike("deferred", loop)
+
+
 def test_fused_tables_refuse_a_loss_that_any_kind_of_scaler_has_scaled():
     model = Model("fused")
 
@@ -134,6 +168,31 @@ def test_padding_may_be_set_later(kind):
     assert_trains_alike(kind, loop)
 
 
+def test_bags_that_share_a_weight_stay_tied_or_are_refused():
+    bag = nn.EmbeddingBag(4, 2, mode="sum")
+    with pytest.raises(ValueError, match="name it twice in `features`"):
+        TableBatchedEmbedding.from_embedding_bags([bag, bag], optim.SGD())
+    tables, ids = TableBatchedEmbedding.from_embedding_bags([bag, bag]), torch.tensor([1, 2])
+    tables(ids, torch.tensor([0, 1, 2])).sum().backward()
+    bag(ids[:, None]).sum().backward()
+    assert_close([weight.grad for weight in tables.parameters()], [bag.weight.grad])
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
+def test_tools_that_fused_tables_cannot_train_under_name_the_cause():
+    model = Model("fused")
+    with pytest.raises(RuntimeError, match=r"Trace under torch\.no_grad"):
+        torch.jit.trace(model, batch(0))
+    with torch.no_grad():
+        assert_close(torch.jit.trace(model, batch(0))(*batch(1)), model(*batch(1)))
+    prune.l1_unstructured(model.tables.user, "weight", 0.5)
+    with pytest.raises(RuntimeError, match="as after pruning"):
+        model(*batch(0))
+    prune.remove(model.tables.user, "weight")
+    model(*batch(0)).sum().backward()
+    assert model.tables.step == 1
+
+
 def test_what_a_table_would_ignore_cannot_be_set():
     tables = Model("fused").tables
     tables.user = tables.user
@@ -166,22 +225,46 @@ def test_autocast_without_a_scaler_takes_the_true_step(dtype):
 @pytest.mark.parametrize(
     "clip",
     [
-        lambda parameters: nn.utils.clip_grad_norm_(parameters, 0.3),
+        lambda parameters: clip_grad_norm_(parameters=parameters, max_norm=0.3),
         lambda parameters: nn.utils.clip_grad_norm_(parameters, 0.3, 1, foreach=False),
         lambda parameters: nn.utils.clip_grad_norm_(parameters, 0.1, INF),
         lambda parameters: nn.utils.clip_grad_value_(parameters, 0.1),
     ],
 )
-def test_deferred_gradients_are_clipped_with_the_dense_ones(clip):
+@pytest.mark.parametrize("listed_once", [False, True])
+def test_deferred_gradients_are_clipped_with_the_dense_ones(clip, listed_once):
     def loop(model):
-        norms = []
+        norms, early = [], [p for p in model.parameters() if p.requires_grad]
         for step in range(3):
             for part in (0, 10, 20):  # Rows repeat within a pass and between passes.
                 model(*batch(step + part, samples=5 * (step != 1))).sum().backward()
                 if part != 10:
-                    norms.append(clip(model.parameters()))
+                    norms.append(clip(early if listed_once else model.parameters()))
             model.step()
         return norms
+
+    assert_trains_alike("deferred", loop)
+
+
+def test_some_of_a_modules_tables_cannot_be_clipped_alone():
+    model = Model("deferred")
+    model(*batch(0)).sum().backward()
+    with pytest.raises(RuntimeError, match="clipped together"):
+        clip_grad_norm_(model.tables.weights["user"], 0.1)
+
+
+@pytest.mark.parametrize("names", [["user"], ["film"], ["user", "film"]])
+@pytest.mark.parametrize("clip", [False, True])
+def test_setting_a_tables_grad_to_none_discards_its_gradient(names, clip):
+    def loop(model):
+        for step in range(3):
+            out = model(*batch(step))
+            (out @ model.tables.weights["film"].T if step == 2 else out).sum().backward()
+            if clip:
+                clip_grad_norm_(model.parameters(), 0.5)
+            for name in names if step == 0 else ():
+                model.tables.weights[name].grad = None
+        model.step()
 
     assert_trains_alike("deferred", loop)
 

@@ -85,6 +85,30 @@ def accumulate(model, wrapper, ranks):
     assert scaler.get_scale() == 32
 
 
+def around_the_wrapper(model, wrapper, ranks):
+    """A call of the inner model stays on its rank, until the wrapper's next pass."""
+    for step in range(3):
+        if 0 in ranks:
+            (model(*batch(step)).sum() / len(ranks)).backward()
+        if step == 1:
+            model.zero_grad()
+        train(model, wrapper, ranks, steps=1)
+
+
+def with_a_frozen_head(*arguments):
+    (model := Model(*arguments)).head.requires_grad_(False)
+    return model
+
+
+def several_passes(model, wrapper, ranks):
+    """Tables average all of these passes. For dense layers, PyTorch averages only the first."""
+    first, second = (
+        sum(wrapper(*batch_of(rank, step)).sum() for rank in ranks) / len(ranks) for step in (0, 1)
+    )
+    first.backward(retain_graph=True), first.backward(), second.backward()
+    model.step()
+
+
 def every_optimizer(rank):
     states = []
     for make in (
@@ -198,6 +222,10 @@ SCENARIOS = {
     "deferred": lambda rank: compare(rank, Model, kind="deferred"),
     "accumulated, scaled and clipped": lambda rank: compare(
         rank, Model, accumulate, kind="deferred"
+    ),
+    "around the wrapper": lambda rank: compare(rank, Model, around_the_wrapper, kind="deferred"),
+    "several passes": lambda rank: compare(
+        rank, with_a_frozen_head, several_passes, kind="deferred"
     ),
     "static graph": lambda rank: compare(rank, Model, static_graph=True, broadcast_buffers=False),
     "tied": lambda rank: compare(rank, Tied),

@@ -1,0 +1,47 @@
+"""Lets PyTorch's clipping functions find a deferred gradient from its tables alone.
+
+Programs often list their parameters once, and such a list cannot have a `PendingGradient`.
+"""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opsmith import _torch_private
+from opsmith._training.weight import TableWeight, trainer_of
+
+
+@_torch_private.breaks_the_graph
+def _missing_gradients(parameters: list[Tensor]) -> list[Tensor]:
+    listed, missing = set(map(id, parameters)), []
+    for trainer in filter(None, dict.fromkeys(map(trainer_of, parameters))):
+        if trainer.pending is None or id(trainer.pending) in listed:
+            continue
+        if any(weight.requires_grad and id(weight) not in listed for weight in trainer.weights):
+            raise RuntimeError(
+                "TableBatchedEmbedding: a module's deferred tables are clipped together, but only "
+                "some of them were given. Give all of its parameters, or put these tables in a "
+                "module of their own."
+            )
+        missing.append(trainer.pending)
+    return missing
+
+
+def _completing(clip: Callable[..., Any]) -> Callable[..., Any]:
+    def complete(parameters: Tensor | Iterable[Tensor], *rest: Any, **options: Any) -> Any:
+        listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        if any(type(parameter) is TableWeight for parameter in listed):
+            listed += _missing_gradients(listed)
+        # PyTorch warns about a generator that had run out, so an empty one is passed on as it came.
+        return clip(listed or parameters, *rest, **options)
+
+    return complete
+
+
+@functools.cache
+def watch_clipping() -> None:
+    for clip in (torch.nn.utils.clip_grad_norm_, torch.nn.utils.clip_grad_value_):
+        _torch_private.wrap_in_place(clip, _completing)
