@@ -12,6 +12,7 @@ from torch import Tensor
 # These only make or move numbers, so they are PyTorch's own.
 from torch.fft import fftfreq, fftshift, ifftshift, rfftfreq
 
+from opsmith._contract.storage import whole
 from opsmith._ops.library import direct, ops
 from opsmith._ops.signal import OPPOSITE_NORM
 
@@ -55,7 +56,7 @@ def _resized(x: Tensor, axis: int, size: int) -> Tensor:
     if size <= x.size(axis):
         return x if size == x.size(axis) else x.narrow(axis, 0, size)
     return torch.nn.functional.pad(
-        x, [0, 0] * (x.dim() - 1 - axis % x.dim()) + [0, size - x.size(axis)]
+        whole("fft", x), [0, 0] * (x.dim() - 1 - axis % x.dim()) + [0, size - x.size(axis)]
     )
 
 
@@ -75,7 +76,7 @@ def _transform(
         else (torch.complex128 if double else torch.complex64)
     )
     if x.dtype != dtype:
-        x = x.to(dtype)
+        x = whole(kind, x).to(dtype)
 
     real_length = None
     if sizes is not None or from_reals or to_reals:
@@ -114,7 +115,9 @@ def _transform(
         raise TypeError(f"{kind}: out is {out.dtype}, but the result is {result.dtype}")
     if out is None:
         return result
-    return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
+    return (whole(kind, out) if out.shape == result.shape else out.resize_(result.shape)).copy_(
+        result
+    )
 
 
 def _along_one_axis(kind: Kind) -> _AlongOneAxis:

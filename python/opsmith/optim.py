@@ -108,6 +108,9 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
         if isinstance(lr, Tensor):
             # A copy, since a scheduler may change it between forward and backward.
             rate = lr.to("cpu", copy=True)
+        elif torch.compiler.is_compiling():
+            # As a factor, a scheduled rate becomes an input of the graph instead of a constant.
+            rate = torch.ones((), dtype=torch.float64, device="cpu") * lr
         else:
             rate = torch.scalar_tensor(lr, dtype=torch.float64, device="cpu")
         return Rule(self._name, rate, max_gradient=group["max_gradient"], **self._settings(group))

@@ -11,10 +11,14 @@ from torch import Tensor
 
 from opsmith import _torch_private as private
 from opsmith._contract.signature import Signature, is_continuous, map_tensors
+from opsmith._contract.storage import whole
 
 
 def kernel(operator: private.Operator, signature: Signature) -> Callable[..., Any]:
     """The dispatcher runs it only if some argument has a mark."""
+
+    def resolved(tensor: Tensor) -> Tensor:
+        return whole(signature.name, tensor).clone() if _is_marked(tensor) else tensor
 
     @private.never_compiled
     def resolve(keys: Any, *arguments: Any) -> Any:
@@ -26,7 +30,7 @@ def kernel(operator: private.Operator, signature: Signature) -> Callable[..., An
                 f"{signature.name}: one of several tensors to write is a conjugated or negated "
                 "view; write to its resolve_conj() or resolve_neg() instead"
             )
-        plain = map_tensors(_resolved, arguments)
+        plain = map_tensors(resolved, arguments)
         result = operator.redispatch(keys - private.LAZY_VIEW_KEYS, *plain)
         for i in marked:
             destinations[i].copy_(signature.destinations(plain)[i])
@@ -37,7 +41,3 @@ def kernel(operator: private.Operator, signature: Signature) -> Callable[..., An
 
 def _is_marked(tensor: Tensor) -> bool:
     return tensor.is_conj() or tensor.is_neg()
-
-
-def _resolved(tensor: Tensor) -> Tensor:
-    return tensor.clone() if _is_marked(tensor) else tensor

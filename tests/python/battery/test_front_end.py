@@ -95,6 +95,20 @@ def test_a_negated_view_counts_as_its_values(name):
     torch.testing.assert_close(function(torch.complex(x, -x).conj().imag), function(x))
 
 
+@pytest.mark.parametrize("call", [
+    fft.fft,
+    lambda x: fft.rfft(x, 11),
+    lambda x: fft.irfft(Z, 8, out=x),
+    lambda x: f.silu(torch._neg_view(x)),
+])  # fmt: skip
+@pytest.mark.parametrize("kept", [0, 255])
+def test_missing_storage_is_refused_before_pytorch_copies_it(call, kept):
+    x = torch.randn(8, 8)
+    x.untyped_storage().resize_(kept)
+    with pytest.raises(RuntimeError, match="needs 256 bytes of storage"):
+        call(x)
+
+
 @pytest.mark.parametrize("name", ["maps", "attention", "copy_", "rounding", "calibrated"])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_inference_needs_no_no_grad_and_only_the_backward_pass_raises(name, compiled):

@@ -253,6 +253,22 @@ def test_compiles_to_one_graph(make):
         assert_close(module.weights["user"].grad, twin.weights["user"].grad)
 
 
+def test_a_scheduled_rate_does_not_recompile_at_every_step():
+    def scheduled(module, run):
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(module.optimizer, 0.7)
+        for _ in range(5):
+            run(*batch).sum().backward()
+            scheduler.step()
+
+    module, batch = TableBatchedEmbedding(TABLES, optimizer=optim.SGD(0.1)), random_bags(ROWS, 4)
+    twin = copy.deepcopy(module)
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(recompile_limit=2):
+        scheduled(module, torch.compile(module, fullgraph=True, backend="aot_eager"))
+    scheduled(twin, twin)
+    assert_same_state(module, twin)
+
+
 def test_whole_module_saves_with_its_scheduler():
     module = TableBatchedEmbedding(TABLES, optimizer=optim.SGD(1.0))
     torch.optim.lr_scheduler.StepLR(module.optimizer, 1, 0.5).step()
