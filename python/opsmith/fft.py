@@ -115,9 +115,9 @@ def _transform(
         raise TypeError(f"{kind}: out is {out.dtype}, but the result is {result.dtype}")
     if out is None:
         return result
-    return (whole(kind, out) if out.shape == result.shape else out.resize_(result.shape)).copy_(
-        result
-    )
+    if out.shape != result.shape:
+        return out.resize_(result.shape).copy_(result)
+    return whole(kind, out).copy_(result)
 
 
 def _along_one_axis(kind: Kind) -> _AlongOneAxis:

@@ -62,7 +62,7 @@ class Trainer:
         self.weights: list[Tensor] = list(module.weights.values())
         self.left_out: set[int] = set()
         """The tables that are not among the `inputs` of the running pass."""
-        self.scaled_elsewhere: Callable[[], bool] = bool
+        self.scaled_elsewhere: Callable[[], bool] = lambda: False
         """Whether a scaled pass has stopped short of the tables since its scaler was updated."""
         self._hooks: dict[int, RemovableHandle] = {}
         self._prepared: PreparedStep | None = None
