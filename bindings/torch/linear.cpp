@@ -4,6 +4,7 @@
 
 #include <tuple>
 
+#include "base/arithmetic.h"
 #include "bridge.h"
 #include "layer_call.h"
 #include "registry.h"
@@ -14,9 +15,10 @@ namespace {
 
 void quantize_into(const Tensor& values, const Tensor& codes, const OptionalTensor& scales,
                    const OptionalTensor& offsets, const std::string& format, const Ints& layout,
-                   bool saturate) {
-  quantize(torch_context(), view_of(values),
-           mutable_matrix_of(codes, scales, offsets, format, layout), saturate);
+                   bool saturate, bool search) {
+  const ScaledMatrix out = mutable_matrix_of(codes, scales, offsets, format, layout);
+  if (search && scales) return quantize_weights(torch_context(), view_of(values), out);
+  quantize(torch_context(), view_of(values), out, saturate);
 }
 
 Tensor dequantized(const Tensor& codes, const OptionalTensor& scales, const OptionalTensor& offsets,
@@ -64,6 +66,15 @@ void unpack_into(const Tensor& weights, const Tensor& codes, const OptionalTenso
                  mutable_matrix_of(codes, scales, offsets, format, layout));
 }
 
+Tensor gathered(const Tensor& weights, const Tensor& rows, int64_t columns, ScalarType dtype) {
+  const Check check("gather_weights");
+  check.index_vector("rows", view_of(rows));
+  check.that(below(columns, 2 * weights.numel()), "the packed weights cannot have {} columns", columns);
+  Tensor out = new_tensor({rows.size(0), columns}, dtype);
+  gather_weights(torch_context(), view_of(weights), view_of(rows), mutable_view_of(out));
+  return out;
+}
+
 Tensor apply_packed(const Tensor& x, const Tensor& weights, int64_t out_features,
                     const OptionalTensor& bias, bool quantize_input, const OptionalTensor& residual,
                     std::optional<double> min, std::optional<double> max,
@@ -73,6 +84,16 @@ Tensor apply_packed(const Tensor& x, const Tensor& weights, int64_t out_features
   const ConstView rows = call.x();
   linear(torch_context(), {rows, parse_number_format(name_of(rows.dtype()))}, view_of(weights),
          call.out(), call.options(bias, residual, min, max, quantize_input));
+  return call.result();
+}
+
+Tensor apply_slices(const Tensor& x, const Tensor& weights, int64_t out_features,
+                    const OptionalTensor& bias, bool quantize_input, int64_t first_row,
+                    const OptionalTensor& group_ends) {
+  Check("linear_sliced").kernel_float("x", view_of(x));
+  LayerCall call(x, out_features, std::nullopt);
+  linear_sliced(torch_context(), call.x(), view_of(weights), call.out(),
+                {first_row, view_of(group_ends), view_of(bias), quantize_input});
   return call.result();
 }
 
@@ -114,7 +135,7 @@ Tensor apply_static(const Tensor& x, const Tensor& weights, int64_t out_features
 const Family linear_family{
     bind<quantize_into>(
         "quantize_into(Tensor values, Tensor(a!) codes, Tensor(b!)? scales, Tensor(c!)? offsets, "
-        "str format, SymInt[] layout, bool saturate=True) -> ()"),
+        "str format, SymInt[] layout, bool saturate=True, bool search=False) -> ()"),
     bind<dequantized>("dequantize(Tensor codes, Tensor? scales, Tensor? offsets, str format, "
                       "SymInt[] layout, ScalarType dtype) -> Tensor"),
     bind<quantized_rows>("quantize_rows_dynamically(Tensor values) -> (Tensor, Tensor, Tensor)"),
@@ -124,6 +145,8 @@ const Family linear_family{
                  "layout) -> Tensor"),
     bind<unpack_into>("unpack_weights_into(Tensor packed, Tensor(a!) codes, Tensor(b!)? scales, "
                       "Tensor(c!)? offsets, str format, SymInt[] layout) -> ()"),
+    bind<gathered>("gather_weights(Tensor packed, Tensor rows, int columns, ScalarType dtype) -> Tensor"),
+    bind<apply_slices>("linear_sliced(Tensor x, Tensor packed, int out_features, Tensor? bias=None, bool quantize_input=False, SymInt first_row=0, Tensor? group_ends=None) -> Tensor"),
     bind<apply_packed>("linear(Tensor x, Tensor packed, int out_features, Tensor? bias=None, bool "
                        "quantize_input=False, Tensor? residual=None, float? min=None, float? "
                        "max=None, ScalarType? out_dtype=None) -> Tensor"),

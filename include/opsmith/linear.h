@@ -19,6 +19,11 @@ void pack_weights(const Context& context, const ConstScaledMatrix& weights, View
 /// Gives back the same bits. `out` is described as the weights were, and its arrays are contiguous.
 void unpack_weights(const Context& context, ConstView packed, const ScaledMatrix& out);
 
+/// Row i of `out` [rows, k] becomes the values of row `rows[i]` of the weights, so that one packed
+/// matrix can be both a token embedding and an output layer. `rows` is int32 or int64, and `out` is
+/// float32, float16 or bfloat16 with contiguous rows.
+void gather_weights(const Context& context, ConstView packed, ConstView rows, View out);
+
 struct LinearOptions {
   /// [n]. Floats are added to the scaled sums. int32, for integer products, is added before.
   ConstView bias{};
@@ -41,7 +46,22 @@ struct LinearOptions {
 void linear(const Context& context, const ConstScaledMatrix& x, ConstView packed_weights, View out,
             const LinearOptions& options = {});
 
-/// The same for weights [n, k] that change too often to be packed. Both are floats, or both int8.
+struct SlicedLinearOptions {
+  int64_t first_row = 0;  ///< Of the weights.
+  /// int32 or int64, ascending. The rows of `x` before `group_ends[0]` take the first slice, those
+  /// up to `group_ends[1]` the next, and so on. Rows past the last end give zeros. Without it, all
+  /// rows take the first slice.
+  ConstView group_ends{};
+  ConstView bias{};             ///< Floats [n], which every slice adds.
+  bool quantize_input = false;  ///< As in `LinearOptions`.
+};
+
+/// `linear` of floats `x` [m, k] with slices of the weights, such as the experts of a mixture. Each
+/// has n rows, where `out` is [m, n], and they follow one another from `first_row` on.
+void linear_sliced(const Context& context, ConstView x, ConstView packed_weights, View out,
+                   const SlicedLinearOptions& options);
+
+/// `linear` for weights [n, k] that change too often to be packed. Both are floats, or both int8.
 void linear_unpacked(const Context& context, ConstView x, ConstView weights, View out,
                      const LinearOptions& options = {});
 

@@ -2,20 +2,34 @@
 
 from importlib import import_module
 from importlib.metadata import version
-from types import ModuleType
+from typing import Any
 
-from opsmith import _ops, audio, fbgemm, fft, formats, functional, gpu, nn, optim, random
+from opsmith import (
+    _ops,
+    _transformers,
+    audio,
+    fbgemm,
+    fft,
+    formats,
+    functional,
+    gpu,
+    nn,
+    optim,
+    random,
+)
 from opsmith._collective.communicator import Communicator
 from opsmith._collective.matmul import matmul_all_reduce
 from opsmith._info import Info, info
 from opsmith._kv_cache import block_copy, copy_blocks, paged_attention, write_kv_cache
 from opsmith._products import gemm, gemm_batch, linear
 from opsmith._quantize import quantize_
+from opsmith._quantize.report import QuantizationReport, quantization_report
 
 __version__ = version("opsmith")
 __all__ = [
     "Communicator",
     "Info",
+    "QuantizationReport",
     "__version__",
     "_ops",
     "audio",
@@ -34,14 +48,20 @@ __all__ = [
     "nn",
     "optim",
     "paged_attention",
+    "quantization_report",
     "quantize_",
     "random",
     "write_kv_cache",
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
-    # On first use, because it imports TorchRec, which is optional and slow to load.
+_transformers.register_when_imported()
+
+
+def __getattr__(name: str) -> Any:
+    # These wait for their first use, because they import packages that are optional and slow.
+    if name == "QuantizationConfig":
+        return import_module("opsmith._transformers.config").QuantizationConfig
     if name == "torchrec":
         return import_module("opsmith.torchrec")
     raise AttributeError(f"module 'opsmith' has no attribute {name!r}")

@@ -2,8 +2,8 @@
 
 import functools
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar, cast
 
 import torch
@@ -12,6 +12,7 @@ from torch._compile import _disable_dynamo
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.graph import Node
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["tree_leaves", "tree_map_only"]
@@ -72,6 +73,73 @@ def never_traced(kind: type[torch.Tensor]) -> None:
     torch._dynamo.config.nontraceable_tensor_subclasses.add(kind)
 
 
+# Tensor subclasses.
+
+without_subclass_functions = _C.DisableTorchFunctionSubclass
+"""A context in which no subclass's `__torch_function__` is called."""
+without_dispatch_modes = _disable_current_modes
+is_autocasting: Callable[[], bool] = _C._is_any_autocast_enabled
+
+
+def wrapper_tensor(
+    kind: type, size: Sequence[int], stride: Sequence[int], offset: int, dtype: torch.dtype
+) -> Any:
+    """A CPU tensor of this class that has no memory of its own."""
+    return torch.Tensor._make_wrapper_subclass(
+        kind, size, strides=stride, storage_offset=offset, dtype=dtype, device="cpu"
+    )
+
+
+def as_parameter(tensor: Any) -> Any:
+    """Makes a tensor of a subclass count as an `nn.Parameter`, in place."""
+    tensor._is_param = True
+    return tensor
+
+
+@functools.cache
+def is_composite(operator: Operator) -> bool:
+    """Whether the operator is only a function of other operators."""
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(operator.name(), _COMPOSITE))
+
+
+_COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+
+
+def call_composite(operator: Operator, *arguments: Any, **keywords: Any) -> Any:
+    return operator._op_dk(_COMPOSITE, *arguments, **keywords)
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """A context whose calls `torch.jit.trace` does not record."""
+    state = _C._get_tracing_state()
+    if state is not None:
+        _C._set_tracing_state(None)
+    try:
+        yield
+    finally:
+        if state is not None:
+            _C._set_tracing_state(state)
+
+
+def before_tracing_a_module(replace: Callable[[torch.nn.Module], torch.nn.Module]) -> None:
+    """Makes `torch.jit.trace` take each module's parameters and buffers from `replace(module)`."""
+    traced: Any = torch.jit._trace.TracedModule
+    initialize = traced.__init__
+    traced.__init__ = lambda self, orig, *rest, **more: initialize(
+        self, replace(orig), *rest, **more
+    )
+
+
+def before_unwrapping_a_parameter(replace: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Makes `torch.export` take the tensors inside a subclass from `replace(parameter)`."""
+    from torch._functorch._aot_autograd import subclass_parametrization
+
+    unwrap: Any = subclass_parametrization.UnwrapTensorSubclass
+    inner_tensors = unwrap.right_inverse
+    unwrap.right_inverse = lambda self, tensor: inner_tensors(self, replace(tensor))
+
+
 # Autograd.
 
 any_requires_grad: Callable[..., bool] = _C._any_requires_grad
@@ -125,6 +193,11 @@ def take_gradient_hooks(tensor: torch.Tensor) -> dict[int, Any] | None:
     """Takes the hooks of `register_hook` away from autograd. Their handles still remove them."""
     hooks, tensor._backward_hooks = tensor._backward_hooks, None
     return hooks
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """How many times it has been written to. An inference tensor keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def tangents_are_possible() -> bool:
@@ -183,6 +256,48 @@ def has_call_hooks(module: Any) -> bool:
 def share_hooks(source: torch.nn.Module, destination: torch.nn.Module) -> None:
     """Gives a module all of another's hooks. Their handles still remove them."""
     vars(destination).update({name: v for name, v in vars(source).items() if "_hook" in name})
+
+
+def shallow_copy(module: torch.nn.Module) -> Any:
+    """A module with the same members, which can be changed without changing the original.
+
+    The hooks around its calls are shared, so their handles still remove them.
+    """
+    twin: Any = object.__new__(type(module))
+    vars(twin).update(vars(module))
+    for name in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
+        vars(twin)[name] = vars(module)[name].copy()
+    for name in ("_state_dict_hooks", "_load_state_dict_pre_hooks"):
+        vars(twin)[name] = vars(module)[name].copy()
+    _rebind_loading_hooks(twin)
+    return twin
+
+
+def overwrite(module: torch.nn.Module, twin: torch.nn.Module) -> None:
+    """Gives a module the class and members of a changed `shallow_copy` of it."""
+    module.__class__ = type(twin)
+    vars(module).clear()
+    vars(module).update(vars(twin))
+    _rebind_loading_hooks(module)
+
+
+def _rebind_loading_hooks(module: Any) -> None:
+    for number, hook in module._load_state_dict_pre_hooks.items():
+        if getattr(hook, "with_module", False):
+            module._load_state_dict_pre_hooks[number] = type(hook)(hook.hook, module)
+
+
+def drop_checkpoint_hooks(module: torch.nn.Module, package: str) -> None:
+    """Removes the hooks of saving and loading that were written in this package."""
+    for hooks in (module._state_dict_hooks, module._load_state_dict_pre_hooks):
+        for number, hook in list(hooks.items()):
+            if str(getattr(hook, "hook", hook).__module__).startswith(package):
+                del hooks[number]
+
+
+def pruned_name(method: Any) -> str:
+    """The tensor that a pruning hook sets."""
+    return str(method._tensor_name)
 
 
 def is_joining(ddp: torch.nn.parallel.DistributedDataParallel) -> bool:

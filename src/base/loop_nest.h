@@ -40,6 +40,15 @@ BasicView<Void> permuted(const BasicView<Void>& view, const Dims& order) {
   return {view.data(), view.dtype(), shape, strides};
 }
 
+/// The part of a view from `first` up to `last` along one axis.
+template <class Void>
+BasicView<Void> sliced(const BasicView<Void>& view, int axis, int64_t first, int64_t last) {
+  Dims shape = view.shape();
+  shape[axis] = last - first;
+  return {view.template as<std::byte>() + first * view.byte_stride(axis), view.dtype(), shape,
+          view.strides()};
+}
+
 /// The view's axes from the longest stride to the shortest.
 Dims memory_order(const ConstView& view);
 

@@ -178,9 +178,8 @@ def sum_layers(
     x: Tensor, layer: QuantizedLinear, communicator: Communicator, residual: Tensor | None
 ) -> Tensor:
     """The sum over ranks of a layer of floats. Only rank 0 adds its bias and residual."""
-    first, bias = communicator.rank == 0, layer._buffers["bias"]
     if _goes_directly(communicator, x, residual) and x.dtype in _FLOATS:
-        added = (bias, residual) if first else (None, None)
+        added = (layer._parameters["bias"], residual) if communicator.rank == 0 else (None, None)
         return _sum_directly(communicator, x, layer, *added, None, None)
     return _sum_layers_in_python(x, layer, communicator, residual)
 
@@ -197,7 +196,7 @@ def _sum_layers_in_python(
         added = (layer.bias, _residual_rows("residual", residual, y))
         term = Term(
             operands.activations(x, None),
-            layer._loaded(),
+            layer._packed_bytes(),
             layer.activations is not None,
             *(added if communicator.rank == 0 else (None, None)),
         )
@@ -226,7 +225,7 @@ def _sum_directly(
     dtype: torch.dtype | None,
 ) -> Tensor:
     quantize = layer.activations is not None and x.dtype != torch.int8
-    weights = (layer._buffers["_packed"], layer.out_features, quantize)
+    weights = (layer._packed_bytes(), layer.out_features, quantize)
     y: Tensor = _layer_all_reduce(
         communicator._handle, x, *weights, bias, residual, row_scales, dtype
     )

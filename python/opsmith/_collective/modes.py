@@ -84,7 +84,7 @@ def term_of(
 
 def _packed(weights: Weights) -> Tensor:
     if isinstance(weights, QuantizedLinear):
-        return weights._loaded()
+        return weights._packed_bytes()
     packed: Tensor = ops.pack_weights(*weights._arguments())
     return packed
 

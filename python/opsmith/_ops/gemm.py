@@ -139,6 +139,11 @@ def _linear_of_codes(codes: Tensor, *rest: Any) -> Tensor:
     return _layer_output(codes, rest[5], rest[-1])
 
 
-@fake("linear_static")
+@fake("gather_weights")
+def _gathered(packed: Tensor, rows: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
+    return rows.new_empty((rows.size(0), columns), dtype=dtype)
+
+
+@fake("linear_static", "linear_sliced")
 def _linear_static(x: Tensor, packed: Tensor, out_features: int, *_: Any) -> Tensor:
     return _layer_output(x, out_features, None)

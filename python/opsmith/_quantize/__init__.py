@@ -1,19 +1,20 @@
-"""Swapping a model's layers for quantized ones."""
+"""Quantizing a whole model."""
 
-import fnmatch
-from collections.abc import Iterable
-from typing import Any, TypeVar
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeVar
 
-import torch
+from torch import nn
 
+from opsmith._quantize import buffers, dataflow, folding, int8_forward
 from opsmith._quantize import calibration as calibrating
-from opsmith._quantize import dataflow, int8_forward
+from opsmith._quantize.plan import Decision, decide
+from opsmith._quantize.request import Override, Request
+from opsmith._quantize.surgery import FoldsOfOtherCheckpoints, Surgery
+from opsmith._weights.layout import Activations
 from opsmith.formats import Block
-from opsmith.nn._packed import Activations
-from opsmith.nn.conv import Conv2d
-from opsmith.nn.quantized_linear import QuantizedLinear, is_conv1d, weight_of
 
-Model = TypeVar("Model", bound=torch.nn.Module)
+Model = TypeVar("Model", bound=nn.Module)
 
 
 def quantize_(
@@ -22,96 +23,57 @@ def quantize_(
     *,
     activations: Activations = None,
     group_size: int | Block | None = None,
-    offsets: bool = False,
+    offsets: bool | None = None,
     skip: str | Iterable[str] = (),
+    overrides: Mapping[str, Override] | None = None,
     calibration: Iterable[calibrating.Sample] | None = None,
 ) -> Model:
-    """Replaces each `nn.Linear`, and each `Conv1D` of `transformers`, with a `QuantizedLinear`, and
-    each `nn.Conv2d` and `nn.ConvTranspose2d` with a `Conv2d`.
+    """Quantizes the weights of linear layers, attention, experts, 2-D convolutions and token
+    embeddings, in place. `quantization_report` then says what each became.
 
-    In eval mode, a batch norm is folded into the convolution before it. Convolutions take neither
-    groups nor offsets: with those, or with `activations`, their weights are int8.
-
-    Subclasses are left alone, since they may compute something else. On the meta device the new
-    layers are empty, ready for a `state_dict`. If any layer fails, the model is left as it was.
+    On the meta device the new weights are empty, ready for a `state_dict`. If any layer fails, the
+    model is left as it was.
 
     Args:
-        skip: Names of layers to keep, which may have wildcards, such as "lm_head" or "*.gate".
+        weights: The format of the model's body. Embeddings, output layers and small convolutions
+            get more bits where they need them.
+        activations: "int8" quantizes the inputs of the body's layers on the fly.
+        group_size: How many inputs share a scale, in every layer. `(1, None)` is all of them. By
+            default it is chosen for each layer, and so is `offsets`.
+        skip: Names of layers to keep in float, which may have wildcards, such as "*.gate".
+        overrides: By such names, a format, a dictionary of the options above, or None for float.
         calibration: Sample inputs, each a tensor or a tuple of arguments. They fix the range of
             each activation, so that a model with int8 weights stays int8 between its layers.
     """
-    layers = _chosen_layers(model, [skip] if isinstance(skip, str) else skip)
-    norms = dataflow.foldable_norms(model, set(layers.values()))
-    observed = None
-    if calibration is not None:
-        if weights != "int8" or group_size is not None or offsets:
-            raise ValueError("calibration needs 'int8' weights, with no group_size or offsets")
-        activations, observed = "int8", calibrating.observe(model, calibration)
-
-    # By layer, so that one which appears under several names stays one.
-    replacements: dict[torch.nn.Module, torch.nn.Module] = {
-        norm: torch.nn.Identity() for norm in norms.values()
-    }
-    for name, layer in layers.items():
-        if layer not in replacements:
-            try:
-                replacements[layer] = _quantized(
-                    layer, norms.get(layer), weights, activations, group_size, offsets
-                )
-            except (RuntimeError, ValueError) as error:
-                raise ValueError(f"layer {name!r}: {error}") from None
-    forward = observed and int8_forward.build(model, observed, replacements)
-
-    folded = set(norms.values())
-    for name, module in list(model.named_modules(remove_duplicate=False)):
-        _turn_off_fused_paths(module)
-        if name in layers or module in folded:
-            model.set_submodule(name, replacements[module].train(module.training))
-    if forward:
-        forward.install(model)
+    calibrated = calibration is not None
+    request = Request(weights, activations, group_size, offsets, skip, overrides, calibrated)
+    carry_out(model, request, decide(model, request), calibration)
     return model
 
 
-def _chosen_layers(model: torch.nn.Module, skip: Iterable[str]) -> dict[str, torch.nn.Module]:
-    layers = {
-        name: layer
-        for name, layer in model.named_modules(remove_duplicate=False)
-        if name
-        and (type(layer) is torch.nn.Linear or is_conv1d(layer) or dataflow.is_convolution(layer))
-    }
-    if not layers:
-        raise ValueError(
-            "the model contains no linear layer or convolution; for one layer, use from_float of "
-            "QuantizedLinear or Conv2d"
-        )
-    kept: set[str] = set()
-    for pattern in skip:
-        if not (matches := fnmatch.filter(layers, pattern)):
-            raise ValueError(f"skip has {pattern!r}, which names no linear layer or convolution")
-        kept.update(matches)
-    return {name: layer for name, layer in layers.items() if name not in kept}
+def carry_out(
+    model: nn.Module,
+    request: Request,
+    decisions: Sequence[Decision],
+    calibration: Iterable[calibrating.Sample] | None = None,
+) -> None:
+    names = {module: name for name, module in model.named_modules()}
+    chosen = [d.sites[0] for d in decisions if d.layout is not None and len(d.sites) == 1]
+    traced = dataflow.foldable_norms(model, {site.module for site in chosen})
+    norms = folding.provable(model, traced, forward_is_traced=request.calibrated)
+    observed = None if calibration is None else calibrating.observe(model, calibration)
+    surgery = Surgery(model, request, decisions, norms)
+    forward = observed and int8_forward.build(model, observed, surgery.twins)
+    derived = [names[site.module] for site in chosen if site.parameter is None]
 
+    surgery.commit()
+    if forward:
+        forward.install(model)
+    elif unproved := {names[conv]: names[traced[conv]] for conv in traced if conv not in norms}:
+        model.register_load_state_dict_pre_hook(FoldsOfOtherCheckpoints(unproved))
+    buffers.rebuild_unsaved(model)
+    if "transformers.modeling_utils" in sys.modules:
+        from opsmith._transformers import saving
 
-def _quantized(
-    layer: Any,
-    norm: torch.nn.BatchNorm2d | None,
-    weights: str,
-    activations: Activations,
-    group_size: int | Block | None,
-    offsets: bool,
-) -> torch.nn.Module:
-    if not dataflow.is_convolution(layer):
-        return QuantizedLinear._from_weight(
-            weight_of(layer), layer.bias, weights, activations, group_size, offsets
-        )
-    if group_size is not None or offsets or (activations and weights != "uint8"):
-        weights = "int8"
-    return Conv2d.from_float(layer, weights, activations=activations, batch_norm=norm)
-
-
-def _turn_off_fused_paths(module: torch.nn.Module) -> None:
-    """PyTorch's encoder would hand its layers' float weights to one kernel, and not call them."""
-    if isinstance(module, torch.nn.TransformerEncoderLayer):
-        module.activation_relu_or_gelu = 0
-    elif isinstance(module, torch.nn.TransformerEncoder):
-        module.use_nested_tensor = False
+        folded = {names[conv]: names[norm] for conv, norm in norms.items()}
+        saving.mark_quantized(model, request, folded, derived)

@@ -4,13 +4,14 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, fx
 
 from opsmith import functional
 from opsmith._quantize import dataflow
-from opsmith._torch_private import tree_map_only
+from opsmith._torch_private import tree_leaves, tree_map_only, version_of
 
 Sample = Tensor | tuple[Any, ...]
 
@@ -27,6 +28,8 @@ class Activation:
         self._low, self._high = torch.zeros(()), torch.zeros(())
         self._values, self._weights = torch.zeros(0), torch.zeros(0)
         self._generator = torch.Generator().manual_seed(0)
+        self.aliased = False
+        """Whether it shares memory with another tensor, while one of them is changed in place."""
 
     def record(self, value: Tensor) -> None:
         flat = value.flatten().float()
@@ -49,8 +52,9 @@ class Activation:
         return values[chosen], weights[chosen] * (len(values) / most)
 
     @property
-    def finite(self) -> bool:
-        return bool((self._high - self._low).isfinite())
+    def may_be_codes(self) -> bool:
+        # Codes are a copy, which a write through another view would miss.
+        return not self.aliased and bool((self._high - self._low).isfinite())
 
     def quantization(self) -> tuple[float, int]:
         """The one with the least squared error."""
@@ -75,9 +79,26 @@ class _Recorder(fx.Interpreter):
     def __init__(self, observed: Observed) -> None:
         super().__init__(observed.traced)
         self.activations, self.sizes = observed.activations, observed.sizes
+        self._sharers: WeakKeyDictionary[Any, list[fx.Node]] = WeakKeyDictionary()
+        self._written: list[list[fx.Node]] = []
+
+    def run(self, *args: Any, **kwargs: Any) -> None:
+        super().run(*args, **kwargs)
+        for node in itertools.chain.from_iterable(self._written):
+            if node in self.activations:
+                self.activations[node].aliased = True
 
     def run_node(self, n: fx.Node) -> Any:
+        # The interpreter keeps only the values that some later node reads.
+        live = [(node, x) for node, v in self.env.items() for x in _writable_tensors(v)]
+        versions = [version_of(x) for _, x in live]
         value = super().run_node(n)
+        followed = n.all_input_nodes[:1] if dataflow.works_in_place(self.module, n) else []
+        for (node, x), version in zip(live, versions, strict=True):
+            if version_of(x) != version and (node not in followed or node.op == "get_attr"):
+                self._written.append(self._sharers[x.untyped_storage()])
+        for x in _writable_tensors(value):
+            self._sharers.setdefault(x.untyped_storage(), []).append(n)
         if isinstance(value, Tensor) and value.is_floating_point() and value.numel():
             if n not in self.activations:
                 self.activations[n] = Activation(value)
@@ -87,6 +108,13 @@ class _Recorder(fx.Interpreter):
         return value
 
 
+def _writable_tensors(value: Any) -> list[Tensor]:
+    plain = (x for x in tree_leaves(value) if type(x) in (Tensor, torch.nn.Parameter))
+    return [x for x in plain if not x.is_inference() and x.layout == torch.strided]
+
+
+# Outside inference mode, every write to a tensor advances its version.
+@torch.inference_mode(False)
 @torch.no_grad()
 def observe(model: torch.nn.Module, samples: Iterable[Sample]) -> Observed:
     if isinstance(samples, Tensor):

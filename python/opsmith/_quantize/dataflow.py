@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx, nn
 
+from opsmith._torch_private import has_call_hooks
 from opsmith.nn.quantized_linear import is_conv1d
 
 # Traced through, so that a module and its function give one kind of node.
@@ -22,10 +23,6 @@ def is_convolution(layer: nn.Module) -> bool:
     return type(layer) in (nn.Conv2d, nn.ConvTranspose2d) and layer.padding_mode == "zeros"
 
 
-def _has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
-
-
 class _Tracer(fx.Tracer):
     def __init__(self, inputs: list[str]) -> None:
         super().__init__()
@@ -38,7 +35,7 @@ class _Tracer(fx.Tracer):
         ]
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        if _has_hooks(m) or is_conv1d(m) or type(m).__module__.startswith("opsmith."):
+        if has_call_hooks(m) or is_conv1d(m) or type(m).__module__.startswith("opsmith."):
             return True
         return type(m) not in _THIN_MODULES and super().is_leaf_module(m, module_qualified_name)
 
@@ -72,7 +69,7 @@ def _traceable_parts(module: nn.Module) -> Iterator[fx.GraphModule]:
 def foldable_norms(
     model: nn.Module, layers: Collection[nn.Module]
 ) -> dict[nn.Module, nn.BatchNorm2d]:
-    """For these convolutions, the batch norms that alone read them, and read nothing else."""
+    """For these convolutions, the batch norms that alone read them in a call with no options."""
     names = Counter(module for _, module in model.named_modules(remove_duplicate=False))
     uses: Counter[nn.Module] = Counter()
     pairs: list[tuple[nn.Module, Any]] = []
@@ -98,6 +95,17 @@ def foldable_norms(
         and not norm.training
         and norm.running_mean is not None
         and all(
-            uses[module] == names[module] == 1 and not _has_hooks(module) for module in (conv, norm)
+            uses[module] == names[module] == 1 and not has_call_hooks(module)
+            for module in (conv, norm)
         )
     }
+
+
+def works_in_place(root: nn.Module, node: fx.Node) -> bool:
+    """Whether the node is known to write its result over its first input."""
+    if node.op == "call_module":
+        return bool(getattr(root.get_submodule(str(node.target)), "inplace", False))
+    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
+    return bool(node.kwargs.get("inplace")) or (
+        str(name).endswith("_") and not str(name).endswith("__")
+    )

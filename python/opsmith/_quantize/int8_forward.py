@@ -13,8 +13,9 @@ from opsmith._ops.library import ops
 from opsmith._products import Clamp
 from opsmith._quantize import int8_steps as steps
 from opsmith._quantize.calibration import Observed
+from opsmith._quantize.dataflow import works_in_place
 from opsmith._quantize.program import Program
-from opsmith._torch_private import tangents_are_possible, tree_leaves, tree_map_only
+from opsmith._torch_private import has_call_hooks, tangents_are_possible, tree_leaves, tree_map_only
 from opsmith.functional._operands import Quantization
 from opsmith.nn.conv import Conv2d
 from opsmith.nn.quantized_linear import QuantizedLinear
@@ -67,7 +68,8 @@ def build(
     """Leaves the model as it is."""
     root = observed.traced
     for node in list(root.graph.find_nodes(op="call_module")):
-        if (layer := replacements.get(model.get_submodule(node.target))) is None:
+        layer = replacements.get(old := model.get_submodule(node.target), old)
+        if type(layer) is type(old):
             continue
         if isinstance(layer, nn.Identity):  # A folded batch norm.
             conv = node.all_input_nodes[0]
@@ -80,7 +82,7 @@ def build(
     for node in root.graph.nodes:
         rewriter.add(node)
     inputs = [str(node.target) for node in root.graph.find_nodes(op="placeholder")]
-    return Int8Forward(Program(root, rewriter.graph), inputs, rewriter.quantizations)
+    return Int8Forward(Program(root, rewriter.graph, model), inputs, rewriter.quantizations)
 
 
 class _Rewriter:
@@ -89,7 +91,7 @@ class _Rewriter:
     def __init__(self, observed: Observed) -> None:
         self.root = observed.traced
         self.activations = {
-            node: seen for node, seen in observed.activations.items() if seen.finite
+            node: seen for node, seen in observed.activations.items() if seen.may_be_codes
         }
         self.sizes = observed.sizes
         self.graph = fx.Graph()
@@ -118,7 +120,7 @@ class _Rewriter:
             self._add_coded(node)
         else:
             self.floats[node] = self.graph.node_copy(node, self._as_floats)
-        if inputs and _works_in_place(self.root, node):
+        if inputs and works_in_place(self.root, node):
             for forms in (self.floats, self.codes):
                 forms.pop(inputs[0], None)
                 if node in forms:
@@ -136,7 +138,10 @@ class _Rewriter:
         fits = isinstance(layer, QuantizedLinear) or (
             isinstance(layer, Conv2d) and len(self.activations[node.all_input_nodes[0]].shape) == 4
         )
-        return layer if fits and layer.weights == "int8" and layer.activations else None
+        # A layer's hooks run only if it is called as a module, on floats.
+        if not fits or has_call_hooks(layer) or layer.weights != "int8" or not layer.activations:
+            return None
+        return layer if layer.weight._contents.layout.per_output else None
 
     def _step(self, node: fx.Node) -> tuple[steps.Step, tuple[Any, ...], dict[str, Any]] | None:
         """The function that takes the node's place, with its arguments, but for `output`."""
@@ -223,19 +228,17 @@ class _Rewriter:
         if node not in self.floats:
             seen = self.activations[node]
             self.floats[node] = self._call(
-                steps.to_floats, self.codes[node], seen.dtype, seen.contiguous
+                steps.to_floats, self.codes[node], self._dtype(seen.dtype), seen.contiguous
             )
         return self.floats[node]
+
+    def _dtype(self, seen: torch.dtype) -> Any:
+        """A tensor that had the layers' dtype follows theirs, if the model is cast later."""
+        for node in self.root.graph.nodes:
+            if (layer := self._layer(node)) and layer.weight.dtype == seen:
+                return self.graph.call_function(steps.dtype_of, (self.graph.get_attr(node.target),))
+        return seen
 
 
 def _computes(step: steps.Step) -> bool:
     return step is functional.clamp or step in steps.COMPUTING.values()
-
-
-def _works_in_place(root: nn.Module, node: fx.Node) -> bool:
-    if node.op == "call_module":
-        return bool(getattr(root.get_submodule(str(node.target)), "inplace", False))
-    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
-    return bool(node.kwargs.get("inplace")) or (
-        str(name).endswith("_") and not str(name).endswith("__")
-    )

@@ -25,6 +25,11 @@ def to_floats(x: Quantized, dtype: torch.dtype, contiguous: bool) -> Tensor:
     return x.dequantize(dtype)
 
 
+def dtype_of(layer: Conv2d | QuantizedLinear) -> torch.dtype:
+    dtype: torch.dtype = layer.weight.dtype
+    return dtype
+
+
 def to_codes(x: Tensor, output: Quantization) -> Quantized:
     return functional.quantize(x.detach(), *output)
 

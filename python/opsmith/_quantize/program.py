@@ -1,8 +1,10 @@
 """A traced graph as a plain list of calls. Unlike a `GraphModule`, it is pickled as it stands."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from operator import attrgetter
+from types import MappingProxyType
 from typing import Any
 
 from torch import fx, nn
@@ -24,7 +26,10 @@ class _Call:
 
 
 class Program:
-    def __init__(self, root: nn.Module, graph: fx.Graph) -> None:
+    _members: Mapping[int, str] = MappingProxyType({})
+    """The model's own tensors, which are looked up in each call because loading may replace them."""
+
+    def __init__(self, root: nn.Module, graph: fx.Graph, model: nn.Module) -> None:
         nodes = list(graph.nodes)
         numbers = {node: number for number, node in enumerate(nodes)}
 
@@ -34,8 +39,12 @@ class Program:
             )
 
         self._inputs = [numbers[node] for node in nodes if node.op == "placeholder"]
+        own = {name for name, _ in chain(model.named_parameters(), model.named_buffers())}
+        read = {numbers[node]: str(node.target) for node in nodes if node.op == "get_attr"}
+        self._model, self._members = model, {n: name for n, name in read.items() if name in own}
         self._start = [
-            attrgetter(node.target)(root) if node.op == "get_attr" else None for node in nodes
+            attrgetter(read[number])(root) if number in read.keys() - self._members.keys() else None
+            for number in range(len(nodes))
         ]
         self._output = template(nodes[-1].args[0])
         self._calls = [
@@ -52,6 +61,8 @@ class Program:
 
     def __call__(self, *inputs: Any) -> Any:
         values = list(self._start)
+        for number, name in self._members.items():
+            values[number] = attrgetter(name)(self._model)
         for number, value in zip(self._inputs, inputs, strict=True):
             values[number] = value
 

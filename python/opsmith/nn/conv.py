@@ -1,172 +1,107 @@
 """Convolutions whose weights are packed once."""
 
-import math
-from typing import Any, Literal
+import abc
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from opsmith._ops.library import direct, ops
 from opsmith._products import Clamp
-from opsmith.formats import ScaledMatrix
-from opsmith.functional._operands import (
-    Pair,
-    Quantization,
-    Quantized,
-    codes_of,
-    pair,
-)
-from opsmith.nn._packed import Activations, PackedLayer, WithInputGradient
+from opsmith._weights.contents import Contents
+from opsmith._weights.derived import current
+from opsmith._weights.layout import Activations, Layout, Order, Scheme
+from opsmith._weights.products import window_of
+from opsmith.functional._operands import Pair, Quantization, Quantized, codes_of, pair
+from opsmith.nn._packed import PackedLayer, autocast_dtype, finished
+from opsmith.nn.sparse_conv import SparseConv2d
 
-FloatConv = torch.nn.Conv2d | torch.nn.ConvTranspose2d
+# Pickles of version 0.1.0 look for the sparse layer in this module.
+__all__ = ["Conv2d", "ConvTranspose2d", "SparseConv2d"]
 
-_convolve, _convolve_sparse = direct(ops.convolve.default), direct(ops.convolve_sparse.default)
+FloatConv = nn.Conv2d | nn.ConvTranspose2d
 
-
-def _filters_of(weight: Tensor, groups: int, transposed: bool) -> Tensor:
-    """PyTorch's weight as [output channels, height, width, input channels of a group]."""
-    if transposed:
-        weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
-    return weight.permute(0, 2, 3, 1)
+_convolve = direct(ops.convolve.default)
 
 
-def _folded(
-    filters: Tensor, bias: Tensor | None, norm: torch.nn.BatchNorm2d
-) -> tuple[Tensor, Tensor]:
+def layout_for(conv: FloatConv, scheme: Scheme, shape: Sequence[int]) -> Layout:
+    if scheme.activations and scheme.weights not in ("int8", "uint8"):
+        raise ValueError(f"activations='int8' needs int8 or uint8 weights, got {scheme.weights!r}")
+    if conv.transposed:
+        layout = scheme.layout(shape, "transposed_filters", conv.groups)
+    else:
+        layout = scheme.layout(shape, "filters")
+    if scheme.activations and not layout.per_output:
+        raise ValueError("a convolution with activations='int8' takes neither groups nor offsets")
+    return layout
+
+
+@torch.no_grad()
+def folded(conv: FloatConv, norm: nn.BatchNorm2d) -> tuple[Tensor, Tensor]:
+    """The weight and bias of one convolution that does the work of both layers, in float64."""
     if norm.running_mean is None or norm.running_var is None:
         raise ValueError("a batch norm with no running statistics cannot be folded")
-    if norm.num_features != len(filters):
+    if norm.num_features != conv.out_channels:
         raise ValueError(
-            f"a batch norm of {norm.num_features} channels cannot follow {len(filters)}"
+            f"a batch norm of {norm.num_features} channels cannot follow {conv.out_channels}"
         )
-    scale = (norm.running_var.double() + norm.eps).rsqrt() * (
-        1 if norm.weight is None else norm.weight
-    )
-    shifted = (0 if bias is None else bias.double()) - norm.running_mean.double()
-    return filters * scale.view(-1, 1, 1, 1), shifted * scale + (
-        0 if norm.bias is None else norm.bias
-    )
+    weight, bias = current(conv, "weight"), current(conv, "bias")
+    gain, shift = current(norm, "weight"), current(norm, "bias")
+    scale = (norm.running_var.double() + norm.eps).rsqrt() * (1 if gain is None else gain)
+    centred = (0 if bias is None else bias.double()) - norm.running_mean.double()
+    if conv.transposed:
+        by_group = weight.unflatten(0, (conv.groups, -1)) * scale.view(conv.groups, 1, -1, 1, 1)
+        weight = by_group.flatten(0, 1)
+    else:
+        weight = weight * scale.view(-1, 1, 1, 1)
+    return weight, centred * scale + (0 if shift is None else shift)
 
 
-class Conv2d(PackedLayer):
-    """Build one with `from_float`. The constructor makes one that is empty until a `state_dict` is
-    loaded into it. Channels-last images are the fast ones; a result has the layout of its input.
+class ConvLayer(PackedLayer):
+    """The calls of a quantized convolution, transposed or not. Its settings are PyTorch's."""
 
-    Args:
-        output_padding: If given, the convolution is transposed.
-        weights: Any format of `QuantizedLinear`, with a scale for each output channel.
-        activations: "int8" quantizes each image on the fly, for int8 or uint8 weights.
-    """
-
-    def __init__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        kernel_size: Pair,
-        stride: Pair = 1,
-        padding: Pair | str = 0,
-        dilation: Pair = 1,
-        groups: int = 1,
-        bias: bool = True,
-        *,
-        output_padding: Pair | None = None,
-        weights: str = "float32",
-        activations: Activations = None,
-    ) -> None:
-        if groups < 1 or in_channels % groups or out_channels % groups:
-            raise ValueError(
-                f"{groups} groups cannot share {in_channels} inputs and {out_channels} outputs"
-            )
-        if activations and weights not in ("int8", "uint8"):
-            raise ValueError(f"activations='int8' needs int8 or uint8 weights, got {weights!r}")
-        size, steps, gaps = (
-            pair("kernel_size", kernel_size),
-            pair("stride", stride),
-            pair("dilation", dilation),
-        )
-        super().__init__(
-            (out_channels, math.prod(size) * in_channels // groups), weights, bias, activations
-        )
-        edges: tuple[int, ...]
-        if not isinstance(padding, str):
-            edges = pair("padding", padding) * 2
-        elif padding == "valid" or (padding == "same" and steps == (1, 1)):
-            total = [
-                (taps - 1) * gap * (padding == "same") for taps, gap in zip(size, gaps, strict=True)
-            ]
-            edges = (*(n // 2 for n in total), *(n - n // 2 for n in total))
-        else:
-            raise ValueError(f"padding may be 'valid', or 'same' at stride 1, got {padding!r}")
-        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
-        self.kernel_size, self.stride, self.padding, self.dilation = size, steps, edges[:2], gaps
-        self.output_padding = (
-            None if output_padding is None else pair("output_padding", output_padding)
-        )
-        self._window = (*size, *steps, *gaps, *edges)
-
-    @classmethod
-    def from_float(
-        cls,
-        conv: FloatConv,
-        weights: str = "float32",
-        *,
-        activations: Activations = None,
-        batch_norm: torch.nn.BatchNorm2d | None = None,
-    ) -> "Conv2d":
-        """Packs a layer, with the batch norm that follows it. On the meta device it is empty."""
-        if conv.padding_mode != "zeros":
-            raise ValueError(f"padding_mode must be 'zeros', got {conv.padding_mode!r}")
-        with torch.no_grad():
-            filters, bias = _filters_of(conv.weight, conv.groups, conv.transposed), conv.bias
-            if batch_norm is not None:
-                filters, bias = _folded(filters, bias, batch_norm)
-        layer = cls(
-            conv.in_channels,
-            conv.out_channels,
-            conv.kernel_size,
-            conv.stride,
-            conv.padding,
-            conv.dilation,
-            conv.groups,
-            bias is not None,
-            output_padding=conv.output_padding if conv.transposed else None,
-            weights=weights,
-            activations=activations,
-        )
-        layer._quantize(filters.flatten(1), bias)
-        return layer
+    in_channels: int
+    out_channels: int
+    groups: int
+    transposed: bool
+    kernel_size: Any
+    stride: Any
+    padding: Any
+    dilation: Any
+    output_padding: Any
 
     def forward(
         self,
-        x: Tensor,
+        input: Tensor,
         output_size: Pair | None = None,
         *,
         residual: Tensor | None = None,
         clamp: Clamp = (None, None),
     ) -> Tensor:
-        """`(convolution + bias + residual).clamp(*clamp)`, for float32, float16 or bfloat16.
+        """`(convolution + bias + residual).clamp(*clamp)`, in the input's dtype.
 
-        Gradients reach `x` and `residual`, as if the layer had its dequantized weights.
+        Derivatives are those of a float layer with the dequantized weights.
         """
-        if x.dim() == 3:
+        if input.dim() == 3:
             batch = None if residual is None else residual[None]
-            return self.forward(x[None], output_size, residual=batch, clamp=clamp)[0]
-        more = self.output_padding if output_size is None else self._padding_for(x, output_size)
-        bias = self._buffers["bias"]
-        if (
-            x.requires_grad or (residual is not None and residual.requires_grad)
-        ) and torch.is_grad_enabled():
-            out: Tensor = _WithGradient.apply(x, bias, self, more)
-            out = out if residual is None else out + residual
-            return out if clamp == (None, None) else out.clamp(*clamp)
-        return self._convolve(x, bias, more, residual, *clamp)
-
-    def _convolve(self, x: Tensor, bias: Tensor | None, more: Any, *epilogue: Any) -> Tensor:
-        shape = (self.out_channels, self._window, self.groups, more)
-        out: Tensor = _convolve(
-            x, self._loaded(), bias, *shape, self.activations is not None, *epilogue
-        )
-        return out
+            return self.forward(input[None], output_size, residual=batch, clamp=clamp)[0]
+        more = self._padding_for(input, output_size)
+        if plain := self._plain_call(input, residual):
+            packed, bias, quantize = plain
+            x = input if (dtype := autocast_dtype()) is None else input.to(dtype)
+            shape = (self.out_channels, self._window(), self.groups, more)
+            out: Tensor = _convolve(x, packed, bias, *shape, quantize, residual, *clamp)
+            return out
+        weight, bias = self.weight, self.bias
+        if input.dtype != weight.dtype and input.is_floating_point():
+            weight, bias = weight.to(input.dtype), None if bias is None else bias.to(input.dtype)
+        settings = (input, weight, bias, self.stride, self.padding)
+        if self.transposed:
+            out = nn.functional.conv_transpose2d(*settings, more, self.groups, self.dilation)
+        else:
+            out = nn.functional.conv2d(*settings, self.dilation, self.groups)
+        return finished(out, residual, clamp, out.dtype)
 
     def forward_static(
         self,
@@ -185,12 +120,12 @@ class Conv2d(PackedLayer):
         scale, zero_point = output
         codes = ops.convolve_static.default(
             x.codes,
-            self._loaded(),
-            self._buffers["bias"],
+            self._operand(),
+            None if self.bias is None else self.bias.detach().float(),
             self.out_channels,
-            self._window,
+            self._window(),
             self.groups,
-            self.output_padding,
+            self._padding_for(x.codes, None),
             x.scale,
             x.zero_point,
             scale,
@@ -202,31 +137,32 @@ class Conv2d(PackedLayer):
 
     def extra_repr(self) -> str:
         names = ("kernel_size", "stride", "padding", "dilation", "groups", "output_padding")
-        usual = ((1, 1), (1, 1), (0, 0), (1, 1), 1, None)
+        usual = ((1, 1), (1, 1), (0, 0), (1, 1), 1, (0, 0))
         given = [
             f"{name}={value}"
             for name, plain in zip(names, usual, strict=True)
             if (value := getattr(self, name)) != plain
         ]
-        return ", ".join(
-            [str(self.in_channels), str(self.out_channels), *given, super().extra_repr()]
-        )
+        return ", ".join([str(self.in_channels), str(self.out_channels), *given, self._format()])
 
-    def _spread(self, size: torch.Size) -> list[int]:
-        """The size that a transposed convolution with this window makes, without output padding."""
-        return [
-            (pixels - 1) * stride + (taps - 1) * gap + 1 - before - after
-            for axis, pixels in enumerate(size)
-            for taps, stride, gap, before, after in [self._window[axis::2]]
-        ]
+    def _window(self) -> tuple[int, ...]:
+        # Programs change these settings on a finished model, so they are read for each call.
+        return window_of(self.kernel_size, self.stride, self.dilation, self.padding)
 
-    def _padding_for(self, x: Tensor, output_size: Pair) -> tuple[int, int]:
-        if self.output_padding is None:
+    def _padding_for(self, x: Tensor, output_size: Pair | None) -> Any:
+        """The output padding, or None if the convolution is not transposed."""
+        if output_size is None:
+            return self.output_padding if self.transposed else None
+        if not self.transposed:
             raise ValueError("only a transposed convolution takes output_size")
         wanted = pair(
             "output_size", output_size if isinstance(output_size, int) else output_size[-2:]
         )
-        least = self._spread(x.shape[2:])
+        least = [
+            (pixels - 1) * stride + (taps - 1) * gap + 1 - before - after
+            for axis, pixels in enumerate(x.shape[2:])
+            for taps, stride, gap, before, after in [self._window()[axis::2]]
+        ]
         more = (wanted[0] - least[0], wanted[1] - least[1])
         if not all(0 <= n < stride for n, stride in zip(more, self.stride, strict=True)):
             raise ValueError(
@@ -234,79 +170,108 @@ class Conv2d(PackedLayer):
             )
         return more
 
-
-class _WithGradient(WithInputGradient):
-    @staticmethod
-    def forward(x: Tensor, bias: Tensor | None, layer: Conv2d, output_padding: Any) -> Tensor:
-        return layer._convolve(x, bias, output_padding)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
-        layer, (height, width) = ctx.layer, ctx.shape[2:]
-        weight = (
-            WithInputGradient.weight(ctx).unflatten(1, (*layer.kernel_size, -1)).permute(0, 3, 1, 2)
-        )
-        adjoint = ScaledMatrix(_filters_of(weight, layer.groups, True).flatten(1), "float32")
-        least = layer._spread(gradient.shape[2:])
-        more = (height - least[0], width - least[1]) if layer.output_padding is None else None
-        packed = ops.pack_weights(*adjoint._arguments())
-        found = _convolve(
-            gradient, packed, None, layer.in_channels, layer._window, layer.groups, more
-        )
-        of_bias = gradient.sum((0, 2, 3)) if ctx.needs_input_grad[1] else None
-        return found[..., :height, :width], of_bias, None, None
+    def _released_layout(self) -> Layout:
+        window = vars(self).pop("_window")
+        self.transposed, self.padding_mode = self.output_padding is not None, "zeros"
+        self.padding = self.padding if window[6:8] == window[8:] else "same"
+        self.output_padding = self.output_padding or (0, 0)
+        inputs, outputs, groups = self.in_channels, self.out_channels, self.groups
+        if not self.transposed:
+            return Layout((outputs, inputs // groups, *self.kernel_size), "filters")
+        self.__class__ = ConvTranspose2d
+        return Layout((inputs, outputs // groups, *self.kernel_size), "transposed_filters", groups)
 
 
-class SparseConv2d(torch.nn.Module):
-    """A 1x1 convolution that keeps only the weights that are not zero, for inference.
+class Conv2d(ConvLayer, nn.Conv2d, metaclass=abc.ABCMeta):
+    """Build one with `from_float`. The constructor makes one that is empty until a `state_dict` is
+    loaded into it. Channels-last images are the fast ones; a result has the layout of its input.
 
-    Here it is channels-first images that are the fast ones.
+    Args:
+        output_padding: If given, the convolution is transposed.
+        weights: Any format of `QuantizedLinear`, with its `group_size` and `offsets`.
+        activations: "int8" quantizes each image on the fly, for int8 or uint8 weights that have
+            neither groups nor offsets.
     """
 
-    offsets: Tensor
-    channels: Tensor
-    values: Tensor
-    bias: Tensor | None
+    _order: ClassVar[Order] = "filters"
 
-    def __init__(self, in_channels: int, out_channels: int, bias: bool = True) -> None:
-        super().__init__()
-        self.in_channels, self.out_channels = in_channels, out_channels
-        self.register_buffer("offsets", torch.zeros(out_channels + 1, dtype=torch.int64))
-        self.register_buffer("channels", torch.zeros(0, dtype=torch.int32))
-        self.register_buffer("values", torch.zeros(0))
-        self.register_buffer("bias", torch.zeros(out_channels) if bias else None)
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Pair,
+        stride: Pair = 1,
+        padding: Pair | str = 0,
+        dilation: Pair = 1,
+        groups: int = 1,
+        bias: bool = True,
+        *,
+        output_padding: Pair | None = None,
+        weights: str = "float32",
+        activations: Activations = None,
+        group_size: int | None = None,
+        offsets: bool = False,
+    ) -> None:
+        if groups < 1 or in_channels % groups or out_channels % groups:
+            raise ValueError(
+                f"{groups} groups cannot share {in_channels} inputs and {out_channels} outputs"
+            )
+        size, steps = pair("kernel_size", kernel_size), pair("stride", stride)
+        gaps = pair("dilation", dilation)
+        edges: Any = padding if isinstance(padding, str) else pair("padding", padding)
+        window_of(size, steps, gaps, edges)
+        shared = (in_channels, out_channels, size, steps, edges)
+        if output_padding is None:
+            super().__init__(*shared, gaps, groups, bias, device="meta")
+        else:
+            self.__class__ = ConvTranspose2d  # type: ignore[assignment]
+            more = pair("output_padding", output_padding)
+            nn.ConvTranspose2d.__init__(self, *shared, more, groups, bias, gaps, device="meta")  # type: ignore[arg-type]
+        layout = layout_for(
+            self, Scheme(weights, activations, group_size, offsets), self.weight.shape
+        )
+        self._hold(Contents(layout), self.weight.dtype, self.bias)
 
     @classmethod
-    def from_float(cls, conv: torch.nn.Conv2d) -> "SparseConv2d":
-        plain = (*conv.kernel_size, *conv.stride, conv.groups) == (1,) * 5
-        if conv.transposed or not plain or conv.padding not in ((0, 0), "same", "valid"):
-            raise ValueError(
-                f"a sparse layer is 1x1, with no stride, padding or groups, got {conv}"
-            )
-        layer = cls(conv.in_channels, conv.out_channels, conv.bias is not None)
-        weight = conv.weight.detach().to("cpu", torch.float32).flatten(1)
-        kept = weight != 0
-        layer.offsets[1:] = kept.sum(1).cumsum(0)
-        layer.channels, layer.values = kept.nonzero()[:, 1].int(), weight[kept]
-        if conv.bias is not None:
-            layer.bias = conv.bias.detach().to("cpu", torch.float32, copy=True)
+    def from_float(
+        cls,
+        conv: FloatConv,
+        weights: str = "float32",
+        *,
+        activations: Activations = None,
+        group_size: int | None = None,
+        offsets: bool = False,
+        batch_norm: nn.BatchNorm2d | None = None,
+    ) -> "Conv2d":
+        """Packs a layer, with the batch norm that follows it. On the meta device it is empty."""
+        if conv.padding_mode != "zeros":
+            raise ValueError(f"padding_mode must be 'zeros', got {conv.padding_mode!r}")
+        weight, bias = current(conv, "weight"), current(conv, "bias")
+        dtype = weight.dtype
+        if batch_norm is not None:
+            weight, bias = folded(conv, batch_norm)
+        layer = cls(
+            conv.in_channels,
+            conv.out_channels,
+            conv.kernel_size,
+            conv.stride,
+            conv.padding,
+            conv.dilation,
+            conv.groups,
+            output_padding=conv.output_padding if conv.transposed else None,
+            weights=weights,
+            activations=activations,
+            group_size=group_size,
+            offsets=offsets,
+        )
+        contents = Contents.quantized(weight, layer.weight._contents.layout)
+        layer._hold(contents, dtype, None if bias is None else bias.to(dtype))
         return layer
 
-    def forward(self, x: Tensor, *, clamp: Clamp = (None, None)) -> Tensor:
-        if x.dim() != 4 or x.size(1) != self.in_channels:
-            raise ValueError(
-                f"x must be [batch, {self.in_channels}, height, width], got {list(x.shape)}"
-            )
-        # The offsets, channels, values and bias. Finding each by name would cost a microsecond.
-        out: Tensor = _convolve_sparse(x, *self._buffers.values(), *clamp)
-        return out
 
-    def extra_repr(self) -> str:
-        return f"{self.in_channels}, {self.out_channels}, {len(self.values)} weights"
+@Conv2d.register
+class ConvTranspose2d(ConvLayer, nn.ConvTranspose2d):
+    """A `Conv2d` that is transposed. It is not an `nn.Conv2d`, because other libraries tell by a
+    layer's class what its weight means."""
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
-        if (values := state_dict.get(prefix + "values")) is not None:
-            self.channels, self.values = (
-                x.new_zeros(values.numel()) for x in (self.channels, self.values)
-            )
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+    _order: ClassVar[Order] = "transposed_filters"

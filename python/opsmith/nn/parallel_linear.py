@@ -8,8 +8,9 @@ from torch import Tensor
 from opsmith._collective import matmul
 from opsmith._collective.communicator import Communicator
 from opsmith._collective.gradients import without_gradient
+from opsmith._weights.derived import current
+from opsmith._weights.layout import Activations, Scheme
 from opsmith.formats import Block
-from opsmith.nn._packed import Activations
 from opsmith.nn.quantized_linear import QuantizedLinear, weight_of
 
 
@@ -68,8 +69,9 @@ class RowParallelLinear(_ParallelLinear):
     ) -> "RowParallelLinear":
         """Keeps this rank's share of a whole layer, with the options of `QuantizedLinear`."""
         weight = _share(weight_of(linear), 1, communicator)
-        options = (weights, activations, group_size, offsets)
-        return cls(QuantizedLinear._from_weight(weight, linear.bias, *options), communicator)
+        scheme = Scheme(weights, activations, group_size, offsets)
+        shard = QuantizedLinear._from_weight(weight, current(linear, "bias"), scheme)
+        return cls(shard, communicator)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """`x` is this rank's share. `residual` is the same on all ranks, and is added once."""
@@ -113,10 +115,10 @@ class ColumnParallelLinear(_ParallelLinear):
     ) -> "ColumnParallelLinear":
         """Keeps this rank's share of a whole layer, with the options of `QuantizedLinear`."""
         weight = _share(weight_of(linear), 0, communicator, parts)
-        bias = None if linear.bias is None else _share(linear.bias, 0, communicator, parts)
-        shard = QuantizedLinear._from_weight(
-            weight, bias, weights, activations, group_size, offsets
-        )
+        if (bias := current(linear, "bias")) is not None:
+            bias = _share(bias, 0, communicator, parts)
+        scheme = Scheme(weights, activations, group_size, offsets)
+        shard = QuantizedLinear._from_weight(weight, bias, scheme)
         return cls(shard, communicator, gather_output=gather_output, parts=parts)
 
     def forward(self, x: Tensor) -> Tensor:

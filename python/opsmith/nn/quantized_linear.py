@@ -1,31 +1,121 @@
 """A linear layer whose weights are packed once, in any number format."""
 
-from typing import Any, Literal
+import abc
+from typing import Any, ClassVar, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from opsmith import _products
 from opsmith._ops.library import direct, ops
 from opsmith._products import Clamp
+from opsmith._weights.contents import Contents
+from opsmith._weights.derived import current
+from opsmith._weights.layout import Activations, Layout, Order, Scheme
 from opsmith.formats import Block, ScaledMatrix
-from opsmith.nn._packed import Activations, PackedLayer, WithInputGradient
+from opsmith.nn._packed import PackedLayer, autocast_dtype, finished
 
 _linear, _linear_of_codes = direct(ops.linear.default), direct(ops.linear_of_codes.default)
 
 
 def is_conv1d(layer: torch.nn.Module) -> bool:
     """The linear layer of `transformers` that stores its weights transposed."""
-    return type(layer).__name__ == "Conv1D" and type(layer).__module__.startswith("transformers.")
+    return any(is_conv1d_class(kind) for kind in type(layer).__mro__)
+
+
+def is_conv1d_class(kind: type) -> bool:
+    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
 
 
 def weight_of(layer: Any) -> Tensor:
     """`[out_features, in_features]`."""
-    weight: Tensor = layer.weight
+    weight: Tensor = current(layer, "weight")
     return weight.T if is_conv1d(layer) else weight
 
 
-class QuantizedLinear(PackedLayer):
+class LinearLayer(PackedLayer):
+    """The calls of a quantized linear layer, whichever way round its weight lies."""
+
+    _order: ClassVar[Order] = "rows"
+    in_features: int
+    out_features: int
+
+    def forward(
+        self,
+        input: Tensor | ScaledMatrix,
+        residual: Tensor | None = None,
+        *,
+        clamp: Clamp = (None, None),
+        out_dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """`(input @ weight.T + bias + residual).clamp(*clamp)`, by default in the input's dtype.
+
+        The input is floats, or is quantized already, and then gives float32. Derivatives are those
+        of a float layer with the dequantized weights.
+        """
+        out: Tensor
+        if plain := self._plain_call(input, residual):
+            packed, bias, quantize = plain
+            dtype = out_dtype or autocast_dtype()
+            out = _linear(input, packed, self.out_features, bias, quantize, residual, *clamp, dtype)
+            return out
+        if isinstance(input, ScaledMatrix):
+            return self._forward_codes(input, residual, clamp, out_dtype or torch.float32)
+        weight, bias = self.weight if self._order == "rows" else self.weight.T, self.bias
+        as_float_layer = residual is None and clamp == (None, None) and out_dtype is None
+        if as_float_layer and (input.dtype == weight.dtype or not input.is_floating_point()):
+            return nn.functional.linear(input, weight, bias)
+        # The result is rounded only once, as in a plain call.
+        wide = torch.promote_types(input.dtype, torch.float32)
+        out = nn.functional.linear(
+            input.to(wide), weight.to(wide), None if bias is None else bias.to(wide)
+        )
+        return finished(
+            out, residual, clamp, out_dtype or (input.dtype if out.dtype == wide else out.dtype)
+        )
+
+    def _forward_codes(
+        self, x: ScaledMatrix, residual: Tensor | None, clamp: Clamp, dtype: torch.dtype
+    ) -> Tensor:
+        if residual is not None and residual.requires_grad and torch.is_grad_enabled():
+            product = self._forward_codes(x, None, (None, None), torch.float32)
+            return finished(product, residual, clamp, dtype)
+        rest = (self.out_features, self.bias, residual, *clamp, dtype)
+        out: Tensor = _linear_of_codes(*x._arguments(), self._operand(), *rest)
+        return out
+
+    def forward_static(
+        self,
+        x: Tensor,
+        input_scale: float,
+        input_zero_point: int,
+        output_scale: float,
+        output_zero_point: int,
+        *,
+        bias: Tensor | None = None,
+        clamp: tuple[int, int] = (-128, 255),
+        requantization: Literal["fp32", "rndnu"] = "fp32",
+    ) -> Tensor:
+        """From int8 to int8, or uint8 to uint8, for integer weights with no groups or offsets.
+
+        `bias` is int32, in units of the input's scale times the weight's. By default it is the
+        layer's own, rounded to those units.
+        """
+        if bias is None and self.bias is not None:
+            bias = self.bias.detach().float()
+        scales = (input_scale, input_zero_point, output_scale, output_zero_point)
+        out: Tensor = ops.linear_static(
+            x, self._operand(), self.out_features, bias, *scales, *clamp, requantization
+        )
+        return out
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}, {self._format()}"
+
+    def _released_layout(self) -> Layout:
+        return Layout((self.out_features, self.in_features))
+
+
+class QuantizedLinear(LinearLayer, nn.Linear, metaclass=abc.ABCMeta):
     """Build one with `from_float` or `from_codes`. The constructor makes one that is empty until
     a `state_dict` is loaded into it, and takes no memory until then.
 
@@ -50,15 +140,16 @@ class QuantizedLinear(PackedLayer):
         group_size: int | Block | None = None,
         offsets: bool = False,
     ) -> None:
-        super().__init__(
-            (out_features, in_features), weights, bias, activations, group_size, offsets
+        layout = Scheme(weights, activations, group_size, offsets).layout(
+            (out_features, in_features)
         )
-        self.in_features, self.out_features = in_features, out_features
+        super().__init__(in_features, out_features, bias, "meta")
+        self._hold(Contents(layout), self.weight.dtype, self.bias)
 
     @classmethod
     def from_float(
         cls,
-        linear: torch.nn.Linear,
+        linear: nn.Linear,
         weights: str,
         *,
         activations: Activations = None,
@@ -66,30 +157,14 @@ class QuantizedLinear(PackedLayer):
         offsets: bool = False,
     ) -> "QuantizedLinear":
         """Quantizes a layer. One on the meta device gives an empty layer."""
-        return cls._from_weight(
-            weight_of(linear), linear.bias, weights, activations, group_size, offsets
-        )
+        scheme = Scheme(weights, activations, group_size, offsets)
+        return cls._from_weight(weight_of(linear), current(linear, "bias"), scheme)
 
     @classmethod
-    def _from_weight(
-        cls,
-        weight: Tensor,
-        bias: Tensor | None,
-        weights: str,
-        activations: Activations,
-        group_size: int | Block | None,
-        offsets: bool,
-    ) -> "QuantizedLinear":
-        layer = cls(
-            weight.size(1),
-            weight.size(0),
-            weights,
-            bias is not None,
-            activations=activations,
-            group_size=group_size,
-            offsets=offsets,
-        )
-        layer._quantize(weight, bias, group_size, offsets)
+    def _from_weight(cls, weight: Tensor, bias: Tensor | None, scheme: Scheme) -> "QuantizedLinear":
+        contents = Contents.quantized(weight, scheme.layout(weight.shape))
+        layer = cls(weight.size(1), weight.size(0), scheme.weights)
+        layer._hold(contents, weight.dtype, bias)
         return layer
 
     @classmethod
@@ -98,84 +173,7 @@ class QuantizedLinear(PackedLayer):
     ) -> "QuantizedLinear":
         """Packs weights `[out_features, in_features]` that were quantized elsewhere."""
         rows, columns = matrix.shape
-        layer = cls(columns, rows, matrix.format, bias is not None, activations=activations)
-        layer._assign(matrix, bias)
+        layer = cls(columns, rows, matrix.format, activations=activations)
+        contents = Contents.packing(matrix, layer.weight._contents.layout)
+        layer._hold(contents, torch.float32, None if bias is None else bias.float())
         return layer
-
-    def forward(
-        self,
-        x: Tensor | ScaledMatrix,
-        residual: Tensor | None = None,
-        *,
-        clamp: Clamp = (None, None),
-        out_dtype: torch.dtype | None = None,
-    ) -> Tensor:
-        """`(x @ weight.T + bias + residual).clamp(*clamp)`, by default in the dtype of `x`.
-
-        `x` is float32, float16 or bfloat16, or is quantized already, and then gives float32.
-        Gradients reach `x` and `residual`, as if the layer had its dequantized weights.
-        """
-        packed, bias = self._loaded(), self._buffers["bias"]
-        if torch.is_grad_enabled() and (
-            getattr(x, "requires_grad", False) or (residual is not None and residual.requires_grad)
-        ):
-            tracked = isinstance(x, Tensor) and x.requires_grad
-            out: Tensor = (
-                _WithGradient.apply(x, bias, self)
-                if tracked
-                else self.forward(x, out_dtype=torch.float32)
-            )
-            out = out if residual is None else out + residual
-            out = out if clamp == (None, None) else out.clamp(*clamp)
-            return out.to(out_dtype or getattr(x, "dtype", torch.float32))
-        if isinstance(x, ScaledMatrix):
-            rest = (bias, residual, *clamp, out_dtype or torch.float32)
-            of_codes: Tensor = _linear_of_codes(*x._arguments(), packed, self.out_features, *rest)
-            return of_codes
-        quantize = self.activations is not None
-        result: Tensor = _linear(
-            x, packed, self.out_features, bias, quantize, residual, *clamp, out_dtype
-        )
-        return result
-
-    def forward_static(
-        self,
-        x: Tensor,
-        input_scale: float,
-        input_zero_point: int,
-        output_scale: float,
-        output_zero_point: int,
-        *,
-        bias: Tensor | None = None,
-        clamp: tuple[int, int] = (-128, 255),
-        requantization: Literal["fp32", "rndnu"] = "fp32",
-    ) -> Tensor:
-        """From int8 to int8, or uint8 to uint8, for integer weights with no groups or offsets.
-
-        `bias` is int32, in units of the input's scale times the weight's. By default it is the
-        layer's own, rounded to those units.
-        """
-        if bias is None and self.bias is not None:
-            bias = self.bias.float()
-        scales = (input_scale, input_zero_point, output_scale, output_zero_point)
-        out: Tensor = ops.linear_static(
-            x, self._loaded(), self.out_features, bias, *scales, *clamp, requantization
-        )
-        return out
-
-    def extra_repr(self) -> str:
-        return f"{self.in_features}, {self.out_features}, {super().extra_repr()}"
-
-
-class _WithGradient(WithInputGradient):
-    @staticmethod
-    def forward(x: Tensor, bias: Tensor | None, layer: QuantizedLinear) -> Tensor:
-        arguments = (layer._loaded(), layer.out_features, bias, layer.activations is not None)
-        out: Tensor = _linear(x, *arguments, None, None, None, torch.float32)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        weight = WithInputGradient.weight(ctx)
-        of_bias = gradient.sum_to_size(len(weight)) if ctx.needs_input_grad[1] else None
-        return _products.linear(gradient, weight.T, out_dtype=ctx.dtype), of_bias, None

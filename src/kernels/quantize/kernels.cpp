@@ -3,6 +3,7 @@
 #include "kernels/quantize/encode_rows.h"
 #include "kernels/quantize/encode_values.h"
 #include "kernels/quantize/kernels.h"
+#include "kernels/quantize/measure_grids.h"
 
 namespace opsmith::OPSMITH_TARGET {
 namespace {
@@ -89,6 +90,7 @@ constinit const QuantizeKernels quantize_kernels_table{
     .widen_range = widen_range<Vector>,
     .encode_values = encode_values<Vector>,
     .quantize_row = quantize_row<Vector>,
+    .measure_grids = measure_grids<Vector>,
 };
 
 }  // namespace opsmith::OPSMITH_TARGET

@@ -18,6 +18,32 @@ struct CodedRows {
   bool round_tiny_scales_up = false;  ///< As in `QuantizeRowsOptions`.
 };
 
+/// Weights that share a scale, and the range of their integer codes, less the zero point.
+struct WeightGroup {
+  const float* values;
+  const float* importance;  ///< How much each value's error counts.
+  int64_t count;
+  float lowest_code;
+  float highest_code;
+};
+
+inline constexpr int grid_count = 16;
+
+/// On grid g, a value's code is the one nearest to value * inverse_scale[g] - offset[g].
+struct Grids {
+  float inverse_scale[grid_count];
+  float offset[grid_count];
+};
+
+/// Sums over a group, each term times its importance. A miss is what rounding to the code took off.
+struct GridErrors {
+  float code_sum[grid_count];
+  float code_squares[grid_count];
+  float miss_sum[grid_count];
+  float miss_squares[grid_count];
+  float products[grid_count];  ///< Of each code with its miss.
+};
+
 struct QuantizeKernels {
   /// Both work on rows [first, last). The width is that of `values`.
   void (*encode_rows)(const Rows& values, const CodedRows& out, int64_t first, int64_t last);
@@ -35,6 +61,7 @@ struct QuantizeKernels {
   /// One row of `quantize_rows_dynamically`.
   void (*quantize_row)(const Rows& values, int64_t row, int8_t* codes, float* scale,
                        int32_t* zero_point);
+  void (*measure_grids)(const WeightGroup& group, const Grids& grids, GridErrors& errors);
 };
 
 OPSMITH_DISPATCH(QuantizeKernels, quantize_kernels)

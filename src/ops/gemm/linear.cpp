@@ -59,7 +59,10 @@ void multiply_integers(const Context& context, const Rows& rows, PackedWeights& 
 }  // namespace
 
 void Layer::apply_packed(const ConstScaledMatrix& x, const ConstView& packed_weights) const {
-  PackedWeights weights(check, context.isa(), packed_weights);
+  apply_packed(x, PackedWeights(check, context.isa(), packed_weights));
+}
+
+void Layer::apply_packed(const ConstScaledMatrix& x, PackedWeights weights) const {
   const ScaledRows input(check, context, "x", x);
   check_depth(check, input.columns, weights.k);
   const bool floats = is_float_format(x.format);

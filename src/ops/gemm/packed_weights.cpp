@@ -64,6 +64,17 @@ PackedWeights::PackedWeights(const Check& check, Isa level, const ConstView& pac
              packed.size(0), bytes);
 }
 
+PackedWeights PackedWeights::slice(int64_t first_panel, int64_t count) const {
+  PackedWeights part = *this;
+  part.n = count;
+  part.panels = divide_up(count, width);
+  if (takes_integers()) part.column_sums_at += first_panel * width * 4;
+  part.scales_at += first_panel * panel_scale_bytes;
+  part.offsets_at += first_panel * panel_scale_bytes;
+  part.codes_at += first_panel * panel_code_bytes;
+  return part;
+}
+
 StoredPanel PackedWeights::stored(int64_t panel, int64_t first_step, int64_t steps) const {
   const int64_t per_step = integers_ ? values_per_step(kernels_, coding) : 1;
   const int64_t bits = code_bits(format);

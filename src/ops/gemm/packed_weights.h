@@ -65,6 +65,8 @@ class PackedWeights final : public Right, public WeightsLayout {
     return reinterpret_cast<const uint32_t*>(data_ + codes_at + panel * panel_code_bytes);
   }
   void use_integers() { integers_ = true; }
+  /// The weights of `count` outputs from the first one of a panel on.
+  PackedWeights slice(int64_t first_panel, int64_t count) const;
 
   void prepare(int64_t panel, int64_t first_step, Tile& tile, std::byte* buffer) const override;
   Region upcoming(int64_t panel, int64_t first_step, int64_t steps) const override;

@@ -4,7 +4,10 @@
 #include <cstring>
 #include <numeric>
 
+#include "base/arithmetic.h"
 #include "base/half.h"
+#include "base/loop_nest.h"
+#include "base/overlap.h"
 #include "base/tasks.h"
 #include "base/unaligned.h"
 #include "kernels/gemm/hifloat8_classes.h"
@@ -61,23 +64,42 @@ bool needs_table(const Context& context, NumberFormat format, const Rows& codes)
 /// Where each byte of a row goes in a panel, and what it becomes.
 class Arrangement {
  public:
-  explicit Arrangement(const WeightsLayout& layout) : layout_(layout) {
-    const uint8_t flip = layout.format == NumberFormat::int8   ? 0x80
-                         : layout.format == NumberFormat::int4 ? 0x88
-                                                               : 0;
-    for (int byte = 0; byte < 256; ++byte) stored_[byte] = byte ^ flip;
+  explicit Arrangement(const WeightsLayout& layout)
+      : layout_(layout),
+        flip_(layout.format == NumberFormat::int8   ? 0x80
+              : layout.format == NumberFormat::int4 ? 0x88
+                                                    : 0) {
+    for (int byte = 0; byte < 256; ++byte) stored_[byte] = byte ^ flip_;
     if (layout.coding == Coding::hifloat8) recode_hifloat8();
     for (int byte = 0; byte < 256; ++byte) given_[stored_[byte]] = byte;
   }
 
   void put(const uint8_t* row, int64_t bytes, int64_t column, uint8_t* panel) const {
-    for_each_byte(bytes, column, [&](int64_t i, int64_t place) { panel[place] = stored_[row[i]]; });
+    const int64_t moved = move_words(row, 4, panel + 4 * column, 4 * layout_.width, bytes);
+    for_each_byte(moved, bytes, column,
+                  [&](int64_t i, int64_t place) { panel[place] = stored_[row[i]]; });
   }
   void get(const uint8_t* panel, int64_t bytes, int64_t column, uint8_t* row) const {
-    for_each_byte(bytes, column, [&](int64_t i, int64_t place) { row[i] = given_[panel[place]]; });
+    const int64_t moved = move_words(panel + 4 * column, 4 * layout_.width, row, 4, bytes);
+    for_each_byte(moved, bytes, column,
+                  [&](int64_t i, int64_t place) { row[i] = given_[panel[place]]; });
   }
 
  private:
+  /// Most codings keep a word's bytes together, and can move a word at a time. Returns how many
+  /// bytes were moved.
+  int64_t move_words(const uint8_t* from, int64_t from_step, uint8_t* to, int64_t to_step,
+                     int64_t bytes) const {
+    const Coding coding = layout_.coding;
+    if (coding == Coding::float16 || coding == Coding::e4m3 || coding == Coding::e5m2 ||
+        coding == Coding::hifloat8)
+      return 0;
+    const uint32_t flips = flip_ * 0x01010101U;
+    for (int64_t word = 0; word < bytes / 4; ++word)
+      write_unaligned(to + word * to_step, read_unaligned<uint32_t>(from + word * from_step) ^ flips);
+    return bytes / 4 * 4;
+  }
+
   void recode_hifloat8() {
     const auto& values = code_values(NumberFormat::hifloat8);
     std::array<uint8_t, 128> by_value;
@@ -100,13 +122,13 @@ class Arrangement {
   }
 
   template <class Body>
-  void for_each_byte(int64_t bytes, int64_t column, const Body& body) const {
+  void for_each_byte(int64_t first, int64_t bytes, int64_t column, const Body& body) const {
     const int64_t lane = column % layout_.lanes;
     std::array<int64_t, 4> places;
     for (int byte = 0; byte < 4; ++byte)
       places[byte] = 4 * (column - lane) + place_in_vector(lane, byte);
     const int64_t width = layout_.width;
-    int64_t i = 0;
+    int64_t i = first;
     for (; i + 4 <= bytes; i += 4) {
       for (int byte = 0; byte < 4; ++byte) body(i + byte, i * width + places[byte]);
     }
@@ -114,6 +136,7 @@ class Arrangement {
   }
 
   WeightsLayout layout_;
+  uint8_t flip_;
   std::array<uint8_t, 256> stored_;
   std::array<uint8_t, 256> given_;
 };
@@ -159,6 +182,67 @@ void unpack_scales(const WeightsLayout& layout, const MatrixShape& shape, const 
     }
   });
 }
+
+/// Unpacks a few rows of the weights at a time, as a matrix of their own.
+class RowUnpacker {
+ public:
+  static constexpr int64_t most_rows = 16;
+
+  explicit RowUnpacker(const PackedWeights& weights)
+      : weights_(weights),
+        arrangement_(weights),
+        row_bytes_(divide_up(weights.k * code_bits(weights.format), 8)),
+        scale_bytes_(weights.groups * size_of(weights.scale_dtype)),
+        codes_(most_rows * row_bytes_),
+        scales_(most_rows * scale_bytes_),
+        offsets_(weights.has_offsets ? most_rows * scale_bytes_ : 0) {}
+
+  void take(int64_t row, int64_t place) {
+    const int64_t panel = row / weights_.width;
+    const int64_t column = row % weights_.width;
+    arrangement_.get(reinterpret_cast<const uint8_t*>(weights_.words_of(panel)), row_bytes_, column,
+                     codes_.data<uint8_t>() + place * row_bytes_);
+    if (is_float_format(weights_.format)) return;
+    const int64_t size = size_of(weights_.scale_dtype);
+    const std::byte* from = weights_.data() + panel * weights_.panel_scale_bytes + column * size;
+    for (int64_t group = 0; group < weights_.groups; ++group, from += weights_.width * size) {
+      const int64_t to = place * scale_bytes_ + group * size;
+      std::memcpy(scales_.data<std::byte>() + to, from + weights_.scales_at, size);
+      if (weights_.has_offsets)
+        std::memcpy(offsets_.data<std::byte>() + to, from + weights_.offsets_at, size);
+    }
+  }
+
+  /// The rows in the first `count` places.
+  ConstScaledMatrix matrix(int64_t count) const {
+    const NumberFormat format = weights_.format;
+    if (is_float_format(format)) {
+      const DType dtype = format == NumberFormat::float32   ? DType::float32
+                          : format == NumberFormat::float16 ? DType::float16
+                                                            : DType::bfloat16;
+      return {{codes_.data(), dtype, {count, weights_.k}}, format};
+    }
+    const auto per_group = [&](const Buffer& array) {
+      return ConstView(array.data(), weights_.scale_dtype, {count, weights_.groups});
+    };
+    return {.codes = {codes_.data(), DType::uint8, {count, row_bytes_}},
+            .format = format,
+            .columns = weights_.k,
+            .scales = per_group(scales_),
+            .offsets = weights_.has_offsets ? per_group(offsets_) : ConstView(),
+            .block_columns = weights_.group_size,
+            .zero_point = weights_.zero_point};
+  }
+
+ private:
+  const PackedWeights& weights_;
+  Arrangement arrangement_;
+  int64_t row_bytes_;
+  int64_t scale_bytes_;
+  Buffer codes_;
+  Buffer scales_;
+  Buffer offsets_;
+};
 
 }  // namespace
 }  // namespace products
@@ -227,6 +311,33 @@ void unpack_weights(const Context& context, ConstView packed, const ScaledMatrix
       products::unpack_scales(weights, shape, weights.data() + weights.scales_at, row, out.scales);
       products::unpack_scales(weights, shape, weights.data() + weights.offsets_at, row,
                               out.offsets);
+    }
+  });
+}
+
+void gather_weights(const Context& context, ConstView packed, ConstView rows, View out) {
+  const Check check("gather_weights");
+  const products::PackedWeights weights(check, context.isa(), packed);
+  check.index_vector("rows", rows);
+  check.shape("out", out, {rows.size(0), weights.k});
+  check.kernel_float("out", out);
+  check.contiguous_rows("out", out);
+  check.writable("out", out);
+  check_apart(check, {{"out", out}}, {{"packed", packed}, {"rows", rows}});
+  const Contiguous given(context, rows);
+  const IndexArray ids = given.indices();
+  for (int64_t i = 0; i < rows.size(0); ++i) {
+    check.that(below(ids[i], weights.n), "rows[{}] is {}, but the weights have {} rows", i, ids[i],
+               weights.n);
+  }
+  const SerialContext serial(context.isa());
+  // Each word of a row lies in a cache line of its own.
+  for_each_range(context, rows.size(0), 32 * weights.k, [&](int64_t first, int64_t last) {
+    products::RowUnpacker unpacker(weights);
+    for (; first < last; first += products::RowUnpacker::most_rows) {
+      const int64_t count = std::min(last - first, products::RowUnpacker::most_rows);
+      for (int64_t i = 0; i < count; ++i) unpacker.take(ids[first + i], i);
+      dequantize(serial, unpacker.matrix(count), sliced(out, 0, first, first + count));
     }
   });
 }

@@ -6,6 +6,7 @@
 #include "base/overlap.h"
 #include "base/tasks.h"
 #include "kernels/quantize/kernels.h"
+#include "ops/quantize/grid_search.h"
 #include "ops/quantize/scaled_matrix.h"
 
 namespace opsmith {
@@ -80,15 +81,32 @@ class BlockScaler {
     return {scale, zero - store(out_.offsets, block, std::rint(values.low / scale) - codes_.low)};
   }
 
+  /// Replaces a block's `plain` mapping with the best that a search finds.
+  Mapping improved(const QuantizeKernels& kernels, int64_t block, const Mapping& plain,
+                   std::span<const float> values, const float* importance) const {
+    const auto zero = static_cast<float>(out_.zero_point);
+    const Grid grid =
+        best_grid(kernels, {values.data(), importance, std::ssize(values), codes_.low, codes_.high},
+                  {plain.scale, zero - plain.zero}, out_.offsets.present(), out_.scales.dtype());
+    store(out_.scales, block, grid.scale);
+    if (out_.offsets.present()) store(out_.offsets, block, grid.offset);
+    return {grid.scale, zero - grid.offset};
+  }
+
  private:
   Check check_;
   ScaledMatrix out_;
   Range codes_;
 };
 
-}  // namespace
+bool repays_search(const ScaledMatrix& out, const MatrixShape& shape) {
+  return is_integer_format(out.format) && is_kernel_float(out.scales.dtype()) &&
+         out.scales.elements() > 0 && shape.block_rows == 1 && shape.columns > 0 &&
+         (code_bits(out.format) == 4 || shape.block_columns <= 256);
+}
 
-void quantize(const Context& context, ConstView values, const ScaledMatrix& out, bool saturate) {
+void encode_matrix(const Context& context, const ConstView& values, const ScaledMatrix& out,
+                   bool saturate, bool search) {
   const Check check("quantize");
   const MatrixShape shape(check, "out", out);
   check.shape("values", values, {shape.rows, shape.columns});
@@ -139,23 +157,40 @@ void quantize(const Context& context, ConstView values, const ScaledMatrix& out,
                    }
                  });
 
-  for_each_range(context, shape.rows, 16 * shape.columns, [&](int64_t first, int64_t last) {
+  search = search && repays_search(out, shape);
+  const auto importance = search ? column_importance(context, rows) : std::vector<float>();
+  const int64_t row_cost = (search ? 256 : 16) * shape.columns;
+  for_each_range(context, shape.rows, row_cost, [&](int64_t first, int64_t last) {
     for_each_row(first, last, [&](int64_t r, float* floats) {
       if (is_float_format(out.format))
         return kernels.convert(floats, DType::float32, shape.columns, codes.at(r), codes.dtype);
       for (int64_t b = 0; b < shape.column_blocks; ++b) {
-        const auto [scale, zero] = mappings.empty()
-                                       ? Mapping{1, static_cast<float>(out.zero_point)}
-                                       : mappings[r / shape.block_rows * shape.column_blocks + b];
+        const int64_t block = r / shape.block_rows * shape.column_blocks + b;
+        const std::span group(floats + b * shape.block_columns, block_width(b));
+        Mapping mapping =
+            mappings.empty() ? Mapping{1, static_cast<float>(out.zero_point)} : mappings[block];
+        if (search) {
+          mapping = choose_mapping.improved(kernels, block, mapping, group,
+                                            &importance[b * shape.block_columns]);
+        }
         // Subtracted, because adding zero would lose the sign of a negative zero.
-        const float shift = 0 - zero;
-        for (float& value : std::span(floats + b * shape.block_columns, block_width(b)))
-          value = value / scale - shift;
+        const float shift = 0 - mapping.zero;
+        for (float& value : group) value = value / mapping.scale - shift;
       }
       kernels.encode_values(floats, shape.columns, out.format, saturate || !mappings.empty(),
                             codes.at(r));
     });
   });
+}
+
+}  // namespace
+
+void quantize(const Context& context, ConstView values, const ScaledMatrix& out, bool saturate) {
+  encode_matrix(context, values, out, saturate, false);
+}
+
+void quantize_weights(const Context& context, ConstView values, const ScaledMatrix& out) {
+  encode_matrix(context, values, out, true, true);
 }
 
 void quantize_rows_dynamically(const Context& context, ConstView values, View codes, View scales,

@@ -198,6 +198,10 @@ void ScaledRows::decode(int64_t row, int64_t first, int64_t count, float* out) c
     if (nibbles) {
       for (; column < end; ++column)
         *out++ = (values[bytes[column >> 1] >> (column & 1) * 4 & 15] - zero) * scale;
+    } else if (format_ == NumberFormat::int8) {
+      // Token embeddings are int8, and without the table the compiler vectorizes the loop.
+      for (; column < end; ++column)
+        *out++ = (static_cast<float>(static_cast<int8_t>(bytes[column])) - zero) * scale;
     } else {
       for (; column < end; ++column) *out++ = (values[bytes[column]] - zero) * scale;
     }

@@ -64,7 +64,7 @@ def test_layers_match_float64(weights, activations, m, n, k, group_size, offsets
     if activations:
         codes, scales, zeros = quantize_rows_dynamically(x)
         x = (codes - zeros[:, None]) * scales[:, None].double()
-    weight = decode(layer.weight())
+    weight = decode(layer.weight.scaled_matrix())
     assert_product(out, x.double(), weight, source.bias, residual, clamp=(-1.5, 2))
     assert (weight - source.weight).norm() <= (
         0.3 if "4" in weights[-1] else 0.13
@@ -86,7 +86,7 @@ def test_every_code_passes_through_a_layer_at_every_place_in_a_word(name, finite
         torch.testing.assert_close(
             layer(x).double(), x.double() @ decode(matrix).T, rtol=0, atol=0, equal_nan=True
         )
-        assert torch.equal(layer.weight().codes, matrix.codes)
+        assert torch.equal(layer.weight.scaled_matrix().codes, matrix.codes)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_inputs_that_are_quantized_already(name, x_options, weight_options, rows
     layer = QuantizedLinear.from_codes(weight)
     assert_product(layer(x), decode(x), decode(weight))
     for given_array, unpacked in zip(
-        weight._arguments()[:3], layer.weight()._arguments(), strict=False
+        weight._arguments()[:3], layer.weight.scaled_matrix()._arguments(), strict=False
     ):
         assert given_array is unpacked is None or torch.equal(
             given_array.view(torch.uint8), unpacked.view(torch.uint8)
@@ -242,7 +242,9 @@ def test_a_checkpoint_of_another_format_is_refused_and_changes_nothing():
 def test_gradients_reach_the_input():
     layer = QuantizedLinear.from_float(torch.nn.Linear(9, 4), "int8")
     inputs = (torch.randn(2, 3, 9, requires_grad=True), torch.randn(2, 3, 4, requires_grad=True))
-    expected = (inputs[0] @ layer.weight().dequantize().T + layer.bias + inputs[1]).relu()
+    expected = (
+        inputs[0] @ layer.weight.scaled_matrix().dequantize().T + layer.bias + inputs[1]
+    ).relu()
     gradients = [
         torch.autograd.grad(y.square().sum(), inputs)
         for y in (layer(*inputs, clamp=(0, None)), expected)
@@ -253,7 +255,11 @@ def test_gradients_reach_the_input():
 def test_layers_compile_and_pass_opcheck():
     layers, x = opsmith.quantize_(model(), "int8", activations="int8"), torch.randn(5, 70)
     assert torch.equal(torch.compile(layers, fullgraph=True, backend="aot_eager")(x), layers(x))
-    ops, packed, codes = torch.ops.opsmith, layers[0]._packed, quantize(x, "int8")._arguments()
+    ops, packed, codes = (
+        torch.ops.opsmith,
+        layers[0].weight.packed,
+        quantize(x, "int8")._arguments(),
+    )
     for operator, arguments in [
         (ops.linear, (x, packed, 40, None, True, None, 0.0, None, torch.half)),
         (ops.linear_of_codes, (*codes, packed, 40, None, None, None, None, torch.half)),
@@ -261,7 +267,7 @@ def test_layers_compile_and_pass_opcheck():
         (ops.quantize_into, (x, *codes)),
         (ops.dequantize, (*codes, torch.half)),
         (ops.pack_weights, codes),
-        (ops.unpack_weights_into, (packed, *layers[0].weight()._arguments())),
+        (ops.unpack_weights_into, (packed, *layers[0].weight.scaled_matrix()._arguments())),
         (ops.quantize_rows_dynamically, (x,)),
         (ops.convert_qs16_to_qs8, (x.short(), 1.0, 1.0, 0)),
     ]:

@@ -48,7 +48,12 @@ def output_size(conv, x):
 
 def exact(conv, layer):
     """The layer in float64, with the weights that it has after quantization."""
-    filters = layer.weight().dequantize().unflatten(1, (*conv.kernel_size, -1)).permute(0, 3, 1, 2)
+    filters = (
+        layer.weight.scaled_matrix()
+        .dequantize()
+        .unflatten(1, (*conv.kernel_size, -1))
+        .permute(0, 3, 1, 2)
+    )
     if conv.transposed:
         filters = filters.unflatten(0, (conv.groups, -1)).transpose(1, 2).flatten(0, 1)
     twin = copy.deepcopy(conv).double()

@@ -271,8 +271,20 @@ def test_every_operator_passes_opcheck(layout):
     codes, window, scales = coded(x).codes, (3, 2, 2, 2, 1, 1, 1, 0, 1, 0), (0.1, 0.0, 0.2, 3.0)
     layer = Conv2d.from_float(torch.nn.Conv2d(4, 5, (3, 2)), "int8")
     calls = {
-        "convolve": (x, layer._packed, layer.bias, 5, window, 1, (1, 0)),
-        "convolve_static": (codes, layer._packed, layer.bias, 5, window, 1, None, 0.1, 0, 0.2, 0),
+        "convolve": (x, layer.weight.packed, layer.bias, 5, window, 1, (1, 0)),
+        "convolve_static": (
+            codes,
+            layer.weight.packed,
+            layer.bias,
+            5,
+            window,
+            1,
+            None,
+            0.1,
+            0,
+            0.2,
+            0,
+        ),
         "convolve_sparse": (x, *SparseConv2d.from_float(torch.nn.Conv2d(4, 5, 1)).buffers()),
         "max_pool": (codes, window, True, scales),
         "argmax_pool": (x, window, True),

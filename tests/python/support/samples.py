@@ -140,7 +140,7 @@ def products(n):
     opsmith.linear(x, weight, torch.randn(40))
     layer = opsmith.nn.QuantizedLinear.from_float(nn.Linear(72, 40), "int8")
     codes = formats.quantize(x, "int8")
-    layer(x, torch.randn(n, 40)), layer(codes), layer.weight().dequantize()
+    layer(x, torch.randn(n, 40)), layer(codes), layer.weight.scaled_matrix().dequantize()
     layer.forward_static(codes.codes, 0.02, 0, 0.05, 3)
     formats.quantize_rows_dynamically(x)
     formats.convert_qs16_to_qs8((99 * x).short(), 1.0, 2.0)

@@ -34,7 +34,7 @@ def _xnnpack(
 ) -> harness.Call:
     from opsmith.bench.conv.xnnpack import Convolution
 
-    matrix, bias, stride = ours.weight(), ours.get_buffer("bias"), conv.stride[0]
+    matrix, bias, stride = ours.weight.scaled_matrix(), ours.bias, conv.stride[0]
     filters, scales = matrix.codes.unflatten(1, (*conv.kernel_size, -1)), None
     if matrix.scales is not None:
         scales = (_GIVEN, matrix.scales[:, 0], _WANTED)

@@ -55,19 +55,13 @@ class _Layers:
         )
         self.bytes = sum(array.nbytes for array in self.first.state_dict().values())
         self.copies = _copies(self.first, self.bytes, self._clone)
-        self.dense = self.first.weight().dequantize()
+        self.dense = self.first.weight.scaled_matrix().dequantize()
 
     @staticmethod
     def _clone(layer: QuantizedLinear) -> QuantizedLinear:
-        twin = QuantizedLinear(
-            layer.in_features,
-            layer.out_features,
-            layer.weights,
-            False,
-            activations=layer.activations,
-        )
-        twin._packed = _memory.empty(layer._packed.shape, torch.uint8).copy_(layer._packed)
-        return twin
+        # A deep copy would share the packed bytes, and so find them in the cache.
+        matrix = layer.weight.scaled_matrix()
+        return QuantizedLinear.from_codes(matrix, activations=layer.activations)
 
     def call(self, x: Tensor) -> harness.Call:
         exact = x.dtype == torch.float32 and not self.first.activations
@@ -96,7 +90,7 @@ def _peer(
 
 def _weight_only_peer(layers: _Layers, x: Tensor) -> tuple[str, harness.Call]:
     """PyTorch's kernels are vectorised for bfloat16 inputs."""
-    matrix, narrow = layers.first.weight(), x.bfloat16()
+    matrix, narrow = layers.first.weight.scaled_matrix(), x.bfloat16()
     assert matrix.scales is not None
     scales = matrix.scales.bfloat16()
     if matrix.format == "int8":

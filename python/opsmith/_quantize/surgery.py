@@ -1,0 +1,171 @@
+"""Carries out a plan: quantizes the weights first, and only then changes the model."""
+
+import copy
+import dataclasses
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from opsmith import _torch_private as private
+from opsmith._quantize import policy
+from opsmith._quantize.plan import Decision, layout_of
+from opsmith._quantize.request import Request
+from opsmith._quantize.survey import Site, is_plain
+from opsmith._weights import checkpoint, derived
+from opsmith._weights.contents import Contents
+from opsmith._weights.layout import Layout
+from opsmith._weights.products import has_codes
+from opsmith._weights.tensor import QuantizedWeight
+from opsmith.nn import conv
+from opsmith.nn._packed import PackedLayer, frozen_copy
+from opsmith.nn.quantized_linear import QuantizedLinear, is_conv1d
+
+
+class Surgery:
+    """Holds a changed copy of each module that needs one."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        request: Request,
+        decisions: Sequence[Decision],
+        norms: Mapping[nn.Module, nn.BatchNorm2d],
+    ) -> None:
+        """`norms` has the batch norm to fold into each convolution."""
+        self._model, self._request, self._norms = model, request, norms
+        self._holders = Counter(
+            id(tensor) for module in model.modules() for tensor in module._parameters.values()
+        )
+        self.twins: dict[nn.Module, nn.Module] = {
+            norm: nn.Identity().train(norm.training) for norm in norms.values()
+        }
+        for decision in decisions:
+            try:
+                self._prepare(decision)
+            except (RuntimeError, ValueError) as error:
+                raise ValueError(f"layer {decision.sites[0].layer!r}: {error}") from None
+
+    def commit(self) -> None:
+        """A layer that changes its class is replaced, so the float one stays whole for any other
+        model that has it. Other modules are changed in place."""
+        for name, module in list(self._model.named_modules(remove_duplicate=False)):
+            if isinstance(module, nn.TransformerEncoder):
+                # Only PyTorch's fused path takes nested tensors, and it needs float weights.
+                module.use_nested_tensor = False
+            if (twin := self.twins.get(module)) is None:
+                continue
+            if name and type(twin) is not type(module):
+                self._model.set_submodule(name, twin)
+            else:
+                private.overwrite(module, twin)
+        for twin in self.twins.values():
+            if isinstance(twin, PackedLayer) and twin.bias is not None and has_codes(twin.weight):
+                twin.bias.requires_grad_(False)
+
+    def _twin(self, module: nn.Module) -> Any:
+        if module not in self.twins:
+            self.twins[module] = private.shallow_copy(module)
+        return self.twins[module]
+
+    def _prepare(self, decision: Decision) -> None:
+        first = decision.sites[0]
+        weight = first.parameter
+        if has_codes(weight):
+            # An earlier call quantized it, or a loader did, which leaves the layer to this one.
+            sites = [
+                site
+                for site in decision.sites
+                if not checkpoint.is_managed(site.module, site.attribute)
+            ]
+        else:
+            sites = decision.sites
+            weight = decision.layout and self._quantized(first, decision.layout)
+        for site in sites:
+            if weight is None and site.kind == "other":
+                continue
+            twin = self._twin(site.module)
+            if weight is not None:
+                self._install(site, twin, weight)
+            checkpoint.manage(
+                twin, {site.attribute: self._note(site, decision, weight is not None)}
+            )
+
+    def _quantized(self, site: Site, layout: Layout) -> Tensor:
+        values = site.weight
+        dtype = values.dtype
+        if site.module in self._norms:
+            values = conv.folded(site.module, self._norms[site.module])[0]
+        was_folded = type(site.parameter) is QuantizedWeight and values._contents.layout.folded  # type: ignore[attr-defined]
+        layout = dataclasses.replace(layout, folded=site.module in self._norms or was_folded)
+        weight: Tensor = QuantizedWeight._parameter(Contents.quantized(values, layout), dtype)
+        return weight
+
+    def _note(self, site: Site, decision: Decision, quantized: bool) -> checkpoint.Note:
+        layer = site.module
+        note = checkpoint.Note(quantized, decision.reason, decision.request, None)
+        if decision.layout is not None and parametrize.is_parametrized(layer, site.attribute):
+            note.parametrization = copy.deepcopy(layer.parametrizations["weight"]).to("meta")
+        elif (
+            site.attribute == "weight"
+            and is_plain(layer)
+            and not parametrize.is_parametrized(layer)
+        ):
+            if not (decision.skipped or (site.obstacle and site.parameter is not None)):
+                scheme = policy.released_scheme(site, self._request)
+                released = layout_of(site, scheme, decision.request)
+                note.released = dataclasses.replace(released, folded=layer in self._norms)
+        return note
+
+    def _install(self, site: Site, twin: Any, weight: Tensor) -> None:
+        layer = site.module
+        if site.parameter is None:
+            derived.forget_derivation(twin)
+        twin._parameters[site.attribute] = weight
+        if site.attribute != "weight" or not is_plain(layer):
+            return
+        twin.__class__ = _class_for(layer)
+        if is_conv1d(layer):
+            twin.in_features, twin.out_features = weight.shape
+        if layer in self._norms:
+            bias = conv.folded(layer, self._norms[layer])[1].to(weight.dtype)
+            twin._parameters["bias"] = frozen_copy(bias)
+        elif (bias := twin._parameters.get("bias")) is not None and self._holders[id(bias)] == 1:
+            twin._parameters["bias"] = frozen_copy(bias)
+
+
+def _class_for(layer: nn.Module) -> type:
+    if is_conv1d(layer):
+        from opsmith.nn._conv1d import QuantizedConv1D
+
+        return QuantizedConv1D
+    if isinstance(layer, nn.Linear):
+        return QuantizedLinear
+    return conv.ConvTranspose2d if layer.transposed else conv.Conv2d
+
+
+class FoldsOfOtherCheckpoints:
+    """A hook for loading. Version 0.1.0 folded some batch norms that cannot be proved safe to fold,
+    and its checkpoints lack them. Such a checkpoint makes the model fold them too."""
+
+    def __init__(self, pairs: Mapping[str, str]) -> None:
+        """`pairs` has the name of each convolution's norm."""
+        self.pairs = pairs
+
+    def __call__(self, model: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+        for name, norm in self.pairs.items():
+            layer: Any = model.get_submodule(name)
+            if (
+                not has_codes(layer.weight)
+                or any(key.startswith(f"{prefix}{norm}.") for key in state)
+                or not checkpoint.may_be_folded(state, f"{prefix}{name}.")
+            ):
+                continue
+            model.set_submodule(norm, nn.Identity().eval())
+            layer.bias = frozen_copy(torch.zeros(layer.out_channels, dtype=layer.weight.dtype))
+            contents, note = layer.weight._contents, checkpoint.notes_of(layer)["weight"]
+            contents.layout = dataclasses.replace(contents.layout, folded=True)
+            note.released = note.released and dataclasses.replace(note.released, folded=True)

@@ -1,0 +1,91 @@
+// Products with slices of the rows of packed weights.
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "base/contiguous.h"
+#include "base/loop_nest.h"
+#include "base/overlap.h"
+#include "ops/gemm/layers.h"
+#include "ops/quantize/float_vector.h"
+#include "opsmith/linear.h"
+
+namespace opsmith {
+namespace products {
+namespace {
+
+/// Multiplies `x` by as many rows of the weights as `out` has columns, from `first_row` on.
+void multiply_slice(const Check& check, const Context& context, const ConstView& x,
+                    const PackedWeights& weights, int64_t first_row, const View& out,
+                    LinearOptions options) {
+  const ConstScaledMatrix input{x, parse_number_format(name_of(x.dtype()))};
+  const int64_t lead = first_row % weights.width;
+  const int64_t count = lead + out.size(1);
+  const PackedWeights slice = weights.slice(first_row / weights.width, count);
+  if (lead == 0) return Layer{check, context, out, options}.apply_packed(input, slice);
+
+  // A product starts at the edge of a panel, so the outputs before the slice are made and dropped.
+  std::vector<float> bias(count);
+  if (options.bias.present()) {
+    const FloatVector given(check, context, "bias", options.bias, out.size(1));
+    std::copy_n(given.data(), out.size(1), bias.begin() + lead);
+    options.bias = ConstView(bias.data(), {count});
+  }
+  const Buffer buffer(x.size(0) * count * size_of(out.dtype()));
+  const View wide(buffer.data(), out.dtype(), {x.size(0), count});
+  Layer{check, context, wide, options}.apply_packed(input, slice);
+  copy_elements(context, sliced(wide, 1, lead, count), out);
+}
+
+std::vector<int64_t> checked_ends(const Check& check, const Context& context,
+                                  const ConstView& group_ends, int64_t rows) {
+  if (!group_ends.present()) return {rows};
+  check.index_vector("group_ends", group_ends);
+  const Contiguous given(context, group_ends);
+  std::vector<int64_t> ends(group_ends.size(0));
+  for (int64_t g = 0, last = 0; g < std::ssize(ends); last = ends[g++]) {
+    ends[g] = given.indices()[g];
+    check.that(ends[g] >= last && ends[g] <= rows, "group_ends[{}] must be from {} to {}, got {}", g,
+               last, rows, ends[g]);
+  }
+  return ends;
+}
+
+}  // namespace
+}  // namespace products
+
+void linear_sliced(const Context& context, ConstView x, ConstView packed_weights, View out,
+                   const SlicedLinearOptions& options) {
+  const Check check("linear_sliced");
+  const products::PackedWeights weights(check, context.isa(), packed_weights);
+  check.rank("x", x, 2);
+  check.kernel_float("x", x);
+  check.that(x.size(1) == weights.k, "x has {} columns, but the weights have {}", x.size(1),
+             weights.k);
+  check.rank("out", out, 2);
+  const int64_t n = out.size(1);
+  check.shape("out", out, {x.size(0), n});
+  check.kernel_float("out", out);
+  check.contiguous_rows("out", out);
+  check.writable("out", out);
+  check_apart(check, {{"out", out}},
+              {{"x", x}, {"packed_weights", packed_weights}, {"bias", options.bias}});
+  const auto ends = products::checked_ends(check, context, options.group_ends, x.size(0));
+  check.that(options.first_row >= 0 && options.first_row <= weights.n &&
+                 (n == 0 || std::ssize(ends) <= (weights.n - options.first_row) / n),
+             "{} slices of {} rows from row {} on do not lie within the weights' {}", ends.size(), n,
+             options.first_row, weights.n);
+
+  int64_t done = 0;
+  for (int64_t g = 0; g < std::ssize(ends); done = ends[g++]) {
+    if (ends[g] == done) continue;
+    products::multiply_slice(check, context, sliced(x, 0, done, ends[g]), weights,
+                             options.first_row + g * n, sliced(out, 0, done, ends[g]),
+                             {.bias = options.bias, .quantize_input = options.quantize_input});
+  }
+  for (; done < x.size(0) && n > 0; ++done)
+    std::memset(rows_of(out).at(done), 0, n * size_of(out.dtype()));
+}
+
+}  // namespace opsmith
