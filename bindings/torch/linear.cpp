@@ -15,10 +15,14 @@ namespace {
 
 void quantize_into(const Tensor& values, const Tensor& codes, const OptionalTensor& scales,
                    const OptionalTensor& offsets, const std::string& format, const Ints& layout,
-                   bool saturate, bool search) {
+                   bool saturate, const std::optional<std::string>& importance) {
   const ScaledMatrix out = mutable_matrix_of(codes, scales, offsets, format, layout);
-  if (search && scales) return quantize_weights(torch_context(), view_of(values), out);
-  quantize(torch_context(), view_of(values), out, saturate);
+  if (!importance) return quantize(torch_context(), view_of(values), out, saturate);
+  quantize_weights(
+      torch_context(), view_of(values), out,
+      choose<ColumnImportance>(Check("quantize"), "importance", *importance,
+                               {{"equal", ColumnImportance::equal},
+                                {"inverse_variance", ColumnImportance::inverse_variance}}));
 }
 
 Tensor dequantized(const Tensor& codes, const OptionalTensor& scales, const OptionalTensor& offsets,
@@ -69,7 +73,8 @@ void unpack_into(const Tensor& weights, const Tensor& codes, const OptionalTenso
 Tensor gathered(const Tensor& weights, const Tensor& rows, int64_t columns, ScalarType dtype) {
   const Check check("gather_weights");
   check.index_vector("rows", view_of(rows));
-  check.that(below(columns, 2 * weights.numel()), "the packed weights cannot have {} columns", columns);
+  check.that(below(columns, 2 * weights.numel()), "the packed weights cannot have {} columns",
+             columns);
   Tensor out = new_tensor({rows.size(0), columns}, dtype);
   gather_weights(torch_context(), view_of(weights), view_of(rows), mutable_view_of(out));
   return out;
@@ -135,7 +140,7 @@ Tensor apply_static(const Tensor& x, const Tensor& weights, int64_t out_features
 const Family linear_family{
     bind<quantize_into>(
         "quantize_into(Tensor values, Tensor(a!) codes, Tensor(b!)? scales, Tensor(c!)? offsets, "
-        "str format, SymInt[] layout, bool saturate=True, bool search=False) -> ()"),
+        "str format, SymInt[] layout, bool saturate=True, str? importance=None) -> ()"),
     bind<dequantized>("dequantize(Tensor codes, Tensor? scales, Tensor? offsets, str format, "
                       "SymInt[] layout, ScalarType dtype) -> Tensor"),
     bind<quantized_rows>("quantize_rows_dynamically(Tensor values) -> (Tensor, Tensor, Tensor)"),
@@ -145,8 +150,11 @@ const Family linear_family{
                  "layout) -> Tensor"),
     bind<unpack_into>("unpack_weights_into(Tensor packed, Tensor(a!) codes, Tensor(b!)? scales, "
                       "Tensor(c!)? offsets, str format, SymInt[] layout) -> ()"),
-    bind<gathered>("gather_weights(Tensor packed, Tensor rows, int columns, ScalarType dtype) -> Tensor"),
-    bind<apply_slices>("linear_sliced(Tensor x, Tensor packed, int out_features, Tensor? bias=None, bool quantize_input=False, SymInt first_row=0, Tensor? group_ends=None) -> Tensor"),
+    bind<gathered>(
+        "gather_weights(Tensor packed, Tensor rows, int columns, ScalarType dtype) -> Tensor"),
+    bind<apply_slices>(
+        "linear_sliced(Tensor x, Tensor packed, int out_features, Tensor? bias=None, bool "
+        "quantize_input=False, SymInt first_row=0, Tensor? group_ends=None) -> Tensor"),
     bind<apply_packed>("linear(Tensor x, Tensor packed, int out_features, Tensor? bias=None, bool "
                        "quantize_input=False, Tensor? residual=None, float? min=None, float? "
                        "max=None, ScalarType? out_dtype=None) -> Tensor"),

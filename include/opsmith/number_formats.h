@@ -66,12 +66,21 @@ using ConstScaledMatrix = BasicScaledMatrix<const void>;
 void quantize(const Context& context, ConstView values, const ScaledMatrix& out,
               bool saturate = true);
 
+/// How much the error in each column of a layer's weights counts.
+enum class ColumnImportance : uint8_t {
+  /// This suits convolutions, where a column of small weights usually reads a channel that is dead.
+  equal,
+  /// This suits transformers, which learn small or steady weights for their largest inputs.
+  inverse_variance,
+};
+
 /// `quantize` for a layer's weights [outputs, inputs]. It searches for the scale and offset of each
 /// block, to lessen the error of the layer's output. It may clip extreme values, and an offset may
 /// be a fraction, but a weight of zero stays zero. The result is the same on every instruction set.
 /// The search covers integer formats with float scales, in blocks of one row. It leaves out 8-bit
 /// blocks of more than 256 weights, where it would gain nothing.
-void quantize_weights(const Context& context, ConstView values, const ScaledMatrix& out);
+void quantize_weights(const Context& context, ConstView values, const ScaledMatrix& out,
+                      ColumnImportance importance);
 
 /// `out` [rows, columns] is float32, float16 or bfloat16, with contiguous rows.
 void dequantize(const Context& context, const ConstScaledMatrix& matrix, View out);

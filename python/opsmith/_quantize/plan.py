@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from opsmith._quantize import policy
+from opsmith._quantize.policy import Policy
 from opsmith._quantize.request import Request, matches
 from opsmith._quantize.survey import Site, is_plain, survey
 from opsmith._weights.layout import Layout, Scheme
@@ -34,7 +34,7 @@ def decide(model: nn.Module, request: Request, ties: Mapping[str, str] = {}) -> 
     names = [name for site in sites for name in site.names]
     skipped = matches("skip", request.skip, names)
     overridden = matches("overrides", request.overrides, names)
-    last = _last_of_body(sites)
+    policy = Policy(sites, request)
 
     decisions = []
     for group in _sharing(sites, ties, request.calibrated):
@@ -53,7 +53,7 @@ def decide(model: nn.Module, request: Request, ties: Mapping[str, str] = {}) -> 
             decision.reason = "as overridden"
         else:
             try:
-                _choose(decision, request, override, last)
+                _choose(decision, request, override, policy)
             except ValueError as error:
                 raise ValueError(f"layer {group[0].layer!r}: {error}") from None
         decisions.append(decision)
@@ -71,15 +71,8 @@ def _sharing(sites: list[Site], ties: Mapping[str, str], apart: bool) -> list[li
     return list(groups.values())
 
 
-def _last_of_body(sites: list[Site]) -> Site | None:
-    """In a language model, the layer whose result the output layer reads."""
-    kinds = {site.kind for site in sites}
-    body = [site for site in sites if site.kind == "linear" and not site.hazard]
-    return body[-1] if {"embedding", "output"} <= kinds and len(body) >= 16 else None
-
-
 def _choose(
-    decision: Decision, request: Request, override: Mapping[str, Any] | None, last: Site | None
+    decision: Decision, request: Request, override: Mapping[str, Any] | None, policy: Policy
 ) -> None:
     sites = decision.sites
     # The use that needs the most care decides, and a module of unknown kind has no say.
@@ -95,7 +88,7 @@ def _choose(
         hazards.append("packing gains nothing for a lookup")
     decision.reason = obstacle or ("" if override else next(filter(None, hazards), ""))
     if not decision.reason:
-        scheme, decision.reason = policy.choose(site, request, override, site is last)
+        scheme, decision.reason = policy.choose(site, override)
         decision.layout = layout_of(site, scheme, decision.request)
 
 

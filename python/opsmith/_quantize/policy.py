@@ -1,56 +1,121 @@
 """The format that each weight gets, where the caller has left that open.
 
-The measurements behind these choices are in docs/performance.md.
+docs/quantize.md lists these rules, with the measurements behind them.
 """
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opsmith._quantize.request import Request
 from opsmith._quantize.survey import Site
 from opsmith._weights.layout import FLOAT_FORMATS, INTEGER_FORMATS, INTEGER_PRODUCTS, Scheme
 
-GROUP = 32
 _FOUR_BITS = ("int4", "uint4", "fp4_e2m1", "mxfp4")
-_SMALL_CONVOLUTION = 1 << 18
+_GROUP, _GROUP_OF_8_BIT_FILTERS = 32, 128
 
-_NARROW_INPUT = "a small convolution costs few bytes, and its errors reach the most pixels"
-_REASONS = {
+# Each exception is bounded by its share of the model's weights, and so of its bytes or its work.
+_SHARE_IN_16_BITS, _SHARE_IN_8_BITS, _SHARE_WITH_FLOAT_INPUTS = 0.01, 0.25, 0.04
+
+_ENDS = {
     "output": "an output layer's errors go straight into the result",
     "embedding": "a token's row is all that the model knows of it",
 }
 
 
-def choose(
-    site: Site, request: Request, override: Mapping[str, Any] | None, closes_body: bool
-) -> tuple[Scheme, str]:
-    """The scheme, and why. `closes_body` says that only the output layer follows this one."""
-    options: dict[str, Any] = {
-        "weights": request.weights,
-        "activations": request.activations,
-        "group_size": request.group_size,
-        "offsets": request.offsets,
-    }
-    reason = "as asked"
-    sensitive = site.kind in _REASONS and not request.calibrated
-    if sensitive and request.weights not in FLOAT_FORMATS:
-        options |= {"weights": "int8", "activations": None}
-        reason = _REASONS[site.kind]
-    elif site.kind == "convolution":
-        if request.activations and request.weights != "uint8":
-            options["weights"] = "int8"
-            if request.weights != "int8":
-                reason = "a convolution multiplies int8 activations only by 8-bit weights"
-        elif request.weights in _FOUR_BITS and site.weight.numel() <= _SMALL_CONVOLUTION:
-            options["weights"], reason = "int8", _NARROW_INPUT
-    elif closes_body and request.activations and not request.calibrated:
-        options["activations"] = None
-        reason = "the input of the body's last layer has the largest outliers"
+class Policy:
+    def __init__(self, sites: Sequence[Site], request: Request) -> None:
+        self._request = request
+        sizes = {site: site.weight.numel() for site in sites if not (site.obstacle or site.hazard)}
+        convolutions = [site for site in sizes if site.kind == "convolution"]
+        self._tiny = _smallest(convolutions, sizes, _SHARE_IN_16_BITS)
+        self._small = _smallest(convolutions, sizes, _SHARE_IN_8_BITS)
+        # A filter that reads a few channels has too few weights for its errors to average out.
+        self._small |= {s for s in convolutions if s.module.in_channels // s.module.groups <= 4}
+        self._closing = _closing_layers(sizes)
 
-    if override is not None:
-        options = _fitting(options | {"weights": override.get("weights", options["weights"])})
-        options, reason = options | dict(override), "as overridden"
-    return _completed(site, options, sensitive, reason)
+    def choose(self, site: Site, override: Mapping[str, Any] | None) -> tuple[Scheme, str]:
+        """The scheme, and why."""
+        changes, reason = self._exception(site)
+        options = self._request.options() | changes
+        if override is not None:
+            options["weights"] = override.get("weights", options["weights"])
+            options, reason = _fitting(options) | dict(override), "as overridden"
+        if site.kind == "convolution" and options["activations"] and not _per_output(options):
+            options["activations"] = None
+            reason = "a convolution with groups, offsets or 4 bits takes float activations"
+        return self._completed(site, **options), reason
+
+    def _exception(self, site: Site) -> tuple[dict[str, Any], str]:
+        """The options in which this weight departs from the body, and why."""
+        request = self._request
+        if request.calibrated or request.weights in FLOAT_FORMATS:
+            return {}, "as asked"
+        if site.kind in _ENDS:
+            return {"weights": "int8", "activations": None}, _ENDS[site.kind]
+        if site in self._closing and request.activations:
+            return {"activations": None}, "the last block's inputs have the largest outliers"
+        if site.kind != "convolution":
+            return {}, "as asked"
+        open_groups = request.group_size is None and request.offsets is None
+        if request.activations and _per_output(request.options() | {"weights": "int8"}):
+            if request.weights in _FOUR_BITS:
+                return {"weights": "int8"}, "a convolution's int8 activations need 8-bit weights"
+        elif site in self._tiny and open_groups:
+            return {"weights": "float16"}, "the smallest convolutions are the most sensitive"
+        elif site in self._small and request.weights in _FOUR_BITS:
+            return {"weights": "int8"}, "a small convolution needs more than 4 bits"
+        return {}, "as asked"
+
+    def _completed(
+        self, site: Site, weights: str, activations: Any, group_size: Any, offsets: bool | None
+    ) -> Scheme:
+        # A scale for each output serves the other 8-bit layers, and keeps their sums in integers.
+        if weights in _FOUR_BITS:
+            group = None if weights == "mxfp4" else _GROUP
+        elif weights in INTEGER_FORMATS and not activations:
+            by_kind = dict.fromkeys(_ENDS, _GROUP) | {"convolution": _GROUP_OF_8_BIT_FILTERS}
+            group = by_kind.get(site.kind)
+        else:
+            group = None
+        if offsets is None:
+            grouped = group is not None and (
+                weights in _FOUR_BITS or _has_groups(group_size or group)
+            )
+            offsets = grouped and weights in INTEGER_FORMATS
+        return Scheme(weights, activations, group if group_size is None else group_size, offsets)
+
+
+def _smallest(sites: Sequence[Site], sizes: Mapping[Site, int], share: float) -> set[Site]:
+    """As many as fit in a share of all the weights. Those of one size are treated alike."""
+    chosen: set[Site] = set()
+    room = share * sum(sizes.values())
+    for size, alike in itertools.groupby(sorted(sites, key=sizes.__getitem__), sizes.__getitem__):
+        group = list(alike)
+        if (room := room - size * len(group)) < 0:
+            break
+        chosen.update(group)
+    return chosen
+
+
+def _closing_layers(sizes: Mapping[Site, int]) -> set[Site]:
+    """In a deep language model, the feed-forward layers of the last block."""
+    body = [site for site in sizes if site.kind == "linear"]
+    if not body or not {"embedding", "output"} <= {site.kind for site in sizes}:
+        return set()
+    block = body[-1].layer.rpartition(".")[0]
+    closing = {site for site in body if site.layer.rpartition(".")[0] == block}
+    share = sum(sizes[site] for site in closing) / sum(sizes[site] for site in body)
+    return closing if share <= _SHARE_WITH_FLOAT_INPUTS else set()
+
+
+def _has_groups(group_size: Any) -> bool:
+    return (group_size[1] if isinstance(group_size, tuple) else group_size) is not None
+
+
+def _per_output(options: Mapping[str, Any]) -> bool:
+    plain = not (options["offsets"] or _has_groups(options["group_size"]))
+    return plain and options["weights"] in ("int8", "uint8")
 
 
 def _fitting(options: dict[str, Any]) -> dict[str, Any]:
@@ -62,26 +127,6 @@ def _fitting(options: dict[str, Any]) -> dict[str, Any]:
         "offsets": weights in INTEGER_FORMATS,
     }
     return options | {name: None for name, taken in takes.items() if not taken}
-
-
-def _completed(
-    site: Site, options: dict[str, Any], sensitive: bool, reason: str
-) -> tuple[Scheme, str]:
-    weights, activations = options["weights"], options["activations"]
-    group_size, offsets = options["group_size"], options["offsets"]
-    convolution = site.kind == "convolution"
-    if convolution and activations:
-        block = group_size if isinstance(group_size, tuple) else (1, group_size)
-        if offsets or block[1] is not None or weights not in ("int8", "uint8"):
-            activations = None
-            reason = "a convolution with groups, offsets or 4 bits takes float activations"
-    # A scale for each output serves the 8-bit layers of a body, and lets their sums stay integers.
-    fine = weights in INTEGER_FORMATS and (sensitive or convolution) and not activations
-    if group_size is None and (fine or weights in _FOUR_BITS) and weights != "mxfp4":
-        group_size = GROUP
-    if offsets is None:
-        offsets = fine or weights in ("int4", "uint4")
-    return Scheme(weights, activations, group_size, offsets), reason
 
 
 def released_scheme(site: Site, request: Request) -> Scheme:

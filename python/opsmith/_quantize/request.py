@@ -40,9 +40,13 @@ class Request:
             self.activations = "int8"
         Scheme(self.weights, self.activations, self.group_size, bool(self.offsets)).layout((1, 1))
 
+    def options(self) -> dict[str, Any]:
+        """Those that an override can change."""
+        return {name: getattr(self, name) for name in _OPTIONS}
+
     def text(self, override: Mapping[str, Any] | None) -> str:
         """What a checkpoint records, to tell later whether the same call made a weight."""
-        options = {name: getattr(self, name) for name in _OPTIONS} | dict(override or {})
+        options = self.options() | dict(override or {})
         given = [f"{name}={value}" for name, value in options.items() if value is not None]
         return " ".join(given + ["calibrated"] * self.calibrated)
 

@@ -1,7 +1,6 @@
 """What `config.json` holds under `quantization_config`."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -37,12 +36,9 @@ class QuantizationConfig(QuantizationConfigMixin):  # type: ignore[misc]
         derived: Iterable[str] = (),
     ) -> None:
         request = Request(weights, activations, group_size, offsets, skip, overrides)
-        vars(self).update({name: getattr(request, name) for name in _OPTIONS})
+        vars(self).update(request.options(), skip=request.skip, overrides=request.overrides)
         self.quant_method, self.folded, self.derived = METHOD, dict(folded or {}), list(derived)
 
     def request(self) -> Request:
-        options: dict[str, Any] = {name: getattr(self, name) for name in _OPTIONS}
-        return Request(**options)
-
-
-_OPTIONS = ("weights", "activations", "group_size", "offsets", "skip", "overrides")
+        options = (self.weights, self.activations, self.group_size, self.offsets)
+        return Request(*options, self.skip, self.overrides)

@@ -29,10 +29,7 @@ def mark_quantized(
         earlier = earlier if earlier.get("quant_method") == METHOD else {}
         own = {name: _within(part, path, name) for name in (*folded, *folded.values(), *derived)}
         part.config.quantization_config = QuantizationConfig(
-            request.weights,
-            activations=request.activations,
-            group_size=request.group_size,
-            offsets=request.offsets,
+            **request.options(),
             skip=request.skip,
             overrides=request.overrides,
             folded=earlier.get("folded", {})

@@ -67,6 +67,7 @@ class Layout:
     """Those of a transposed convolution, whose order depends on them."""
     format: str = "float32"
     block: Block = (1, None)
+    code_dtype: torch.dtype = torch.float32
     scale_dtype: torch.dtype | None = None
     offsets: bool = False
     zero_point: int = 0
@@ -115,6 +116,7 @@ class Layout:
             self,
             format=matrix.format,
             block=matrix.block,
+            code_dtype=matrix.codes.dtype,
             scale_dtype=None if scales is None else scales.dtype,
             offsets=matrix.offsets is not None,
             zero_point=matrix.zero_point,
@@ -130,7 +132,7 @@ class Layout:
         return dataclasses.replace(self, activations=activations)
 
     def empty(self, device: str) -> ScaledMatrix:
-        return ScaledMatrix.empty(
+        matrix = ScaledMatrix.empty(
             self.matrix_shape,
             self.format,
             block=None if self.scale_dtype is None else self.block,
@@ -139,6 +141,7 @@ class Layout:
             zero_point=self.zero_point,
             device=device,
         )
+        return dataclasses.replace(matrix, codes=matrix.codes.view(self.code_dtype))
 
     def matrix(self, arrays: dict[str, Tensor]) -> ScaledMatrix:
         rows, columns = self.matrix_shape
@@ -184,8 +187,8 @@ class Layout:
 
     def record(self) -> str:
         """As JSON, which `from_record` reads in every later release."""
-        scale_dtype = self.scale_dtype and str(self.scale_dtype).removeprefix("torch.")
-        return json.dumps({"version": RECORD_VERSION, **vars(self), "scale_dtype": scale_dtype})
+        fields = {"version": RECORD_VERSION, **vars(self)}
+        return json.dumps(fields, default=lambda dtype: str(dtype).removeprefix("torch."))
 
     @classmethod
     def from_record(cls, record: str | bytes) -> "Layout":
@@ -195,8 +198,8 @@ class Layout:
                 raise ValueError(
                     f"it has version {version}, and this release of opsmith reads {RECORD_VERSION}"
                 )
-            if fields["scale_dtype"] is not None:
-                fields["scale_dtype"] = getattr(torch, fields["scale_dtype"])
+            for name in ("code_dtype", "scale_dtype"):
+                fields[name] = fields[name] and getattr(torch, fields[name])
             layout = cls(**{k: tuple(v) if type(v) is list else v for k, v in fields.items()})
             layout.with_activations(layout.activations).empty("meta")
         except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:

@@ -9,8 +9,8 @@
 
 namespace opsmith::OPSMITH_TARGET {
 
-// A lane holds a grid, and not a weight, so no sum crosses lanes. With no fused multiply-add either,
-// every instruction set computes the same bits, and so chooses the same codes.
+// A lane holds a grid, and not a weight, so no sum crosses lanes. With no fused multiply-add
+// either, every instruction set computes the same bits, and so chooses the same codes.
 template <class V>
 void measure_grids(const WeightGroup& group, const Grids& grids, GridErrors& errors) {
   simd::for_each_vector<V>(grid_count, [&](int64_t first, auto... rest) OPSMITH_INLINE_LAMBDA {

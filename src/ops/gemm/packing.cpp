@@ -96,7 +96,8 @@ class Arrangement {
       return 0;
     const uint32_t flips = flip_ * 0x01010101U;
     for (int64_t word = 0; word < bytes / 4; ++word)
-      write_unaligned(to + word * to_step, read_unaligned<uint32_t>(from + word * from_step) ^ flips);
+      write_unaligned(to + word * to_step,
+                      read_unaligned<uint32_t>(from + word * from_step) ^ flips);
     return bytes / 4 * 4;
   }
 

@@ -46,8 +46,8 @@ std::vector<int64_t> checked_ends(const Check& check, const Context& context,
   std::vector<int64_t> ends(group_ends.size(0));
   for (int64_t g = 0, last = 0; g < std::ssize(ends); last = ends[g++]) {
     ends[g] = given.indices()[g];
-    check.that(ends[g] >= last && ends[g] <= rows, "group_ends[{}] must be from {} to {}, got {}", g,
-               last, rows, ends[g]);
+    check.that(ends[g] >= last && ends[g] <= rows, "group_ends[{}] must be from {} to {}, got {}",
+               g, last, rows, ends[g]);
   }
   return ends;
 }
@@ -74,8 +74,8 @@ void linear_sliced(const Context& context, ConstView x, ConstView packed_weights
   const auto ends = products::checked_ends(check, context, options.group_ends, x.size(0));
   check.that(options.first_row >= 0 && options.first_row <= weights.n &&
                  (n == 0 || std::ssize(ends) <= (weights.n - options.first_row) / n),
-             "{} slices of {} rows from row {} on do not lie within the weights' {}", ends.size(), n,
-             options.first_row, weights.n);
+             "{} slices of {} rows from row {} on do not lie within the weights' {}", ends.size(),
+             n, options.first_row, weights.n);
 
   int64_t done = 0;
   for (int64_t g = 0; g < std::ssize(ends); done = ends[g++]) {

@@ -89,10 +89,10 @@ void refit(GridList& grids, const GridErrors& errors, const WeightGroup& group, 
 
 }  // namespace
 
-// A network learns small or steady weights for an input that is large, so the inverse of a column's
-// variance stands in for the mean square of its input, with no sample of that input. On GPT-2 and
-// SmolLM2 it beat both equal importance and importance by each weight's magnitude.
-std::vector<float> column_importance(const Context& context, const Rows& weights) {
+// A transformer learns small or steady weights for an input that is large, so the inverse of a
+// column's variance stands in for the mean square of its input, with no sample of that input. On
+// GPT-2 and SmolLM2 it beat both equal importance and importance by each weight's magnitude.
+std::vector<float> inverse_variances(const Context& context, const Rows& weights) {
   constexpr int64_t strip = 256;
   const auto rows = static_cast<double>(weights.count);
   std::vector<double> variances(weights.width);
@@ -148,7 +148,8 @@ Grid best_grid(const QuantizeKernels& kernels, const WeightGroup& group, const G
   GridErrors errors = measured(grids);
   Grid best = plain;
   float least = errors.miss_squares[0];
-  with_float_type(stored, [&]<class Stored>(Stored) { refit<Stored>(grids, errors, group, offsets); });
+  with_float_type(stored,
+                  [&]<class Stored>(Stored) { refit<Stored>(grids, errors, group, offsets); });
   errors = measured(grids);
   for (int i = 0; i < grid_count; ++i) {
     const float step = grids[i].scale / plain.scale;

@@ -17,8 +17,8 @@ struct Grid {
   float offset;
 };
 
-/// How much an error in each column of the weights counts. All are positive, and at most 1.
-std::vector<float> column_importance(const Context& context, const Rows& weights);
+/// The importance of each column, by the inverse of its variance. All are positive, and at most 1.
+std::vector<float> inverse_variances(const Context& context, const Rows& weights);
 
 /// The grid with the least weighted squared error that was found. It is never worse than `plain`,
 /// which spans the group's range. `stored` is the dtype that must hold its numbers. Zero stays on

@@ -1,5 +1,7 @@
 #include <algorithm>
 #include <cmath>
+#include <optional>
+#include <span>
 #include <vector>
 
 #include "base/half.h"
@@ -106,7 +108,7 @@ bool repays_search(const ScaledMatrix& out, const MatrixShape& shape) {
 }
 
 void encode_matrix(const Context& context, const ConstView& values, const ScaledMatrix& out,
-                   bool saturate, bool search) {
+                   bool saturate, std::optional<ColumnImportance> weighting) {
   const Check check("quantize");
   const MatrixShape shape(check, "out", out);
   check.shape("values", values, {shape.rows, shape.columns});
@@ -157,8 +159,10 @@ void encode_matrix(const Context& context, const ConstView& values, const Scaled
                    }
                  });
 
-  search = search && repays_search(out, shape);
-  const auto importance = search ? column_importance(context, rows) : std::vector<float>();
+  const bool search = weighting && repays_search(out, shape);
+  const auto importance = search && weighting == ColumnImportance::inverse_variance
+                              ? inverse_variances(context, rows)
+                              : std::vector<float>(search ? shape.columns : 0, 1);
   const int64_t row_cost = (search ? 256 : 16) * shape.columns;
   for_each_range(context, shape.rows, row_cost, [&](int64_t first, int64_t last) {
     for_each_row(first, last, [&](int64_t r, float* floats) {
@@ -186,11 +190,12 @@ void encode_matrix(const Context& context, const ConstView& values, const Scaled
 }  // namespace
 
 void quantize(const Context& context, ConstView values, const ScaledMatrix& out, bool saturate) {
-  encode_matrix(context, values, out, saturate, false);
+  encode_matrix(context, values, out, saturate, std::nullopt);
 }
 
-void quantize_weights(const Context& context, ConstView values, const ScaledMatrix& out) {
-  encode_matrix(context, values, out, true, true);
+void quantize_weights(const Context& context, ConstView values, const ScaledMatrix& out,
+                      ColumnImportance importance) {
+  encode_matrix(context, values, out, true, importance);
 }
 
 void quantize_rows_dynamically(const Context& context, ConstView values, View codes, View scales,
