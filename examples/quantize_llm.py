@@ -17,18 +17,19 @@ import transformers
 
 import opsmith
 
-WIDE = ("float32", "bfloat16", "float16")
 FORMATS = [
-    *WIDE,
+    *("float32", "bfloat16", "float16"),
     *("int8", "int8+qd8", "int4", "int4+qd8"),
     *("fp8_e4m3", "fp8_e5m2", "hifloat8", "mxfp8", "mxfp4"),
 ]
-WINDOW = 512
+WINDOW = 256
 MANUAL = " ".join(topics["types"].split())
 
 
 class Result(NamedTuple):
     perplexity: float
+    divergence: float
+    """The mean KL divergence of its predictions from the stock model's."""
     megabytes: float
     prompt_rate: float
     generation_rate: float
@@ -37,30 +38,19 @@ class Result(NamedTuple):
 def quantized(stock: Any, name: str) -> Any:
     """A copy in one of FORMATS. "+qd8" also quantizes each layer's input on the fly."""
     weights, _, dynamic = name.partition("+")
-    model = copy.deepcopy(stock)
-    options: dict[str, Any] = {"activations": "int8" if dynamic else None}
-    if weights == "int4":
-        options |= {"group_size": 32, "offsets": True}
-    # The output layer is the most sensitive one: in fp8 it doubles GPT-2's perplexity.
-    head, head_weights = model.get_output_embeddings(), weights if weights in WIDE else "int8"
-    model.set_output_embeddings(opsmith.nn.QuantizedLinear.from_float(head, head_weights))
-    return opsmith.quantize_(model, weights, **options)
-
-
-def stored_megabytes(model: torch.nn.Module) -> float:
-    """Of the checkpoint, in which tied weights stand once."""
-    arrays = model.state_dict().values()
-    return sum({array.data_ptr(): array.nbytes for array in arrays}.values()) / 1e6
+    return opsmith.quantize_(copy.deepcopy(stock), weights, activations="int8" if dynamic else None)
 
 
 @torch.inference_mode()
-def measure(model: Any, tokens: torch.Tensor, new_tokens: int) -> Result:
-    loss, predicted, rates = 0.0, 0, []
+def measure(model: Any, stock: Any, tokens: torch.Tensor, new_tokens: int) -> Result:
+    loss, divergence, predicted, rates = 0.0, 0.0, 0, []
     for window in tokens.split(WINDOW):
         start = time.perf_counter()
         logits = model(window[None]).logits[0, :-1]
         rates.append(len(window) / (time.perf_counter() - start))
         loss += torch.nn.functional.cross_entropy(logits, window[1:], reduction="sum").item()
+        expected = stock(window[None]).logits[0, :-1].log_softmax(-1)
+        divergence += (expected.exp() * (expected - logits.log_softmax(-1))).sum().item()
         predicted += len(logits)
 
     start = time.perf_counter()
@@ -73,8 +63,13 @@ def measure(model: Any, tokens: torch.Tensor, new_tokens: int) -> Result:
         **lengths,
     )
     rate = new_tokens / (time.perf_counter() - start)
+    megabytes = opsmith.quantization_report(model).bytes_after / 1e6
     return Result(
-        math.exp(loss / predicted), stored_megabytes(model), statistics.median(rates), rate
+        math.exp(loss / predicted),
+        divergence / predicted,
+        megabytes,
+        statistics.median(rates),
+        rate,
     )
 
 
@@ -115,10 +110,12 @@ def main() -> None:
     if len(tokens) < 2:
         parser.error(f"a perplexity needs at least two tokens, got {len(tokens)}")
 
-    print(f"{'format':<10}{'perplexity':>12}{'MB':>8}{'prompt tokens/s':>18}{'new tokens/s':>15}")
+    print(
+        f"{'format':<10}{'perplexity':>12}{'KL':>9}{'MB':>8}{'prompt tokens/s':>18}{'new tokens/s':>15}"
+    )
     for name in ["stock", *arguments.formats]:
-        result = measure(stock if name == "stock" else quantized(stock, name), tokens, 64)
-        print("{:<10}{:>12.2f}{:>8.0f}{:>18.0f}{:>15.1f}".format(name, *result), flush=True)
+        result = measure(stock if name == "stock" else quantized(stock, name), stock, tokens, 64)
+        print("{:<10}{:>12.2f}{:>9.4f}{:>8.0f}{:>18.0f}{:>15.1f}".format(name, *result), flush=True)
 
 
 if __name__ == "__main__":

@@ -62,6 +62,10 @@ def run(model: torch.nn.Module, images: Sequence[Tensor]) -> tuple[Tensor, float
     return torch.cat(logits), statistics.median(seconds)
 
 
+def megabytes(model: torch.nn.Module) -> float:
+    return opsmith.quantization_report(model).bytes_after / 1e6
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -85,20 +89,22 @@ def main() -> None:
     samples, images = crops(pictures[::2], 24, model), crops(pictures[1::2], arguments.crops, model)
     variants: dict[str, tuple[str, dict[str, Any]]] = {
         "opsmith float32": ("float32", {}),
+        "int8": ("int8", {}),
+        "int4": ("int4", {}),
         "int8, dynamic": ("int8", {"activations": "int8"}),
         "int8, calibrated": ("int8", {"calibration": samples}),
     }
-    print(f"{'':18}{'ms':>7}{'speed-up':>10}{'same top 1':>12}{'error of logits':>17}")
+    print(f"{'':18}{'MB':>7}{'ms':>7}{'speed-up':>10}{'same top 1':>12}{'error of logits':>17}")
     with torch.inference_mode():
         expected, stock = run(model, images)
-        print(f"{'PyTorch float32':18}{1e3 * stock:7.2f}")
+        print(f"{'PyTorch float32':18}{megabytes(model):7.1f}{1e3 * stock:7.2f}")
         for name, (weights, options) in variants.items():
-            logits, seconds = run(
-                opsmith.quantize_(copy.deepcopy(model), weights, **options), images
-            )
+            quantized = opsmith.quantize_(copy.deepcopy(model), weights, **options)
+            logits, seconds = run(quantized, images)
             same = (logits.argmax(1) == expected.argmax(1)).float().mean()
             error = (logits - expected).norm() / expected.norm()
-            print(f"{name:18}{1e3 * seconds:7.2f}{stock / seconds:9.1f}x{same:12.1%}{error:17.1%}")
+            print(f"{name:18}{megabytes(quantized):7.1f}{1e3 * seconds:7.2f}", end="")
+            print(f"{stock / seconds:9.1f}x{same:12.1%}{error:17.1%}")
 
 
 if __name__ == "__main__":

@@ -49,6 +49,9 @@ class Int8Forward:
                     )
         return results
 
+    # `torch.export` takes a model's `forward` for a function.
+    __code__ = __call__.__code__
+
     def install(self, model: nn.Module) -> None:
         vars(model)["forward"] = self
         # As bits, which casting the model to another float type leaves alone.

@@ -21,7 +21,7 @@ from opsmith._weights.layout import Layout
 from opsmith._weights.products import has_codes
 from opsmith._weights.tensor import QuantizedWeight
 from opsmith.nn import conv
-from opsmith.nn._packed import PackedLayer, frozen_copy
+from opsmith.nn._packed import frozen_copy
 from opsmith.nn.quantized_linear import QuantizedLinear, is_conv1d
 
 
@@ -40,6 +40,7 @@ class Surgery:
         self._holders = Counter(
             id(tensor) for module in model.modules() for tensor in module._parameters.values()
         )
+        self._tied_biases: list[Tensor] = []
         self.twins: dict[nn.Module, nn.Module] = {
             norm: nn.Identity().train(norm.training) for norm in norms.values()
         }
@@ -62,9 +63,8 @@ class Surgery:
                 self._model.set_submodule(name, twin)
             else:
                 private.overwrite(module, twin)
-        for twin in self.twins.values():
-            if isinstance(twin, PackedLayer) and twin.bias is not None and has_codes(twin.weight):
-                twin.bias.requires_grad_(False)
+        for bias in self._tied_biases:
+            bias.requires_grad_(False)
 
     def _twin(self, module: nn.Module) -> Any:
         if module not in self.twins:
@@ -133,8 +133,12 @@ class Surgery:
         if layer in self._norms:
             bias = conv.folded(layer, self._norms[layer])[1].to(weight.dtype)
             twin._parameters["bias"] = frozen_copy(bias)
-        elif (bias := twin._parameters.get("bias")) is not None and self._holders[id(bias)] == 1:
+        elif (bias := twin._parameters.get("bias")) is None:
+            return
+        elif self._holders[id(bias)] == 1:
             twin._parameters["bias"] = frozen_copy(bias)
+        else:
+            self._tied_biases.append(bias)
 
 
 def _class_for(layer: nn.Module) -> type:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from opsmith._weights import derived
+from opsmith._weights import derived, stored
 from opsmith._weights.layout import Order
 from opsmith._weights.tensor import QuantizedWeight
 from opsmith.nn.quantized_linear import is_conv1d, is_conv1d_class
@@ -103,18 +103,25 @@ def _weights_of(module: nn.Module) -> Iterator[tuple[Any, ...]]:
             continue
         if isinstance(module, nn.MultiheadAttention) and name.endswith("proj_weight"):
             yield name, "linear"
-        elif _holds_experts(module) and "bias" not in name and weight.dim() <= 3:
+        elif (
+            _holds_experts(module)
+            and "bias" not in name
+            and weight.dim() == _most_axes(module) <= 3
+        ):
             yield name, "experts", "columns" if _transposes_experts(module, weight) else "rows"
         else:
             yield name, "other", "rows", "" if weight.dim() <= 3 else "it is not a matrix"
 
 
+def _most_axes(module: nn.Module) -> int:
+    return max((parameter.dim() for parameter in module.parameters(recurse=False)), default=0)
+
+
 def _holds_experts(module: nn.Module) -> bool:
     name = type(module).__name__
-    stacks = any(p is not None and p.dim() == 3 for p in module._parameters.values())
     if re.search("Rout|Gat(e|ing)", name):
         return False
-    return "Expert" in name or (stacks and hasattr(module, "num_experts"))
+    return "Expert" in name or (hasattr(module, "num_experts") and _most_axes(module) == 3)
 
 
 def _transposes_experts(module: nn.Module, weight: Tensor) -> bool:
@@ -181,6 +188,9 @@ def _obstacle(site: Site) -> str:
         site.kind == "convolution"
     ):
         return f"it has shape {list(weight.shape)}, which is not its class's"
+    own = site.module._parameters.keys() | site.module._buffers.keys()
+    if taken := own & {site.attribute + suffix for suffix in stored.SUFFIXES if suffix}:
+        return f"the layer already has a {min(taken)}, and its checkpoint would need that name"
     if getattr(site.module, "max_norm", None) is not None:
         return "max_norm rewrites its rows as they are read"
     return ""

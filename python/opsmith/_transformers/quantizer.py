@@ -50,23 +50,17 @@ class _Assemble:
     dtype: torch.dtype | None = None
     """The one that `transformers` wants the weight to have."""
 
+    def __init__(self, attribute: str) -> None:
+        self.suffixes = {rf"(?<!\w){attribute}{end}$": end for end in stored.SUFFIXES}
+        """By the pattern that finds each entry."""
+
     def convert(self, tensors: dict[str, Any], *, full_layer_name: str, **_: Any) -> dict[str, Any]:
         key = full_layer_name
-        entries = {key + _suffix_of(pattern): given[0] for pattern, given in tensors.items()}
+        entries = {key + self.suffixes[pattern]: given[0] for pattern, given in tensors.items()}
         if key + stored.FORMAT not in entries:
-            if len(entries) > 1 or not entries[key].is_floating_point():
-                raise ValueError(f"{key}{stored.FORMAT} is missing")
-            return {key: entries[key].to(self.dtype)}
+            return {n: x.to(self.dtype) if x.is_floating_point() else x for n, x in entries.items()}
         layout = stored.recorded_layout(entries[key + stored.FORMAT])
         return {key: _loaded(stored.contents_of(key, layout, entries), self.dtype or torch.float32)}
-
-
-def _pattern(attribute: str, suffix: str) -> str:
-    return rf"(?<!\w){attribute}{suffix}$"
-
-
-def _suffix_of(pattern: str) -> str:
-    return next(end for end in stored.SUFFIXES if pattern.endswith(end + "$"))
 
 
 @register_quantizer(METHOD)
@@ -109,12 +103,16 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
 
         if not self.pre_quantized:
             return conversions
-        # A quantized checkpoint has the model's own tensors, so only renaming can still apply.
-        kept = [each for each in conversions if not isinstance(each, WeightConverter)]
-        return kept + [
-            WeightConverter([_pattern(name, end) for end in stored.SUFFIXES], name, [_Assemble()])
-            for name in sorted({site.attribute for site in survey(model)})
+        # A quantized checkpoint has the model's own names and tensors, which must not be converted.
+        keys = list(model.state_dict())
+        kept = [
+            each
+            for each in conversions
+            if not isinstance(each, WeightConverter)
+            and all(each.rename_source_key(key)[0] == key for key in keys)
         ]
+        steps = {site.attribute: _Assemble(site.attribute) for site in survey(model)}
+        return kept + [WeightConverter(list(s.suffixes), name, [s]) for name, s in steps.items()]
 
     def get_new_dtype(self, converter: Any, param: Any, dtype: torch.dtype | None) -> Any:
         for operation in getattr(converter, "operations", ()):

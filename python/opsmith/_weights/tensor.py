@@ -34,7 +34,12 @@ class Geometry(NamedTuple):
 
 
 def _held(name: str) -> Any:
-    return property(lambda weight: weight._contents.tensors[name])
+    def get(weight: "QuantizedWeight") -> Tensor:
+        if name not in weight._contents.tensors:
+            raise AttributeError(f"the weight holds no `{name}`; see `scaled_matrix()`")
+        return weight._contents.tensors[name]
+
+    return property(get)
 
 
 class QuantizedWeight(Tensor):

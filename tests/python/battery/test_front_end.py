@@ -72,10 +72,10 @@ FUNCTIONS = {
     "rounding": (lambda x: formats.quantize(x, "float32").dequantize(), set()),
     "attention": (through_the_cache, set()),
     "fill": (lambda x: opsmith.random.Generator(1).normal_(x * 1), set()),
-    "QuantizedLinear": (LINEAR, REVERSE | {"vmap", "vmap of grad"}),
+    "QuantizedLinear": (LINEAR, EVERY_TOOL),
     "its residual": (lambda x: LINEAR(W, x), REVERSE),
     "its bias": (lambda x: with_bias(LINEAR, x, x[0]), {"backward"}),
-    "Conv2d": (lambda x: CONV(image(x)), {"backward", "checkpoint", "vmap"}),
+    "Conv2d": (lambda x: CONV(image(x)), EVERY_TOOL),
     "Conv2d's bias": (lambda x: with_bias(CONV, image(x), x[0, :3]), {"backward"}),
     "calibrated": (CALIBRATED, set()),
     "SparseConv2d": (lambda x: SPARSE(image(x)), set()),
@@ -143,9 +143,11 @@ def test_a_write_to_a_conjugate_is_right_and_spoils_what_autograd_saved(write):
 def test_a_layers_gradient_is_that_of_the_weights_in_its_forward_pass():
     layer = opsmith.nn.QuantizedLinear.from_float(source := nn.Linear(8, 8), "float32")
     loss = layer(x := torch.randn(3, 8, requires_grad=True)).sum()
-    layer.load_state_dict({key: 2 * value for key, value in layer.state_dict().items()})
-    loss.backward()
+    loss.backward(retain_graph=True)
     torch.testing.assert_close(x.grad, source.weight.sum(0).expand(3, 8))
+    layer.load_state_dict(type(layer).from_float(nn.Linear(8, 8), "float32").state_dict())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -19,10 +19,11 @@ def test_the_example_keeps_a_models_perplexity_and_shrinks_it(kind, layers):
     config = transformers.AutoConfig.for_model(kind, **SIZES)
     stock = transformers.AutoModelForCausalLM.from_config(config).eval()
     tokens = torch.randint(96, (100,))
-    expected = quantize_llm.measure(stock, tokens, 2)
+    expected = quantize_llm.measure(stock, stock, tokens, 2)
     for name, tolerance in [("float32", 1e-5), ("int8+qd8", 0.01), ("int4", 0.1)]:
         model = quantize_llm.quantized(stock, name)
         assert sum(isinstance(m, opsmith.nn.QuantizedLinear) for m in model.modules()) == layers
-        result = quantize_llm.measure(model, tokens, 2)
+        result = quantize_llm.measure(model, stock, tokens, 2)
         assert result.perplexity == pytest.approx(expected.perplexity, rel=tolerance)
+        assert result.divergence < tolerance
     assert result.megabytes < 0.6 * expected.megabytes

@@ -232,9 +232,9 @@ def test_a_checkpoint_of_another_format_is_refused_and_changes_nothing():
     layer, x = QuantizedLinear.from_float(torch.nn.Linear(64, 8, False), "mxfp4"), torch.randn(64)
     before = layer(x)
     other = QuantizedLinear.from_float(torch.nn.Linear(64, 8, False), "int4", group_size=32)
-    with pytest.raises(RuntimeError, match=r"weight_scale must be torch.uint8 \[8, 2\]"):
+    with pytest.raises(RuntimeError, match="it holds int4, groups of 32, and the layer mxfp4"):
         layer.load_state_dict(other.state_dict())
-    with pytest.raises(RuntimeError, match=r'Missing key.*"weight_scale"'):
+    with pytest.raises(RuntimeError, match=r'Missing key.*"weight_format"'):
         layer.load_state_dict({"weight": other.state_dict()["weight"]})
     assert torch.equal(layer(x), before)
 

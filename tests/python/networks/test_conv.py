@@ -175,7 +175,7 @@ def test_a_layer_is_saved_and_copied():
         ),
         (lambda layer: layer(torch.ones(1, 5, 9, 9)), "x has 5 channels"),
         (lambda layer: layer(torch.ones(4, 9)), "x must be 4-dimensional"),
-        (lambda layer: layer(torch.ones(1, 4, 9, 9).double()), "float64"),
+        (lambda layer: layer(torch.ones(1, 4, 9, 9).int()), "should be the same"),
         (lambda layer: layer(torch.ones(1, 4, 9, 9), clamp=(1, 0)), "min"),
         (lambda layer: layer(torch.ones(1, 4, 9, 9), residual=torch.ones(1, 6, 9, 9)), "residual"),
         (

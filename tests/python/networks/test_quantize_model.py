@@ -8,6 +8,7 @@ from torch.nn import functional as stock
 
 import opsmith
 from opsmith.nn import Conv2d
+from support.models import calls_of
 
 
 def unit(inputs, outputs, size=1, stride=1, groups=1, activation=nn.ReLU6):
@@ -57,13 +58,6 @@ def error(out, expected):
     return float((out - expected).norm() / expected.norm())
 
 
-def calls_of(function):
-    before = dict(zip(*torch.ops.opsmith._call_counts(), strict=True))
-    function()
-    after = zip(*torch.ops.opsmith._call_counts(), strict=True)
-    return {name: count - before[name] for name, count in after if count > before[name]}
-
-
 @pytest.mark.parametrize(
     ("weights", "options", "bound"),
     [
@@ -77,7 +71,7 @@ def test_convolutions_are_replaced_and_norms_folded(weights, options, bound):
     model, x = trained(Network()), images()
     expected = model(x)
     opsmith.quantize_(model, weights, **options)
-    assert not any(isinstance(m, nn.Conv2d | nn.BatchNorm2d | nn.Linear) for m in model.modules())
+    assert not any(type(m) in (nn.Conv2d, nn.BatchNorm2d, nn.Linear) for m in model.modules())
     assert error(model(x), expected) < bound
 
 
@@ -169,6 +163,56 @@ def test_other_steps_run_in_floats():
     expected = model(x)
     opsmith.quantize_(model, "int8", calibration=[images() for _ in range(8)], skip="kept.0")
     assert all(error(value, expected[key]) < 0.03 for key, value in model(x).items())
+
+
+class Aliased(nn.Module):
+    """One tensor is changed in place while another shares its memory."""
+
+    def __init__(self, way):
+        super().__init__()
+        self.first, self.second, self.way = nn.Conv2d(3, 8, 1), nn.Conv2d(8, 8, 1), way
+
+    def forward(self, x):
+        base = self.first(x)
+        view = base.flatten(2).view(-1, 8, 32, 32)
+        if self.way == "base":
+            stock.relu(base, inplace=True)
+        elif self.way == "view":
+            view.relu_()
+        elif self.way == "slice":
+            base[:, :4].mul_(-3)
+        else:
+            torch.mul(view, -3, out=view)
+        return self.second(view if self.way == "base" else base)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("way", ["base", "view", "slice", "out"])
+def test_a_write_reaches_every_view_in_a_calibrated_model(way, mode):
+    model, x = Aliased(way).eval(), images()
+    with mode():
+        expected = model(x)
+        assert error(opsmith.quantize_(model, "int8", calibration=[x])(x), expected) < 0.03
+
+
+class Gained(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.gain = unit(3, 8), nn.Parameter(torch.randn(8, 1, 1))
+        self.last = nn.Conv2d(8, 4, 1)
+
+    def forward(self, x):
+        return self.last(self.body(x) * self.gain)
+
+
+def test_a_calibrated_model_follows_its_parameters_and_their_dtype():
+    x = images()
+    model, fresh = (opsmith.quantize_(Gained().eval(), "int8", calibration=[x]) for _ in "ab")
+    fresh.load_state_dict(model.state_dict(), assign=True)
+    assert torch.equal(fresh(x), model(x))
+    narrow = fresh.half()(x.half())
+    assert narrow.dtype == torch.half
+    assert error(narrow.float(), model(x)) < 0.03
 
 
 def test_a_calibrated_model_is_saved_and_copied():

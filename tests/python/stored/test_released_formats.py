@@ -39,6 +39,27 @@ def test_pickled_tables(release, name):
     assert_recorded_result(release, name, stored.TABLES[name][1](module))
 
 
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("name", stored.QUANTIZED)
+def test_a_quantized_model_whose_defaults_have_changed(release, name, device):
+    state, result = torch.load(release / "quantized.pt", weights_only=False)[name]
+    build, use = stored.QUANTIZED[name]
+    # Its own checkpoint must then load too, although it holds the formats of the old one.
+    for _ in range(2):
+        with torch.device(device):
+            model = build()
+        model.load_state_dict(state, assign=device == "meta")
+        assert_close(use(model), result, rtol=1e-5, atol=1e-5)
+        state = model.state_dict()
+
+
+@pytest.mark.parametrize("name", stored.PICKLED_LAYERS)
+def test_pickled_layers(release, name):
+    model, result = torch.load(release / "quantized.pt", weights_only=False)[name]
+    model.load_state_dict(model.state_dict())
+    assert_close(stored.PICKLED_LAYERS[name][1](model), result, rtol=1e-5, atol=1e-5)
+
+
 def test_an_optimizers_state_dict(release):
     module = stored.tables(opsmith.optim.Adagrad(99), deferred=True)
     module.load_state_dict(recorded(release, "adagrad", "state"))

@@ -51,7 +51,11 @@ def tiny_model(name, device="cpu", **changes):
 def inputs_for(model):
     generator = torch.Generator().manual_seed(1)
     tokens = torch.randint(3, 200, (2, 7), generator=generator)
-    shapes = {"pixel_values": (2, 3, 32, 32), "input_features": (2, 8, 32), "input_values": (2, 800)}
+    shapes = {
+        "pixel_values": (2, 3, 32, 32),
+        "input_features": (2, 8, 32),
+        "input_values": (2, 800),
+    }
     main = model.main_input_name
     inputs = {main: torch.randn(shapes[main], generator=generator) if main in shapes else tokens}
     if model.config.is_encoder_decoder and main != "pixel_values":

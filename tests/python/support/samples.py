@@ -141,6 +141,8 @@ def products(n):
     layer = opsmith.nn.QuantizedLinear.from_float(nn.Linear(72, 40), "int8")
     codes = formats.quantize(x, "int8")
     layer(x, torch.randn(n, 40)), layer(codes), layer.weight.scaled_matrix().dequantize()
+    ops.gather_weights(layer.weight.packed, torch.arange(n) % 40, 72, torch.float32)
+    ops.linear_sliced(x, layer.weight.packed, 12, torch.randn(12), False, 3, tensor([n // 2, n]))
     layer.forward_static(codes.codes, 0.02, 0, 0.05, 3)
     formats.quantize_rows_dynamically(x)
     formats.convert_qs16_to_qs8((99 * x).short(), 1.0, 2.0)

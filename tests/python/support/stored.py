@@ -108,6 +108,74 @@ MODULES = {
 }
 
 
+class Branching(nn.Module):
+    """A fold that cannot be proved safe, a derived weight, a router and an adapter."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(3, 8, 2, padding="same", bias=False), nn.BatchNorm2d(8)
+        self.norm.running_var.uniform_(0.2, 3)
+        self.up = nn.ConvTranspose2d(8, 8, 2, groups=2)
+        self.normalised = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))
+        self.gate, self.experts = nn.Linear(8, 8), nn.ModuleList([nn.Linear(8, 8)])
+        self.lora_A = nn.Sequential(nn.Linear(8, 8))
+
+    def forward(self, x, features=False):
+        x = self.conv(x)
+        x = self.normalised(self.up(x if features else self.norm(x)).mean((2, 3)))
+        return self.gate(x) * self.experts[0](x) + self.lora_A(x)
+
+
+def language_model(kind):
+    import transformers
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 40}
+    config = transformers.AutoConfig.for_model(
+        kind, num_attention_heads=2, max_position_embeddings=8, tie_word_embeddings=True, **sizes
+    )
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def on_tokens(model):
+    return model(BAGS[0][None]).logits
+
+
+# Whole models, for which the same call may choose other formats in a later release.
+QUANTIZED = {
+    "llama": (lambda: opsmith.quantize_(language_model("llama"), "int4"), on_tokens),
+    "gpt2": (
+        lambda: opsmith.quantize_(language_model("gpt2"), "int8", activations="int8"),
+        on_tokens,
+    ),
+    "narrow gpt2": (lambda: opsmith.quantize_(language_model("gpt2"), "bfloat16"), on_tokens),
+    "branching": (lambda: opsmith.quantize_(Branching().eval(), "uint4"), on_images),
+    "grouped": (lambda: opsmith.quantize_(Branching().eval(), "int4", group_size=8), on_images),
+}
+PICKLED_LAYERS = {
+    **{name: MODULES[name] for name in ("linear_int4", "linear_mxfp8", "calibrated", "sparse")},
+    "convolutions": (
+        lambda: opsmith.quantize_(
+            nn.Sequential(
+                nn.Conv2d(3, 4, 2, padding="same"), nn.ConvTranspose2d(4, 6, 2, 2, groups=2)
+            ),
+            "int8",
+            activations="int8",
+        ),
+        on_images,
+    ),
+}
+
+
+@torch.no_grad()
+def record_quantized(path):
+    built = {name: (build(), use) for name, (build, use) in (QUANTIZED | PICKLED_LAYERS).items()}
+    kept = {
+        name: (model.state_dict() if name in QUANTIZED else model, use(model))
+        for name, (model, use) in built.items()
+    }
+    torch.save(kept, path)
+
+
 def collection():
     import torchrec
 
@@ -200,6 +268,7 @@ def record(folder):
     lines = ",\n".join(map(json.dumps, generators))
     (folder / "generators.json").write_text(f"[\n{lines}\n]\n")
     record_whole_model(folder / "whole_model.pt")
+    record_quantized(folder / "quantized.pt")
 
 
 if __name__ == "__main__":
