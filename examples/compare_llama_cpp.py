@@ -98,11 +98,11 @@ def rate_of_layers(model: Any, rows: int) -> float:
     return rows * repeats / (time.perf_counter() - start)
 
 
-def compare(model: Any, name: str, peers: list[Path], windows: torch.Tensor) -> None:
+def compare(model: Any, stock: Any, name: str, peers: list[Path], windows: torch.Tensor) -> None:
     rounds = [
         [
             *map(peer_rates, peers),
-            list(measure(model, windows[0], NEW_TOKENS)[2:]),
+            list(measure(model, stock, windows[0], NEW_TOKENS)[-2:]),
             [rate_of_layers(model, rows) for rows in (WINDOW, 1)],
         ]
         for _ in range(ROUNDS)
@@ -146,7 +146,7 @@ def main() -> None:
             peers = [Path(folder, peer) for peer in names]
             for peer in peers:
                 run("llama-quantize", floats, peer, peer.name)
-            compare(quantized(stock, form), form, peers, windows)
+            compare(quantized(stock, form), stock, form, peers, windows)
 
 
 if __name__ == "__main__":

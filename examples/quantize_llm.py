@@ -22,7 +22,7 @@ FORMATS = [
     *("int8", "int8+qd8", "int4", "int4+qd8"),
     *("fp8_e4m3", "fp8_e5m2", "hifloat8", "mxfp8", "mxfp4"),
 ]
-WINDOW = 256
+WINDOW = 512
 MANUAL = " ".join(topics["types"].split())
 
 
@@ -111,7 +111,8 @@ def main() -> None:
         parser.error(f"a perplexity needs at least two tokens, got {len(tokens)}")
 
     print(
-        f"{'format':<10}{'perplexity':>12}{'KL':>9}{'MB':>8}{'prompt tokens/s':>18}{'new tokens/s':>15}"
+        f"{'format':<10}{'perplexity':>12}{'KL':>9}{'MB':>8}"
+        f"{'prompt tokens/s':>18}{'new tokens/s':>15}"
     )
     for name in ["stock", *arguments.formats]:
         result = measure(stock if name == "stock" else quantized(stock, name), stock, tokens, 64)

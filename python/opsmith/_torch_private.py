@@ -86,8 +86,11 @@ def wrapper_tensor(
 ) -> Any:
     """A CPU tensor of this class that has no memory of its own."""
     return torch.Tensor._make_wrapper_subclass(
-        kind, size, strides=stride, storage_offset=offset, dtype=dtype, device="cpu"
+        kind, size, strides=stride, storage_offset=offset, dtype=dtype, device=_CPU
     )
+
+
+_CPU = torch.device("cpu")
 
 
 def as_parameter(tensor: Any) -> Any:

@@ -6,6 +6,7 @@
 #include "opsmith/error.h"
 #include "opsmith/jagged.h"
 #include "opsmith/kv_cache.h"
+#include "opsmith/linear.h"
 #include "opsmith/pruning.h"
 #include "opsmith/row_cache.h"
 #include "opsmith/serving.h"
@@ -49,6 +50,13 @@ struct Case : Arguments {
                         true});
     }
     return tables;
+  }
+  std::vector<uint8_t> packed_weights(int64_t count_of_rows) {
+    const ConstScaledMatrix weights{array(DType::uint8, {count_of_rows, width}),
+                                    NumberFormat::int8};
+    std::vector<uint8_t> packed(packed_weights_bytes(context.isa(), weights));
+    pack_weights(context, weights, packed);
+    return packed;
   }
   View cache() { return floats({2 * rows, 4, 1, width}); }
 };
@@ -281,6 +289,15 @@ constexpr void (*calls[])(Case&) = {
     [](Case& c) {
       unpool(c.context, c.floats({1, 1, c.count, 2}), c.ids({1, 1, c.count, 2}, 2 * c.rows),
              c.floats({1, 2, c.rows, 2}));
+    },
+    [](Case& c) {
+      const auto packed = c.packed_weights(c.rows);
+      gather_weights(c.context, packed, c.indices, c.floats({c.count, c.width}));
+    },
+    [](Case& c) {
+      const auto packed = c.packed_weights((c.bags + 2) * c.rows);
+      linear_sliced(c.context, c.floats({c.count, c.width}), packed, c.floats({c.count, c.rows}),
+                    {.first_row = c.about(c.rows), .group_ends = c.starts});
     },
 };
 

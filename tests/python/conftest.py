@@ -19,6 +19,9 @@ def pytest_addoption(parser):
     parser.addoption("--movielens", type=Path, help="a MovieLens download to train the example on")
     parser.addoption("--hifloat8-table", type=Path, help="a CSV file of each code's value")
     parser.addoption("--dtype-rows", type=Path, help="a CSV file of MatmulAllReduce's dtypes")
+    parser.addoption(
+        "--pretrained", action="store_true", help="download models to test accuracy on"
+    )
     parser.addoption("--cases", type=Path, help="a file of ATB's cases, all of which must pass")
 
 

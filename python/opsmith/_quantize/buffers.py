@@ -33,11 +33,12 @@ def _set_buffer(model: nn.Module, name: str, value: Tensor) -> None:
 
 @torch.no_grad()
 def _initialized(model: nn.Module, names: list[str], fill: int) -> dict[str, Tensor]:
-    # An initializer also draws new weights, so it gets a copy whose weights have no values.
-    def shell(tensor: Tensor) -> Tensor:
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    # An initializer may also draw new weights, so it gets a copy. Its weights must be on the CPU,
+    # where the buffers then go, but they take no memory unless they are written to.
+    def shell(tensor: Tensor, device: str = "meta") -> Tensor:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
 
-    memo: dict[int, Any] = {id(p): nn.Parameter(shell(p), False) for p in model.parameters()}
+    memo: dict[int, Any] = {id(p): nn.Parameter(shell(p, "cpu"), False) for p in model.parameters()}
     twin = copy.deepcopy(model, memo | {id(buffer): shell(buffer) for buffer in model.buffers()})
     with torch.device("cpu"):
         for name in names:

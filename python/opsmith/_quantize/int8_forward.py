@@ -137,7 +137,7 @@ class _Rewriter:
             or node.args[0] not in self.activations
         ):
             return None
-        layer = self.root.get_submodule(str(node.target))
+        layer: Any = self.root.get_submodule(str(node.target))
         fits = isinstance(layer, QuantizedLinear) or (
             isinstance(layer, Conv2d) and len(self.activations[node.all_input_nodes[0]].shape) == 4
         )

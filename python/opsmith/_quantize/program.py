@@ -27,7 +27,7 @@ class _Call:
 
 class Program:
     _members: Mapping[int, str] = MappingProxyType({})
-    """The model's own tensors, which are looked up in each call because loading may replace them."""
+    """The model's own tensors. Each call looks them up, because loading may replace them."""
 
     def __init__(self, root: nn.Module, graph: fx.Graph, model: nn.Module) -> None:
         nodes = list(graph.nodes)

@@ -76,7 +76,7 @@ def _bytes(tensor: Any) -> tuple[int, int]:
 def _reason(site: Site) -> str:
     note = checkpoint.notes_of(site.module).get(site.attribute)
     if has_codes(site.parameter):
-        folded = "; with a batch norm folded in" * site.parameter._contents.layout.folded
+        folded = "; with a batch norm folded in" if site.parameter._contents.layout.folded else ""
         return (note.reason if note and note.quantized else "it came quantized") + folded
     if type(site.parameter) is QuantizedWeight or (note and note.quantized):
         return "it was written to or replaced after it was quantized"
@@ -85,7 +85,8 @@ def _reason(site: Site) -> str:
 
 def quantization_report(model: nn.Module) -> QuantizationReport:
     """Lists each weight with two axes or more: its format, why it has that one, and its bytes."""
-    weights, first_names = [], {}
+    weights = []
+    first_names: dict[Any, str] = {}
     for site in survey(model):
         weight: Any = site.parameter if site.parameter is not None else site.weight
         tied_to = first_names.setdefault(

@@ -71,7 +71,7 @@ def matches(option: str, patterns: Iterable[str], weights: Collection[str]) -> d
     """The pattern that names each weight, of those that one does. A pattern names a weight or its
     layer, or failing that a module further up. An exact name wins, and otherwise the last pattern.
     """
-    found = {}
+    found: dict[str, str] = {}
     for pattern in sorted(patterns, key=lambda pattern: not set(pattern) & set("*?[")):
         for depth in (2, None):
             named = [name for name in weights if fnmatch.filter(_names_of(name)[:depth], pattern)]
@@ -79,7 +79,7 @@ def matches(option: str, patterns: Iterable[str], weights: Collection[str]) -> d
                 break
         else:
             raise ValueError(
-                f"{option} has {pattern!r}, which names no linear layer, convolution or other weight"
+                f"{option} has {pattern!r}, which names no linear layer or other weight"
             )
         found |= dict.fromkeys(named, pattern)
     return found

@@ -107,17 +107,14 @@ class Surgery:
     def _note(self, site: Site, decision: Decision, quantized: bool) -> checkpoint.Note:
         layer = site.module
         note = checkpoint.Note(quantized, decision.reason, decision.request, None)
-        if decision.layout is not None and parametrize.is_parametrized(layer, site.attribute):
-            note.parametrization = copy.deepcopy(layer.parametrizations["weight"]).to("meta")
-        elif (
-            site.attribute == "weight"
-            and is_plain(layer)
-            and not parametrize.is_parametrized(layer)
-        ):
-            if not (decision.skipped or (site.obstacle and site.parameter is not None)):
-                scheme = policy.released_scheme(site, self._request)
-                released = layout_of(site, scheme, decision.request)
-                note.released = dataclasses.replace(released, folded=layer in self._norms)
+        if parametrize.is_parametrized(layer):
+            if decision.layout is not None and site.parameter is None:
+                note.parametrization = copy.deepcopy(layer.parametrizations["weight"]).to("meta")
+            return note
+        left_out = decision.skipped or (site.obstacle and site.parameter is not None)
+        if site.attribute == "weight" and is_plain(layer) and not left_out:
+            released = layout_of(site, policy.released_scheme(site, self._request), note.request)
+            note.released = dataclasses.replace(released, folded=layer in self._norms)
         return note
 
     def _install(self, site: Site, twin: Any, weight: Tensor) -> None:

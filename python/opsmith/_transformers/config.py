@@ -36,7 +36,9 @@ class QuantizationConfig(QuantizationConfigMixin):  # type: ignore[misc]
         derived: Iterable[str] = (),
     ) -> None:
         request = Request(weights, activations, group_size, offsets, skip, overrides)
-        vars(self).update(request.options(), skip=request.skip, overrides=request.overrides)
+        self.weights, self.activations, self.offsets = weights, activations, offsets
+        self.group_size, self.skip = request.group_size, request.skip
+        self.overrides = request.overrides
         self.quant_method, self.folded, self.derived = METHOD, dict(folded or {}), list(derived)
 
     def request(self) -> Request:

@@ -54,10 +54,15 @@ class _Assemble:
         self.suffixes = {rf"(?<!\w){attribute}{end}$": end for end in stored.SUFFIXES}
         """By the pattern that finds each entry."""
 
-    def convert(self, tensors: dict[str, Any], *, full_layer_name: str, **_: Any) -> dict[str, Any]:
+    def convert(
+        self, tensors: dict[str, Any], *, full_layer_name: str, model: Any, **_: Any
+    ) -> dict[str, Any]:
         key = full_layer_name
         entries = {key + self.suffixes[pattern]: given[0] for pattern, given in tensors.items()}
         if key + stored.FORMAT not in entries:
+            layer = model.get_submodule(key.rpartition(".")[0])
+            if not all(hasattr(layer, name.rpartition(".")[2]) for name in entries):
+                raise ValueError(f"{key}{stored.FORMAT} is missing")
             return {n: x.to(self.dtype) if x.is_floating_point() else x for n, x in entries.items()}
         layout = stored.recorded_layout(entries[key + stored.FORMAT])
         return {key: _loaded(stored.contents_of(key, layout, entries), self.dtype or torch.float32)}
@@ -158,8 +163,8 @@ def _match_structure(model: Any, config: QuantizationConfig) -> None:
         return next((n for n in (name, f"{model.base_model_prefix}.{name}") if n in modules), None)
 
     modules = dict(model.named_modules())
-    for conv, norm in config.folded.items():
-        if (conv := find(conv)) and (norm := find(norm)):
+    for conv, norm in (map(find, pair) for pair in config.folded.items()):
+        if conv and norm:
             modules[conv].bias = nn.Parameter(
                 modules[conv].weight.new_empty(modules[conv].out_channels)
             )

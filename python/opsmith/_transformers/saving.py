@@ -41,7 +41,7 @@ def mark_quantized(
 
 
 def _within(part: Any, path: str, name: str) -> str:
-    """The name in the part, less its base's prefix, which another head may lack. Empty if outside."""
+    """The name within the part, if any, less its base's prefix, which another head may lack."""
     if path and not name.startswith(path + "."):
         return ""
     return name.removeprefix(path + ".").removeprefix(part.base_model_prefix + ".")

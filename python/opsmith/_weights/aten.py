@@ -5,7 +5,7 @@ treat the weight as they would the float one.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -39,7 +39,7 @@ def _call(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if (rule := _RULES.get(operator)) and (result := rule(*args, **kwargs)) is not None:
         return result
     if operator in portable.TWINS:
-        return _with_packed_bytes(operator, args, kwargs)
+        return with_packed_bytes(operator, args, kwargs)
     # Inference mode hands over whole the operators that are made of others.
     if private.is_composite(operator):
         return private.call_composite(operator, *args, **kwargs)
@@ -53,7 +53,7 @@ def _call(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 QuantizedWeight._call_operator = staticmethod(_call)
 
 
-def _with_packed_bytes(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def with_packed_bytes(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Our own operators take a quantized weight for their packed bytes."""
     position = portable.position_of_packed(operator)
     if kwargs or not products.has_codes(weight := args[position]):
@@ -128,8 +128,9 @@ def _copy(
 def _empty_like(weight: QuantizedWeight, **options: Any) -> Tensor:
     # `to_empty` must leave a weight that still waits for its checkpoint as it is.
     if not weight._contents.tensors and (same := _copy(weight, **options)) is not None:
-        return same
-    given = {"dtype": weight.dtype, "device": "cpu"} | {k: v for k, v in options.items() if v}
+        return cast(Tensor, same)
+    given: dict[str, Any] = {"dtype": weight.dtype, "device": "cpu"}
+    given |= {name: value for name, value in options.items() if value is not None}
     if given.get("memory_format") == torch.preserve_format:
         del given["memory_format"]
     return torch.empty(weight.shape, **given)

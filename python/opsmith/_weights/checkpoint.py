@@ -57,7 +57,8 @@ _last_saved: weakref.WeakKeyDictionary[Contents, tuple[str, weakref.ref[Tensor]]
 
 
 def save_weights(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-    for name, parameter in module._parameters.items():
+    parameters: dict[str, Any] = module._parameters
+    for name, parameter in parameters.items():
         # With `keep_vars` the entry is the parameter itself, which PyTorch's tracers rely on.
         weight = state.get(key := prefix + name)
         if type(weight) is not QuantizedWeight or weight is parameter:
@@ -81,7 +82,8 @@ def load_weights(module: nn.Module, state: dict[str, Any], prefix: str, *rest: A
     """Loads each quantized weight, and leaves PyTorch an entry that changes nothing more."""
     missing, _, errors = rest[2:5]
     notes = notes_of(module)
-    for name, weight in list(module._parameters.items()):
+    parameters: dict[str, Any] = dict(module._parameters)
+    for name, weight in parameters.items():
         if weight is None or not (name in notes or type(weight) is QuantizedWeight):
             continue
         key, note = prefix + name, notes.get(name)

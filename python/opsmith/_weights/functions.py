@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from opsmith import _torch_private as private
+from opsmith._ops import portable
 from opsmith._weights import aten, products
 from opsmith._weights.contents import Contents
 from opsmith._weights.tensor import QuantizedWeight
@@ -137,8 +138,8 @@ def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 def _traced(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """`torch.jit.trace` records a call before it is dispatched, so it must never see the weight."""
-    if (operator := getattr(function, "default", function)) in products.portable.TWINS:
-        return aten._with_packed_bytes(operator, args, kwargs)
+    if (operator := getattr(function, "default", function)) in portable.TWINS:
+        return aten.with_packed_bytes(operator, args, kwargs)
     tensors = [x for x in private.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
     if all(type(x) is QuantizedWeight for x in tensors):
         # Views and properties need no record, since they are the same in every run.

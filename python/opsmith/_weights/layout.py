@@ -101,7 +101,7 @@ class Layout:
             return matrix.view(shape)
         if self.order == "columns":
             return matrix.view(*shape[:-2], shape[-1], shape[-2]).mT.contiguous()
-        filters = matrix.unflatten(1, (*shape[2:], -1)).permute(0, 3, 1, 2)
+        filters: Tensor = matrix.unflatten(1, (*shape[2:], -1)).permute(0, 3, 1, 2)
         if self.order == "transposed_filters":
             filters = filters.unflatten(0, (self.groups, -1)).transpose(1, 2).flatten(0, 1)
         return filters.clone(memory_format=torch.contiguous_format)
@@ -200,7 +200,8 @@ class Layout:
                 )
             for name in ("code_dtype", "scale_dtype"):
                 fields[name] = fields[name] and getattr(torch, fields[name])
-            layout = cls(**{k: tuple(v) if type(v) is list else v for k, v in fields.items()})
+            fields = {k: tuple(v) if type(v) is list else v for k, v in fields.items()}
+            layout = cls(**fields)
             layout.with_activations(layout.activations).empty("meta")
         except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
             raise ValueError(f"its format record cannot be read: {error}") from None

@@ -106,7 +106,7 @@ def linear(x: Any, weight: Any, view: Geometry, bias: Any = None) -> Tensor | No
 
 
 def linear_by_groups(x: Any, weight: Any, stack: Geometry, ends: Tensor) -> Tensor | None:
-    """The rows of `x` before `ends[0]` times `stack[0].T`, the next times `stack[1].T`, and so on."""
+    """`x[:ends[0]] @ stack[0].T`, then `x[ends[0]:ends[1]] @ stack[1].T`, and so on."""
     first = first_row(weight, stack) if len(stack.size) == 3 else None
     if first is None or not _takes(x) or x.dim() != 2 or ends.shape != stack.size[:1]:
         return None
@@ -142,11 +142,12 @@ def _pair(given: Any) -> tuple[int, int]:
 def window_of(size: Any, stride: Any, dilation: Any, padding: Any) -> tuple[int, ...]:
     """As the operators take it. Each is one number or a pair; `padding` also "valid" or "same"."""
     if type(size) is type(stride) is type(dilation) is type(padding) is tuple:
-        if len(window := size + stride + dilation + padding + padding) == 10:
+        window: tuple[int, ...] = size + stride + dilation + padding + padding
+        if len(window) == 10:
             return window
     size, stride, dilation = _pair(size), _pair(stride), _pair(dilation)
     if not isinstance(padding, str):
-        return size + stride + dilation + _pair(padding) * 2
+        return (*size, *stride, *dilation, *_pair(padding) * 2)
     if padding != "valid" and (padding != "same" or stride != (1, 1)):
         raise ValueError(f"padding may be 'valid', or 'same' at stride 1, got {padding!r}")
     total = [

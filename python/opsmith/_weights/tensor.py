@@ -100,7 +100,7 @@ class QuantizedWeight(Tensor):
         self._contents.require_values()
         return self._contents.unpacked()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         held = self._contents.layout if self._has_codes else "written to"
         return f"QuantizedWeight({held}, shape={list(self._geometry.size)}, dtype={self.dtype})"
 

@@ -59,7 +59,7 @@ class PackedLayer(nn.Module):
         """The packed bytes, the bias, and whether to quantize `x`, if one operator does it all."""
         if is_compiling():
             return None
-        parameters = self._parameters
+        parameters: dict[str, Any] = self._parameters
         weight, bias = parameters.get("weight"), parameters.get("bias", self)
         if (
             type(weight) is not QuantizedWeight
@@ -74,7 +74,7 @@ class PackedLayer(nn.Module):
         layout, packed = weight._contents.layout, weight._contents.tensors.get("packed")
         if packed is None or not weight._is_whole or layout.order != self._order:
             return None
-        return packed, bias, layout.activations is not None  # type: ignore[return-value]
+        return packed, bias, layout.activations is not None
 
     def _operand(self) -> Any:
         """The weight, which the operators take in place of its packed bytes."""

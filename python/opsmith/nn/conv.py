@@ -70,6 +70,7 @@ class ConvLayer(PackedLayer):
     padding: Any
     dilation: Any
     output_padding: Any
+    padding_mode: Any
 
     def forward(
         self,

@@ -21,7 +21,8 @@ TRANSFORMERS = {
         )
     },
     **{f"{name}ForMaskedLM": {} for name in ("Bert", "DistilBert", "DebertaV2", "ModernBert")},
-    **{f"{name}ForConditionalGeneration": {} for name in ("T5", "Bart", "Whisper")},
+    **{f"{name}ForConditionalGeneration": {} for name in ("Bart", "Whisper")},
+    "T5ForConditionalGeneration": {"decoder_start_token_id": 2},
     **{f"{name}ForImageClassification": {} for name in ("ViT", "DeiT", "Dinov2", "Siglip")},
     "GPT2LMHeadModel": {},
     "CLIPModel": {},

@@ -1,6 +1,7 @@
 """What each weight becomes by default, how a caller changes that, and what the report says."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -81,7 +82,7 @@ def test_a_bad_option_names_its_cause(options, message):
 
 def test_convolutions_get_more_bits_the_smaller_they_are():
     widths = [3, 8, 32, 64, 128, 128]
-    model = nn.Sequential(*(nn.Conv2d(a, b, 3) for a, b in zip(widths, widths[1:], strict=False)))
+    model = nn.Sequential(*(nn.Conv2d(a, b, 3) for a, b in itertools.pairwise(widths)))
     for options, expected in [
         ({}, ["float16", "int8", "int8", "int4", "int4"]),
         ({"group_size": 16}, ["int8", "int8", "int8", "int4", "int4"]),
