@@ -295,9 +295,9 @@ constexpr void (*calls[])(Case&) = {
       gather_weights(c.context, packed, c.indices, c.floats({c.count, c.width}));
     },
     [](Case& c) {
-      const auto packed = c.packed_weights((c.bags + 2) * c.rows);
+      const auto packed = c.packed_weights((c.bags + 1) * c.rows + 1);
       linear_sliced(c.context, c.floats({c.count, c.width}), packed, c.floats({c.count, c.rows}),
-                    {.first_row = c.about(c.rows), .group_ends = c.starts});
+                    {.first_row = c.below(3), .group_ends = c.starts});
     },
 };
 

@@ -69,7 +69,7 @@ def matmul_all_reduce(
     ):
         floats = x1.dtype in _FLOATS
         if (floats and pertoken_scale is None) or (x1.dtype == torch.int8 and y_dtype):
-            rest = (x2._buffers["bias"], None, pertoken_scale, y_dtype)
+            rest = (x2._parameters["bias"], None, pertoken_scale, y_dtype)
             return communicator._together(_sum_directly, communicator, x1, x2, *rest)
     call = _Call(
         x1,

@@ -46,3 +46,18 @@ def direct(operator: private.Operator) -> Callable[..., Any]:
         return result
 
     return call_directly
+
+
+def undifferentiated(operator: private.Operator) -> Callable[..., torch.Tensor]:
+    """`direct`, for a caller that has checked that its tensors are plain, that nothing is being
+    differentiated or compiled, and that the operator writes to no argument."""
+    call, skipping = private.native_call(operator), private.below_autograd
+    is_inference_mode = torch.is_inference_mode_enabled
+
+    def call_directly(*arguments: Any) -> Any:
+        if is_inference_mode():
+            return call(*arguments)
+        with skipping():
+            return call(*arguments)
+
+    return call_directly

@@ -12,7 +12,8 @@ from opsmith._quantize.survey import Site
 from opsmith._weights.layout import FLOAT_FORMATS, INTEGER_FORMATS, INTEGER_PRODUCTS, Scheme
 
 _FOUR_BITS = ("int4", "uint4", "fp4_e2m1", "mxfp4")
-_GROUP, _GROUP_OF_8_BIT_FILTERS = 32, 128
+_GROUP_OF_4_BITS = 32
+_GROUPS_OF_8_BITS = {"output": 64, "embedding": 64, "convolution": 128}
 
 # Each exception is bounded by its share of the model's weights, and so of its bytes or its work.
 _SHARE_IN_16_BITS, _SHARE_IN_8_BITS, _SHARE_WITH_FLOAT_INPUTS = 0.01, 0.25, 0.04
@@ -72,10 +73,9 @@ class Policy:
     ) -> Scheme:
         # A scale for each output serves the other 8-bit layers, and keeps their sums in integers.
         if weights in _FOUR_BITS:
-            group = None if weights == "mxfp4" else _GROUP
+            group = None if weights == "mxfp4" else _GROUP_OF_4_BITS
         elif weights in INTEGER_FORMATS and not activations:
-            by_kind = dict.fromkeys(_ENDS, _GROUP) | {"convolution": _GROUP_OF_8_BIT_FILTERS}
-            group = by_kind.get(site.kind)
+            group = _GROUPS_OF_8_BITS.get(site.kind)
         else:
             group = None
         if offsets is None:

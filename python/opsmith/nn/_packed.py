@@ -4,10 +4,11 @@ import dataclasses
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_compiling
+from torch.overrides import has_torch_function_unary
 
-from opsmith import _torch_private as private
+from opsmith._torch_private import any_requires_grad, is_tracing, tangents_are_possible
 from opsmith._weights import checkpoint
 from opsmith._weights.contents import Contents
 from opsmith._weights.layout import Activations, Layout, Order
@@ -37,7 +38,7 @@ class PackedLayer(nn.Module):
         Training leaves such outputs. Their scale is too small to requantize by, or to hold their
         bias in int32, so it is raised. That changes a weight by far less than the output resolves.
         """
-        matrix = self._operand().scaled_matrix()
+        matrix = self._codes().scaled_matrix()
         if matrix.format != "int8" or matrix.scales is None or matrix.block != (1, None):
             raise ValueError(f"{self} does not have int8 weights with a scale for each output")
         bias = torch.zeros(1) if self.bias is None else self.bias.detach().float().abs()
@@ -55,37 +56,51 @@ class PackedLayer(nn.Module):
         self.bias = None if bias is None else frozen_copy(bias)
         checkpoint.manage(self)
 
-    def _plain_call(self, x: Any, residual: Any) -> tuple[Tensor, Tensor | None, bool] | None:
-        """The packed bytes, the bias, and whether to quantize `x`, if one operator does it all."""
-        if is_compiling():
+    def _plain_call(self, x: Any, residual: Any) -> tuple[Tensor, Any, bool, bool] | None:
+        """If one operator does it all: the packed bytes, the bias, whether to quantize `x`, and
+        whether `x`, and nothing else, needs a gradient.
+
+        Every check here costs a small layer a percent of its time, and spares `direct` its own.
+        """
+        if is_compiling() or type(x) is not Tensor or has_torch_function_unary(x):
             return None
         parameters: dict[str, Any] = self._parameters
         weight, bias = parameters.get("weight"), parameters.get("bias", self)
         if (
             type(weight) is not QuantizedWeight
-            or type(x) is not Tensor
             or bias is self
             or x.dtype not in KERNEL_FLOATS
-            or (torch.is_grad_enabled() and private.any_requires_grad(x, weight, bias, residual))
-            or private.is_tracing()
-            or private.tangents_are_possible()
+            or not (residual is None or type(residual) is Tensor)
+            or is_tracing()
+            or tangents_are_possible()
         ):
             return None
-        layout, packed = weight._contents.layout, weight._contents.tensors.get("packed")
+        if (tracked := is_grad_enabled()) and any_requires_grad(weight, bias, residual):
+            return None
+        contents = weight._contents
+        layout, packed = contents.layout, contents.tensors.get("packed")
         if packed is None or not weight._is_whole or layout.order != self._order:
             return None
-        return packed, bias, layout.activations is not None
+        return packed, bias, layout.activations is not None, tracked and x.requires_grad
 
-    def _operand(self) -> Any:
-        """The weight, which the operators take in place of its packed bytes."""
+    def _codes(self) -> Any:
         weight: Any = self._parameters.get("weight")
         if not (isinstance(weight, QuantizedWeight) and weight._has_codes and weight._is_whole):
             raise ValueError(f"this call needs quantized weights, but those of {self} are floats")
         return weight
 
+    def _operand(self) -> Any:
+        """What an operator takes for `packed`. A program that is being recorded gets the weight."""
+        weight = self._codes()
+        return (
+            weight
+            if is_compiling() or is_tracing()
+            else weight._contents.tensors.get("packed", weight)
+        )
+
     def _packed_bytes(self) -> Tensor:
         """For the collectives, whose programs are never saved."""
-        weight = self._operand()
+        weight = self._codes()
         if not is_compiling():
             weight._contents.require_values()
         packed: Tensor = weight.packed
@@ -123,9 +138,8 @@ def frozen_copy(bias: Tensor) -> nn.Parameter:
         return nn.Parameter(copy if bias.is_meta else copy.copy_(bias.detach()), False)
 
 
-def autocast_dtype() -> torch.dtype | None:
-    on = private.is_autocasting() and torch.is_autocast_enabled("cpu")
-    return torch.get_autocast_dtype("cpu") if on else None
+def autocast_dtype(otherwise: Any) -> Any:
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else otherwise
 
 
 def finished(out: Tensor, residual: Tensor | None, clamp: Any, dtype: torch.dtype) -> Tensor:

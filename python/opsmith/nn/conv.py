@@ -2,13 +2,15 @@
 
 import abc
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, cast
 
 import torch
 from torch import Tensor, nn
 
-from opsmith._ops.library import direct, ops
+from opsmith._contract.direct import direct, undifferentiated
+from opsmith._ops.library import ops
 from opsmith._products import Clamp
+from opsmith._torch_private import is_autocasting
 from opsmith._weights.contents import Contents
 from opsmith._weights.derived import current
 from opsmith._weights.layout import Activations, Layout, Order, Scheme
@@ -22,7 +24,8 @@ __all__ = ["Conv2d", "ConvTranspose2d", "SparseConv2d"]
 
 FloatConv = nn.Conv2d | nn.ConvTranspose2d
 
-_convolve = direct(ops.convolve.default)
+_convolve = undifferentiated(ops.convolve.default)
+_convolve_static = direct(ops.convolve_static.default)
 
 
 def layout_for(conv: FloatConv, scheme: Scheme, shape: Sequence[int]) -> Layout:
@@ -58,8 +61,36 @@ def folded(conv: FloatConv, norm: nn.BatchNorm2d) -> tuple[Tensor, Tensor]:
     return weight, centred * scale + (0 if shift is None else shift)
 
 
+class _WithInputGradient(torch.autograd.Function):
+    """The gradient that a frozen layer passes back: its filters' convolution in reverse."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, arguments: tuple[Any, ...]) -> Any:
+        ctx.save_for_backward(weight)
+        ctx.size, ctx.settings = x.shape[2:], arguments[3:6]
+        return _convolve(x, *arguments)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        (window, groups, output_padding), (height, width) = ctx.settings, ctx.size
+        weight, stride, dilation = ctx.saved_tensors[0].to(gradient.dtype), window[2:4], window[4:6]
+        top, left = window[6:8]
+        if output_padding is not None:
+            found = nn.functional.conv2d(
+                gradient, weight, None, stride, (top, left), dilation, groups
+            )
+            return found[..., :height, :width], None, None
+        found = nn.functional.conv_transpose2d(
+            gradient, weight, None, stride, 0, 0, groups, dilation
+        )
+        # This crops the padding, and gives zeros to any last pixels that no window reached.
+        edges = (-left, width + left - found.size(3), -top, height + top - found.size(2))
+        return nn.functional.pad(found, edges), None, None
+
+
 class ConvLayer(PackedLayer):
-    """The calls of a quantized convolution, transposed or not. Its settings are PyTorch's."""
+    """The calls of a quantized convolution, transposed or not. It reads its settings in each call,
+    because programs change them on a finished model."""
 
     in_channels: int
     out_channels: int
@@ -87,13 +118,24 @@ class ConvLayer(PackedLayer):
         if input.dim() == 3:
             batch = None if residual is None else residual[None]
             return self.forward(input[None], output_size, residual=batch, clamp=clamp)[0]
-        more = self._padding_for(input, output_size)
+        more: Any = (
+            self._padding_for(input, output_size) if self.transposed or output_size else None
+        )
         if plain := self._plain_call(input, residual):
-            packed, bias, quantize = plain
-            x = input if (dtype := autocast_dtype()) is None else input.to(dtype)
-            shape = (self.out_channels, self._window(), self.groups, more)
-            out: Tensor = _convolve(x, packed, bias, *shape, quantize, residual, *clamp)
-            return out
+            packed, bias, quantize, tracked = plain
+            x = input.to(autocast_dtype(input.dtype)) if is_autocasting() else input
+            window = window_of(self.kernel_size, self.stride, self.dilation, self.padding)
+            arguments = (packed, bias, self.out_channels, window, self.groups, more, quantize)
+            fuses = residual is not None or clamp != (None, None)
+            if not tracked:
+                # The dispatcher converts every argument that it is given, so defaults are left out.
+                return (
+                    _convolve(x, *arguments, residual, *clamp)
+                    if fuses
+                    else _convolve(x, *arguments)
+                )
+            out = cast(Tensor, _WithInputGradient.apply(x, self._parameters["weight"], arguments))
+            return finished(out, residual, clamp, out.dtype) if fuses else out
         weight, bias = self.weight, self.bias
         if input.dtype != weight.dtype and input.is_floating_point():
             weight, bias = weight.to(input.dtype), None if bias is None else bias.to(input.dtype)
@@ -119,14 +161,15 @@ class ConvLayer(PackedLayer):
         if requantization not in ("fp32", "rndnu"):
             raise ValueError(f"requantization must be 'fp32' or 'rndnu', got {requantization!r}")
         scale, zero_point = output
-        codes = ops.convolve_static.default(
+        bias = self._parameters["bias"]
+        codes = _convolve_static(
             x.codes,
             self._operand(),
-            None if self.bias is None else self.bias.detach().float(),
+            bias if bias is None or bias.dtype == torch.float32 else bias.float(),
             self.out_channels,
-            self._window(),
+            window_of(self.kernel_size, self.stride, self.dilation, self.padding),
             self.groups,
-            self._padding_for(x.codes, None),
+            self.output_padding if self.transposed else None,
             x.scale,
             x.zero_point,
             scale,
@@ -146,23 +189,19 @@ class ConvLayer(PackedLayer):
         ]
         return ", ".join([str(self.in_channels), str(self.out_channels), *given, self._format()])
 
-    def _window(self) -> tuple[int, ...]:
-        # Programs change these settings on a finished model, so they are read for each call.
-        return window_of(self.kernel_size, self.stride, self.dilation, self.padding)
-
     def _padding_for(self, x: Tensor, output_size: Pair | None) -> Any:
-        """The output padding, or None if the convolution is not transposed."""
         if output_size is None:
-            return self.output_padding if self.transposed else None
+            return self.output_padding
         if not self.transposed:
             raise ValueError("only a transposed convolution takes output_size")
         wanted = pair(
             "output_size", output_size if isinstance(output_size, int) else output_size[-2:]
         )
+        window = window_of(self.kernel_size, self.stride, self.dilation, self.padding)
         least = [
             (pixels - 1) * stride + (taps - 1) * gap + 1 - before - after
             for axis, pixels in enumerate(x.shape[2:])
-            for taps, stride, gap, before, after in [self._window()[axis::2]]
+            for taps, stride, gap, before, after in [window[axis::2]]
         ]
         more = (wanted[0] - least[0], wanted[1] - least[1])
         if not all(0 <= n < stride for n, stride in zip(more, self.stride, strict=True)):

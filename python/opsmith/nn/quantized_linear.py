@@ -1,20 +1,23 @@
 """A linear layer whose weights are packed once, in any number format."""
 
 import abc
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, cast
 
 import torch
 from torch import Tensor, nn
 
+from opsmith._contract.direct import undifferentiated
 from opsmith._ops.library import direct, ops
 from opsmith._products import Clamp
+from opsmith._torch_private import is_autocasting
 from opsmith._weights.contents import Contents
 from opsmith._weights.derived import current
 from opsmith._weights.layout import Activations, Layout, Order, Scheme
 from opsmith.formats import Block, ScaledMatrix
 from opsmith.nn._packed import PackedLayer, autocast_dtype, finished
 
-_linear, _linear_of_codes = direct(ops.linear.default), direct(ops.linear_of_codes.default)
+_linear = undifferentiated(ops.linear.default)
+_linear_of_codes = direct(ops.linear_of_codes.default)
 
 
 def is_conv1d(layer: torch.nn.Module) -> bool:
@@ -30,6 +33,21 @@ def weight_of(layer: Any) -> Tensor:
     """`[out_features, in_features]`."""
     weight: Tensor = current(layer, "weight")
     return weight.T if is_conv1d(layer) else weight
+
+
+class _WithInputGradient(torch.autograd.Function):
+    """The gradient that a frozen layer passes back, in fewer steps than the dispatcher takes."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, arguments: tuple[Any, ...]) -> Any:
+        ctx.save_for_backward(weight)
+        return _linear(x, *arguments)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        (weight,) = ctx.saved_tensors
+        weight = weight.T if weight._contents.layout.order == "columns" else weight
+        return gradient @ weight.to(gradient.dtype), None, None
 
 
 class LinearLayer(PackedLayer):
@@ -52,15 +70,22 @@ class LinearLayer(PackedLayer):
         The input is floats, or is quantized already, and then gives float32. Derivatives are those
         of a float layer with the dequantized weights.
         """
-        out: Tensor
         if plain := self._plain_call(input, residual):
-            packed, bias, quantize = plain
-            dtype = out_dtype or autocast_dtype()
-            out = _linear(input, packed, self.out_features, bias, quantize, residual, *clamp, dtype)
-            return out
+            packed, bias, quantize, tracked = plain
+            dtype = out_dtype or (autocast_dtype(None) if is_autocasting() else None)
+            arguments: tuple[Any, ...] = (packed, self.out_features, bias, quantize)
+            # The dispatcher converts every argument that it is given, so defaults are left out.
+            if residual is not None or clamp != (None, None) or dtype is not None:
+                arguments += (residual, *clamp, dtype)
+            if not tracked:
+                return _linear(input, *arguments)
+            if clamp == (None, None):
+                weight: Any = self._parameters["weight"]
+                return cast(Tensor, _WithInputGradient.apply(input, weight, arguments))
         if isinstance(input, ScaledMatrix):
             return self._forward_codes(input, residual, clamp, out_dtype or torch.float32)
-        weight, bias = self.weight if self._order == "rows" else self.weight.T, self.bias
+        bias = self.bias
+        weight = self.weight if self._order == "rows" else self.weight.T
         as_float_layer = residual is None and clamp == (None, None) and out_dtype is None
         if as_float_layer and (input.dtype == weight.dtype or not input.is_floating_point()):
             return nn.functional.linear(input, weight, bias)
@@ -101,7 +126,7 @@ class LinearLayer(PackedLayer):
         layer's own, rounded to those units.
         """
         if bias is None and self.bias is not None:
-            bias = self.bias.detach().float()
+            bias = self.bias.float()
         scales = (input_scale, input_zero_point, output_scale, output_zero_point)
         out: Tensor = ops.linear_static(
             x, self._operand(), self.out_features, bias, *scales, *clamp, requantization

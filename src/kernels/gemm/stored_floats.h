@@ -57,51 +57,52 @@ void expand_floats(Coding coding, const StoredPanel& from, float* to) {
 }
 
 // Even and odd k have sums of their own, or each would wait out the latency of a multiply-add.
-template <class V, class Decoder, bool has_offsets, int... vector>
+// A group's offset multiplies the sum of its inputs once, and is not added to every code.
+template <class V, class Decoder, int... vector>
 void multiply_row_with(const StoredPanel panel, const float* left, float* totals,
                        std::integer_sequence<int, vector...> /*vectors*/) {
   const uint32_t* words = panel.words;
+  const bool has_offsets = panel.scales.offsets != nullptr || panel.shift != 0;
   for_each_group(panel, [&](int64_t group, int64_t first, int64_t last) OPSMITH_INLINE_LAMBDA {
-    [&](auto... offsets) OPSMITH_INLINE_LAMBDA {
-      [&](auto... evens) OPSMITH_INLINE_LAMBDA {
-        [&](auto... odds) OPSMITH_INLINE_LAMBDA {
-          for (int64_t k = first; k < last; k += Decoder::per_word, words += panel_columns<V>()) {
-            prefetch_stream<V>(words);
-            const auto add = [&](int v, auto& even, auto& odd, auto offset) OPSMITH_INLINE_LAMBDA {
-              Decoder::decode(words + v * V::lanes(), panel.table,
-                              [&](int within, auto value) OPSMITH_INLINE_LAMBDA {
-                                auto& sum = within % 2 == 0 ? even : odd;
-                                sum = V::fma(has_offsets ? V::add(value, offset) : value,
-                                             V::splat(left[k + within]), sum);
-                              });
-            };
-            (add(vector, evens, odds, offsets), ...);
-          }
-          const auto finish = [&](int v, auto sum) OPSMITH_INLINE_LAMBDA {
-            if (Decoder::scaled) {
-              sum = V::mul(V::mul(sum, V::splat(Decoder::factor)),
-                           load_scales<V>(panel.scales.scales, panel.scales.dtype, group, v));
-            }
-            V::store(totals + v * V::lanes(), V::add(V::load(totals + v * V::lanes()), sum));
+    auto inputs = V::splat(0.0F);
+    if (Decoder::scaled && has_offsets) {
+      simd::for_each_vector<V>(last - first, [&](int64_t k, auto... rest) OPSMITH_INLINE_LAMBDA {
+        inputs = V::add(inputs, V::load(left + first + k, rest...));
+      });
+      inputs = V::splat(V::sum(inputs));
+    }
+    [&](auto... evens) OPSMITH_INLINE_LAMBDA {
+      [&](auto... odds) OPSMITH_INLINE_LAMBDA {
+        for (int64_t k = first; k < last; k += Decoder::per_word, words += panel_columns<V>()) {
+          prefetch_stream<V>(words);
+          const auto add = [&](int v, auto& even, auto& odd) OPSMITH_INLINE_LAMBDA {
+            Decoder::decode(words + v * V::lanes(), panel.table,
+                            [&](int within, auto value) OPSMITH_INLINE_LAMBDA {
+                              auto& sum = within % 2 == 0 ? even : odd;
+                              sum = V::fma(value, V::splat(left[k + within]), sum);
+                            });
           };
-          (finish(vector, V::add(evens, odds)), ...);
-        }((void(vector), V::splat(0.0F))...);
+          (add(vector, evens, odds), ...);
+        }
+        const auto finish = [&](int v, auto sum) OPSMITH_INLINE_LAMBDA {
+          if (Decoder::scaled) {
+            if (has_offsets) sum = V::fma(load_offsets<V>(panel, group, v), inputs, sum);
+            sum = V::mul(V::mul(sum, V::splat(Decoder::factor)),
+                         load_scales<V>(panel.scales.scales, panel.scales.dtype, group, v));
+          }
+          V::store(totals + v * V::lanes(), V::add(V::load(totals + v * V::lanes()), sum));
+        };
+        (finish(vector, V::add(evens, odds)), ...);
       }((void(vector), V::splat(0.0F))...);
-    }((has_offsets ? load_offsets<V>(panel, group, vector) : V::splat(0.0F))...);
+    }((void(vector), V::splat(0.0F))...);
   });
 }
 
 template <class V>
 void multiply_float_row(Coding coding, const StoredPanel& right, const float* left, float* sums) {
-  constexpr auto vectors = std::make_integer_sequence<int, panel_vectors<V>>{};
-  if (right.scales.offsets != nullptr || right.shift != 0) {
-    return coding == Coding::int8 ? multiply_row_with<V, WeightDecoder<V, Coding::int8>, true>(
-                                        right, left, sums, vectors)
-                                  : multiply_row_with<V, WeightDecoder<V, Coding::int4>, true>(
-                                        right, left, sums, vectors);
-  }
   with_weight_decoder<V>(coding, [&]<class Decoder>(Decoder) {
-    multiply_row_with<V, Decoder, false>(right, left, sums, vectors);
+    multiply_row_with<V, Decoder>(right, left, sums,
+                                  std::make_integer_sequence<int, panel_vectors<V>>{});
   });
 }
 

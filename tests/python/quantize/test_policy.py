@@ -23,12 +23,12 @@ def report_of(weights, tied=False, layers=2, **options):
 @pytest.mark.parametrize(
     ("weights", "options", "body", "ends"),
     [
-        ("int4", {}, "int4, groups of 32, offsets", "int8, groups of 32, offsets"),
-        ("int8", {"activations": "int8"}, "int8, int8 activations", "int8, groups of 32, offsets"),
-        ("mxfp4", {}, "mxfp4", "int8, groups of 32, offsets"),
+        ("int4", {}, "int4, groups of 32, offsets", "int8, groups of 64, offsets"),
+        ("int8", {"activations": "int8"}, "int8, int8 activations", "int8, groups of 64, offsets"),
+        ("mxfp4", {}, "mxfp4", "int8, groups of 64, offsets"),
         ("bfloat16", {}, "bfloat16", "bfloat16"),
         ("int4", {"group_size": 16}, "int4, groups of 16, offsets", "int8, groups of 16, offsets"),
-        ("int4", {"offsets": False}, "int4, groups of 32", "int8, groups of 32"),
+        ("int4", {"offsets": False}, "int4, groups of 32", "int8, groups of 64"),
         ("int8", {"group_size": (1, None)}, "int8", "int8"),
     ],
 )
