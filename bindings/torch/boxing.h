@@ -6,6 +6,7 @@
 #include <torch/csrc/stable/library.h>
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -36,6 +37,11 @@ struct StringListArgument : std::vector<std::string> {};
 template <>
 struct torch::stable::detail::UnboxType<std::string> {
   using type = opsmith::bindings::StringArgument;
+};
+
+template <>
+struct torch::stable::detail::UnboxType<std::optional<std::string>> {
+  using type = std::optional<opsmith::bindings::StringArgument>;
 };
 
 template <>

@@ -21,7 +21,7 @@ from opsmith._weights.layout import Layout
 from opsmith._weights.products import has_codes
 from opsmith._weights.tensor import QuantizedWeight
 from opsmith.nn import conv
-from opsmith.nn._packed import frozen_copy
+from opsmith.nn._packed import PackedLayer, frozen_copy
 from opsmith.nn.quantized_linear import QuantizedLinear, is_conv1d
 
 
@@ -79,7 +79,8 @@ class Surgery:
             sites = [
                 site
                 for site in decision.sites
-                if not checkpoint.is_managed(site.module, site.attribute)
+                if not isinstance(site.module, PackedLayer)
+                and site.attribute not in checkpoint.notes_of(site.module)
             ]
         else:
             sites = decision.sites
@@ -111,8 +112,11 @@ class Surgery:
             if decision.layout is not None and site.parameter is None:
                 note.parametrization = copy.deepcopy(layer.parametrizations["weight"]).to("meta")
             return note
+        earlier = checkpoint.notes_of(layer).get(site.attribute)
         left_out = decision.skipped or (site.obstacle and site.parameter is not None)
-        if site.attribute == "weight" and is_plain(layer) and not left_out:
+        if earlier and earlier.released:
+            note.released = earlier.released
+        elif site.attribute == "weight" and is_plain(layer) and not left_out:
             released = layout_of(site, policy.released_scheme(site, self._request), note.request)
             note.released = dataclasses.replace(released, folded=layer in self._norms)
         return note

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
@@ -46,7 +47,7 @@ class Site:
     @property
     def parameter(self) -> Any:
         """None if the module derives the weight from other parameters."""
-        return self.module._parameters.get(self.attribute)
+        return dict(self.module._parameters.items()).get(self.attribute)
 
     @property
     def weight(self) -> Tensor:
@@ -86,7 +87,7 @@ def survey(model: nn.Module) -> list[Site]:
 
 def _weights_of(module: nn.Module) -> Iterator[tuple[Any, ...]]:
     """The name of each, its kind, and if need be its order and obstacle."""
-    sources = derived.sources(module)
+    listed = {"weight", *derived.sources(module)}
     if isinstance(module, nn.Linear) or is_conv1d(module):
         yield "weight", "linear", "columns" if is_conv1d(module) else "rows"
     elif isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
@@ -94,12 +95,9 @@ def _weights_of(module: nn.Module) -> Iterator[tuple[Any, ...]]:
     elif isinstance(module, nn.Embedding):
         yield "weight", "embedding"
     else:
-        sources = set()
-    known = isinstance(module, nn.Linear | nn.Conv2d | nn.ConvTranspose2d | nn.Embedding)
-    if known or is_conv1d(module):
-        sources.add("weight")
+        listed = set()
     for name, weight in module._parameters.items():
-        if weight is None or name in sources or nn.parameter.is_lazy(weight) or weight.dim() < 2:
+        if weight is None or name in listed or nn.parameter.is_lazy(weight) or weight.dim() < 2:
             continue
         if isinstance(module, nn.MultiheadAttention) and name.endswith("proj_weight"):
             yield name, "linear"
@@ -173,6 +171,8 @@ def _adapters(model: nn.Module) -> Iterator[nn.Module]:
 
 def _obstacle(site: Site) -> str:
     weight = site.parameter
+    if isinstance(site.module, torch.jit.ScriptModule):
+        return "it belongs to a TorchScript module"
     if weight is None:
         fixed = is_plain(site.module) and derived.is_fixed(site.module)
         return "" if fixed else "the layer computes its weight anew for each call"
@@ -188,8 +188,8 @@ def _obstacle(site: Site) -> str:
         site.kind == "convolution"
     ):
         return f"it has shape {list(weight.shape)}, which is not its class's"
-    own = site.module._parameters.keys() | site.module._buffers.keys()
-    if taken := own & {site.attribute + suffix for suffix in stored.SUFFIXES if suffix}:
+    companions = (site.attribute + suffix for suffix in stored.SUFFIXES if suffix)
+    if taken := [name for name in companions if isinstance(getattr(site.module, name, 0), Tensor)]:
         return f"the layer already has a {min(taken)}, and its checkpoint would need that name"
     if getattr(site.module, "max_norm", None) is not None:
         return "max_norm rewrites its rows as they are read"

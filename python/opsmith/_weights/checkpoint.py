@@ -38,11 +38,6 @@ def notes_of(module: nn.Module) -> dict[str, Note]:
     return notes
 
 
-def is_managed(module: nn.Module, name: str) -> bool:
-    """Whether this quantized weight of the module was made here, and not put in from outside."""
-    return name in notes_of(module) or vars(module).get(_NOTES) == {}
-
-
 def manage(module: nn.Module, notes: dict[str, Note] | None = None) -> None:
     """Makes the module save and load its quantized weights."""
     if _NOTES not in vars(module):
@@ -50,6 +45,14 @@ def manage(module: nn.Module, notes: dict[str, Note] | None = None) -> None:
         module.register_load_state_dict_pre_hook(load_weights)
     vars(module)[_NOTES] = notes_of(module) | (notes or {})
 
+
+def manage_if_quantized(module: nn.Module, _: str, parameter: Any) -> None:
+    """A hook for every parameter that is registered, since a program may tie or move a weight."""
+    if type(parameter) is QuantizedWeight:
+        manage(module)
+
+
+nn.modules.module.register_module_parameter_registration_hook(manage_if_quantized)
 
 _last_saved: weakref.WeakKeyDictionary[Contents, tuple[str, weakref.ref[Tensor]]] = (
     weakref.WeakKeyDictionary()

@@ -40,8 +40,9 @@ def current(layer: nn.Module, name: str) -> Any:
 
 def sources(layer: nn.Module) -> set[str]:
     """The parameters that PyTorch's hooks derive `weight` from."""
-    hooked = "weight" in deriving_hooks(layer).values()
-    return {name for name in layer._parameters if hooked and name.startswith("weight_")}
+    if "weight" not in deriving_hooks(layer).values():
+        return set()
+    return {name for name in layer._parameters if name.startswith("weight_")}
 
 
 def is_fixed(layer: nn.Module) -> bool:

@@ -112,7 +112,14 @@ def _contiguous(weight: QuantizedWeight, memory_format: Any = torch.contiguous_f
 
 
 def _on_values(method: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda weight, *args, **kwargs: method(products.dequantized(weight), *args, **kwargs)
+    def call(weight: QuantizedWeight, *args: Any, **kwargs: Any) -> Any:
+        result = method(products.dequantized(weight), *args, **kwargs)
+        if weight._has_codes and hasattr(result, "setflags"):
+            # The array is a copy, so a write to it would be lost.
+            result.setflags(write=False)
+        return result
+
+    return call
 
 
 _READ_MEMORY = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__)

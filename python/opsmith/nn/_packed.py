@@ -9,7 +9,6 @@ from torch.compiler import is_compiling
 from torch.overrides import has_torch_function_unary
 
 from opsmith._torch_private import any_requires_grad, is_tracing, tangents_are_possible
-from opsmith._weights import checkpoint
 from opsmith._weights.contents import Contents
 from opsmith._weights.layout import Activations, Layout, Order
 from opsmith._weights.products import KERNEL_FLOATS, has_codes
@@ -54,7 +53,6 @@ class PackedLayer(nn.Module):
             raise ValueError(f"bias must have shape [{outputs}], got {list(bias.shape)}")
         self.weight = QuantizedWeight._parameter(contents, dtype)
         self.bias = None if bias is None else frozen_copy(bias)
-        checkpoint.manage(self)
 
     def _plain_call(self, x: Any, residual: Any) -> tuple[Tensor, Any, bool, bool] | None:
         """If one operator does it all: the packed bytes, the bias, whether to quantize `x`, and
@@ -70,6 +68,7 @@ class PackedLayer(nn.Module):
             type(weight) is not QuantizedWeight
             or bias is self
             or x.dtype not in KERNEL_FLOATS
+            or x.layout is not torch.strided
             or not (residual is None or type(residual) is Tensor)
             or is_tracing()
             or tangents_are_possible()
@@ -140,6 +139,11 @@ def frozen_copy(bias: Tensor) -> nn.Parameter:
 
 def autocast_dtype(otherwise: Any) -> Any:
     return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else otherwise
+
+
+def differ_in_float_type(x: Any, weight: Tensor) -> bool:
+    """A quantized layer takes any floats, unlike a float one. `torch.fx` passes no tensor."""
+    return isinstance(x, Tensor) and x.dtype != weight.dtype and x.is_floating_point()
 
 
 def finished(out: Tensor, residual: Tensor | None, clamp: Any, dtype: torch.dtype) -> Tensor:

@@ -16,7 +16,7 @@ from opsmith._weights.derived import current
 from opsmith._weights.layout import Activations, Layout, Order, Scheme
 from opsmith._weights.products import window_of
 from opsmith.functional._operands import Pair, Quantization, Quantized, codes_of, pair
-from opsmith.nn._packed import PackedLayer, autocast_dtype, finished
+from opsmith.nn._packed import PackedLayer, autocast_dtype, differ_in_float_type, finished
 from opsmith.nn.sparse_conv import SparseConv2d
 
 # Pickles of version 0.1.0 look for the sparse layer in this module.
@@ -115,7 +115,7 @@ class ConvLayer(PackedLayer):
 
         Derivatives are those of a float layer with the dequantized weights.
         """
-        if input.dim() == 3:
+        if isinstance(input, Tensor) and input.dim() == 3:
             batch = None if residual is None else residual[None]
             return self.forward(input[None], output_size, residual=batch, clamp=clamp)[0]
         more: Any = (
@@ -137,7 +137,7 @@ class ConvLayer(PackedLayer):
             out = cast(Tensor, _WithInputGradient.apply(x, self._parameters["weight"], arguments))
             return finished(out, residual, clamp, out.dtype) if fuses else out
         weight, bias = self.weight, self.bias
-        if input.dtype != weight.dtype and input.is_floating_point():
+        if differ_in_float_type(input, weight):
             weight, bias = weight.to(input.dtype), None if bias is None else bias.to(input.dtype)
         settings = (input, weight, bias, self.stride, self.padding)
         if self.transposed:

@@ -8,8 +8,9 @@ from torch import Tensor
 from opsmith._collective import matmul
 from opsmith._collective.communicator import Communicator
 from opsmith._collective.gradients import without_gradient
+from opsmith._weights.contents import Contents
 from opsmith._weights.derived import current
-from opsmith._weights.layout import Activations, Scheme
+from opsmith._weights.layout import INTEGER_FORMATS, Activations, Scheme
 from opsmith.formats import Block
 from opsmith.nn.quantized_linear import QuantizedLinear, weight_of
 
@@ -114,11 +115,18 @@ class ColumnParallelLinear(_ParallelLinear):
         parts: int = 1,
     ) -> "ColumnParallelLinear":
         """Keeps this rank's share of a whole layer, with the options of `QuantizedLinear`."""
-        weight = _share(weight_of(linear), 0, communicator, parts)
+        weight = _share(whole := weight_of(linear), 0, communicator, parts)
         if (bias := current(linear, "bias")) is not None:
             bias = _share(bias, 0, communicator, parts)
         scheme = Scheme(weights, activations, group_size, offsets)
-        shard = QuantizedLinear._from_weight(weight, bias, scheme)
+        layout = scheme.layout(weight.shape)
+        if layout.block[0] == 1 and layout.format in INTEGER_FORMATS and not whole.is_meta:
+            # The search for scales looks at all the rows, and must not depend on the ranks.
+            matrix = Contents.quantized(whole, scheme.layout(whole.shape)).unpacked()
+            own = {n: _share(x, 0, communicator, parts) for n, x in matrix._arrays().items()}
+            shard = QuantizedLinear.from_codes(layout.matrix(own), bias, activations=activations)
+        else:
+            shard = QuantizedLinear._from_weight(weight, bias, scheme)
         return cls(shard, communicator, gather_output=gather_output, parts=parts)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from opsmith._weights.contents import Contents
 from opsmith._weights.derived import current
 from opsmith._weights.layout import Activations, Layout, Order, Scheme
 from opsmith.formats import Block, ScaledMatrix
-from opsmith.nn._packed import PackedLayer, autocast_dtype, finished
+from opsmith.nn._packed import PackedLayer, autocast_dtype, differ_in_float_type, finished
 
 _linear = undifferentiated(ops.linear.default)
 _linear_of_codes = direct(ops.linear_of_codes.default)
@@ -87,7 +87,7 @@ class LinearLayer(PackedLayer):
         bias = self.bias
         weight = self.weight if self._order == "rows" else self.weight.T
         as_float_layer = residual is None and clamp == (None, None) and out_dtype is None
-        if as_float_layer and (input.dtype == weight.dtype or not input.is_floating_point()):
+        if as_float_layer and not differ_in_float_type(input, weight):
             return nn.functional.linear(input, weight, bias)
         # The result is rounded only once, as in a plain call.
         wide = torch.promote_types(input.dtype, torch.float32)

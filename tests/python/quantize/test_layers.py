@@ -180,6 +180,17 @@ def test_a_lone_layer_and_other_padding():
         assert "convolve" in calls_of(lambda layer=layer, x=x: layer(x))
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_scripted_parts_other_layouts_and_torch_fx():
+    layers = [nn.Linear(32, 32), torch.jit.script(nn.Linear(32, 8))]
+    expected = nn.Sequential(*layers)(x := torch.randn(3, 32))
+    model = opsmith.quantize_(nn.Sequential(*layers), "float32")
+    assert_close([model(x), model(x.to_sparse())], [expected, expected])
+    assert "TorchScript" in opsmith.quantization_report(model)["1"].reason
+    model = opsmith.quantize_(nn.Sequential(nn.Conv2d(3, 4, 1), nn.Linear(32, 8)), "int8")
+    assert_close(torch.fx.symbolic_trace(model)(images := x.expand(2, 3, 3, 32)), model(images))
+
+
 def test_the_float_layers_stay_whole_for_another_model():
     layer, x = nn.Linear(32, 8), torch.randn(3, 32)
     expected = layer(x)

@@ -151,11 +151,21 @@ def test_a_checkpoint_that_lacks_part_of_a_weight_is_refused(end, tmp_path):
         Llama.from_pretrained(tmp_path)
 
 
-def test_resizing_the_vocabulary():
+def test_a_new_layer_that_is_tied_to_a_quantized_weight_is_saved(tmp_path):
+    model = llama("int8")
+    model.set_output_embeddings(nn.Linear(64, 200, bias=False))
+    model.tie_weights()
+    model.save_pretrained(tmp_path)
+    assert torch.equal(Llama.from_pretrained(tmp_path)(TOKENS).logits, model(TOKENS).logits)
+
+
+def test_resizing_the_vocabulary(tmp_path):
     model = llama("int8")
     expected = model(TOKENS).logits
     model.resize_token_embeddings(210)
     assert error(model(TOKENS).logits[..., :200], expected) < 1e-5
+    model.save_pretrained(tmp_path)
+    assert error(Llama.from_pretrained(tmp_path)(TOKENS).logits, model(TOKENS).logits) < 1e-5
     assert "lm_head" in quantized_names(opsmith.quantize_(model, "int8"))
     assert model(TOKENS + 170).logits.shape == (1, 5, 210)
 

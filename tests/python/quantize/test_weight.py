@@ -71,7 +71,7 @@ ON_VALUES = {
     "layouts": lambda w: [w.T.contiguous().view(-1), w.T.reshape(-1) + 0, w[:0] + 0],
     "float64": lambda w: stock.linear(X.double(), w.double()),
     "bits": lambda w: w.view(torch.int32),
-    "lists": lambda w: [torch.tensor(w.tolist()), torch.from_numpy(w.numpy())],
+    "lists": lambda w: [torch.tensor(w.tolist()), torch.tensor(w.numpy())],
     "likes": lambda w: [torch.zeros_like(w), w.new_ones(3), torch.empty_like(w).fill_(0.3)],
     "our own operator": lambda w: opsmith.linear(X, w),
 }
@@ -157,6 +157,8 @@ def test_a_write_that_changes_nothing_keeps_the_codes():
     assert weight.copy_(values) is weight
     with pytest.raises(RuntimeError, match="must match the size"):
         weight.add_(torch.ones(3))
+    with pytest.raises(ValueError, match="read-only"):
+        weight.numpy()[0] = 0
     assert weight.format == "int4"
 
 

@@ -80,6 +80,8 @@ def one_rank_fails(rank, labels):
         for name, call in collectives.items()
         for fault, spoil in spoilers.items()
     }
+    # A linear layer takes a sparse input, and its result is dense.
+    del calls["column, sparse"]
     eights = [x.to(dtype) for dtype in (torch.float8_e4m3fn, torch.float8_e5m2)]
     deep = [torch.ones(1, 1, dtype=torch.float16).expand(n, 1 << 24) for n in (2, 1)]
 
