@@ -9,8 +9,9 @@ from torch import nn
 from opsmith._quantize import buffers, dataflow, folding, int8_forward
 from opsmith._quantize import calibration as calibrating
 from opsmith._quantize.plan import Decision, decide
+from opsmith._quantize.released_folds import FoldsOfOtherCheckpoints
 from opsmith._quantize.request import Override, Request
-from opsmith._quantize.surgery import FoldsOfOtherCheckpoints, Surgery
+from opsmith._quantize.surgery import Surgery
 from opsmith._weights.layout import Activations
 from opsmith.formats import Block
 
@@ -64,13 +65,20 @@ def carry_out(
     observed = None if calibration is None else calibrating.observe(model, calibration)
     surgery = Surgery(model, request, decisions, norms)
     forward = observed and int8_forward.build(model, observed, surgery.twins)
+    unproved = {conv: norm for conv, norm in traced.items() if conv not in norms}
+    all_folded = None
+    if observed and unproved:
+        all_folded = int8_forward.build(
+            model, observed, {n: nn.Identity() for n in unproved.values()}
+        )
     derived = [names[site.module] for site in chosen if site.parameter is None]
 
     surgery.commit()
     if forward:
         forward.install(model)
-    elif unproved := {names[conv]: names[traced[conv]] for conv in traced if conv not in norms}:
-        model.register_load_state_dict_pre_hook(FoldsOfOtherCheckpoints(unproved))
+    if unproved:
+        pairs = {names[conv]: names[norm] for conv, norm in unproved.items()}
+        model.register_load_state_dict_pre_hook(FoldsOfOtherCheckpoints(pairs, all_folded))
     buffers.rebuild_unsaved(model)
     if "transformers.modeling_utils" in sys.modules:
         from opsmith._transformers import saving

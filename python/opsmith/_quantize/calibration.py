@@ -1,8 +1,11 @@
 """The range of each of a model's activations, over sample inputs."""
 
+import inspect
 import itertools
+import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,6 +14,7 @@ from torch import Tensor, fx
 
 from opsmith import functional
 from opsmith._quantize import dataflow
+from opsmith._quantize.references import preserved
 from opsmith._torch_private import tree_leaves, tree_map_only, version_of
 
 Sample = Tensor | tuple[Any, ...]
@@ -18,6 +22,9 @@ Sample = Tensor | tuple[Any, ...]
 # A range may shrink to these shares of the extremes, which trades rare clipping for finer steps.
 _SHARES = torch.linspace(1, 0.25, 16)
 _KEPT_PER_SAMPLE = 1 << 14
+_LIBRARIES = tuple(
+    f"{Path(file).parents[up]}/" for file, up in ((torch.__file__, 0), (__file__, 1))
+)
 
 
 class Activation:
@@ -124,20 +131,39 @@ def observe(model: torch.nn.Module, samples: Iterable[Sample]) -> Observed:
     batches = ((sample,) if isinstance(sample, Tensor) else sample for sample in samples)
     if (first := next(batches, None)) is None:
         raise ValueError("calibration has no samples")
-    expected = model(*_copied(first))
-    try:
-        observed = Observed(dataflow.trace(model, len(first)), {}, {})
-        torch.testing.assert_close(observed.traced(*_copied(first)), expected, equal_nan=True)
-    except Exception as error:
-        raise ValueError(
-            f"calibration needs a model that torch.fx can trace faithfully ({error}); calibrate "
-            "its parts one by one, or use activations='int8'"
-        ) from error
-    for number, batch in enumerate(itertools.chain([first], batches)):
-        if any(isinstance(x, Tensor) and x.isnan().any() for x in batch):
-            raise ValueError(f"calibration sample {number} holds a NaN")
-        _Recorder(observed).run(*_copied(batch))
+    with preserved(model):
+        observed = Observed(_faithful_trace(model, first), {}, {})
+        for number, batch in enumerate(itertools.chain([first], batches)):
+            if any(isinstance(x, Tensor) and x.isnan().any() for x in batch):
+                raise ValueError(f"calibration sample {number} holds a NaN")
+            _Recorder(observed).run(*_copied(batch))
     return observed
+
+
+def _faithful_trace(model: torch.nn.Module, sample: tuple[Any, ...]) -> fx.GraphModule:
+    try:
+        inspect.signature(model.forward).bind(*sample)
+    except TypeError as error:
+        raise TypeError(
+            f"a calibration sample must be just the model's arguments, with no labels: {error}"
+        ) from None
+    expected = _copied(model(*_copied(sample)))
+    try:
+        try:
+            torch.testing.assert_close(model(*_copied(sample)), expected, equal_nan=True)
+        except AssertionError:
+            raise ValueError("its result changes from call to call") from None
+        traced = dataflow.trace(model, len(sample))
+        torch.testing.assert_close(traced(*_copied(sample)), expected, equal_nan=True)
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [f for f in frames if not f.filename.startswith(_LIBRARIES)]
+        place = f", at {own[-1].filename}:{own[-1].lineno}" if own else ""
+        raise ValueError(
+            f"calibration needs a model that torch.fx can trace faithfully ({error}{place}); "
+            "calibrate its parts one by one, or do without calibration"
+        ) from error
+    return traced
 
 
 def _copied(arguments: tuple[Any, ...]) -> Any:

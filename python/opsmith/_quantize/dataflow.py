@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx, nn
 
+from opsmith._quantize.references import preserved
 from opsmith._torch_private import has_call_hooks
 from opsmith.nn.quantized_linear import is_conv1d
 
@@ -47,14 +48,8 @@ def trace(model: nn.Module, arguments: int | None = None) -> fx.GraphModule:
     count = max(needed, 1) if arguments is None else arguments
     inputs = [parameters[i].name if i < len(parameters) else f"input_{i}" for i in range(count)]
     # Tracing leaves its constants on the model, and whatever the model stores as it runs.
-    before = [(module, dict(vars(module)), dict(module._buffers)) for module in model.modules()]
-    try:
+    with preserved(model):
         return fx.GraphModule(model, _Tracer(inputs).trace(model))
-    finally:
-        for module, attributes, buffers in before:
-            vars(module).clear()
-            vars(module).update(attributes)
-            module._buffers.update(buffers)
 
 
 def _traceable_parts(module: nn.Module) -> Iterator[fx.GraphModule]:

@@ -8,17 +8,18 @@ soon as any use of it is not understood.
 
 import ast
 import functools
-import gc
 import inspect
 import itertools
 import re
 import textwrap
-import types
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
+
+from opsmith._quantize.references import Held
+from opsmith._torch_private import has_call_hooks
 
 Modules = set[nn.Module]
 
@@ -42,14 +43,17 @@ def provable(
     if not pairs:
         return {}
     layers = {*pairs, *pairs.values()}
-    exposed, joined, only_forward = _held_elsewhere(model), set(), set(layers)
+    exposed = {inner for module in Held(model).modules for inner in module.modules()}
+    joined, only_forward = set(), set(layers)
     for module in model.modules():
         if module in layers or layers.isdisjoint(module.modules()):
             continue
         if isinstance(module, nn.Sequential):
             children = list(module)
             joined |= set(itertools.pairwise(children))
-            exposed |= _strays(children, pairs) if _runs_in_order(module) else set()
+            if _runs_in_order(module):
+                # What becomes of the last layer's result depends on the uses of the whole.
+                exposed |= _strays(children, pairs) - ({_source_layer(module)} & pairs.keys())
         for name, function in _methods_of(type(module)):
             if name != "forward":
                 only_forward -= set(module.modules())
@@ -58,6 +62,7 @@ def provable(
             else:
                 reading = _Reading(module, tree, pairs)
                 exposed, joined = exposed | reading.exposed, joined | reading.joined
+    exposed |= set(map(_source_layer, exposed)) & pairs.keys()
     return {
         conv: norm
         for conv, norm in pairs.items()
@@ -70,31 +75,18 @@ def _runs_in_order(module: nn.Module) -> bool:
     return any(vars(kind).get("forward") is nn.Sequential.forward for kind in type(module).__mro__)
 
 
+def _source_layer(module: nn.Module) -> nn.Module:
+    """The module whose result a call of this one gives: a plain `Sequential`'s last, or itself."""
+    is_plain = type(module).forward is nn.Sequential.forward and not has_call_hooks(module)
+    return _source_layer(module[-1]) if is_plain and len(module) else module  # type: ignore[index, arg-type]
+
+
 def _strays(sequence: list[nn.Module], pairs: Mapping[nn.Module, nn.Module]) -> Modules:
     """The layers of pairs that a `Sequential` would not call one right after the other."""
     adjacent = {
         x for pair in itertools.pairwise(sequence) if pairs.get(pair[0]) is pair[1] for x in pair
     }
     return set(sequence) - adjacent
-
-
-def _held_elsewhere(model: nn.Module) -> Modules:
-    """The modules that a list, closure or bound method refers to, and so any code could reach."""
-    registries, held, seen = vars(nn.Module()), set(), set()
-    pending = [x for m in model.modules() for name, x in vars(m).items() if name not in registries]
-    while pending:
-        if id(value := pending.pop()) in seen:
-            continue
-        seen.add(id(value))
-        if isinstance(value, nn.Module):
-            held |= set(value.modules())
-        elif isinstance(value, types.FunctionType):
-            pending += [*(value.__closure__ or ()), *(value.__defaults__ or ())]
-        elif isinstance(
-            value, list | tuple | dict | set | functools.partial | types.CellType | types.MethodType
-        ):
-            pending += gc.get_referents(value)
-    return held
 
 
 def _methods_of(kind: type) -> Iterator[tuple[str, Any]]:
@@ -240,7 +232,7 @@ class _Reading:
                 continue
             inner = self._producer(call.args[0])
             if isinstance(inner, ast.Call) and len(convs := self._modules(inner.func)) == 1:
-                conv = convs.pop()
+                conv = _source_layer(convs.pop())
                 if conv in self._pairs and self._modules(call.func) == {self._pairs[conv]}:
                     self.joined.add((conv, self._pairs[conv]))
                     yield from (call.func, inner.func)

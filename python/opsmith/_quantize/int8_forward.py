@@ -1,5 +1,6 @@
 """A model's `forward`, rewritten to pass 8-bit codes from layer to layer."""
 
+import inspect
 import operator
 from collections.abc import Mapping
 from functools import partial
@@ -12,6 +13,7 @@ from opsmith import functional
 from opsmith._ops.library import ops
 from opsmith._products import Clamp
 from opsmith._quantize import int8_steps as steps
+from opsmith._quantize.assumptions import Assumptions
 from opsmith._quantize.calibration import Observed
 from opsmith._quantize.dataflow import works_in_place
 from opsmith._quantize.program import Program
@@ -26,6 +28,8 @@ _BUFFER = "activation_quantizations"
 class Int8Forward:
     """The quantizations are its program's first argument, so a `state_dict` can change them."""
 
+    assumptions: Assumptions | None = None
+
     def __init__(
         self, program: Program, inputs: list[str], quantizations: list[Quantization]
     ) -> None:
@@ -37,6 +41,8 @@ class Int8Forward:
             raise TypeError(
                 f"the model takes only the arguments it was calibrated with: {self.inputs}"
             )
+        if self.assumptions is not None and not torch.compiler.is_compiling():
+            self.assumptions.check()
         inputs = [*arguments, *[keywords[name] for name in named]]
         with torch.no_grad():
             results = self.program(self.quantizations, *inputs)
@@ -52,12 +58,18 @@ class Int8Forward:
     # `torch.export` takes a model's `forward` for a function.
     __code__ = __call__.__code__
 
+    @property
+    def __signature__(self) -> inspect.Signature:
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        return inspect.Signature([inspect.Parameter(name, kind) for name in self.inputs])
+
     def install(self, model: nn.Module) -> None:
-        vars(model)["forward"] = self
+        if not isinstance(vars(model).get("forward"), Int8Forward):
+            model.register_load_state_dict_post_hook(_read_quantizations)
+        vars(model)["forward"], self.assumptions = self, Assumptions(model)
         # As bits, which casting the model to another float type leaves alone.
         table = torch.tensor(self.quantizations, dtype=torch.float32).view(-1, 2)
         model.register_buffer(_BUFFER, table.view(torch.int32))
-        model.register_load_state_dict_post_hook(_read_quantizations)
 
 
 def _read_quantizations(model: Any, _: Any) -> None:

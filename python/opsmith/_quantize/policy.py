@@ -58,6 +58,14 @@ class Policy:
             return {"activations": None}, "the last block's inputs have the largest outliers"
         if site.kind != "convolution":
             return {}, "as asked"
+        if request.activations and site.module.in_channels == site.module.groups > 1:
+            changes = {"activations": None} | (
+                {"weights": "int8"} if request.weights in _FOUR_BITS else {}
+            )
+            return (
+                changes,
+                "integer activations cost a depthwise convolution accuracy, and save no time",
+            )
         open_groups = request.group_size is None and request.offsets is None
         if request.activations and _per_output(request.options() | {"weights": "int8"}):
             if request.weights in _FOUR_BITS:

@@ -27,13 +27,17 @@ class Request:
     calibrated: bool = False
 
     def __post_init__(self) -> None:
-        self.skip = [self.skip] if isinstance(self.skip, str) else list(self.skip or ())
+        several = isinstance(self.skip, Iterable | None) and not isinstance(self.skip, str)
+        self.skip = list(self.skip or ()) if several else [self.skip]
         self.group_size = _block(self.group_size)
         if not isinstance(self.overrides, Mapping | None):
             raise TypeError(f"overrides must map names to formats, got {self.overrides!r}")
         self.overrides = {
             pattern: _options(pattern, given) for pattern, given in (self.overrides or {}).items()
         }
+        for name in (*self.skip, *self.overrides):
+            if not isinstance(name, str):
+                raise TypeError(f"skip and overrides take the names of layers, got {name!r}")
         if self.calibrated:
             if self.weights != "int8" or self.group_size is not None or self.offsets:
                 raise ValueError("calibration needs 'int8' weights, with no group_size or offsets")
@@ -78,8 +82,10 @@ def matches(option: str, patterns: Iterable[str], weights: Collection[str]) -> d
             if named:
                 break
         else:
+            below = any(fnmatch.filter(_names_of(name), f"*.{pattern}") for name in weights)
             raise ValueError(
-                f"{option} has {pattern!r}, which names no linear layer or other weight"
+                f"{option} has {pattern!r}, which names no linear layer, convolution or matrix"
+                + (f"; '*.{pattern}' would name those inside blocks" if below else "")
             )
         found |= dict.fromkeys(named, pattern)
     return found

@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from opsmith import _torch_private as private
-from opsmith._quantize import policy
+from opsmith._quantize import encoder, policy
 from opsmith._quantize.plan import Decision, layout_of
+from opsmith._quantize.references import Held
 from opsmith._quantize.request import Request
 from opsmith._quantize.survey import Site, is_plain
 from opsmith._weights import checkpoint, derived
@@ -40,6 +40,7 @@ class Surgery:
         self._holders = Counter(
             id(tensor) for module in model.modules() for tensor in module._parameters.values()
         )
+        self._held = Held(model)
         self._tied_biases: list[Tensor] = []
         self.twins: dict[nn.Module, nn.Module] = {
             norm: nn.Identity().train(norm.training) for norm in norms.values()
@@ -52,17 +53,20 @@ class Surgery:
 
     def commit(self) -> None:
         """A layer that changes its class is replaced, so the float one stays whole for any other
-        model that has it. Other modules are changed in place."""
+        model that has it. Other modules are changed in place, and so are layers that the model
+        could still reach after they were replaced."""
         for name, module in list(self._model.named_modules(remove_duplicate=False)):
-            if isinstance(module, nn.TransformerEncoder):
-                # Only PyTorch's fused path takes nested tensors, and it needs float weights.
-                module.use_nested_tensor = False
             if (twin := self.twins.get(module)) is None:
                 continue
-            if name and type(twin) is not type(module):
+            if name and type(twin) is not type(module) and module not in self._held.modules:
                 self._model.set_submodule(name, twin)
             else:
                 private.overwrite(module, twin)
+        for module in self._model.modules():
+            if isinstance(module, nn.TransformerEncoder) and any(
+                map(has_codes, module.parameters())
+            ):
+                encoder.leave_fused_path(module)
         for bias in self._tied_biases:
             bias.requires_grad_(False)
 
@@ -136,7 +140,10 @@ class Surgery:
             twin._parameters["bias"] = frozen_copy(bias)
         elif (bias := twin._parameters.get("bias")) is None:
             return
-        elif self._holders[id(bias)] == 1:
+        elif bias.requires_grad and site.parameter is not None and not site.parameter.requires_grad:
+            # A bias that trains beside a frozen weight was chosen to, as PEFT can.
+            return
+        elif self._holders[id(bias)] == 1 and not self._held.shares_memory(bias):
             twin._parameters["bias"] = frozen_copy(bias)
         else:
             self._tied_biases.append(bias)
@@ -150,27 +157,3 @@ def _class_for(layer: nn.Module) -> type:
     if isinstance(layer, nn.Linear):
         return QuantizedLinear
     return conv.ConvTranspose2d if layer.transposed else conv.Conv2d
-
-
-class FoldsOfOtherCheckpoints:
-    """A hook for loading. Version 0.1.0 folded some batch norms that cannot be proved safe to fold,
-    and its checkpoints lack them. Such a checkpoint makes the model fold them too."""
-
-    def __init__(self, pairs: Mapping[str, str]) -> None:
-        """`pairs` has the name of each convolution's norm."""
-        self.pairs = pairs
-
-    def __call__(self, model: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
-        for name, norm in self.pairs.items():
-            layer: Any = model.get_submodule(name)
-            if (
-                not has_codes(layer.weight)
-                or any(key.startswith(f"{prefix}{norm}.") for key in state)
-                or not checkpoint.may_be_folded(state, f"{prefix}{name}.")
-            ):
-                continue
-            model.set_submodule(norm, nn.Identity().eval())
-            layer.bias = frozen_copy(torch.zeros(layer.out_channels, dtype=layer.weight.dtype))
-            contents, note = layer.weight._contents, checkpoint.notes_of(layer)["weight"]
-            contents.layout = dataclasses.replace(contents.layout, folded=True)
-            note.released = note.released and dataclasses.replace(note.released, folded=True)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from opsmith._quantize.references import Held
 from opsmith._weights import derived, stored
 from opsmith._weights.layout import Order
 from opsmith._weights.tensor import QuantizedWeight
@@ -17,11 +18,12 @@ from opsmith.nn.quantized_linear import is_conv1d, is_conv1d_class
 
 Kind = Literal["linear", "output", "convolution", "embedding", "experts", "other"]
 
-_OUTPUT_NAMES = {"lm_head", "head", "heads", "classifier", "score", "logits", "qa_outputs"}
+_OUTPUT_NAMES = {"lm_head", "head", "heads", "classifier", "score", "logits"}
 # Layers inside blocks have these names too, so they mark an output layer only at the top.
 _TOP_OUTPUT_NAMES = {"fc", "out", "output", "decoder", "last_linear"}
 _ROUTER = re.compile(r"(^|_)(gate|router|gating)$|^w?g$")
 _NOT_TOKENS = re.compile(r"(^|_)(pos|positions?|positional|wpe|type|relative|rel|bias)(_|$)")
+_TASK_HEAD = re.compile(r"(classifier|(^|\.)score|(^|\.)qa_outputs)\.")
 _ADAPTER = re.compile(r"(^|\.)(lora_\w+|prompt_encoder|modules_to_save)\.")
 
 
@@ -75,11 +77,16 @@ def survey(model: nn.Module) -> list[Site]:
         for name, *purpose in _weights_of(module)
     ]
     _mark_outputs(model, sites)
-    adapters = set(_adapters(model))
+    adapters, held = set(_adapters(model)), Held(model)
+    embeds = any(site.kind == "embedding" for site in sites)
     for site in sites:
-        site.obstacle = site.obstacle or _obstacle(site)
+        site.obstacle = site.obstacle or _obstacle(site, held)
         if site.module in adapters or _ADAPTER.search(site.names[0]):
             site.hazard = "it belongs to an adapter, which may be trained"
+        elif embeds and _TASK_HEAD.search(site.names[0]):
+            site.hazard = (
+                "it is a text model's task head, which is small, and which adapters retrain"
+            )
         else:
             site.hazard = _hazard(model, site)
     return sites
@@ -169,7 +176,7 @@ def _adapters(model: nn.Module) -> Iterator[nn.Module]:
                 yield from holder.modules()
 
 
-def _obstacle(site: Site) -> str:
+def _obstacle(site: Site, held: Held) -> str:
     weight = site.parameter
     if isinstance(site.module, torch.jit.ScriptModule):
         return "it belongs to a TorchScript module"
@@ -182,6 +189,10 @@ def _obstacle(site: Site) -> str:
         return f"it is a {type(weight).__name__}"
     if not weight.is_floating_point() or weight.dtype.itemsize == 1 or weight.is_sparse:
         return f"it holds {'sparse values' if weight.is_sparse else weight.dtype}"
+    if held.shares_memory(weight):
+        return "the model also keeps it, or a view of it, in a list, closure or attribute"
+    if weight.is_meta and hasattr(site.module, "_hf_hook"):
+        return "it is offloaded"
     if weight.numel() == 0:
         return "it is empty"
     if site.kind not in ("other", "experts") and weight.dim() != 2 + 2 * (

@@ -154,6 +154,9 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         # These marks would make `transformers` refuse `half()`, and ignore a given `state_dict`.
         for mark in ("hf_quantizer", "is_quantized", "quantization_method"):
             delattr(model, mark)
+        # With this one, some architectures compute differently from the model that was saved.
+        for module in model.modules():
+            getattr(getattr(module, "config", None), "__dict__", {}).pop("_is_quantized", None)
 
 
 def _match_structure(model: Any, config: QuantizationConfig) -> None:

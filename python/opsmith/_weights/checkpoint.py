@@ -92,6 +92,9 @@ def load_weights(module: nn.Module, state: dict[str, Any], prefix: str, *rest: A
         key, note = prefix + name, notes.get(name)
         if note and note.parametrization is not None:
             _apply_parametrization(note.parametrization, state, prefix, name)
+        if key not in state and has_codes(weight):
+            layout = weight._contents.layout
+            missing += list(stored.entries_of(key, layout, layout.empty("meta")._arrays()))[1:]
         if key not in state or (not has_codes(weight) and _is_float(state, key, weight, note)):
             continue
         entries = {key + end: state.pop(key + end) for end in stored.SUFFIXES if key + end in state}

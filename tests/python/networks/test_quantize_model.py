@@ -215,6 +215,22 @@ def test_a_calibrated_model_follows_its_parameters_and_their_dtype():
     assert error(narrow.float(), model(x)) < 0.03
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model, "way", "slice"),
+        lambda model: setattr(model, "second", nn.Identity()),
+        lambda model: model.first.register_forward_hook(lambda *_: None),
+    ],
+)
+def test_a_change_that_the_trace_would_ignore_is_refused(change):
+    model = opsmith.quantize_(Aliased("base").eval(), "int8", calibration=[images()])
+    change(twin := copy.deepcopy(model))
+    with pytest.raises(RuntimeError, match="than when it was calibrated"):
+        twin(images())
+    assert model(images()).isfinite().all()
+
+
 def test_a_calibrated_model_is_saved_and_copied():
     model, x = opsmith.quantize_(trained(Network()), "int8", calibration=[images()]), images()
     fresh = opsmith.quantize_(trained(Network(), seed=1), "int8", calibration=[9 * x])
@@ -234,7 +250,12 @@ def test_a_calibrated_model_is_saved_and_copied():
         (Tangled(), "int8", [images()], "eval mode"),
         (Tangled().eval(), "int8", [], "no samples"),
         (Tangled().eval(), "int8", [images(), images() * torch.nan], "sample 1 holds a NaN"),
-        (Untraceable().eval(), "int8", [images()], "torch.fx can trace"),
+        (
+            Untraceable().eval(),
+            "int8",
+            [images()],
+            r"torch.fx can trace.*test_quantize_model.py:\d+",
+        ),
     ],
 )
 def test_a_refused_calibration_changes_nothing(model, weights, samples, message):

@@ -88,6 +88,13 @@ def test_a_model_built_on_the_meta_device(way, tmp_path):
     assert fresh.head.weight is fresh.tokens.weight
 
 
+def test_safetensors_saves_and_loads_a_tied_model(tmp_path):
+    model, fresh = (opsmith.quantize_(Everything().eval(), "int4") for _ in "ab")
+    safetensors.torch.save_model(model, file := tmp_path / "model.safetensors")
+    safetensors.torch.load_model(fresh, file)
+    assert torch.equal(fresh(*(inputs := everything_inputs())), model(*inputs))
+
+
 def test_a_state_dict_is_a_copy_in_which_tied_weights_stand_once():
     model, inputs = opsmith.quantize_(Everything().eval(), "int8"), everything_inputs()
     state, expected = model.state_dict(), model(*inputs)

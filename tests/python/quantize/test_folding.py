@@ -149,6 +149,32 @@ class Tapped(nn.Sequential):
         return self[0](x) if other else super().forward(x)
 
 
+class Stem(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.norm = nn.Sequential(nn.ReLU(), nn.Conv2d(3, 3, 1)), nn.BatchNorm2d(3)
+
+    def forward(self, x, *_):
+        return self.norm(self.stem(x))
+
+
+class OpenStem(Stem):
+    def forward(self, x, other=False):
+        return self.stem(x) if other else self.norm(self.stem(x))
+
+
+class Stateful(Pair):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("fading", torch.ones(1))
+        self.cache, self.history = {}, []
+
+    def forward(self, x, *_):
+        self.history.append(x)
+        self.fading.mul_(0.5)
+        return self.norm(self.conv(x)) * self.fading + self.cache.setdefault("first", x)
+
+
 def without_source():
     names = {"Pair": Pair}
     exec(
@@ -165,9 +191,9 @@ def norms_in(model):
 @pytest.mark.parametrize(
     ("build", "norms_left"),
     [
-        *[(kind, 0) for kind in (Pair, Stepwise, Loops)],
+        *[(kind, 0) for kind in (Pair, Stepwise, Loops, Stem, Stateful)],
         *[(kind, 1) for kind in (Optional, Flagged, OtherMethod, OtherInput, ReadsWeight, Listed)],
-        *[(kind, 1) for kind in (Closed, Tapped, without_source)],
+        *[(kind, 1) for kind in (Closed, OpenStem, Tapped, without_source)],
         *[(kind, 1) for kind in (Slices, Iterates, Reaches, Names, Children, Helped)],
         (Searches, 2),
     ],
@@ -185,7 +211,7 @@ def test_both_ways_of_calling_keep_their_results(build, norms_left):
 @pytest.mark.parametrize(
     "build",
     [
-        lambda: timm.create_model("resnet18"),
+        lambda: timm.create_model("resnet18d"),
         lambda: torchvision.models.resnet18(),
         lambda: torchvision.models.mobilenet_v3_small(),
         lambda: tiny_model("ResNetModel", hidden_sizes=[8, 16], depths=[1, 1]),
@@ -195,6 +221,13 @@ def test_the_common_networks_are_folded(build):
     model = build().eval()
     assert norms_in(model) > 0
     assert norms_in(opsmith.quantize_(model, "bfloat16")) == 0
+
+
+def test_a_model_with_state_is_refused_for_calibration_and_left_as_it_was():
+    model = Stateful().eval()
+    with pytest.raises(ValueError, match="its result changes from call to call"):
+        opsmith.quantize_(model, "int8", calibration=[torch.randn(2, 3, 4, 4)])
+    assert (model.fading.item(), model.cache, model.history) == (1, {}, [])
 
 
 def test_a_checkpoint_without_the_fold_is_refused_even_if_not_strict():

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import types
 
 import peft
 import pytest
@@ -189,6 +190,58 @@ def test_scripted_parts_other_layouts_and_torch_fx():
     assert "TorchScript" in opsmith.quantization_report(model)["1"].reason
     model = opsmith.quantize_(nn.Sequential(nn.Conv2d(3, 4, 1), nn.Linear(32, 8)), "int8")
     assert_close(torch.fx.symbolic_trace(model)(images := x.expand(2, 3, 3, 32)), model(images))
+
+
+class Holding(nn.Module):
+    """It reaches its layers and weights in ways that PyTorch does not know of."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c, self.d, self.e = (nn.Linear(32, 32) for _ in range(5))
+        self.steps = [self.a, self.b.forward, types.SimpleNamespace(layer=self.c)]
+        self.view, self.biases = self.d.weight.detach().T, {"e": self.e.bias}
+
+    def forward(self, x):
+        x = self.steps[2].layer(self.steps[1](self.steps[0](x)))
+        return self.e(x @ self.view) + self.biases["e"]
+
+
+def test_layers_in_lists_and_closures_are_the_quantized_ones():
+    model, fresh = (opsmith.quantize_(Holding(), "int4") for _ in "ab")
+    assert quantized_names(model) == ["a", "b", "c", "e"]
+    fresh.load_state_dict(model.state_dict())
+    assert torch.equal(fresh(x := torch.randn(3, 32)), model(x))
+    assert calls_of(lambda: model(x)) == {"linear": 4}
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+@pytest.mark.parametrize("norm", [False, True])
+@pytest.mark.parametrize("padded", [(3, 4), (1,)])
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_an_encoder_gives_the_same_at_padded_positions(padded, norm, mode):
+    layer, last = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True), nn.LayerNorm(32)
+    nn.init.normal_(last.bias)
+    model, x = nn.TransformerEncoder(layer, 2, last if norm else None).eval(), torch.randn(2, 5, 32)
+    padding = torch.zeros(2, 5, dtype=torch.bool)
+    padding[0, padded] = True
+    with mode():
+        expected = model(x, src_key_padding_mask=padding)
+        assert_close(opsmith.quantize_(model, "float32")(x, None, padding), expected)
+
+
+def test_a_classifier_adapter_with_trainable_biases(tmp_path):
+    config = peft.LoraConfig(task_type="SEQ_CLS", bias="all")
+    model = peft.get_peft_model(tiny_model("BertForSequenceClassification"), config).eval()
+    trainable = [name for name, p in model.named_parameters() if p.requires_grad]
+    opsmith.quantize_(model, "int8")
+    assert [name for name, p in model.named_parameters() if p.requires_grad] == trainable
+    model(tokens := torch.tensor([[5, 9]]), labels=torch.tensor([1])).loss.backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    model.save_pretrained(tmp_path)
+    base = opsmith.quantize_(tiny_model("BertForSequenceClassification"), "int8")
+    assert_close(
+        peft.PeftModel.from_pretrained(base, tmp_path)(tokens).logits, model(tokens).logits
+    )
 
 
 def test_the_float_layers_stay_whole_for_another_model():

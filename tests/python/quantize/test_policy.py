@@ -72,6 +72,7 @@ def test_skipping_one_name_of_a_tied_weight_keeps_both():
         ({"overrides": {HEAD: "int3"}}, "layer 'model.embed_tokens': format must be one of"),
         ({"overrides": {HEAD: {"bits": 4}}}, "must be a format, None, or a dictionary"),
         ({"overrides": {HEAD: "int8", "*.embed_tokens": "int4"}}, "which are one weight"),
+        ({"skip": "q_proj"}, r"'\*.q_proj' would name those"),
         ({"group_size": 12}, "multiple of 8, got 12"),
     ],
 )
@@ -91,6 +92,12 @@ def test_convolutions_get_more_bits_the_smaller_they_are():
         quantized = opsmith.quantize_(copy.deepcopy(model), "int4", **options)
         assert [layer.weights for layer in quantized] == expected
         assert ("groups of 16" in str(quantized[4])) == ("group_size" in options)
+
+
+def test_a_depthwise_convolution_keeps_float_activations():
+    model = nn.Sequential(nn.Conv2d(8, 8, 3, groups=8), nn.Conv2d(8, 8, 1))
+    opsmith.quantize_(model, "int8", activations="int8")
+    assert [layer.activations for layer in model] == [None, "int8"]
 
 
 def test_the_report_explains_what_stays_in_float_and_adds_up():

@@ -70,14 +70,14 @@ def test_a_program_follows_a_state_dict_that_is_loaded_into_it(way):
     assert torch.equal(program(x), second(x))
 
 
-@pytest.mark.parametrize("strict", [False, True])
-def test_export_with_a_dynamic_batch(strict):
-    model, (tokens, images) = MODELS["int4"]()
-    batch = {0: torch.export.Dim.DYNAMIC}
-    exported = torch.export.export(
-        model, (tokens, images), dynamic_shapes=(batch, batch), strict=strict
-    )
-    more = tokens.repeat(3, 1), images.repeat(3, 1, 1, 1)
+@pytest.mark.parametrize(
+    ("name", "strict"), [("int4", False), ("int4", True), ("calibrated", False)]
+)
+def test_export_with_a_dynamic_batch(name, strict):
+    model, inputs = MODELS[name]()
+    batches = tuple({0: torch.export.Dim.DYNAMIC} for _ in inputs)
+    exported = torch.export.export(model, inputs, dynamic_shapes=batches, strict=strict)
+    more = [torch.cat([x] * 3) for x in inputs]
     assert_close(exported.module()(*more), model(*more))
 
 

@@ -151,6 +151,15 @@ def test_a_checkpoint_that_lacks_part_of_a_weight_is_refused(end, tmp_path):
         Llama.from_pretrained(tmp_path)
 
 
+def test_offloaded_layers_stay_float(tmp_path):
+    tiny_model("LlamaForCausalLM").save_pretrained(tmp_path)
+    places = {"lm_head": "cpu", "model": "disk"}
+    model = Llama.from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path / "offload")
+    expected = model(TOKENS).logits
+    assert error(opsmith.quantize_(model, "int8")(TOKENS).logits, expected) < 0.01
+    assert quantized_names(model) == ["lm_head"]
+
+
 def test_a_new_layer_that_is_tied_to_a_quantized_weight_is_saved(tmp_path):
     model = llama("int8")
     model.set_output_embeddings(nn.Linear(64, 200, bias=False))

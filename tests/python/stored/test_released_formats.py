@@ -44,6 +44,8 @@ def test_pickled_tables(release, name):
 def test_a_quantized_model_whose_defaults_have_changed(release, name, device):
     state, result = torch.load(release / "quantized.pt", weights_only=False)[name]
     build, use = stored.QUANTIZED[name]
+    if (name, device) == ("two ways", "meta"):
+        pytest.skip("calibration runs the model")
     # Its own checkpoint must then load too, although it holds the formats of the old one.
     for _ in range(2):
         with torch.device(device):

@@ -126,6 +126,19 @@ class Branching(nn.Module):
         return self.gate(x) * self.experts[0](x) + self.lora_A(x)
 
 
+class TwoWays(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.last = nn.Conv2d(3, 4, 2), nn.BatchNorm2d(4), nn.Conv2d(4, 2, 1)
+        self.norm.running_var.uniform_(0.2, 3)
+
+    def forward(self, x):
+        return self.last(self.norm(self.conv(x)).relu())
+
+    def features(self, x):
+        return self.conv(x)
+
+
 def language_model(kind):
     import transformers
 
@@ -142,6 +155,10 @@ def on_tokens(model):
 
 # Whole models, for which the same call may choose other formats in a later release.
 QUANTIZED = {
+    "two ways": (
+        lambda: opsmith.quantize_(TwoWays().eval(), "int8", calibration=[IMAGES]),
+        on_images,
+    ),
     "llama": (lambda: opsmith.quantize_(language_model("llama"), "int4"), on_tokens),
     "gpt2": (
         lambda: opsmith.quantize_(language_model("gpt2"), "int8", activations="int8"),
