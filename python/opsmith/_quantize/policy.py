@@ -1,6 +1,6 @@
 """The format that each weight gets, where the caller has left that open.
 
-docs/quantize.md lists these rules, with the measurements behind them.
+docs/quantize.md lists these rules, and the reason for each.
 """
 
 import itertools
