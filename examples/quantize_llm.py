@@ -66,7 +66,7 @@ def measure(model: Any, stock: Any, tokens: torch.Tensor, new_tokens: int) -> Re
     megabytes = opsmith.quantization_report(model).bytes_after / 1e6
     return Result(
         math.exp(loss / predicted),
-        divergence / predicted,
+        max(divergence / predicted, 0.0),  # Rounding can take a tiny one below zero.
         megabytes,
         statistics.median(rates),
         rate,
