@@ -107,7 +107,7 @@ fuzz-cases: build
 	$(VENV)/bin/python tests/fuzz/case_files.py build/fuzz/cases $(FUZZ_ARGS)
 
 # The wheel built against the pinned PyTorch, unchanged, under the next releases of all three.
-test-newest: build
+test-newest: build-tests
 	test -d $(NEWEST) || $(VENV)/bin/uv venv --quiet --python $(VENV)/bin/python $(NEWEST)
 	$(INSTALL_NEWEST) -r requirements/common.txt -r requirements/newest.txt
 	$(INSTALL_NEWEST) --no-deps -r requirements/newest-torchrec.txt
