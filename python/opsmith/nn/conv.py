@@ -125,17 +125,14 @@ class ConvLayer(PackedLayer):
             packed, bias, quantize, tracked = plain
             x = input.to(autocast_dtype(input.dtype)) if is_autocasting() else input
             window = window_of(self.kernel_size, self.stride, self.dilation, self.padding)
-            arguments = (packed, bias, self.out_channels, window, self.groups, more, quantize)
-            fuses = residual is not None or clamp != (None, None)
+            outputs, groups, (low, high) = self.out_channels, self.groups, clamp
             if not tracked:
-                # The dispatcher converts every argument that it is given, so defaults are left out.
-                return (
-                    _convolve(x, *arguments, residual, *clamp)
-                    if fuses
-                    else _convolve(x, *arguments)
+                return _convolve(
+                    x, packed, bias, outputs, window, groups, more, quantize, residual, low, high
                 )
+            arguments = (packed, bias, outputs, window, groups, more, quantize)
             out = cast(Tensor, _WithInputGradient.apply(x, self._parameters["weight"], arguments))
-            return finished(out, residual, clamp, out.dtype) if fuses else out
+            return finished(out, residual, clamp, out.dtype)
         weight, bias = self.weight, self.bias
         if differ_in_float_type(input, weight):
             weight, bias = weight.to(input.dtype), None if bias is None else bias.to(input.dtype)

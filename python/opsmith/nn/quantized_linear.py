@@ -73,14 +73,13 @@ class LinearLayer(PackedLayer):
         if plain := self._plain_call(input, residual):
             packed, bias, quantize, tracked = plain
             dtype = out_dtype or (autocast_dtype(None) if is_autocasting() else None)
-            arguments: tuple[Any, ...] = (packed, self.out_features, bias, quantize)
-            # The dispatcher converts every argument that it is given, so defaults are left out.
-            if residual is not None or clamp != (None, None) or dtype is not None:
-                arguments += (residual, *clamp, dtype)
+            outputs, (low, high) = self.out_features, clamp
+            # The dispatcher takes longer to fill in a default than to convert an argument.
             if not tracked:
-                return _linear(input, *arguments)
-            if clamp == (None, None):
+                return _linear(input, packed, outputs, bias, quantize, residual, low, high, dtype)
+            if low is None and high is None:
                 weight: Any = self._parameters["weight"]
+                arguments = (packed, outputs, bias, quantize, residual, None, None, dtype)
                 return cast(Tensor, _WithInputGradient.apply(input, weight, arguments))
         if isinstance(input, ScaledMatrix):
             return self._forward_codes(input, residual, clamp, out_dtype or torch.float32)
