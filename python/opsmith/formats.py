@@ -1,6 +1,5 @@
 """Matrices of low-precision codes with scales. docs/gemm.md describes each format."""
 
-import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -131,13 +130,6 @@ class ScaledMatrix:
     def _arrays(self) -> dict[str, Any]:
         arrays = {"codes": self.codes, "scales": self.scales, "offsets": self.offsets}
         return {name: array for name, array in arrays.items() if array is not None}
-
-    def _empty_like(self, device: str) -> "ScaledMatrix":
-        fresh: dict[str, Any] = {
-            name: torch.empty(array.shape, dtype=array.dtype, device=device)
-            for name, array in self._arrays().items()
-        }
-        return dataclasses.replace(self, **fresh)
 
 
 def quantize(

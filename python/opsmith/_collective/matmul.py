@@ -12,11 +12,11 @@ from opsmith._collective.gradients import without_gradient
 from opsmith._collective.operands import DTypeName
 from opsmith._collective.term import Term
 from opsmith._ops.library import direct, ops
+from opsmith._weights.products import KERNEL_FLOATS
 from opsmith.formats import FractalNZ, ScaledMatrix
 from opsmith.nn.quantized_linear import QuantizedLinear
 
 _layer_all_reduce = direct(ops._layer_all_reduce.default)
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def matmul_all_reduce(
@@ -67,7 +67,7 @@ def matmul_all_reduce(
         and (reduce_op == "sum" and antiquant_group_size == comm_turn == comm_quant_mode == 0)
         and _goes_directly(communicator, x1, pertoken_scale)
     ):
-        floats = x1.dtype in _FLOATS
+        floats = x1.dtype in KERNEL_FLOATS
         if (floats and pertoken_scale is None) or (x1.dtype == torch.int8 and y_dtype):
             rest = (x2._parameters["bias"], None, pertoken_scale, y_dtype)
             return communicator._together(_sum_directly, communicator, x1, x2, *rest)
@@ -166,7 +166,7 @@ def _term_and_output(call: _Call) -> tuple[Term, Tensor]:
     y = x1.new_empty((*x1.shape[:-1], n), dtype=y_dtype or _default_dtype(x, scales.dequant_scale))
     if x3 is not None and x3.dtype != y.dtype:
         raise ValueError(f"x3 must be {y.dtype}, as the result is; got {x3.dtype}")
-    if y.dtype not in _FLOATS:
+    if y.dtype not in KERNEL_FLOATS:
         raise ValueError(f"y_dtype must be float32, float16 or bfloat16, got {y.dtype}")
     return term._replace(
         residual=_residual_rows("x3", x3, y),
@@ -178,7 +178,7 @@ def sum_layers(
     x: Tensor, layer: QuantizedLinear, communicator: Communicator, residual: Tensor | None
 ) -> Tensor:
     """The sum over ranks of a layer of floats. Only rank 0 adds its bias and residual."""
-    if _goes_directly(communicator, x, residual) and x.dtype in _FLOATS:
+    if _goes_directly(communicator, x, residual) and x.dtype in KERNEL_FLOATS:
         added = (layer._parameters["bias"], residual) if communicator.rank == 0 else (None, None)
         return _sum_directly(communicator, x, layer, *added, None, None)
     return _sum_layers_in_python(x, layer, communicator, residual)
@@ -188,7 +188,7 @@ def _sum_layers_in_python(
     x: Tensor, layer: QuantizedLinear, communicator: Communicator, residual: Tensor | None
 ) -> Tensor:
     def compute() -> Tensor:
-        if x.dtype not in _FLOATS or x.dim() == 0:
+        if x.dtype not in KERNEL_FLOATS or x.dim() == 0:
             raise ValueError(
                 f"x must be float32, float16 or bfloat16 rows, got {x.dtype} {list(x.shape)}"
             )

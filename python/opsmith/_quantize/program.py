@@ -43,8 +43,8 @@ class Program:
         read = {numbers[node]: str(node.target) for node in nodes if node.op == "get_attr"}
         self._model, self._members = model, {n: name for n, name in read.items() if name in own}
         self._start = [
-            attrgetter(read[number])(root) if number in read.keys() - self._members.keys() else None
-            for number in range(len(nodes))
+            attrgetter(read[n])(root) if n in read and n not in self._members else None
+            for n in range(len(nodes))
         ]
         self._output = template(nodes[-1].args[0])
         self._calls = [

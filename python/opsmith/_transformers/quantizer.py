@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
@@ -22,11 +22,6 @@ from opsmith._weights.tensor import QuantizedWeight
 register_quantization_config(METHOD)(QuantizationConfig)
 
 
-def _loaded(contents: Contents, dtype: torch.dtype) -> Tensor:
-    weight: Tensor = QuantizedWeight._parameter(contents, dtype)
-    return weight
-
-
 class _Quantize:
     """Turns each float weight that has a layout into codes."""
 
@@ -39,7 +34,8 @@ class _Quantize:
             weight = tensors[name][0] if isinstance(tensors[name], list) else tensors[name]
             # `transformers` itself reports a weight of the wrong shape.
             if weight.shape == self._layouts[name].shape:
-                made[name] = _loaded(Contents.quantized(weight, self._layouts[name]), weight.dtype)
+                contents = Contents.quantized(weight, self._layouts[name])
+                made[name] = QuantizedWeight._parameter(contents, weight.dtype)
         return made
 
 
@@ -65,7 +61,8 @@ class _Assemble:
                 raise ValueError(f"{key}{stored.FORMAT} is missing")
             return {n: x.to(self.dtype) if x.is_floating_point() else x for n, x in entries.items()}
         layout = stored.recorded_layout(entries[key + stored.FORMAT])
-        return {key: _loaded(stored.contents_of(key, layout, entries), self.dtype or torch.float32)}
+        contents = stored.contents_of(key, layout, entries)
+        return {key: QuantizedWeight._parameter(contents, self.dtype or torch.float32)}
 
 
 @register_quantizer(METHOD)

@@ -94,14 +94,9 @@ class Layout:
             return weight.permute(0, 2, 3, 1).flatten(1)
         return (weight if self.order == "rows" else weight.mT).flatten(0, -2)
 
-    def weight_of(self, matrix: Tensor) -> Tensor:
-        """The reverse of `matrix_of`, as a contiguous tensor."""
-        shape = self.shape
-        if self.order == "rows":
-            return matrix.view(shape)
-        if self.order == "columns":
-            return matrix.view(*shape[:-2], shape[-1], shape[-2]).mT.contiguous()
-        filters: Tensor = matrix.unflatten(1, (*shape[2:], -1)).permute(0, 3, 1, 2)
+    def filters_of(self, matrix: Tensor) -> Tensor:
+        """For a convolution, the reverse of `matrix_of`, as a contiguous tensor."""
+        filters: Tensor = matrix.unflatten(1, (*self.shape[2:], -1)).permute(0, 3, 1, 2)
         if self.order == "transposed_filters":
             filters = filters.unflatten(0, (self.groups, -1)).transpose(1, 2).flatten(0, 1)
         return filters.clone(memory_format=torch.contiguous_format)

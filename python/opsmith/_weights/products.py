@@ -202,5 +202,5 @@ def dequantized(weight: QuantizedWeight) -> Tensor:
     if layout.order == "columns":
         values = values.view(-1, part, columns).mT.contiguous()
     elif layout.order != "rows":
-        values = layout.weight_of(values)
+        values = layout.filters_of(values)
     return values.as_strided(size, stride, offset - first * part * columns)

@@ -1,6 +1,5 @@
 """Keeps packed bytes out of the programs that `torch.jit.trace` and `torch.export` save."""
 
-import copy
 import functools
 from typing import Any
 
@@ -20,8 +19,7 @@ def keep_packed_bytes_out(kind: Any) -> None:
         weights = {name: p for name, p in module._parameters.items() if type(p) is kind}
         if not weights:
             return module
-        twin = copy.copy(module)
-        twin._parameters, twin._buffers = dict(module._parameters), dict(module._buffers)
+        twin: torch.nn.Module = private.shallow_copy(module)
         for name, weight in weights.items():
             del twin._parameters[name]
             contents: Contents = weight._contents  # type: ignore[union-attr]
