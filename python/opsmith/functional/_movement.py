@@ -25,7 +25,8 @@ def _contiguous(x: Tensor) -> Tensor:
 
 def permute(x: Real, dims: Sequence[int]) -> Real:
     """A contiguous copy, where PyTorch's gives a view."""
-    return move(x, lambda codes: _contiguous(codes.permute(*dims)))
+    # The compiler takes a starred `range` for its start, stop and step, so this passes a list.
+    return move(x, lambda codes: _contiguous(codes.permute(list(dims))))
 
 
 def pad(x: Real, pad: Sequence[int], value: float = 0) -> Real:
