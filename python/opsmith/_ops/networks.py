@@ -25,6 +25,19 @@ library.impl("_calibrated_model", lambda result, _: result.clone(), "CompositeEx
 _contract.enforce(library, ops._calibrated_model.default, differentiable=True)
 
 
+def _calibrated_codes(x: Tensor, scale: float, zero_point: int) -> Any:
+    """No code stands for a NaN, so a model's result would look sound. The check is part of the
+    operator, because a trace drops any step whose result is not read."""
+    if x.numel() and x.amax().isnan():
+        raise RuntimeError("a calibrated model met a NaN, which 8-bit codes cannot hold")
+    return ops.convert.default(x, torch.int8, (1, 0, scale, zero_point))
+
+
+library.define("_calibrated_codes(Tensor x, float scale, int zero_point) -> Tensor")
+library.impl("_calibrated_codes", _calibrated_codes, "CPU")
+fake("_calibrated_codes")(lambda x, *_: _result(x, dtype=torch.int8))
+
+
 def _laid_out_like(x: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     order = sorted(range(x.dim()), key=lambda axis: -x.stride()[axis])
     return torch.empty_permuted(shape, order, dtype=dtype, device=x.device)

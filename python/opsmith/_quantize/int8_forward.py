@@ -41,11 +41,16 @@ class Int8Forward:
             raise TypeError(
                 f"the model takes only the arguments it was calibrated with: {self.inputs}"
             )
-        if self.assumptions is not None and not torch.compiler.is_compiling():
-            self.assumptions.check()
         inputs = [*arguments, *[keywords[name] for name in named]]
-        with torch.no_grad():
+        if torch.compiler.is_compiling():
+            # A recorded program would leave gradients switched off, if it raised inside `no_grad`.
             results = self.program(self.quantizations, *inputs)
+            results = tree_map_only(Tensor, lambda result: result.detach(), results)
+        else:
+            if self.assumptions is not None:
+                self.assumptions.check()
+            with torch.no_grad():
+                results = self.program(self.quantizations, *inputs)
         dual = not torch.compiler.is_dynamo_compiling() and tangents_are_possible()
         if dual or torch.is_grad_enabled():
             for x in tree_leaves(inputs):

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 from torch.nn import functional as stock
 
 from opsmith import functional
+from opsmith._ops.library import ops
 from opsmith._products import Clamp
 from opsmith._torch_private import native_pad
 from opsmith.functional import Quantized
@@ -31,7 +32,7 @@ def dtype_of(layer: Conv2d | QuantizedLinear) -> torch.dtype:
 
 
 def to_codes(x: Tensor, output: Quantization) -> Quantized:
-    return functional.quantize(x.detach(), *output)
+    return Quantized(ops._calibrated_codes.default(x.detach(), *output), *output)
 
 
 def convolve(layer: Conv2d, x: Quantized, output: Quantization, clamp: Clamp) -> Quantized:

@@ -231,6 +231,32 @@ def test_a_change_that_the_trace_would_ignore_is_refused(change):
     assert model(images()).isfinite().all()
 
 
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda model: model,
+        lambda model: torch.compile(model, fullgraph=True, backend="aot_eager"),
+        lambda model: torch.export.export(model, (images(),)).module(),
+        lambda model: torch.jit.trace(model, images()),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:`torch.jit", "ignore::torch.jit.TracerWarning")
+def test_a_calibrated_model_does_not_hide_a_nan(wrap):
+    model = wrap(opsmith.quantize_(trained(Network()), "int8", calibration=[images()]))
+    x = images()
+    assert model(x).isfinite().all()
+    x[-1, 1, 2, 3] = torch.nan
+    with pytest.raises(RuntimeError, match="met a NaN"):
+        model(x)
+    assert torch.is_grad_enabled()
+
+
+def test_a_calibrated_model_that_gives_an_image_compiles():
+    model, x = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 4, 1)).eval(), images()
+    opsmith.quantize_(model, "int8", calibration=[x])
+    assert torch.equal(torch.compile(model, fullgraph=True, backend="aot_eager")(x), model(x))
+
+
 def test_a_calibrated_model_is_saved_and_copied():
     model, x = opsmith.quantize_(trained(Network()), "int8", calibration=[images()]), images()
     fresh = opsmith.quantize_(trained(Network(), seed=1), "int8", calibration=[9 * x])
