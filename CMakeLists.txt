@@ -5,9 +5,9 @@ project(opsmith VERSION ${version} LANGUAGES CXX)
 
 option(OPSMITH_BUILD_TORCH "Build the PyTorch operators" OFF)
 option(OPSMITH_BUILD_TESTS "Build the C++ tests and examples" OFF)
-option(OPSMITH_SCALAR_ONLY "Build no vector kernels" OFF)
 option(OPSMITH_WITH_JSON "Use nlohmann/json, which saving and opening embeddings needs" ON)
 option(OPSMITH_WERROR "Treat warnings as errors" OFF)
+set(OPSMITH_LEVELS "" CACHE STRING "Build only these levels, such as avx2, beside scalar. Empty means all")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -41,7 +41,8 @@ target_compile_options(opsmith_internal INTERFACE
   -ffp-contract=off -fno-math-errno -Wall -Wextra -Wshadow -Wno-psabi -Wno-unknown-pragmas
   $<$<BOOL:${OPSMITH_WERROR}>:-Werror>)
 
-file(GLOB_RECURSE baseline_sources CONFIGURE_DEPENDS src/base/*.cpp src/ops/*.cpp)
+file(GLOB_RECURSE baseline_sources CONFIGURE_DEPENDS
+  src/base/*.cpp src/runtime/*.cpp src/formats/*.cpp src/ops/*.cpp)
 list(FILTER baseline_sources EXCLUDE REGEX "/store/format_unavailable.cpp$")
 if(NOT OPSMITH_WITH_JSON)
   list(TRANSFORM baseline_sources REPLACE "/store/format.cpp$" "/store/format_unavailable.cpp")
@@ -57,7 +58,7 @@ add_library(opsmith STATIC $<TARGET_OBJECTS:opsmith_baseline>)
 add_library(opsmith::opsmith ALIAS opsmith)
 foreach(isa IN LISTS OPSMITH_ISAS)
   set(sources ${kernel_sources})
-  list(FILTER sources INCLUDE REGEX "/kernels/(${OPSMITH_${isa}_FAMILIES})/")
+  list(FILTER sources INCLUDE REGEX "/src/kernels/(${OPSMITH_${isa}_FAMILIES})")
   opsmith_add_isa_objects(opsmith_${isa} ${isa} ${sources})
   target_sources(opsmith PRIVATE $<TARGET_OBJECTS:opsmith_${isa}>)
 endforeach()

@@ -12,7 +12,7 @@ INSTALL_NEWEST := $(subst $(VENV)/bin/python,$(NEWEST)/bin/python,$(INSTALL))
 
 CXX_FILES = $(shell find include src bindings tests examples -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: build demo test test-full test-baseline test-cross test-sanitizers test-threads test-newest test-packs packs fuzz fuzz-indices fuzz-cases bench lint format clean configure-tests build-tests test-large
+.PHONY: build demo test test-full test-bindings test-baseline test-cross test-sanitizers test-threads test-newest test-packs packs fuzz fuzz-indices fuzz-cases bench lint format clean configure-tests build-tests test-large
 
 $(VENV)/ready: requirements/common.txt requirements/dev.txt requirements/dev-torchrec.txt
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
@@ -41,12 +41,18 @@ test: build-tests
 	$(VENV)/bin/ctest --test-dir $(BUILD) $(CTEST_ARGS) --label-exclude emulated
 	$(VENV)/bin/pytest -q $(PYTEST_ARGS)
 
-test-full: test test-cross test-packs test-sanitizers test-threads test-newest
+test-full: test test-bindings test-cross test-packs test-sanitizers test-threads test-newest
 	OPSMITH_ISA=scalar $(VENV)/bin/pytest -q $(PYTEST_ARGS)
 
 test-large: build
 	$(VENV)/bin/pytest -q tests/large
 	$(VENV)/bin/python scripts/scaling.py
+
+# The bindings are built as one unit, which would hide a file's reliance on the one before it.
+test-bindings: $(VENV)/ready
+	find bindings/torch -name '*.cpp' | xargs -n 1 -P $(CMAKE_BUILD_PARALLEL_LEVEL) $(CXX) -std=c++20 \
+	  -fsyntax-only -DTORCH_TARGET_VERSION=0x020b000000000000 -Iinclude -Isrc -Ibindings/torch \
+	  -I$(BUILD)/generated -isystem $(wildcard $(VENV)/lib/*/site-packages/torch/include)
 
 # A wheel in dist/ for each. They need nvcc, or Debian's hipcc.
 ARCHITECTURES ?= sm_80 sm_90 gfx1011
@@ -82,7 +88,7 @@ test-cross-%: $(VENV)/ready
 	$(VENV)/bin/ctest --test-dir build/$* $(CTEST_ARGS)
 
 test-threads: $(VENV)/ready
-	$(CONFIGURE_DEBUG) -B build/threads -DOPSMITH_SCALAR_ONLY=ON -DCMAKE_CXX_FLAGS="-fsanitize=thread"
+	$(CONFIGURE_DEBUG) -B build/threads -DOPSMITH_LEVELS=scalar -DCMAKE_CXX_FLAGS="-fsanitize=thread"
 	$(VENV)/bin/cmake --build build/threads --target opsmith_thread_tests
 	setarch -R build/threads/tests/cpp/opsmith_thread_tests
 
@@ -97,7 +103,7 @@ test-sanitizers: $(VENV)/ready
 FUZZ_ARGS = -max_total_time=600 -timeout=20 -artifact_prefix=build/fuzz/
 fuzz: fuzz-indices fuzz-cases
 fuzz-indices: $(VENV)/ready
-	$(CONFIGURE_DEBUG) -B build/fuzz -DCMAKE_CXX_COMPILER=clang++-19 -DOPSMITH_SCALAR_ONLY=ON \
+	$(CONFIGURE_DEBUG) -B build/fuzz -DCMAKE_CXX_COMPILER=clang++-19 -DOPSMITH_LEVELS=scalar \
 	  -DCMAKE_CXX_FLAGS="-fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all"
 	$(VENV)/bin/cmake --build build/fuzz --target opsmith_fuzzer
 	mkdir -p build/fuzz/indices

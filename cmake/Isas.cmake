@@ -23,10 +23,9 @@ macro(opsmith_extend_isa name base families header vector)
 endmacro()
 
 opsmith_define_isa(scalar portable.h Portable<1>)
-if(OPSMITH_SCALAR_ONLY)
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   opsmith_define_isa(sse2 sse2.h Sse2)
-  opsmith_extend_isa(sse41 sse2 "gemm|serving" sse41.h Sse41 -msse4.1)
+  opsmith_extend_isa(sse41 sse2 "gemm|serving/kernels" sse41.h Sse41 -msse4.1)
   opsmith_define_isa(avx2 avx2.h Avx2 -mavx2 -mfma -mf16c)
   opsmith_extend_isa(avxvnni avx2 gemm avxvnni.h AvxVnni -mavxvnni)
   opsmith_define_isa(avx512 avx512.h Avx512 ${OPSMITH_avx2_FLAGS}
@@ -39,7 +38,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   opsmith_extend_isa(neoni8mm neon gemm aarch64.h NeonI8mm -march=armv8.2-a+dotprod+i8mm)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^arm")
   opsmith_define_isa(neon armv7.h Neon -mfpu=neon $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
-  opsmith_extend_isa(neonfp16 neon "gemm|serving" armv7.h NeonFp16 -mfpu=neon-vfpv4
+  opsmith_extend_isa(neonfp16 neon "gemm|serving/kernels" armv7.h NeonFp16 -mfpu=neon-vfpv4
     $<$<CXX_COMPILER_ID:GNU>:-mfp16-format=ieee>)
   # It lets g++ use NEON for operators on vectors of floats. The rest takes back all else.
   set(fft_flags $<$<CXX_COMPILER_ID:GNU>:-funsafe-math-optimizations> -fno-associative-math
@@ -51,8 +50,17 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "riscv64" AND CMAKE_CXX_COMPILER_ID STREQU
   opsmith_define_isa(rvv256 rvv.h Rvv<8> -march=rv64gcv_zvl256b -mno-scalar-strict-align)
 endif()
 
+if(OPSMITH_LEVELS)
+  set(wanted scalar ${OPSMITH_LEVELS})
+  foreach(isa IN LISTS OPSMITH_LEVELS)
+    list(APPEND wanted ${OPSMITH_${isa}_BASE})
+  endforeach()
+  list(JOIN wanted "|" wanted)
+  list(FILTER OPSMITH_ISAS INCLUDE REGEX "^(${wanted})$")
+endif()
+
 # Where a vector level always runs, the scalar one is only a reference, and is built to compile fast.
-if(OPSMITH_ISAS MATCHES "sse2|neondot")
+if(OPSMITH_ISAS MATCHES "sse2|avx|neondot")
   set(OPSMITH_scalar_FLAGS -O1)
 endif()
 
@@ -70,7 +78,7 @@ function(opsmith_add_isa_objects target isa)
   target_link_libraries(${target} PRIVATE opsmith_internal)
   target_compile_options(${target} PRIVATE ${OPSMITH_${isa}_FLAGS})
   # Butterflies are written with operators, and no result of theirs has to match another level's.
-  set_source_files_properties(${PROJECT_SOURCE_DIR}/src/kernels/fft/kernels.cpp
+  set_source_files_properties(${PROJECT_SOURCE_DIR}/src/kernels/signal/fft/kernels.cpp
     PROPERTIES COMPILE_OPTIONS "-ffp-contract=fast;${fft_flags}")
   target_compile_definitions(${target} PRIVATE
     OPSMITH_TARGET=${isa}

@@ -42,7 +42,7 @@ def build(target: str) -> None:
     metadata.parent.mkdir()
     metadata.write_text(f"Metadata-Version: 2.1\nName: opsmith\nVersion: {version}\n")
     # The CPU operators are only the reference here.
-    options = ("OPSMITH_BUILD_TORCH=ON", "OPSMITH_SCALAR_ONLY=ON", "OPSMITH_WITH_JSON=OFF")
+    options = ("OPSMITH_BUILD_TORCH=ON", "OPSMITH_LEVELS=scalar", "OPSMITH_WITH_JSON=OFF")
     build_and_install(ROOT, "library", "python", f"Python_EXECUTABLE={sys.executable}", *options)
     build_and_install(ROOT / "packs", target, "pack", f"ARCHITECTURE={target}")
 

@@ -6,9 +6,12 @@ execute_process(
   OUTPUT_VARIABLE torch_directory OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_library(torch_cpu torch_cpu PATHS ${torch_directory}/lib REQUIRED NO_DEFAULT_PATH NO_CACHE)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_library(opsmith_torch MODULE ${sources})
-opsmith_compile_by_folder(opsmith_torch)
+# PyTorch's headers take longer than any one file here, so all are compiled as one unit. Each file
+# also compiles alone, which `make test-bindings` checks.
+set_target_properties(opsmith_torch PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_include_directories(opsmith_torch PRIVATE .)
 target_include_directories(opsmith_torch SYSTEM PRIVATE ${torch_directory}/include)
 target_compile_definitions(opsmith_torch PRIVATE TORCH_TARGET_VERSION=0x020b000000000000)
 target_link_libraries(opsmith_torch PRIVATE opsmith opsmith_internal ${torch_cpu})

@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "base/contiguous.h"
 #include "bridge.h"
+#include "ops/common/contiguous.h"
 
 namespace opsmith::bindings {
 

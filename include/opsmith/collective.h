@@ -17,13 +17,13 @@
 
 namespace opsmith {
 
-namespace collective {
+namespace ops::collective {
 class Link;
 }
 
 inline constexpr int most_ranks = 256;
 
-/// How the partial products of `linear_all_reduce` travel. docs/tensor_parallel.md has the
+/// How the partial products of `linear_all_reduce` travel. docs/collective.md has the
 /// formulas.
 struct Compression {
   /// float32, int8, fp8_e4m3 or fp8_e5m2.
@@ -78,7 +78,7 @@ class Communicator {
   const int64_t& calls() const;
 
  private:
-  std::unique_ptr<collective::Link> link_;
+  std::unique_ptr<ops::collective::Link> link_;
 };
 
 // The steps of a compressed sum, for carrying it over another transport. Each row of a matrix is

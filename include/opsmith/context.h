@@ -1,9 +1,24 @@
 #pragma once
 
+#include <cstdint>
+
 #include "opsmith/function_ref.h"
 #include "opsmith/isa.h"
 
 namespace opsmith {
+
+/// Called with a task's number, the worker that runs it, and whether it is that worker's first.
+using TaskBody = FunctionRef<void(int64_t, int, bool)>;
+
+/// Hands out tasks in the library's place, as `SimulatedContext` does. A thread pool needs none.
+class TaskScheduler {
+ public:
+  virtual ~TaskScheduler() = default;
+  /// Says that the phases from here on would share one `parallel_for`.
+  virtual void begin_team() const = 0;
+  /// Runs each task once, on a worker below `workers`, and then throws the lowest one's exception.
+  virtual void run_phase(int workers, int64_t tasks, TaskBody body) const = 0;
+};
 
 /// Where an operator runs: on whose threads, and with which instruction set.
 /// Derive from it to use your own thread pool. Results never depend on the number of threads.
@@ -19,8 +34,11 @@ class Context {
   virtual int threads() const = 0;
 
   /// Calls `body(0)` to `body(count - 1)` and returns when all have. `count` is at most
-  /// `threads()`. The calls never throw or wait for each other, so any order will do.
+  /// `threads()`. The calls never throw, and one waits only for work that another has already
+  /// begun, so they may run in any order, or one at a time.
   virtual void parallel_for(int count, FunctionRef<void(int)> body) const = 0;
+
+  virtual const TaskScheduler* scheduler() const { return nullptr; }
 
  private:
   Isa isa_;

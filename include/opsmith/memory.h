@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <memory>
+#include <span>
 
 namespace opsmith {
 
@@ -28,6 +29,8 @@ class Buffer {
     return static_cast<T*>(data_.get());
   }
   int64_t bytes() const { return data_ ? bytes_ : 0; }
+  /// As a plan's workspace.
+  operator std::span<std::byte>() const { return {data(), static_cast<size_t>(bytes())}; }
 
  private:
   struct Free {

@@ -15,7 +15,7 @@
 
 namespace opsmith {
 
-namespace store {
+namespace ops::serving {
 class StoredFile;
 }
 
@@ -47,7 +47,7 @@ class MappedEmbeddings {
 
  private:
   friend class DiskEmbeddings;
-  explicit MappedEmbeddings(std::shared_ptr<const store::StoredFile> file);
+  explicit MappedEmbeddings(std::shared_ptr<const ops::serving::StoredFile> file);
 
   struct State;
   std::shared_ptr<const State> state_;

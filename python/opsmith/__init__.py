@@ -17,11 +17,11 @@ from opsmith import (
     optim,
     random,
 )
+from opsmith._attention import block_copy, copy_blocks, paged_attention, write_kv_cache
 from opsmith._collective.communicator import Communicator
 from opsmith._collective.matmul import matmul_all_reduce
+from opsmith._gemm import gemm, gemm_batch, linear
 from opsmith._info import Info, info
-from opsmith._kv_cache import block_copy, copy_blocks, paged_attention, write_kv_cache
-from opsmith._products import gemm, gemm_batch, linear
 from opsmith._quantize import quantize_
 from opsmith._quantize.report import QuantizationReport, quantization_report
 

@@ -74,7 +74,7 @@ except RuntimeError as error:
 
 
 def test_the_real_hip_runtime_has_every_function_that_we_look_up():
-    wanted = set(re.findall(r'"(hip[A-Z]\w+)"', (ROOT / "src/ops/gpu/runtime.cpp").read_text()))
+    wanted = set(re.findall(r'"(hip[A-Z]\w+)"', (ROOT / "src/runtime/gpu/runtime.cpp").read_text()))
     library = output_of("c++", "-print-file-name=libamdhip64.so").strip()
     assert len(wanted) > 10
     assert wanted <= set(re.findall(r"\w+", output_of("nm", "-D", "--defined-only", library)))

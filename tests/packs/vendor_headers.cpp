@@ -3,7 +3,7 @@
 #include <cuda.h>
 #include <hip/hip_runtime_api.h>
 
-#include "ops/gpu/runtime_constants.h"
+#include "runtime/gpu/runtime_constants.h"
 
 using namespace opsmith::gpu;
 

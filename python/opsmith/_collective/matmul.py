@@ -47,7 +47,7 @@ def matmul_all_reduce(
     """The sum over ranks of `x1 @ x2 + bias + x3`, with torch_npu's keywords.
 
     `bias` and `x3` count once for each rank that passes them, and so does a layer's own bias.
-    docs/tensor_parallel.md gives each mode's formula and shapes. There is no gradient.
+    docs/collective.md gives each mode's formula and shapes. There is no gradient.
 
     Args:
         x1: `[..., K]`.

@@ -1,4 +1,4 @@
-"""Fake kernels of the matrix products and quantizers, and the derivatives of `gemm`."""
+"""Fake kernels of the matrix products, and the derivatives of `gemm`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,8 +16,8 @@ from opsmith._ops.library import (
     returns_nothing,
 )
 
-returns_nothing("gemm_into", "quantize_into", "unpack_weights_into")
-gives_integers("convert_qs16_to_qs8", "pack_weights", "linear_static")
+returns_nothing("gemm_into", "unpack_weights_into")
+gives_integers("pack_weights", "linear_static")
 
 _gemm = direct(ops.gemm.default)
 
@@ -92,27 +92,6 @@ def _product_tangent(_: Any, inputs: Sequence[Any], tangents: Sequence[Any]) -> 
     if db is not None:
         total = total + _gemm(a, db, None, alpha, 0.0, dtype, alpha_imag, 0.0, *flags)
     return total
-
-
-@fake("dequantize")
-def _dequantized(
-    codes: Tensor, scales: Any, offsets: Any, format: str, layout: Sequence[int], dtype: torch.dtype
-) -> Tensor:
-    return codes.new_empty((codes.size(0), layout[0]), dtype=dtype)
-
-
-@fake("quantize_rows_dynamically")
-def _quantized_rows(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return (
-        values.new_empty(values.shape, dtype=torch.int8),
-        values.new_empty(values.size(0), dtype=torch.float32),
-        values.new_empty(values.size(0), dtype=torch.int32),
-    )
-
-
-@fake("convert_qs16_to_qs8")
-def _narrowed(values: Tensor, *_: Any) -> Tensor:
-    return values.new_empty(values.shape, dtype=torch.int8)
 
 
 @fake("pack_weights")

@@ -1,4 +1,4 @@
-"""Fake kernels of the transforms and random numbers, and the derivatives of `fft`."""
+"""Fake kernels of the transforms, and the derivatives of `fft`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +16,7 @@ from opsmith._ops.library import (
     returns_nothing,
 )
 
-returns_nothing("fft_in_place", "draw_into", "sobol_into", "bfly4", "fftr")
+returns_nothing("fft_in_place", "bfly4", "fftr")
 gives_integers("fixed_point_rfft", "filterbank_accumulate", "mel_filterbank")
 push_forward("fft")(apply_to_tangents)
 

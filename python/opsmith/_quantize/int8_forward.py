@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from opsmith import functional
+from opsmith._gemm import Clamp
 from opsmith._ops.library import ops
-from opsmith._products import Clamp
 from opsmith._quantize import int8_steps as steps
 from opsmith._quantize.assumptions import Assumptions
 from opsmith._quantize.calibration import Observed

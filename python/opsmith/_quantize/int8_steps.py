@@ -9,8 +9,8 @@ from torch import Tensor, fx
 from torch.nn import functional as stock
 
 from opsmith import functional
+from opsmith._gemm import Clamp
 from opsmith._ops.library import ops
-from opsmith._products import Clamp
 from opsmith._torch_private import native_pad
 from opsmith.functional import Quantized
 from opsmith.functional._operands import Output, Pair, Quantization, codes_of, move, pair

@@ -11,23 +11,31 @@ from opsmith.bench import harness, report
 
 # Each with the packages that it cannot do without.
 FAMILIES = {
+    "attention": [],
     "collective": [],
     "conv": [],
     "elementwise": [],
     "embedding": [],
-    "fft": ["scipy"],
     "gemm": ["numpy", "threadpoolctl"],
     "gpu": [],
-    "kv_cache": [],
     "random": [],
     "serving": ["fbgemm_gpu"],
+    "signal": ["scipy"],
     "sparse": ["fbgemm_gpu"],
     "torchrec": ["fbgemm_gpu", "torchrec"],
 }
+# These families can also be asked for by the name of what they time.
+SUBJECTS = {"fft": "signal", "kv_cache": "attention"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("family", nargs="?", choices=FAMILIES, help="by default, all of them")
+    parser.add_argument(
+        "family",
+        nargs="?",
+        type=lambda name: SUBJECTS.get(name, name),
+        choices=FAMILIES,
+        help="by default, all of them",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
     parser.add_argument("--save", type=Path, metavar="FILE", help="also write JSON to this file")
     parser.add_argument(

@@ -9,9 +9,9 @@ from torch import Tensor
 
 import opsmith
 from opsmith.bench import harness
+from opsmith.bench.attention import BLOCK_SHAPE
 from opsmith.bench.embedding import trainers
 from opsmith.bench.embedding.workloads import DISTRIBUTIONS, WORKLOADS, Batch, Workload
-from opsmith.bench.kv_cache import BLOCK_SHAPE
 from opsmith.bench.report import Row, Table
 
 DEVICE = "cuda"

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from opsmith._kv_cache import block_copy
+from opsmith._attention import block_copy
 from opsmith.cases.case import (
     DTYPES,
     Case,

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from opsmith._gemm import Clamp
 from opsmith._ops.library import direct, ops
-from opsmith._products import Clamp
 from opsmith.functional._operands import Output, Quantized, Real, apply, floats
 
 _BINARY_WITH_NUMBER = direct(ops.binary_with_number.default)

@@ -7,8 +7,8 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
+from opsmith._gemm import Clamp
 from opsmith._ops.library import direct, ops
-from opsmith._products import Clamp
 
 _CONVERT = direct(ops.convert.default)
 

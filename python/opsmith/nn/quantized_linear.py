@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from opsmith._contract.direct import undifferentiated
+from opsmith._gemm import Clamp
 from opsmith._ops.library import direct, ops
-from opsmith._products import Clamp
 from opsmith._torch_private import is_autocasting
 from opsmith._weights.contents import Contents
 from opsmith._weights.derived import current

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opsmith._gemm import Clamp
 from opsmith._ops.library import direct, ops
-from opsmith._products import Clamp
 from opsmith._weights.derived import current
 
 _convolve_sparse = direct(ops.convolve_sparse.default)

@@ -4,9 +4,9 @@
 #include <cstdint>
 
 #include "base/index_array.h"
+#include "formats/minifloat.h"
 #include "gpu/arguments.h"
 #include "kernels/embedding/table_rows.h"
-#include "kernels/quantize/minifloat.h"
 #include "kernels/random/philox.h"
 
 namespace opsmith::gpu {

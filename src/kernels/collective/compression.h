@@ -7,7 +7,7 @@
 #include "base/half.h"
 #include "base/unaligned.h"
 #include "kernels/collective/kernels.h"
-#include "kernels/quantize/encode_values.h"
+#include "kernels/formats/encode_values.h"
 #include "simd/loops.h"
 
 namespace opsmith::OPSMITH_TARGET {

@@ -6,7 +6,7 @@
 #include "base/prefetch.h"
 #include "kernels/embedding/kernels.h"
 #include "kernels/embedding/pool.h"
-#include "kernels/quantize/decoders.h"
+#include "kernels/serving/decoders.h"
 #include "simd/loops.h"
 
 namespace opsmith::OPSMITH_TARGET {

@@ -5,7 +5,7 @@
 #include "kernels/embedding/kernels.h"
 #include "kernels/embedding/pool.h"
 #include "kernels/embedding/update.h"
-#include "kernels/quantize/decoders.h"
+#include "kernels/serving/decoders.h"
 
 namespace opsmith::OPSMITH_TARGET {
 namespace {

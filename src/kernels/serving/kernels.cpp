@@ -1,7 +1,7 @@
 #include "simd/target.h"
 
 #include "kernels/embedding/pool.h"
-#include "kernels/quantize/decoders.h"
+#include "kernels/serving/decoders.h"
 #include "kernels/serving/kernels.h"
 
 namespace opsmith::OPSMITH_TARGET {

@@ -1,12 +1,12 @@
 #include <algorithm>
 #include <cstring>
 
-#include "base/contiguous.h"
-#include "base/tasks.h"
 #include "ops/collective/reduction.h"
+#include "ops/common/contiguous.h"
+#include "runtime/tasks.h"
 
 namespace opsmith {
-namespace collective {
+namespace ops::collective {
 namespace {
 
 // Small enough that a ring of them, and what is read beside it, stay in the second-level cache.
@@ -75,10 +75,10 @@ int64_t chunk_for(int64_t bytes) {
 }
 
 }  // namespace
-}  // namespace collective
+}  // namespace ops::collective
 
-using collective::Link;
-using collective::Messages;
+using ops::collective::Link;
+using ops::collective::Messages;
 
 Communicator::Communicator(std::string_view name, int rank, int size, Timeout timeout,
                            Interrupted interrupted)
@@ -94,19 +94,19 @@ void Communicator::all_reduce(const Context& context, ConstView input, View out)
   const Check check("all_reduce");
   link_->run(check, [&] {
     check.shape("out", out, input.shape());
-    collective::check_summable(check, input, out);
-    const collective::FlatOutput sums(check, "out", out);
+    ops::collective::check_summable(check, input, out);
+    const ops::collective::FlatOutput sums(check, "out", out);
     const Contiguous terms(context, input);
     link_->announce(
         format_text("all_reduce of {} {} into {}", input.dtype(), input.shape(), out.dtype()));
-    const collective::Wire wire(context, input.dtype(), out.dtype());
-    collective::Reduction reduction(*link_, wire, input.elements());
-    const int64_t chunk = collective::chunk_for(input.bytes()) / size_of(input.dtype());
+    const ops::collective::Wire wire(context, input.dtype(), out.dtype());
+    ops::collective::Reduction reduction(*link_, wire, input.elements());
+    const int64_t chunk = ops::collective::chunk_for(input.bytes()) / size_of(input.dtype());
     for (int64_t first = 0; first < input.elements(); first += chunk) {
       const int64_t count = std::min(chunk, input.elements() - first);
-      const Rows own = collective::stretch_of(terms.data(), input.dtype(), first, count);
-      wire.encode(collective::Tiles::of(own), own, link_->outgoing(Link::data));
-      reduction.post(collective::stretch_of(sums.data(), out.dtype(), first, count), 0);
+      const Rows own = ops::collective::stretch_of(terms.data(), input.dtype(), first, count);
+      wire.encode(ops::collective::Tiles::of(own), own, link_->outgoing(Link::data));
+      reduction.post(ops::collective::stretch_of(sums.data(), out.dtype(), first, count), 0);
     }
     reduction.finish();
     sums.finish(context);
@@ -116,28 +116,28 @@ void Communicator::all_reduce(const Context& context, ConstView input, View out)
 void Communicator::reduce_scatter(const Context& context, ConstView input, View out) {
   const Check check("reduce_scatter");
   link_->run(check, [&] {
-    check.that(input.shape() == collective::joined(check, out, size()),
+    check.that(input.shape() == ops::collective::joined(check, out, size()),
                "input of shape {} does not split into {} parts of shape {}", input.shape(), size(),
                out.shape());
-    collective::check_summable(check, input, out);
-    const collective::FlatOutput sums(check, "out", out);
+    ops::collective::check_summable(check, input, out);
+    const ops::collective::FlatOutput sums(check, "out", out);
     const Contiguous terms(context, input);
     link_->announce(format_text("reduce_scatter of {} {}", input.dtype(), input.shape()));
-    const collective::Wire wire(context, input.dtype(), out.dtype());
+    const ops::collective::Wire wire(context, input.dtype(), out.dtype());
     const int64_t element = size_of(input.dtype());
-    const int64_t chunk = collective::chunk_for(input.bytes()) / element / size();
-    collective::stream(
+    const int64_t chunk = ops::collective::chunk_for(input.bytes()) / element / size();
+    ops::collective::stream(
         *link_, out.elements(), chunk,
         [&](int64_t first, int64_t count, std::byte* message) {
           for (int64_t owner = 0; owner < size(); ++owner) {
-            collective::copy_bytes(
+            ops::collective::copy_bytes(
                 context, terms.as<std::byte>() + (owner * out.elements() + first) * element,
                 count * element, message + owner * chunk * element);
           }
         },
         [&](int64_t first, int64_t count, const Messages& all) {
-          const Rows own = collective::stretch_of(sums.data(), out.dtype(), first, count);
-          wire.sum_into(collective::Tiles::of(own),
+          const Rows own = ops::collective::stretch_of(sums.data(), out.dtype(), first, count);
+          wire.sum_into(ops::collective::Tiles::of(own),
                         {all.first + rank() * chunk * element, all.stride, size()}, own);
         });
     sums.finish(context);
@@ -148,22 +148,22 @@ void Communicator::all_gather(const Context& context, ConstView input, View out,
                               std::string_view type_name) {
   const Check check("all_gather");
   link_->run(check, [&] {
-    check.shape("out", out, collective::joined(check, input, size()));
+    check.shape("out", out, ops::collective::joined(check, input, size()));
     check.dtype("out", out, input.dtype());
-    const collective::FlatOutput parts(check, "out", out);
+    const ops::collective::FlatOutput parts(check, "out", out);
     const Contiguous own(context, input);
     link_->announce(format_text("all_gather of {} {}",
                                 type_name.empty() ? name_of(input.dtype()) : type_name,
                                 input.shape()));
-    collective::stream(
-        *link_, input.bytes(), collective::chunk_for(input.bytes()),
+    ops::collective::stream(
+        *link_, input.bytes(), ops::collective::chunk_for(input.bytes()),
         [&](int64_t first, int64_t count, std::byte* message) {
-          collective::copy_bytes(context, own.as<std::byte>() + first, count, message);
+          ops::collective::copy_bytes(context, own.as<std::byte>() + first, count, message);
         },
         [&](int64_t first, int64_t count, const Messages& all) {
           for (int from = 0; from < size(); ++from)
-            collective::copy_bytes(context, all.from(from), count,
-                                   parts.data() + from * input.bytes() + first);
+            ops::collective::copy_bytes(context, all.from(from), count,
+                                        parts.data() + from * input.bytes() + first);
         });
     parts.finish(context);
   });
@@ -175,17 +175,18 @@ void Communicator::broadcast(const Context& context, View data, int root) {
     check.that(below(root, size()), "root must be from 0 to {}, got {}", size() - 1, root);
     const bool sends = rank() == root;
     const Contiguous source(context, sends ? data : View());
-    const collective::FlatOutput target(check, "data", sends ? View() : data);
+    const ops::collective::FlatOutput target(check, "data", sends ? View() : data);
     link_->announce(
         format_text("broadcast of {} {} from rank {}", data.dtype(), data.shape(), root));
-    collective::stream(
-        *link_, data.bytes(), collective::chunk_for(data.bytes()),
+    ops::collective::stream(
+        *link_, data.bytes(), ops::collective::chunk_for(data.bytes()),
         [&](int64_t first, int64_t count, std::byte* message) {
           if (sends)
-            collective::copy_bytes(context, source.as<std::byte>() + first, count, message);
+            ops::collective::copy_bytes(context, source.as<std::byte>() + first, count, message);
         },
         [&](int64_t first, int64_t count, const Messages& all) {
-          if (!sends) collective::copy_bytes(context, all.from(root), count, target.data() + first);
+          if (!sends)
+            ops::collective::copy_bytes(context, all.from(root), count, target.data() + first);
         });
     target.finish(context);
   });

@@ -1,11 +1,11 @@
-#include "base/contiguous.h"
 #include "ops/collective/wire.h"
+#include "ops/common/contiguous.h"
 
 namespace opsmith {
 namespace {
 
-collective::Wire compressed_wire(const Check& check, const Context& context,
-                                 const Compression& compression, int64_t n, DType sums) {
+ops::collective::Wire compressed_wire(const Check& check, const Context& context,
+                                      const Compression& compression, int64_t n, DType sums) {
   check.that(compression.format != NumberFormat::float32, "float32 is not a compression");
   return {check, context, compression, n, sums};
 }
@@ -18,7 +18,7 @@ void compress_partial(const Context& context, const Compression& compression, Co
   check.rank("partial", partial, 2);
   check.dtype("partial", partial, DType::float32);
   const Contiguous terms(context, partial, 1);
-  const auto all = collective::Tiles::of(rows_of(terms));
+  const auto all = ops::collective::Tiles::of(rows_of(terms));
   check.output("tiles", tiles, DType::uint8, {all.last, compressed_tile_bytes});
   compressed_wire(check, context, compression, all.width, DType::float32)
       .encode(all, rows_of(terms), tiles.as<std::byte>());
@@ -44,7 +44,7 @@ void expand_sum(const Context& context, const Compression& compression, ConstVie
   check.kernel_float("out", out);
   check.contiguous_rows("out", out);
   check.writable("out", out);
-  const auto all = collective::Tiles::of(rows_of(out));
+  const auto all = ops::collective::Tiles::of(rows_of(out));
   check.output("tiles", tiles, DType::uint8, {all.last, compressed_tile_bytes});
   compressed_wire(check, context, compression, all.width, out.dtype())
       .decode(all, tiles.as<std::byte>(), rows_of(out));

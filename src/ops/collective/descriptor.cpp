@@ -6,7 +6,7 @@
 #include <mutex>
 #include <vector>
 
-namespace opsmith::collective {
+namespace opsmith::ops::collective {
 namespace {
 
 struct OpenDescriptors {
@@ -48,4 +48,4 @@ Descriptor::~Descriptor() {
   close(number_);
 }
 
-}  // namespace opsmith::collective
+}  // namespace opsmith::ops::collective

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-namespace opsmith::collective {
+namespace opsmith::ops::collective {
 
 /// An open file that belongs to this process alone: a forked child loses its copy at once. Other
 /// ranks learn of a death from a socket's closing, which a copy in a child would put off.
@@ -25,4 +25,4 @@ class Descriptor {
   int process_ = 0;
 };
 
-}  // namespace opsmith::collective
+}  // namespace opsmith::ops::collective

@@ -5,11 +5,11 @@
 #include "opsmith/memory.h"
 
 namespace opsmith {
-namespace collective {
+namespace ops::collective {
 namespace {
 
 /// Has a product's epilogue write into outgoing messages.
-class ReducedPieces final : public products::Pieces {
+class ReducedPieces final : public gemm::Pieces {
  public:
   ReducedPieces(Link& link, const Wire& wire, const View& out)
       : link_(link), wire_(wire), out_(out), reduction_(link, wire, out.elements()) {}
@@ -54,7 +54,7 @@ class ReducedPieces final : public products::Pieces {
 };
 
 }  // namespace
-}  // namespace collective
+}  // namespace ops::collective
 
 void Communicator::linear_all_reduce(const Context& context, const ConstScaledMatrix& x,
                                      ConstView weights, View out, const LinearOptions& options,
@@ -64,10 +64,10 @@ void Communicator::linear_all_reduce(const Context& context, const ConstScaledMa
     check.rank("out", out, 2);
     check.that(options.min == LinearOptions{}.min && options.max == LinearOptions{}.max,
                "a partial product cannot be clamped");
-    const collective::Wire wire(check, context, compression, out.size(1), out.dtype());
-    collective::ReducedPieces pieces(*link_, wire, out);
+    const ops::collective::Wire wire(check, context, compression, out.size(1), out.dtype());
+    ops::collective::ReducedPieces pieces(*link_, wire, out);
     const bool alone = size() == 1 && !wire.compressed();
-    const products::Layer layer{check, context, out, options, alone ? nullptr : &pieces};
+    const ops::gemm::Layer layer{check, context, out, options, alone ? nullptr : &pieces};
     if (weights.rank() == 1) {
       layer.apply_packed(x, weights);
     } else {

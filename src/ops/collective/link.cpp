@@ -13,7 +13,7 @@
 #include "base/arithmetic.h"
 #include "base/prefetch.h"
 
-namespace opsmith::collective {
+namespace opsmith::ops::collective {
 namespace {
 
 using namespace std::chrono_literals;
@@ -285,4 +285,4 @@ void Link::check_intact() const {
   check_->fail("the communicator is broken: {}", shared().reason);
 }
 
-}  // namespace opsmith::collective
+}  // namespace opsmith::ops::collective

@@ -22,7 +22,7 @@
 #include "ops/collective/rendezvous.h"
 #include "opsmith/collective.h"
 
-namespace opsmith::collective {
+namespace opsmith::ops::collective {
 
 /// The room in a message of data.
 inline constexpr int64_t message_bytes = 1 << 20;
@@ -112,4 +112,4 @@ class Link {
   const Announcement* cause_ = nullptr;
 };
 
-}  // namespace opsmith::collective
+}  // namespace opsmith::ops::collective

@@ -1,6 +1,6 @@
 #include "ops/collective/reduction.h"
 
-namespace opsmith::collective {
+namespace opsmith::ops::collective {
 
 // With shares a rank reads two messages' worth and not one per rank, but it waits twice.
 Reduction::Reduction(Link& link, const Wire& wire, int64_t elements)
@@ -41,4 +41,4 @@ void Reduction::gather_oldest() {
     wire_.decode(block.tiles.share(link_.size(), rank), all.from(rank), block.out);
 }
 
-}  // namespace opsmith::collective
+}  // namespace opsmith::ops::collective

@@ -8,7 +8,7 @@
 #include "ops/collective/link.h"
 #include "ops/collective/wire.h"
 
-namespace opsmith::collective {
+namespace opsmith::ops::collective {
 
 class Reduction {
  public:
@@ -35,4 +35,4 @@ class Reduction {
   std::deque<Block> summed_;
 };
 
-}  // namespace opsmith::collective
+}  // namespace opsmith::ops::collective

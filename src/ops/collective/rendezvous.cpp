@@ -18,7 +18,7 @@
 #include "base/check.h"
 #include "opsmith/version.h"
 
-namespace opsmith::collective {
+namespace opsmith::ops::collective {
 namespace {
 
 const Check joining("Communicator");
@@ -244,4 +244,4 @@ Meeting meet(std::string_view name, int rank, int size, int64_t bytes, const Pat
   return meeting;
 }
 
-}  // namespace opsmith::collective
+}  // namespace opsmith::ops::collective

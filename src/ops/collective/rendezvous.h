@@ -15,7 +15,7 @@
 #include "ops/collective/descriptor.h"
 #include "opsmith/collective.h"
 
-namespace opsmith::collective {
+namespace opsmith::ops::collective {
 
 using Clock = std::chrono::steady_clock;
 
@@ -41,4 +41,4 @@ struct Meeting {
 
 Meeting meet(std::string_view name, int rank, int size, int64_t bytes, const Patience& patience);
 
-}  // namespace opsmith::collective
+}  // namespace opsmith::ops::collective

@@ -4,10 +4,10 @@
 #include <cmath>
 #include <cstring>
 
-#include "base/tasks.h"
-#include "ops/quantize/float_vector.h"
+#include "ops/formats/float_vector.h"
+#include "runtime/tasks.h"
 
-namespace opsmith::collective {
+namespace opsmith::ops::collective {
 namespace {
 
 /// Consecutive tiles of one row.
@@ -128,4 +128,4 @@ void Wire::sum_into(const Tiles& tiles, const Terms& terms, const Rows& out) con
   });
 }
 
-}  // namespace opsmith::collective
+}  // namespace opsmith::ops::collective

@@ -14,7 +14,7 @@
 #include "base/rows.h"
 #include "kernels/collective/kernels.h"
 
-namespace opsmith::collective {
+namespace opsmith::ops::collective {
 
 /// Some tiles of a block `width` wide, whose first column is `column` of the matrix.
 struct Tiles {
@@ -70,4 +70,4 @@ class Wire {
   std::vector<float> sum_scales_;
 };
 
-}  // namespace opsmith::collective
+}  // namespace opsmith::ops::collective

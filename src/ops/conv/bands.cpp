@@ -5,9 +5,9 @@
 #include <numeric>
 
 #include "base/arithmetic.h"
-#include "kernels/quantize/kernels.h"
+#include "kernels/formats/kernels.h"
 
-namespace opsmith::conv {
+namespace opsmith::ops::conv {
 
 Epilogue Pass::epilogue_at(int64_t image, int64_t row, int64_t column) const {
   const int64_t pixel =
@@ -83,7 +83,7 @@ void Bands::stage_row(const Band& band, int64_t input_row, std::byte* to) const 
     indirect_kernels(isa_).arrange_codes(words_, from, count, x.dtype() == DType::int8 ? 0x80 : 0,
                                          pass_.unsigned_zero(band.image), to);
   } else {
-    quantize_kernels(isa_).convert(from, x.dtype(), count, to, DType::float32);
+    format_kernels(isa_).convert(from, x.dtype(), count, to, DType::float32);
   }
 }
 
@@ -107,4 +107,4 @@ const std::byte* Bands::open(const Band& band, std::byte* buffer) const {
   return buffer;
 }
 
-}  // namespace opsmith::conv
+}  // namespace opsmith::ops::conv

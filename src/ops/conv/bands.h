@@ -12,7 +12,7 @@
 #include "ops/conv/geometry.h"
 #include "ops/gemm/packed_weights.h"
 
-namespace opsmith::conv {
+namespace opsmith::ops::conv {
 
 /// An ordinary convolution, or a phase of a transposed one. Both views are contiguous.
 struct Pass {
@@ -20,7 +20,7 @@ struct Pass {
   /// For codes: each image's zero point and scale, or if `scales` is null one zero point for all.
   const int32_t* zero_points;
   const float* scales;
-  const products::PackedWeights& weights;
+  const gemm::PackedWeights& weights;
   int64_t filter_width;
   int64_t groups;
   Axis rows;
@@ -95,4 +95,4 @@ void convolve_densely(const Context& context, const Pass& pass);
 /// For one input and one output channel in each group.
 void convolve_depthwise(const Context& context, const Pass& pass);
 
-}  // namespace opsmith::conv
+}  // namespace opsmith::ops::conv

@@ -1,12 +1,12 @@
 #include <vector>
 
-#include "base/contiguous.h"
+#include "ops/common/contiguous.h"
 #include "ops/conv/bands.h"
 #include "ops/gemm/epilogues.h"
 #include "opsmith/conv.h"
 
 namespace opsmith {
-namespace conv {
+namespace ops::conv {
 namespace {
 
 // Past this many taps, float32 could round a sum of 8-bit products.
@@ -21,7 +21,7 @@ BasicView<Void> pixels_of(const BasicView<Void>& images) {
           {images.size(0) * images.size(1) * images.size(2), images.size(3)}};
 }
 
-void check_operands(const Check& check, const ConstView& x, const products::PackedWeights& weights,
+void check_operands(const Check& check, const ConstView& x, const gemm::PackedWeights& weights,
                     const View& out, const Convolution& convolution) {
   check.rank("x", x, 4);
   const auto [height, width] = convolution.window.size;
@@ -33,14 +33,14 @@ void check_operands(const Check& check, const ConstView& x, const products::Pack
   check.writable("out", out);
 }
 
-void check_bytes(const Check& check, const products::PackedWeights& weights) {
+void check_bytes(const Check& check, const gemm::PackedWeights& weights) {
   check.that(weights.coding == Coding::int8, "an 8-bit input needs int8 or uint8 weights, got {}",
              name_of(weights.format));
-  products::check_exact_in_int32(check, weights);
+  gemm::check_exact_in_int32(check, weights);
 }
 
 void run(const Context& context, ConstView x, const int32_t* zero_points, const float* scales,
-         const products::PackedWeights& weights, View out, const Convolution& convolution,
+         const gemm::PackedWeights& weights, View out, const Convolution& convolution,
          const Epilogue& epilogue) {
   if (out.elements() == 0) return;
   const Window& window = convolution.window;
@@ -67,23 +67,24 @@ void run(const Context& context, ConstView x, const int32_t* zero_points, const 
 }
 
 }  // namespace
-}  // namespace conv
+}  // namespace ops::conv
 
 void convolve(const Context& context, ConstView x, ConstView packed_weights, View out,
               const Convolution& convolution, const ConvolutionOptions& options) {
   const Check check("convolve");
-  const products::PackedWeights weights(check, context.isa(), packed_weights);
-  conv::check_operands(check, x, weights, out, convolution);
+  const ops::gemm::PackedWeights weights(check, context.isa(), packed_weights);
+  ops::conv::check_operands(check, x, weights, out, convolution);
   check.kernel_float("x", x);
   if (options.bias.present()) check.kernel_float("bias", options.bias);
   if (options.residual.present()) check.shape("residual", options.residual, out.shape());
-  if (options.quantize_input) conv::check_bytes(check, weights);
+  if (options.quantize_input) ops::conv::check_bytes(check, weights);
   const Contiguous input(context, x), residual(context, options.residual);
   const ContiguousOutput output(out);
-  const View pixels = conv::pixels_of(output);
-  products::LinearEpilogue epilogue(
+  const View pixels = ops::conv::pixels_of(output);
+  ops::gemm::LinearEpilogue epilogue(
       check, context, pixels.shape(), pixels,
-      {options.bias, conv::pixels_of(residual), options.min, options.max}, options.quantize_input);
+      {options.bias, ops::conv::pixels_of(residual), options.min, options.max},
+      options.quantize_input);
   if (options.quantize_input) {
     const Dims flat{x.size(0), x.size(1) * x.size(2) * x.size(3)};
     const Buffer codes(x.elements());
@@ -92,10 +93,10 @@ void convolve(const Context& context, ConstView x, ConstView packed_weights, Vie
     quantize_rows_dynamically(context, {input.data(), x.dtype(), flat},
                               {codes.data<int8_t>(), flat}, scales, zero_points);
     epilogue.column_scales = weights.column_scales();
-    conv::run(context, {codes.data<int8_t>(), x.shape()}, zero_points.data(), scales.data(),
-              weights, output, convolution, epilogue);
+    ops::conv::run(context, {codes.data<int8_t>(), x.shape()}, zero_points.data(), scales.data(),
+                   weights, output, convolution, epilogue);
   } else {
-    conv::run(context, input, nullptr, nullptr, weights, output, convolution, epilogue);
+    ops::conv::run(context, input, nullptr, nullptr, weights, output, convolution, epilogue);
   }
   output.commit(context);
 }
@@ -104,15 +105,15 @@ void convolve_static(const Context& context, ConstView x, ConstView packed_weigh
                      View out, const Convolution& convolution,
                      const StaticQuantization& quantization) {
   const Check check("convolve_static");
-  const products::PackedWeights weights(check, context.isa(), packed_weights);
-  conv::check_operands(check, x, weights, out, convolution);
-  conv::check_bytes(check, weights);
+  const ops::gemm::PackedWeights weights(check, context.isa(), packed_weights);
+  ops::conv::check_operands(check, x, weights, out, convolution);
+  ops::conv::check_bytes(check, weights);
   const ContiguousOutput output(out);
-  const products::StaticEpilogue epilogue(check, context, x.dtype(), weights, bias,
-                                          conv::pixels_of(output), quantization);
+  const ops::gemm::StaticEpilogue epilogue(check, context, x.dtype(), weights, bias,
+                                           ops::conv::pixels_of(output), quantization);
   const auto zero_point = static_cast<int32_t>(quantization.input_zero_point);
-  conv::run(context, Contiguous(context, x), &zero_point, nullptr, weights, output, convolution,
-            epilogue);
+  ops::conv::run(context, Contiguous(context, x), &zero_point, nullptr, weights, output,
+                 convolution, epilogue);
   output.commit(context);
 }
 

@@ -7,13 +7,13 @@
 #include <vector>
 
 #include "base/arithmetic.h"
-#include "base/cpu.h"
 #include "base/prefetch.h"
-#include "base/scratch.h"
-#include "base/tasks.h"
 #include "ops/conv/bands.h"
+#include "runtime/cpu.h"
+#include "runtime/scratch.h"
+#include "runtime/tasks.h"
 
-namespace opsmith::conv {
+namespace opsmith::ops::conv {
 namespace {
 
 // Enough to repay fetching and expanding the weights, whose sums still fit the second-level cache.
@@ -300,9 +300,9 @@ void convolve_densely(const Context& context, const Pass& pass) {
       pass.rows.taps * pass.columns.taps * pass.x.size(3) / pass.groups / (pass.integers() ? 4 : 1);
   // Finishing a sum costs about as much as 16 steps.
   const int count = workers_for(
-      context, products::cost_of({Arithmetic::float32,
-                                  pass.x.size(0) * pass.rows.outputs * pass.columns.outputs,
-                                  pass.weights.n, steps + 16}));
+      context,
+      gemm::cost_of({Arithmetic::float32, pass.x.size(0) * pass.rows.outputs * pass.columns.outputs,
+                     pass.weights.n, steps + 16}));
   const Plan plan(pass, context.isa(), count);
   Scratch scratch(count * Worker::bytes(plan));
   std::vector<Worker> workers;
@@ -313,4 +313,4 @@ void convolve_densely(const Context& context, const Pass& pass) {
             [&](int64_t task, int worker) { workers[worker].run(task / pieces, task % pieces); });
 }
 
-}  // namespace opsmith::conv
+}  // namespace opsmith::ops::conv

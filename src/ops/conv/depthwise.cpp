@@ -5,14 +5,14 @@
 #include <vector>
 
 #include "base/arithmetic.h"
-#include "base/cpu.h"
 #include "base/prefetch.h"
-#include "base/scratch.h"
-#include "base/tasks.h"
 #include "kernels/conv/kernels.h"
 #include "ops/conv/bands.h"
+#include "runtime/cpu.h"
+#include "runtime/scratch.h"
+#include "runtime/tasks.h"
 
-namespace opsmith::conv {
+namespace opsmith::ops::conv {
 namespace {
 
 // Sums that go through the epilogue do so from the first-level cache.
@@ -20,7 +20,7 @@ constexpr int64_t sums_bytes_wanted = 16 << 10;
 
 /// The weights as float32 panels: where they are stored, or else expanded into `buffer`.
 const float* float_weights(const Pass& pass, Isa isa, float* buffer) {
-  const products::PackedWeights& weights = pass.weights;
+  const gemm::PackedWeights& weights = pass.weights;
   if (weights.coding == Coding::float32) return reinterpret_cast<const float*>(weights.words_of(0));
   for (int64_t panel = 0; panel < weights.panels; ++panel) {
     float* to = buffer + panel * weights.depth * weights.width;
@@ -108,7 +108,7 @@ struct Depthwise {
 }  // namespace
 
 void convolve_depthwise(const Context& context, const Pass& pass) {
-  const products::PackedWeights& weights = pass.weights;
+  const gemm::PackedWeights& weights = pass.weights;
   const int64_t pixels = pass.x.size(0) * pass.rows.outputs * pass.columns.outputs;
   const int workers =
       workers_for(context, pixels * weights.n * (pass.rows.taps * pass.columns.taps + 4));
@@ -141,4 +141,4 @@ void convolve_depthwise(const Context& context, const Pass& pass) {
   });
 }
 
-}  // namespace opsmith::conv
+}  // namespace opsmith::ops::conv

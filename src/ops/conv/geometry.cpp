@@ -6,7 +6,7 @@
 #include "base/arithmetic.h"
 
 namespace opsmith {
-namespace conv {
+namespace ops::conv {
 namespace {
 
 constexpr int64_t largest_setting = 65536;
@@ -118,14 +118,14 @@ Dims checked_shape(const Check& check, const Dims& x, const PoolOptions& pooling
   return shape;
 }
 
-}  // namespace conv
+}  // namespace ops::conv
 
 Dims convolution_shape(const Dims& x, int64_t out_channels, const Convolution& convolution) {
-  return conv::checked_shape(Check("convolve"), x, out_channels, convolution);
+  return ops::conv::checked_shape(Check("convolve"), x, out_channels, convolution);
 }
 
 Dims pooling_shape(const Dims& x, const PoolOptions& pooling) {
-  return conv::checked_shape(Check("pool"), x, pooling);
+  return ops::conv::checked_shape(Check("pool"), x, pooling);
 }
 
 }  // namespace opsmith

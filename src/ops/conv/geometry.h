@@ -6,7 +6,7 @@
 #include "base/check.h"
 #include "opsmith/conv.h"
 
-namespace opsmith::conv {
+namespace opsmith::ops::conv {
 
 /// One axis of an ordinary convolution: output o has taps at o * stride + t * dilation - padding.
 /// A transposed convolution is one of these for each remainder of the output by its stride.
@@ -38,4 +38,4 @@ Dims checked_shape(const Check& check, const Dims& x, int64_t out_channels,
                    const Convolution& convolution);
 Dims checked_shape(const Check& check, const Dims& x, const PoolOptions& pooling);
 
-}  // namespace opsmith::conv
+}  // namespace opsmith::ops::conv

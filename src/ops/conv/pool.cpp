@@ -3,9 +3,9 @@
 #include <utility>
 
 #include "base/arithmetic.h"
-#include "base/bytes.h"
-#include "base/checked_indices.h"
 #include "kernels/conv/kernels.h"
+#include "ops/common/bytes.h"
+#include "ops/common/checked_indices.h"
 #include "ops/conv/geometry.h"
 #include "ops/elementwise/operands.h"
 
@@ -16,10 +16,10 @@ void pool(const Check& check, const Context& context, Pool kind, const ConstScal
           const ScaledView& out, const View& indices, const PoolOptions& pooling) {
   PoolRow settings{};
   settings.kind = kind;
-  settings.from = elementwise::checked_format(check, "x", x);
-  settings.to = elementwise::checked_format(check, "out", out);
-  elementwise::check_alike(check, "x", x, out);
-  check.shape("out", out, conv::checked_shape(check, x.shape(), pooling));
+  settings.from = ops::elementwise::checked_format(check, "x", x);
+  settings.to = ops::elementwise::checked_format(check, "out", out);
+  ops::elementwise::check_alike(check, "x", x, out);
+  check.shape("out", out, ops::conv::checked_shape(check, x.shape(), pooling));
   check.writable("out", out);
   if (kind == Pool::argmax) {
     check.shape("indices", indices, out.shape());
@@ -34,8 +34,8 @@ void pool(const Check& check, const Context& context, Pool kind, const ConstScal
 
   const Contiguous input(context, x);
   const ContiguousOutput output(out), positions(indices);
-  const conv::Axis rows = conv::axis_of(window, 0, x.size(1), out.size(1));
-  const conv::Axis columns = conv::axis_of(window, 1, x.size(2), out.size(2));
+  const ops::conv::Axis rows = ops::conv::axis_of(window, 0, x.size(1), out.size(1));
+  const ops::conv::Axis columns = ops::conv::axis_of(window, 1, x.size(2), out.size(2));
   const auto counted_before = [&](int axis) {
     return pooling.count_padding ? window.padding_before[axis] : 0;
   };

@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <vector>
 
-#include "base/bytes.h"
-#include "base/contiguous.h"
 #include "kernels/conv/kernels.h"
+#include "ops/common/bytes.h"
+#include "ops/common/contiguous.h"
 #include "ops/elementwise/operands.h"
 #include "opsmith/conv.h"
 
@@ -31,9 +31,9 @@ std::vector<Between> sources(int64_t inputs, int64_t outputs, int64_t step, bool
 void resize_bilinear(const Context& context, ConstScaledView x, ScaledView out,
                      bool align_corners) {
   const Check check("resize_bilinear");
-  const RealFormat from = elementwise::checked_format(check, "x", x);
-  const RealFormat to = elementwise::checked_format(check, "out", out);
-  elementwise::check_alike(check, "x", x, out);
+  const RealFormat from = ops::elementwise::checked_format(check, "x", x);
+  const RealFormat to = ops::elementwise::checked_format(check, "out", out);
+  ops::elementwise::check_alike(check, "x", x, out);
   check.rank("x", x, 4);
   check.rank("out", out, 4);
   check.shape("out", out, {x.size(0), out.size(1), out.size(2), x.size(3)});

@@ -8,14 +8,14 @@
 #include <vector>
 
 #include "base/arithmetic.h"
-#include "base/checked_indices.h"
 #include "base/loop_nest.h"
-#include "base/scratch.h"
-#include "base/tasks.h"
 #include "kernels/conv/kernels.h"
 #include "kernels/gemm/kernels.h"
-#include "ops/quantize/float_vector.h"
+#include "ops/common/checked_indices.h"
+#include "ops/formats/float_vector.h"
 #include "opsmith/conv.h"
+#include "runtime/scratch.h"
+#include "runtime/tasks.h"
 
 namespace opsmith {
 

@@ -6,14 +6,14 @@
 #include <numeric>
 
 #include "base/arithmetic.h"
-#include "base/contiguous.h"
 #include "base/loop_nest.h"
-#include "base/tasks.h"
 #include "kernels/elementwise/kernels.h"
+#include "ops/common/contiguous.h"
 #include "ops/elementwise/operands.h"
+#include "runtime/tasks.h"
 
 namespace opsmith {
-namespace elementwise {
+namespace ops::elementwise {
 namespace {
 
 // Threads get whole multiples of this many elements, so that they share no cache line of the
@@ -141,9 +141,9 @@ ConstView as_pairs(const Check& check, const Context& context, std::string_view 
 }
 
 }  // namespace
-}  // namespace elementwise
+}  // namespace ops::elementwise
 
-using namespace elementwise;
+using namespace ops::elementwise;
 
 void unary(const Context& context, Unary function, ConstScaledView x, ScaledView out,
            const UnaryOptions& options) {
@@ -220,7 +220,7 @@ void look_up(const Context& context, ConstView x, ConstView table, View out) {
   check.that(size_of(x.dtype()) == 1 && size_of(table.dtype()) == 1,
              "x and table must have one-byte elements, got {} and {}", x.dtype(), table.dtype());
   check.dtype("out", out, table.dtype());
-  elementwise::look_up(check, context, x, Contiguous(context, table).as<uint8_t>(), out);
+  ops::elementwise::look_up(check, context, x, Contiguous(context, table).as<uint8_t>(), out);
 }
 
 }  // namespace opsmith

@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "base/contiguous.h"
 #include "base/loop_nest.h"
+#include "ops/common/contiguous.h"
 #include "ops/elementwise/operands.h"
 #include "opsmith/elementwise.h"
 
@@ -44,7 +44,7 @@ ConstView split_pixels(const ConstView& x, int64_t side) {
 void copy(const Context& context, ConstView x, View out) {
   const Check check("copy");
   check_output(check, x, out);
-  copy_elements(context, elementwise::broadcast(check, "x", x, out.shape()), out);
+  copy_elements(context, ops::elementwise::broadcast(check, "x", x, out.shape()), out);
 }
 
 void transpose(const Context& context, ConstView x, std::span<const int64_t> order, View out) {
@@ -53,7 +53,7 @@ void transpose(const Context& context, ConstView x, std::span<const int64_t> ord
   Dims axes;
   unsigned seen = 0;
   for (const int64_t axis : order) {
-    axes.push_back(elementwise::checked_axis(check, axis, x.rank()));
+    axes.push_back(ops::elementwise::checked_axis(check, axis, x.rank()));
     seen |= 1U << axes[axes.rank() - 1];
   }
   check.that(axes.rank() == x.rank() && seen + 1 == 1U << x.rank(),

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-namespace opsmith::elementwise {
+namespace opsmith::ops::elementwise {
 
 RealFormat checked_format(const Check& check, std::string_view name, const ConstScaledView& view) {
   const auto [scale, zero_point] = view.quantization;
@@ -47,4 +47,4 @@ int checked_axis(const Check& check, int64_t axis, int rank) {
   return static_cast<int>(axis < 0 ? axis + rank : axis);
 }
 
-}  // namespace opsmith::elementwise
+}  // namespace opsmith::ops::elementwise

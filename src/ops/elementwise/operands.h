@@ -6,7 +6,7 @@
 #include "kernels/elementwise/codec.h"
 #include "opsmith/scaled_view.h"
 
-namespace opsmith::elementwise {
+namespace opsmith::ops::elementwise {
 
 RealFormat checked_format(const Check& check, std::string_view name, const ConstScaledView& view);
 
@@ -21,4 +21,4 @@ ConstView broadcast(const Check& check, std::string_view name, const ConstView& 
 /// From 0 to `rank` - 1.
 int checked_axis(const Check& check, int64_t axis, int rank);
 
-}  // namespace opsmith::elementwise
+}  // namespace opsmith::ops::elementwise

@@ -7,14 +7,14 @@
 #include <vector>
 
 #include "base/arithmetic.h"
-#include "base/contiguous.h"
 #include "base/loop_nest.h"
-#include "base/tasks.h"
 #include "kernels/elementwise/kernels.h"
+#include "ops/common/contiguous.h"
 #include "ops/elementwise/operands.h"
+#include "runtime/tasks.h"
 
 namespace opsmith {
-namespace elementwise {
+namespace ops::elementwise {
 namespace {
 
 // Sums of this many codes are exact, so they are the same on every level.
@@ -163,17 +163,17 @@ void reduce(const Check& check, const Context& context, const ConstScaledView& g
 }
 
 }  // namespace
-}  // namespace elementwise
+}  // namespace ops::elementwise
 
 void reduce(const Context& context, Reduction reduction, ConstScaledView x, ScaledView out) {
   const bool mean = reduction == Reduction::mean;
-  elementwise::Result result{mean ? Reduction::sum : reduction, out};
-  elementwise::reduce(Check("reduce"), context, x, {&result, 1}, mean);
+  ops::elementwise::Result result{mean ? Reduction::sum : reduction, out};
+  ops::elementwise::reduce(Check("reduce"), context, x, {&result, 1}, mean);
 }
 
 void reduce_range(const Context& context, ConstScaledView x, ScaledView min, ScaledView max) {
-  elementwise::Result results[] = {{Reduction::min, min}, {Reduction::max, max}};
-  elementwise::reduce(Check("reduce_range"), context, x, results, false);
+  ops::elementwise::Result results[] = {{Reduction::min, min}, {Reduction::max, max}};
+  ops::elementwise::reduce(Check("reduce_range"), context, x, results, false);
 }
 
 }  // namespace opsmith

@@ -3,11 +3,11 @@
 #include <cmath>
 #include <vector>
 
-#include "base/contiguous.h"
 #include "base/loop_nest.h"
-#include "base/tasks.h"
 #include "kernels/elementwise/kernels.h"
+#include "ops/common/contiguous.h"
 #include "ops/elementwise/operands.h"
+#include "runtime/tasks.h"
 
 namespace opsmith {
 namespace {
@@ -52,12 +52,12 @@ void softmax_of_codes(const ElementwiseKernels& kernels, const Exponentials& tab
 
 void softmax(const Context& context, ConstScaledView x, ScaledView out, int axis) {
   const Check check("softmax");
-  const RealFormat from = elementwise::checked_format(check, "x", x);
-  const RealFormat to = elementwise::checked_format(check, "out", out);
-  elementwise::check_alike(check, "x", x, out);
+  const RealFormat from = ops::elementwise::checked_format(check, "x", x);
+  const RealFormat to = ops::elementwise::checked_format(check, "out", out);
+  ops::elementwise::check_alike(check, "x", x, out);
   check.shape("out", out, x.shape());
   check.writable("out", out);
-  axis = elementwise::checked_axis(check, axis, x.rank());
+  axis = ops::elementwise::checked_axis(check, axis, x.rank());
   if (x.elements() == 0) return;
 
   Dims order;

@@ -4,13 +4,13 @@
 #include <cstring>
 #include <utility>
 
-#include "base/cpu.h"
 #include "base/prefetch.h"
 #include "base/search.h"
-#include "base/tasks.h"
 #include "ops/embedding/bounds.h"
+#include "runtime/cpu.h"
+#include "runtime/tasks.h"
 
-namespace opsmith::embedding {
+namespace opsmith::ops::embedding {
 
 CheckedBatch::CheckedBatch(const Check& check, const Context& context, Shapes tables,
                            const EmbeddingBatch& batch, const EmbeddingOptions& options,
@@ -185,4 +185,4 @@ Contiguous checked_gradient(const Check& check, const Context& context, const Ch
   return {context, gradient, gradient.rank() - 1};
 }
 
-}  // namespace opsmith::embedding
+}  // namespace opsmith::ops::embedding

@@ -3,12 +3,12 @@
 #include <cstdint>
 #include <vector>
 
-#include "base/contiguous.h"
 #include "kernels/embedding/kernels.h"
+#include "ops/common/contiguous.h"
 #include "ops/embedding/layout.h"
 #include "ops/embedding/padding.h"
 
-namespace opsmith::embedding {
+namespace opsmith::ops::embedding {
 
 /// Bags [first, last) of a segment: one task's work. Without pooling, each id counts as a bag.
 struct Piece {
@@ -80,4 +80,4 @@ void decayed_scales(const EmbeddingTable& table, const GlobalDecay& decay, const
 Contiguous checked_gradient(const Check& check, const Context& context, const CheckedBatch& batch,
                             const ConstView& gradient);
 
-}  // namespace opsmith::embedding
+}  // namespace opsmith::ops::embedding

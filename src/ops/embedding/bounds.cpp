@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
-#include "base/index_scan.h"
 #include "base/search.h"
-#include "base/tasks.h"
+#include "ops/common/index_scan.h"
+#include "runtime/tasks.h"
 
-namespace opsmith::embedding {
+namespace opsmith::ops::embedding {
 namespace {
 
 bool ids_valid(const Context& context, IndexArray ids, IndexArray offsets,
@@ -64,4 +64,4 @@ void find_bad_ids(const Context& context, IndexArray ids, IndexArray offsets,
   }
 }
 
-}  // namespace opsmith::embedding
+}  // namespace opsmith::ops::embedding

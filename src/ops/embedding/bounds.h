@@ -11,7 +11,7 @@
 #include "base/index_fault.h"
 #include "opsmith/embedding.h"
 
-namespace opsmith::embedding {
+namespace opsmith::ops::embedding {
 
 /// Treats each violation as the mode says.
 class Violations {
@@ -53,4 +53,4 @@ void find_bad_ids(const Context& context, IndexArray ids, IndexArray offsets,
                   std::span<const BagRange> ranges, int64_t least_id,
                   FunctionRef<void(int64_t, int64_t, int64_t)> found);
 
-}  // namespace opsmith::embedding
+}  // namespace opsmith::ops::embedding

@@ -2,16 +2,16 @@
 #include <limits>
 #include <vector>
 
-#include "base/contiguous.h"
-#include "base/index_scan.h"
 #include "kernels/embedding/kernels.h"
+#include "ops/common/contiguous.h"
+#include "ops/common/index_scan.h"
 #include "ops/embedding/bounds.h"
 #include "opsmith/embedding.h"
 
 namespace opsmith {
 namespace {
 
-using embedding::BagRange;
+using ops::embedding::BagRange;
 
 void set_element(const View& vector, int64_t i, int64_t value) {
   if (vector.dtype() == DType::int64) {
@@ -32,7 +32,7 @@ std::vector<BagRange> feature_ranges(const Check& check, const Context& context,
     check.shape("feature_bag_offsets", starts, {features + 1});
     check.index_dtype("feature_bag_offsets", starts);
     check.that(starts.indices()[0] == 0 &&
-                   embedding::offsets_valid(context, starts.indices(), features, bags),
+                   ops::embedding::offsets_valid(context, starts.indices(), features, bags),
                "feature_bag_offsets must ascend from 0 to the number of bags, {}", bags);
   } else {
     check.that(
@@ -67,19 +67,19 @@ BoundsReport bounds_check_indices(const Context& context, ConstView rows_per_fea
              "int32 offsets cannot address {} ids", id_count);
   const auto ranges = feature_ranges(check, context, rows_per_feature, bags, feature_bag_offsets);
 
-  embedding::Violations violations(check, mode);
+  ops::embedding::Violations violations(check, mode);
   const Contiguous given_offsets(context, offsets);
   IndexArray valid_offsets = given_offsets.indices();
   std::vector<int64_t> repaired;
-  if (!embedding::offsets_valid(context, valid_offsets, bags, id_count)) {
+  if (!ops::embedding::offsets_valid(context, valid_offsets, bags, id_count)) {
     repaired.resize(bags + 1);
-    embedding::repair_offsets(valid_offsets, bags, id_count, violations, repaired.data());
+    ops::embedding::repair_offsets(valid_offsets, bags, id_count, violations, repaired.data());
     for (int64_t i = 0; i <= bags; ++i) set_element(offsets, i, repaired[i]);
     valid_offsets = {repaired.data()};
   }
 
   const Contiguous ids(context, indices);
-  embedding::find_bad_ids(
+  ops::embedding::find_bad_ids(
       context, ids.indices(), valid_offsets, ranges, no_row,
       [&](int64_t feature, int64_t bag, int64_t i) {
         violations.add("id {} at indices[{}] (feature {}, sample {}) is outside its {} rows",

@@ -1,7 +1,7 @@
-#include "base/scratch.h"
-#include "base/tasks.h"
 #include "ops/embedding/batch.h"
 #include "opsmith/embedding.h"
+#include "runtime/scratch.h"
+#include "runtime/tasks.h"
 
 namespace opsmith {
 
@@ -9,8 +9,9 @@ BoundsReport embedding_forward(const Context& context, std::span<const Embedding
                                const EmbeddingBatch& batch, View out,
                                const EmbeddingOptions& options) {
   const Check check("embedding_forward");
-  embedding::check_weights(check, tables, options);
-  embedding::CheckedBatch checked(check, context, embedding::shapes_of(tables), batch, options);
+  ops::embedding::check_weights(check, tables, options);
+  ops::embedding::CheckedBatch checked(check, context, ops::embedding::shapes_of(tables), batch,
+                                       options);
   // Without pooling a padding row is read like any other, as in PyTorch.
   if (options.pooling != Pooling::none) checked.leave_out_padding();
   checked.prepare_output(check, out);
@@ -23,11 +24,11 @@ BoundsReport embedding_forward(const Context& context, std::span<const Embedding
   const auto pieces = checked.pieces(workers);
   const auto pool = embedding_kernels(context.isa()).pool;
   run_tasks(context, workers, std::ssize(pieces), [&](int64_t task, int) {
-    const embedding::Piece& piece = pieces[task];
+    const ops::embedding::Piece& piece = pieces[task];
     const EmbeddingTable& table = tables[piece.segment->table];
     Bags bags = checked.bags(piece);
     if (options.global_decay) {
-      embedding::decayed_scales(table, *options.global_decay, bags, scales);
+      ops::embedding::decayed_scales(table, *options.global_decay, bags, scales);
       bags.scales = scales;
     }
     pool(rows_of(table.weights), bags, checked.output_rows(piece, out));

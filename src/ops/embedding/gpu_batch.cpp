@@ -4,7 +4,7 @@
 #include <bit>
 #include <set>
 
-namespace opsmith::embedding {
+namespace opsmith::ops::embedding {
 
 gpu::Batch send_batch(gpu::Call& call, const Shapes& tables, const Layout& layout,
                       const EmbeddingBatch& batch, const ConstView& output,
@@ -102,4 +102,4 @@ void launch_lookup(gpu::Call& call, const gpu::Batch& batch, const Layout& layou
   }
 }
 
-}  // namespace opsmith::embedding
+}  // namespace opsmith::ops::embedding

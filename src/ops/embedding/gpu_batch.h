@@ -7,9 +7,9 @@
 
 #include "gpu/embedding/arguments.h"
 #include "ops/embedding/batch.h"
-#include "ops/gpu/call.h"
+#include "runtime/gpu/call.h"
 
-namespace opsmith::embedding {
+namespace opsmith::ops::embedding {
 
 /// Queues the check of the offsets. Each kernel checks the ids as it reads them. `output`, or its
 /// gradient, has been checked and has contiguous rows.
@@ -29,4 +29,4 @@ void launch_lookup(gpu::Call& call, const gpu::Batch& batch, const Layout& layou
                    const std::vector<gpu::LookupTable>& tables,
                    const gpu::LookupTable* sent_tables);
 
-}  // namespace opsmith::embedding
+}  // namespace opsmith::ops::embedding

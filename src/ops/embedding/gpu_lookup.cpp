@@ -4,7 +4,7 @@
 #include "opsmith/gpu.h"
 
 namespace opsmith {
-namespace embedding {
+namespace ops::embedding {
 namespace {
 
 std::vector<gpu::LookupTable> lookup_tables(Tables tables) {
@@ -29,22 +29,22 @@ gpu::Decay send_decay(gpu::Call& call, Tables tables, const EmbeddingOptions& op
 }
 
 }  // namespace
-}  // namespace embedding
+}  // namespace ops::embedding
 
 BoundsReport embedding_forward(const gpu::Stream& stream, std::span<const EmbeddingTable> tables,
                                const EmbeddingBatch& batch, View out,
                                const EmbeddingOptions& options) {
   constexpr const char* name = "embedding_forward";
   const Check check(name);
-  embedding::check_weights(check, tables, options);
-  const embedding::Shapes shapes = embedding::shapes_of(tables);
-  const embedding::Layout layout(check, shapes, batch, options);
+  ops::embedding::check_weights(check, tables, options);
+  const ops::embedding::Shapes shapes = ops::embedding::shapes_of(tables);
+  const ops::embedding::Layout layout(check, shapes, batch, options);
   layout.check_output(check, out);
 
   gpu::Call call(name, stream);
-  const auto described = embedding::lookup_tables(tables);
+  const auto described = ops::embedding::lookup_tables(tables);
   const gpu::LookupTable* sent_tables = call.send(described);
-  const gpu::Decay decay = embedding::send_decay(call, tables, options);
+  const gpu::Decay decay = ops::embedding::send_decay(call, tables, options);
   gpu::Batch sent = send_batch(call, shapes, layout, batch, out, options);
   if (options.global_decay) {
     auto* weights = call.scratch<float>(sent.id_count);
@@ -53,7 +53,9 @@ BoundsReport embedding_forward(const gpu::Stream& stream, std::span<const Embedd
     sent.sample_weights = weights;
   }
   launch_lookup(call, sent, layout, described, sent_tables);
-  return options.bounds_check == BoundsCheck::ignore ? BoundsReport() : call.read_faults(shapes);
+  return options.bounds_check == BoundsCheck::ignore
+             ? BoundsReport()
+             : call.read_faults(ops::embedding::labels_of(shapes));
 }
 
 void embedding_sample_weights_gradient(const gpu::Stream& stream,
@@ -63,29 +65,30 @@ void embedding_sample_weights_gradient(const gpu::Stream& stream,
                                        const SampleWeightsGradientOptions& gradient_options) {
   constexpr const char* name = "embedding_sample_weights_gradient";
   const Check check(name);
-  embedding::check_weights(check, tables, options);
-  embedding::check_max_gradient(check, gradient_options.max_gradient);
-  const embedding::Shapes shapes = embedding::shapes_of(tables);
-  const embedding::Layout layout(check, shapes, gradient.batch, options);
+  ops::embedding::check_weights(check, tables, options);
+  ops::embedding::check_max_gradient(check, gradient_options.max_gradient);
+  const ops::embedding::Shapes shapes = ops::embedding::shapes_of(tables);
+  const ops::embedding::Layout layout(check, shapes, gradient.batch, options);
   layout.check_gradient(check, gradient.gradient);
   check.output("out", out, DType::float32, gradient.batch.indices.shape());
   layout.check_feature_flags(check, gradient_options.feature_requires_grad);
 
   gpu::Call call(name, stream);
   const ConstView incoming = call.contiguous(gradient.gradient, gradient.gradient.rank() - 1);
-  const gpu::LookupTable* sent_tables = call.send(embedding::lookup_tables(tables));
+  const gpu::LookupTable* sent_tables = call.send(ops::embedding::lookup_tables(tables));
   const gpu::SampleWeightsGradient task{
       .batch = send_batch(call, shapes, layout, gradient.batch, incoming,
-                          embedding::for_backward(options)),
+                          ops::embedding::for_backward(options)),
       .tables = sent_tables,
-      .decay = embedding::send_decay(call, tables, options),
+      .decay = ops::embedding::send_decay(call, tables, options),
       .feature_flags = call.indices(gradient_options.feature_requires_grad),
       .max_gradient = static_cast<float>(gradient_options.max_gradient),
-      .group_shift = embedding::trained_group_shift(tables),
+      .group_shift = ops::embedding::trained_group_shift(tables),
       .out = out.as<float>()};
   call.launch("embedding", "sample_weights_gradient", {task.batch.id_count << task.group_shift},
               task);
-  if (options.bounds_check == BoundsCheck::fatal) call.read_faults(shapes);
+  if (options.bounds_check == BoundsCheck::fatal)
+    call.read_faults(ops::embedding::labels_of(shapes));
 }
 
 }  // namespace opsmith

@@ -8,7 +8,7 @@
 #include "opsmith/gpu.h"
 
 namespace opsmith {
-namespace embedding {
+namespace ops::embedding {
 namespace {
 
 int bits_for(int64_t largest) {
@@ -111,32 +111,33 @@ void update(const char* name, const gpu::Stream& stream, std::span<const BatchGr
   call.launch("embedding", "sum_stretches", {task.stretch_sums.count << task.group_shift}, task);
   call.launch("embedding", kernels[static_cast<int>(optimizer.kind)], {ids << task.group_shift},
               task);
-  if (options.bounds_check == BoundsCheck::fatal) call.read_faults(shapes);
+  if (options.bounds_check == BoundsCheck::fatal)
+    call.read_faults(ops::embedding::labels_of(shapes));
 }
 
 }  // namespace
-}  // namespace embedding
+}  // namespace ops::embedding
 
 void embedding_update(const gpu::Stream& stream, std::span<const BatchGradient> gradients,
                       std::span<const EmbeddingTable> tables, const EmbeddingOptimizer& optimizer,
                       const EmbeddingOptions& options) {
-  embedding::update("embedding_update", stream, gradients, tables, optimizer, options);
+  ops::embedding::update("embedding_update", stream, gradients, tables, optimizer, options);
 }
 
 void embedding_dense_gradient(const gpu::Stream& stream, const BatchGradient& gradient,
                               std::span<const EmbeddingTable> table_gradients,
                               const EmbeddingOptions& options) {
-  embedding::update("embedding_dense_gradient", stream, {&gradient, 1}, table_gradients,
-                    embedding::gradient_adder, options);
+  ops::embedding::update("embedding_dense_gradient", stream, {&gradient, 1}, table_gradients,
+                         ops::embedding::gradient_adder, options);
 }
 
 void embedding_initialize(const gpu::Stream& stream, View weights, double low, double high,
                           uint64_t seed, int64_t table) {
-  const float range = embedding::checked_range(weights, low, high);
+  const float range = ops::embedding::checked_range(weights, low, high);
   gpu::Call("embedding_initialize", stream)
       .launch("embedding", "initialize", {weights.size(0) * divide_up(weights.size(1), 4)},
               gpu::Initialize{rows_of(weights), static_cast<float>(low), range,
-                              embedding::table_key(seed, table, 0)});
+                              ops::embedding::table_key(seed, table, 0)});
 }
 
 }  // namespace opsmith

@@ -3,7 +3,7 @@
 #include "base/arithmetic.h"
 
 namespace opsmith {
-namespace embedding {
+namespace ops::embedding {
 namespace {
 
 void check_batch(const Check& check, const EmbeddingBatch& batch, Pooling pooling) {
@@ -112,7 +112,7 @@ Rows segment_rows(const Shapes& tables, const Segment& segment, const ConstView&
           (output.rank() == 1 ? width : output.stride(0)) * size, output.dtype()};
 }
 
-}  // namespace embedding
+}  // namespace ops::embedding
 
 std::string_view name_of(Pooling pooling) {
   return pooling == Pooling::sum ? "sum" : pooling == Pooling::mean ? "mean" : "none";
@@ -121,8 +121,9 @@ std::string_view name_of(Pooling pooling) {
 Dims embedding_output_shape(std::span<const EmbeddingTable> tables, const EmbeddingBatch& batch,
                             const EmbeddingOptions& options) {
   const Check check("embedding_forward");
-  embedding::check_weights(check, tables, options);
-  return embedding::Layout(check, embedding::shapes_of(tables), batch, options).output_shape;
+  ops::embedding::check_weights(check, tables, options);
+  return ops::embedding::Layout(check, ops::embedding::shapes_of(tables), batch, options)
+      .output_shape;
 }
 
 }  // namespace opsmith

@@ -9,7 +9,7 @@
 #include "ops/embedding/tables.h"
 #include "opsmith/embedding.h"
 
-namespace opsmith::embedding {
+namespace opsmith::ops::embedding {
 
 /// Consecutive bags of one feature whose output rows are evenly spaced: all of them, or one rank's.
 struct Segment {
@@ -39,4 +39,4 @@ struct Layout {
 /// they start at the first id's. Write through them only if the view was writable.
 Rows segment_rows(const Shapes& tables, const Segment& segment, const ConstView& output);
 
-}  // namespace opsmith::embedding
+}  // namespace opsmith::ops::embedding

@@ -5,9 +5,9 @@
 #include <limits>
 
 #include "base/search.h"
-#include "base/tasks.h"
+#include "runtime/tasks.h"
 
-namespace opsmith::embedding {
+namespace opsmith::ops::embedding {
 namespace {
 
 struct ListTask {
@@ -124,4 +124,4 @@ std::vector<TableOccurrences> sort_occurrences(const Check& check, const Context
   return occurrences;
 }
 
-}  // namespace opsmith::embedding
+}  // namespace opsmith::ops::embedding

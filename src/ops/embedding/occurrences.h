@@ -6,11 +6,11 @@
 #include <span>
 #include <vector>
 
-#include "base/radix_sort.h"
-#include "base/scratch.h"
+#include "ops/common/radix_sort.h"
 #include "ops/embedding/batch.h"
+#include "runtime/scratch.h"
 
-namespace opsmith::embedding {
+namespace opsmith::ops::embedding {
 
 struct CheckedGradient {
   CheckedBatch batch;
@@ -34,4 +34,4 @@ std::vector<TableOccurrences> sort_occurrences(const Check& check, const Context
                                                std::span<const CheckedGradient> gradients,
                                                Scratch& scratch);
 
-}  // namespace opsmith::embedding
+}  // namespace opsmith::ops::embedding

@@ -1,6 +1,6 @@
 #include "ops/embedding/padding.h"
 
-namespace opsmith::embedding {
+namespace opsmith::ops::embedding {
 namespace {
 
 bool is_padding(int64_t id, const TableShape& table) {
@@ -48,4 +48,4 @@ std::vector<int64_t> blank_padding(const Shapes& tables, const Layout& layout, I
   return result;
 }
 
-}  // namespace opsmith::embedding
+}  // namespace opsmith::ops::embedding

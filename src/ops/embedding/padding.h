@@ -8,7 +8,7 @@
 #include "base/index_array.h"
 #include "ops/embedding/layout.h"
 
-namespace opsmith::embedding {
+namespace opsmith::ops::embedding {
 
 /// The arrays keep their lengths. What stays in bags lies at their ends, after `offsets[0]`.
 struct UnpaddedBatch {
@@ -27,4 +27,4 @@ UnpaddedBatch remove_padding(const Shapes& tables, const Layout& layout, IndexAr
 std::vector<int64_t> blank_padding(const Shapes& tables, const Layout& layout, IndexArray ids,
                                    IndexArray offsets, int64_t id_count);
 
-}  // namespace opsmith::embedding
+}  // namespace opsmith::ops::embedding

@@ -1,9 +1,9 @@
 #include <algorithm>
 
-#include "base/scratch.h"
-#include "base/tasks.h"
 #include "ops/embedding/batch.h"
 #include "opsmith/embedding.h"
+#include "runtime/scratch.h"
+#include "runtime/tasks.h"
 
 namespace opsmith {
 
@@ -13,10 +13,10 @@ void embedding_sample_weights_gradient(const Context& context,
                                        const EmbeddingOptions& options,
                                        const SampleWeightsGradientOptions& gradient_options) {
   const Check check("embedding_sample_weights_gradient");
-  embedding::check_weights(check, tables, options);
-  embedding::check_max_gradient(check, gradient_options.max_gradient);
-  embedding::CheckedBatch batch(check, context, embedding::shapes_of(tables), gradient.batch,
-                                options);
+  ops::embedding::check_weights(check, tables, options);
+  ops::embedding::check_max_gradient(check, gradient_options.max_gradient);
+  ops::embedding::CheckedBatch batch(check, context, ops::embedding::shapes_of(tables),
+                                     gradient.batch, options);
   batch.leave_out_padding();
   const Contiguous incoming = checked_gradient(check, context, batch, gradient.gradient);
   check.output("out", out, DType::float32, {batch.id_count()});
@@ -27,15 +27,15 @@ void embedding_sample_weights_gradient(const Context& context,
   std::fill_n(result, batch.first_id(), 0.0F);
   const int workers = workers_for(context, batch.cost());
   const int64_t scale_count = options.global_decay ? batch.id_count() : 0;
-  Scratch scratch(embedding::RowScratches::bytes(tables, workers) +
+  Scratch scratch(ops::embedding::RowScratches::bytes(tables, workers) +
                   scale_count * static_cast<int64_t>(sizeof(float)));
-  const embedding::RowScratches row_scratches(tables, workers, scratch);
+  const ops::embedding::RowScratches row_scratches(tables, workers, scratch);
   auto* scales = scratch.take<float>(scale_count);
 
   const auto pieces = batch.pieces(workers);
   const auto dot = embedding_kernels(context.isa()).dot;
   run_tasks(context, workers, std::ssize(pieces), [&](int64_t task, int worker) {
-    const embedding::Piece& piece = pieces[task];
+    const ops::embedding::Piece& piece = pieces[task];
     Bags bags = batch.bags(piece);
     if (options.pooling == Pooling::none ||
         (wanted.present() && wanted.indices()[piece.segment->feature] == 0)) {
@@ -45,7 +45,7 @@ void embedding_sample_weights_gradient(const Context& context,
     const EmbeddingTable& table = tables[piece.segment->table];
     bags.scales = nullptr;
     if (options.global_decay) {
-      embedding::decayed_scales(table, *options.global_decay, bags, scales);
+      ops::embedding::decayed_scales(table, *options.global_decay, bags, scales);
       bags.scales = scales;
     }
     dot(rows_of(table.weights), bags, batch.output_rows(piece, incoming),

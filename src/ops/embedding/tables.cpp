@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-namespace opsmith::embedding {
+namespace opsmith::ops::embedding {
 namespace {
 
 void check_rows(const Check& check, std::string_view name, const TableLabel& table,
@@ -178,4 +178,4 @@ PhiloxKey table_key(uint64_t seed, int64_t table, int64_t step) {
   return {block.words[0], block.words[1]};
 }
 
-}  // namespace opsmith::embedding
+}  // namespace opsmith::ops::embedding

@@ -8,11 +8,11 @@
 #include <vector>
 
 #include "base/check.h"
-#include "base/scratch.h"
 #include "kernels/embedding/kernels.h"
 #include "opsmith/embedding.h"
+#include "runtime/scratch.h"
 
-namespace opsmith::embedding {
+namespace opsmith::ops::embedding {
 
 using Tables = std::span<const EmbeddingTable>;
 
@@ -25,6 +25,12 @@ struct TableLabel {
   int64_t index;
 };
 std::string to_text(const TableLabel& label);
+
+/// A function from a table's number to its label, for faults that a GPU reports.
+template <class List>
+auto labels_of(const List& tables) {
+  return [&tables](int64_t number) { return to_text(TableLabel{tables, number}); };
+}
 
 /// All that checking and dividing a batch needs to know of a table.
 struct TableShape {
@@ -80,4 +86,4 @@ class RowScratches {
 /// The Philox key of one table in one step. Step 0 is initialisation.
 PhiloxKey table_key(uint64_t seed, int64_t table, int64_t step);
 
-}  // namespace opsmith::embedding
+}  // namespace opsmith::ops::embedding

@@ -2,14 +2,14 @@
 #include <vector>
 
 #include "base/prefetch.h"
-#include "base/scratch.h"
 #include "base/search.h"
-#include "base/tasks.h"
 #include "ops/embedding/occurrences.h"
 #include "opsmith/embedding.h"
+#include "runtime/scratch.h"
+#include "runtime/tasks.h"
 
 namespace opsmith {
-namespace embedding {
+namespace ops::embedding {
 namespace {
 
 /// Sorted occurrences [begin, end) of a table, covering whole rows.
@@ -155,19 +155,19 @@ int64_t renumber_rows(const TableOccurrences& table, std::vector<int64_t>& rows)
 }
 
 }  // namespace
-}  // namespace embedding
+}  // namespace ops::embedding
 
 void embedding_update(const Context& context, std::span<const BatchGradient> gradients,
                       std::span<const EmbeddingTable> tables, const EmbeddingOptimizer& optimizer,
                       const EmbeddingOptions& options) {
-  embedding::update(Check("embedding_update"), context, gradients, tables, optimizer, options);
+  ops::embedding::update(Check("embedding_update"), context, gradients, tables, optimizer, options);
 }
 
 void embedding_dense_gradient(const Context& context, const BatchGradient& gradient,
                               std::span<const EmbeddingTable> table_gradients,
                               const EmbeddingOptions& options) {
-  embedding::update(Check("embedding_dense_gradient"), context, {&gradient, 1}, table_gradients,
-                    embedding::gradient_adder, options);
+  ops::embedding::update(Check("embedding_dense_gradient"), context, {&gradient, 1},
+                         table_gradients, ops::embedding::gradient_adder, options);
 }
 
 RowGradients embedding_row_gradients(const Context& context,
@@ -176,9 +176,9 @@ RowGradients embedding_row_gradients(const Context& context,
                                      const EmbeddingOptions& options,
                                      const RowGradientOptions& gradient_options) {
   const Check check("embedding_row_gradients");
-  embedding::check_shapes(check, tables);
-  embedding::check_max_gradient(check, gradient_options.max_gradient);
-  embedding::SortedGradients sorted(check, context, gradients, tables, options);
+  ops::embedding::check_shapes(check, tables);
+  ops::embedding::check_max_gradient(check, gradient_options.max_gradient);
+  ops::embedding::SortedGradients sorted(check, context, gradients, tables, options);
   for (const int64_t table : gradient_options.frozen_tables) {
     check.that(below(table, std::ssize(tables)), "frozen_tables has {}, but there are {} tables",
                table, tables.size());
@@ -188,7 +188,7 @@ RowGradients embedding_row_gradients(const Context& context,
   RowGradients result;
   int64_t elements = 0;
   for (int64_t t = 0; t < std::ssize(tables); ++t) {
-    result.counts.push_back(embedding::renumber_rows(sorted.of_table(t), result.rows));
+    result.counts.push_back(ops::embedding::renumber_rows(sorted.of_table(t), result.rows));
     elements += result.counts[t] * tables[t].weights.size(1);
   }
   result.values = Buffer(elements * size_of(DType::float32));
@@ -202,7 +202,7 @@ RowGradients embedding_row_gradients(const Context& context,
     sums.push_back({View(next, {result.counts[t], tables[t].weights.size(1)})});
     next += sums.back().weights.elements();
   }
-  EmbeddingOptimizer adder = embedding::gradient_adder;
+  EmbeddingOptimizer adder = ops::embedding::gradient_adder;
   adder.max_gradient = gradient_options.max_gradient;
   sorted.apply(context, sums, adder, nullptr);
   return result;

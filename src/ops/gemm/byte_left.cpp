@@ -4,10 +4,10 @@
 #include <numeric>
 
 #include "base/arithmetic.h"
-#include "kernels/quantize/kernels.h"
+#include "kernels/formats/kernels.h"
 #include "opsmith/memory.h"
 
-namespace opsmith::products {
+namespace opsmith::ops::gemm {
 
 Product integer_product(const GemmKernels& kernels, Coding coding, int64_t m, int64_t n, int64_t k,
                         int64_t group_size) {
@@ -32,7 +32,7 @@ void ByteLeft::pack(int64_t first_row, int64_t count, const LeftRows& to) const 
   for (int64_t r = 0; r < count; ++r) {
     const int64_t row = first_row + r;
     if (size_of(rows_.dtype) > 1) {
-      quantize_kernels(isa_).quantize_row(rows_, row, bytes, scales_ + row, zero_points_ + row);
+      format_kernels(isa_).quantize_row(rows_, row, bytes, scales_ + row, zero_points_ + row);
     } else {
       const uint8_t flip = rows_.dtype == DType::uint8 ? 0x80 : 0;
       std::transform(rows_.at<uint8_t>(row), rows_.at<uint8_t>(row) + width, bytes,
@@ -47,4 +47,4 @@ void ByteLeft::pack(int64_t first_row, int64_t count, const LeftRows& to) const 
   }
 }
 
-}  // namespace opsmith::products
+}  // namespace opsmith::ops::gemm

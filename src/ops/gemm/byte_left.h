@@ -4,7 +4,7 @@
 
 #include "ops/gemm/engine.h"
 
-namespace opsmith::products {
+namespace opsmith::ops::gemm {
 
 inline int64_t values_per_step(const GemmKernels& kernels, Coding coding) {
   return coding == Coding::int8 && kernels.quads == simd::Quads::none ? 2 : 4;
@@ -40,4 +40,4 @@ class ByteLeft final : public Left {
   int32_t* zero_points_;
 };
 
-}  // namespace opsmith::products
+}  // namespace opsmith::ops::gemm

@@ -4,13 +4,13 @@
 #include <cstring>
 
 #include "base/arithmetic.h"
-#include "base/cpu.h"
 #include "base/prefetch.h"
-#include "base/scratch.h"
-#include "base/tasks.h"
 #include "ops/gemm/kept_right.h"
+#include "runtime/cpu.h"
+#include "runtime/scratch.h"
+#include "runtime/tasks.h"
 
-namespace opsmith::products {
+namespace opsmith::ops::gemm {
 namespace {
 
 // The packed left operand is made in slabs of rows of at most about this size.
@@ -328,4 +328,4 @@ void multiply(const Context& context, const Product& product, const Left& left, 
   }
 }
 
-}  // namespace opsmith::products
+}  // namespace opsmith::ops::gemm

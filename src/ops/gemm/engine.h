@@ -12,7 +12,7 @@
 #include "kernels/gemm/kernels.h"
 #include "opsmith/context.h"
 
-namespace opsmith::products {
+namespace opsmith::ops::gemm {
 
 /// Left rows as the microkernels read them: stretch by stretch, and within that row by row.
 struct LeftRows {
@@ -101,4 +101,4 @@ class Pieces {
 void multiply(const Context& context, const Product& product, const Left& left, const Right& right,
               const Epilogue& epilogue, Pieces* pieces = nullptr);
 
-}  // namespace opsmith::products
+}  // namespace opsmith::ops::gemm

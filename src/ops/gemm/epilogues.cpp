@@ -4,9 +4,9 @@
 #include <bit>
 #include <cmath>
 
-#include "ops/quantize/scaled_matrix.h"
+#include "ops/formats/scaled_matrix.h"
 
-namespace opsmith::products {
+namespace opsmith::ops::gemm {
 namespace {
 
 std::vector<int32_t> in_units_of_sums(const Check& check, const ConstView& bias,
@@ -119,4 +119,4 @@ StaticEpilogue::StaticEpilogue(const Check& check, const Context& context, DType
   }
 }
 
-}  // namespace opsmith::products
+}  // namespace opsmith::ops::gemm

@@ -4,11 +4,11 @@
 
 #include <vector>
 
-#include "base/contiguous.h"
+#include "ops/common/contiguous.h"
+#include "ops/formats/float_vector.h"
 #include "ops/gemm/packed_weights.h"
-#include "ops/quantize/float_vector.h"
 
-namespace opsmith::products {
+namespace opsmith::ops::gemm {
 
 class LinearEpilogue : public Epilogue {
  public:
@@ -37,4 +37,4 @@ class StaticEpilogue : public Epilogue {
   Contiguous integer_bias_;
 };
 
-}  // namespace opsmith::products
+}  // namespace opsmith::ops::gemm

@@ -3,13 +3,13 @@
 #include <vector>
 
 #include "base/check.h"
-#include "base/contiguous.h"
-#include "base/tasks.h"
+#include "ops/common/contiguous.h"
 #include "ops/gemm/operands.h"
 #include "ops/gemm/strided.h"
+#include "runtime/tasks.h"
 
 namespace opsmith {
-namespace products {
+namespace ops::gemm {
 namespace {
 
 void multiply_matrices(const Context& context, GemmOperands operands, GemmOptions options) {
@@ -83,24 +83,24 @@ void multiply_batch(const Context& context, const GemmOperands& batch, const Gem
 }
 
 }  // namespace
-}  // namespace products
+}  // namespace ops::gemm
 
 void gemm(const Context& context, ConstView a, ConstView b, ConstView c, View d,
           const GemmOptions& options) {
   const GemmOperands operands{a, b, c, d};
-  products::check_operands(Check("gemm"), operands, options);
-  products::multiply_batch(context, operands, options);
+  ops::gemm::check_operands(Check("gemm"), operands, options);
+  ops::gemm::multiply_batch(context, operands, options);
 }
 
 void gemm_batch(const Context& context, std::span<const GemmOperands> batch,
                 const GemmOptions& options) {
-  products::check_batch(batch, options);
+  ops::gemm::check_batch(batch, options);
   std::vector<int64_t> costs;
   for (const GemmOperands& operands : batch) {
-    costs.push_back(products::matrix_cost(operands));
+    costs.push_back(ops::gemm::matrix_cost(operands));
   }
   for_each_job(context, costs, [&](const Context& threads, int64_t i) {
-    products::multiply_batch(threads, batch[i], options);
+    ops::gemm::multiply_batch(threads, batch[i], options);
   });
 }
 

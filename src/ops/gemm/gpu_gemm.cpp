@@ -2,11 +2,11 @@
 
 #include "gpu/gemm/arguments.h"
 #include "ops/gemm/operands.h"
-#include "ops/gpu/call.h"
 #include "opsmith/gpu.h"
+#include "runtime/gpu/call.h"
 
 namespace opsmith {
-namespace products {
+namespace ops::gemm {
 namespace {
 
 gpu::Matrices matrices_of(const ConstView& view, bool conjugate = false) {
@@ -56,21 +56,21 @@ void launch_product(gpu::Call& call, const GemmOperands& operands, const GemmOpt
 }
 
 }  // namespace
-}  // namespace products
+}  // namespace ops::gemm
 
 void gemm(const gpu::Stream& stream, ConstView a, ConstView b, ConstView c, View d,
           const GemmOptions& options) {
   const GemmOperands operands{a, b, c, d};
-  products::check_operands(Check("gemm"), operands, options);
+  ops::gemm::check_operands(Check("gemm"), operands, options);
   gpu::Call call("gemm", stream);
-  products::launch_product(call, operands, options);
+  ops::gemm::launch_product(call, operands, options);
 }
 
 void gemm_batch(const gpu::Stream& stream, std::span<const GemmOperands> batch,
                 const GemmOptions& options) {
-  products::check_batch(batch, options);
+  ops::gemm::check_batch(batch, options);
   gpu::Call call("gemm_batch", stream);
-  for (const GemmOperands& operands : batch) products::launch_product(call, operands, options);
+  for (const GemmOperands& operands : batch) ops::gemm::launch_product(call, operands, options);
 }
 
 }  // namespace opsmith

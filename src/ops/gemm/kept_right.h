@@ -1,10 +1,10 @@
 #pragma once
 
 #include "base/arithmetic.h"
-#include "base/tasks.h"
 #include "ops/gemm/engine.h"
+#include "runtime/tasks.h"
 
-namespace opsmith::products {
+namespace opsmith::ops::gemm {
 
 /// Some panels of a right operand, prepared once for all the blocks of rows.
 class KeptRight final : public Right {
@@ -51,4 +51,4 @@ class KeptRight final : public Right {
   std::byte* memory_;
 };
 
-}  // namespace opsmith::products
+}  // namespace opsmith::ops::gemm

@@ -5,7 +5,7 @@
 #include "ops/gemm/packed_weights.h"
 #include "opsmith/linear.h"
 
-namespace opsmith::products {
+namespace opsmith::ops::gemm {
 
 /// A linear layer's call. With `pieces`, the result goes to those, and `out` is only checked.
 struct Layer {
@@ -20,4 +20,4 @@ struct Layer {
   Pieces* pieces = nullptr;
 };
 
-}  // namespace opsmith::products
+}  // namespace opsmith::ops::gemm

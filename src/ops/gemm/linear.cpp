@@ -3,15 +3,15 @@
 #include <algorithm>
 #include <vector>
 
+#include "ops/formats/scaled_matrix.h"
 #include "ops/gemm/byte_left.h"
 #include "ops/gemm/epilogues.h"
 #include "ops/gemm/layers.h"
 #include "ops/gemm/packed_weights.h"
 #include "ops/gemm/strided.h"
-#include "ops/quantize/scaled_matrix.h"
 
 namespace opsmith {
-namespace products {
+namespace ops::gemm {
 namespace {
 
 /// Codes of 8 or 4 bits, for a float product.
@@ -121,32 +121,32 @@ void Layer::apply_unpacked(const ConstView& x, const ConstView& weights) const {
            StridedRight(kernels, right), epilogue, pieces);
 }
 
-}  // namespace products
+}  // namespace ops::gemm
 
 void linear(const Context& context, const ConstScaledMatrix& x, ConstView packed_weights, View out,
             const LinearOptions& options) {
-  products::Layer{Check("linear"), context, out, options}.apply_packed(x, packed_weights);
+  ops::gemm::Layer{Check("linear"), context, out, options}.apply_packed(x, packed_weights);
 }
 
 void linear_unpacked(const Context& context, ConstView x, ConstView weights, View out,
                      const LinearOptions& options) {
-  products::Layer{Check("linear"), context, out, options}.apply_unpacked(x, weights);
+  ops::gemm::Layer{Check("linear"), context, out, options}.apply_unpacked(x, weights);
 }
 
 void linear_static(const Context& context, ConstView x, ConstView packed_weights, ConstView bias,
                    View out, const StaticQuantization& quantization) {
   const Check check("linear_static");
-  products::PackedWeights weights(check, context.isa(), packed_weights);
+  ops::gemm::PackedWeights weights(check, context.isa(), packed_weights);
   check.rank("x", x, 2);
-  products::check_depth(check, x.size(1), weights.k);
+  ops::gemm::check_depth(check, x.size(1), weights.k);
   check.shape("out", out, {x.size(0), weights.n});
-  const products::StaticEpilogue epilogue(check, context, x.dtype(), weights, bias, out,
-                                          quantization);
+  const ops::gemm::StaticEpilogue epilogue(check, context, x.dtype(), weights, bias, out,
+                                           quantization);
   const Contiguous input(context, x, 1);
   std::vector<int32_t> zero_points(x.size(0), static_cast<int32_t>(quantization.input_zero_point) -
                                                   (x.dtype() == DType::uint8 ? 128 : 0));
-  products::multiply_integers(context, rows_of(input), weights, epilogue, nullptr,
-                              zero_points.data());
+  ops::gemm::multiply_integers(context, rows_of(input), weights, epilogue, nullptr,
+                               zero_points.data());
 }
 
 }  // namespace opsmith

@@ -4,7 +4,7 @@
 
 #include "ops/gemm/strided.h"
 
-namespace opsmith::products {
+namespace opsmith::ops::gemm {
 namespace {
 
 void check_types(const Check& check, const GemmOperands& operands, const GemmOptions& options) {
@@ -72,4 +72,4 @@ void check_batch(std::span<const GemmOperands> batch, const GemmOptions& options
   }
 }
 
-}  // namespace opsmith::products
+}  // namespace opsmith::ops::gemm

@@ -8,7 +8,7 @@
 #include "base/check.h"
 #include "opsmith/gemm.h"
 
-namespace opsmith::products {
+namespace opsmith::ops::gemm {
 
 /// Matrix `number` of a batch.
 template <class Void>
@@ -24,4 +24,4 @@ BasicView<Void> matrix_at(const BasicView<Void>& view, int64_t number) {
 void check_operands(const Check& check, const GemmOperands& operands, const GemmOptions& options);
 void check_batch(std::span<const GemmOperands> batch, const GemmOptions& options);
 
-}  // namespace opsmith::products
+}  // namespace opsmith::ops::gemm

@@ -5,10 +5,10 @@
 #include "base/arithmetic.h"
 #include "base/prefetch.h"
 #include "base/unaligned.h"
+#include "ops/formats/scaled_matrix.h"
 #include "ops/gemm/byte_left.h"
-#include "ops/quantize/scaled_matrix.h"
 
-namespace opsmith::products {
+namespace opsmith::ops::gemm {
 namespace {
 
 constexpr int64_t header_bytes = cache_line;
@@ -159,4 +159,4 @@ void sum_columns(const Context& context, const View& packed) {
             .out = {packed.as<std::byte>() + weights.column_sums_at, 1, weights.n, 0, dtype}});
 }
 
-}  // namespace opsmith::products
+}  // namespace opsmith::ops::gemm

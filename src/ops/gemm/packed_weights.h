@@ -12,7 +12,7 @@
 #include "base/check.h"
 #include "ops/gemm/engine.h"
 
-namespace opsmith::products {
+namespace opsmith::ops::gemm {
 
 /// All that decides the layout. It is also the header.
 struct WeightsDescription {
@@ -86,4 +86,4 @@ inline constexpr uint32_t weights_magic = 0x6f737731;
 /// Fills in the sums of the columns, by multiplying a row of ones.
 void sum_columns(const Context& context, const View& packed);
 
-}  // namespace opsmith::products
+}  // namespace opsmith::ops::gemm

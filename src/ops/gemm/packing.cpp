@@ -8,14 +8,14 @@
 #include "base/half.h"
 #include "base/loop_nest.h"
 #include "base/overlap.h"
-#include "base/tasks.h"
 #include "base/unaligned.h"
 #include "kernels/gemm/hifloat8_classes.h"
+#include "ops/formats/scaled_matrix.h"
 #include "ops/gemm/packed_weights.h"
-#include "ops/quantize/scaled_matrix.h"
+#include "runtime/tasks.h"
 
 namespace opsmith {
-namespace products {
+namespace ops::gemm {
 namespace {
 
 Coding coding_of(NumberFormat format) {
@@ -246,19 +246,19 @@ class RowUnpacker {
 };
 
 }  // namespace
-}  // namespace products
+}  // namespace ops::gemm
 
 int64_t packed_weights_bytes(Isa isa, const ConstScaledMatrix& weights) {
-  return products::WeightsLayout(products::describe(Check("pack_weights"), isa, weights)).bytes;
+  return ops::gemm::WeightsLayout(ops::gemm::describe(Check("pack_weights"), isa, weights)).bytes;
 }
 
 void pack_weights(const Context& context, const ConstScaledMatrix& weights, View packed) {
   const Check check("pack_weights");
-  products::WeightsDescription description = products::describe(check, context.isa(), weights);
+  ops::gemm::WeightsDescription description = ops::gemm::describe(check, context.isa(), weights);
   const ScaledRows given(check, context, "the weights", weights);
   const Rows codes = given.codes();
-  if (products::needs_table(context, weights.format, codes)) description.coding = Coding::table;
-  const products::WeightsLayout layout(description);
+  if (ops::gemm::needs_table(context, weights.format, codes)) description.coding = Coding::table;
+  const ops::gemm::WeightsLayout layout(description);
   check.output("packed", packed, DType::uint8, {layout.bytes});
   check.that(reinterpret_cast<uintptr_t>(packed.data()) % 4 == 0,
              "packed must be aligned to 4 bytes");
@@ -266,7 +266,7 @@ void pack_weights(const Context& context, const ConstScaledMatrix& weights, View
   auto* data = packed.as<std::byte>();
   std::memset(data, 0, layout.codes_at);
   write_unaligned(data, description);
-  const products::Arrangement arrangement(layout);
+  const ops::gemm::Arrangement arrangement(layout);
   const int64_t row_bytes = codes.width * size_of(codes.dtype);
   for_each_range(
       context, layout.panels, 16 * layout.panel_code_bytes, [&](int64_t first, int64_t last) {
@@ -278,19 +278,19 @@ void pack_weights(const Context& context, const ConstScaledMatrix& weights, View
           if (row % layout.width == 0) std::memset(panel, 0, layout.panel_code_bytes);
           arrangement.put(codes.at<uint8_t>(row), row_bytes, row % layout.width, panel);
           if (is_float_format(layout.format)) continue;
-          products::pack_scales(layout, given, given.scales(), row, data + layout.scales_at);
+          ops::gemm::pack_scales(layout, given, given.scales(), row, data + layout.scales_at);
           if (layout.has_offsets)
-            products::pack_scales(layout, given, given.offsets(), row, data + layout.offsets_at);
+            ops::gemm::pack_scales(layout, given, given.offsets(), row, data + layout.offsets_at);
         }
       });
-  if (layout.takes_integers()) products::sum_columns(context, packed);
+  if (layout.takes_integers()) ops::gemm::sum_columns(context, packed);
 }
 
 void unpack_weights(const Context& context, ConstView packed, const ScaledMatrix& out) {
   const Check check("unpack_weights");
-  const products::PackedWeights weights(check, context.isa(), packed);
+  const ops::gemm::PackedWeights weights(check, context.isa(), packed);
   const MatrixShape shape(check, "out", out);
-  const products::WeightsDescription wanted = products::describe(check, context.isa(), out);
+  const ops::gemm::WeightsDescription wanted = ops::gemm::describe(check, context.isa(), out);
   check.that(wanted.format == weights.format && wanted.n == weights.n && wanted.k == weights.k &&
                  wanted.group_size == weights.group_size &&
                  wanted.scale_dtype == weights.scale_dtype &&
@@ -300,7 +300,7 @@ void unpack_weights(const Context& context, ConstView packed, const ScaledMatrix
   check.that(out.codes.contiguous() && out.scales.contiguous() && out.offsets.contiguous(),
              "the arrays of out must be contiguous");
 
-  const products::Arrangement arrangement(weights);
+  const ops::gemm::Arrangement arrangement(weights);
   const Rows codes = rows_of(out.codes);
   const int64_t row_bytes = codes.width * size_of(codes.dtype);
   for_each_range(context, weights.n, 16 * row_bytes, [&](int64_t first, int64_t last) {
@@ -309,16 +309,16 @@ void unpack_weights(const Context& context, ConstView packed, const ScaledMatrix
           weights.data() + weights.codes_at + row / weights.width * weights.panel_code_bytes;
       arrangement.get(reinterpret_cast<const uint8_t*>(panel), row_bytes, row % weights.width,
                       codes.at<uint8_t>(row));
-      products::unpack_scales(weights, shape, weights.data() + weights.scales_at, row, out.scales);
-      products::unpack_scales(weights, shape, weights.data() + weights.offsets_at, row,
-                              out.offsets);
+      ops::gemm::unpack_scales(weights, shape, weights.data() + weights.scales_at, row, out.scales);
+      ops::gemm::unpack_scales(weights, shape, weights.data() + weights.offsets_at, row,
+                               out.offsets);
     }
   });
 }
 
 void gather_weights(const Context& context, ConstView packed, ConstView rows, View out) {
   const Check check("gather_weights");
-  const products::PackedWeights weights(check, context.isa(), packed);
+  const ops::gemm::PackedWeights weights(check, context.isa(), packed);
   check.index_vector("rows", rows);
   check.shape("out", out, {rows.size(0), weights.k});
   check.kernel_float("out", out);
@@ -334,9 +334,9 @@ void gather_weights(const Context& context, ConstView packed, ConstView rows, Vi
   const SerialContext serial(context.isa());
   // Each word of a row lies in a cache line of its own.
   for_each_range(context, rows.size(0), 32 * weights.k, [&](int64_t first, int64_t last) {
-    products::RowUnpacker unpacker(weights);
-    for (; first < last; first += products::RowUnpacker::most_rows) {
-      const int64_t count = std::min(last - first, products::RowUnpacker::most_rows);
+    ops::gemm::RowUnpacker unpacker(weights);
+    for (; first < last; first += ops::gemm::RowUnpacker::most_rows) {
+      const int64_t count = std::min(last - first, ops::gemm::RowUnpacker::most_rows);
       for (int64_t i = 0; i < count; ++i) unpacker.take(ids[first + i], i);
       dequantize(serial, unpacker.matrix(count), sliced(out, 0, first, first + count));
     }

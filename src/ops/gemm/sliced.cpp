@@ -4,15 +4,15 @@
 #include <cstring>
 #include <vector>
 
-#include "base/contiguous.h"
 #include "base/loop_nest.h"
 #include "base/overlap.h"
+#include "ops/common/contiguous.h"
+#include "ops/formats/float_vector.h"
 #include "ops/gemm/layers.h"
-#include "ops/quantize/float_vector.h"
 #include "opsmith/linear.h"
 
 namespace opsmith {
-namespace products {
+namespace ops::gemm {
 namespace {
 
 /// Multiplies `x` by as many rows of the weights as `out` has columns, from `first_row` on.
@@ -53,12 +53,12 @@ std::vector<int64_t> checked_ends(const Check& check, const Context& context,
 }
 
 }  // namespace
-}  // namespace products
+}  // namespace ops::gemm
 
 void linear_sliced(const Context& context, ConstView x, ConstView packed_weights, View out,
                    const SlicedLinearOptions& options) {
   const Check check("linear_sliced");
-  const products::PackedWeights weights(check, context.isa(), packed_weights);
+  const ops::gemm::PackedWeights weights(check, context.isa(), packed_weights);
   check.rank("x", x, 2);
   check.kernel_float("x", x);
   check.that(x.size(1) == weights.k, "x has {} columns, but the weights have {}", x.size(1),
@@ -71,7 +71,7 @@ void linear_sliced(const Context& context, ConstView x, ConstView packed_weights
   check.writable("out", out);
   check_apart(check, {{"out", out}},
               {{"x", x}, {"packed_weights", packed_weights}, {"bias", options.bias}});
-  const auto ends = products::checked_ends(check, context, options.group_ends, x.size(0));
+  const auto ends = ops::gemm::checked_ends(check, context, options.group_ends, x.size(0));
   check.that(options.first_row >= 0 && options.first_row <= weights.n &&
                  (n == 0 || std::ssize(ends) <= (weights.n - options.first_row) / n),
              "{} slices of {} rows from row {} on do not lie within the weights' {}", ends.size(),
@@ -80,9 +80,9 @@ void linear_sliced(const Context& context, ConstView x, ConstView packed_weights
   int64_t done = 0;
   for (int64_t g = 0; g < std::ssize(ends); done = ends[g++]) {
     if (ends[g] == done) continue;
-    products::multiply_slice(check, context, sliced(x, 0, done, ends[g]), weights,
-                             options.first_row + g * n, sliced(out, 0, done, ends[g]),
-                             {.bias = options.bias, .quantize_input = options.quantize_input});
+    ops::gemm::multiply_slice(check, context, sliced(x, 0, done, ends[g]), weights,
+                              options.first_row + g * n, sliced(out, 0, done, ends[g]),
+                              {.bias = options.bias, .quantize_input = options.quantize_input});
   }
   for (; done < x.size(0) && n > 0; ++done)
     std::memset(rows_of(out).at(done), 0, n * size_of(out.dtype()));

@@ -5,10 +5,10 @@
 #include <span>
 
 #include "base/check.h"
-#include "base/contiguous.h"
+#include "ops/common/contiguous.h"
 #include "ops/gemm/byte_left.h"
 
-namespace opsmith::products {
+namespace opsmith::ops::gemm {
 namespace {
 
 bool sums_in_doubles(DType dtype) { return dtype == DType::float64 || dtype == DType::complex128; }
@@ -179,4 +179,4 @@ void multiply_bytes(const Context& context, const ConstView& a, const ConstView&
            ByteRight(kernels, block_of(b)), epilogue, pieces);
 }
 
-}  // namespace opsmith::products
+}  // namespace opsmith::ops::gemm

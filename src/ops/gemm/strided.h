@@ -7,7 +7,7 @@
 
 #include "ops/gemm/engine.h"
 
-namespace opsmith::products {
+namespace opsmith::ops::gemm {
 
 inline bool is_complex(DType dtype) {
   return dtype == DType::complex64 || dtype == DType::complex128;
@@ -78,4 +78,4 @@ class ByteRight final : public Right {
 void multiply_bytes(const Context& context, const ConstView& a, const ConstView& b,
                     const Epilogue& epilogue, Pieces* pieces = nullptr);
 
-}  // namespace opsmith::products
+}  // namespace opsmith::ops::gemm

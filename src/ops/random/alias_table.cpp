@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-namespace opsmith::rng {
+namespace opsmith::ops::random {
 
 AliasTable::AliasTable(std::vector<double> weights, int32_t first)
     : columns_(weights.size()), first_(first) {
@@ -43,4 +43,4 @@ AliasTable AliasTable::poisson(double rate) {
   return {weights, first};
 }
 
-}  // namespace opsmith::rng
+}  // namespace opsmith::ops::random

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-namespace opsmith::rng {
+namespace opsmith::ops::random {
 
 /// Walker's method: 64 bits choose a column, and then one of its two values.
 class AliasTable {
@@ -34,4 +34,4 @@ class AliasTable {
   int32_t first_ = 0;
 };
 
-}  // namespace opsmith::rng
+}  // namespace opsmith::ops::random

@@ -5,16 +5,16 @@
 #include <cstring>
 
 #include "base/arithmetic.h"
-#include "base/contiguous.h"
 #include "base/half.h"
-#include "base/tasks.h"
-#include "kernels/quantize/kernels.h"
+#include "kernels/formats/kernels.h"
+#include "ops/common/contiguous.h"
 #include "ops/random/alias_table.h"
 #include "ops/random/recipe.h"
 #include "ops/random/recurrences.h"
+#include "runtime/tasks.h"
 
 namespace opsmith {
-namespace rng {
+namespace ops::random {
 namespace {
 
 constexpr int64_t chunk_words = 2048;
@@ -152,7 +152,7 @@ class Maker {
       return kernels.floats(variates, words, count, reinterpret_cast<float*>(out));
     alignas(64) float wide[2 * chunk_words];
     kernels.floats(variates, words, round_up(count, 2), wide);
-    quantize_kernels(isa_).convert(wide, DType::float32, count, out, dtype_);
+    format_kernels(isa_).convert(wide, DType::float32, count, out, dtype_);
   }
 
   void store_wholes(const int32_t* wholes, int64_t count, std::byte* out) const {
@@ -167,7 +167,7 @@ class Maker {
     if (size_of(dtype_) == 1) return as(reinterpret_cast<uint8_t*>(out));
     alignas(64) float wide[chunk_words];
     as(wide);
-    quantize_kernels(isa_).convert(wide, DType::float32, count, out, dtype_);
+    format_kernels(isa_).convert(wide, DType::float32, count, out, dtype_);
   }
 
   const Recipe& recipe_;
@@ -179,11 +179,11 @@ class Maker {
 };
 
 }  // namespace
-}  // namespace rng
+}  // namespace ops::random
 
 uint64_t draw(const Context& context, const RandomStream& from, const Distribution& distribution,
               View out) {
-  using namespace rng;
+  using namespace ops::random;
   const Check check("draw");
   const Recipe recipe(check, from, distribution, out);
   const Maker maker(check, recipe, from.engine, distribution, out.dtype(), context.isa());

@@ -1,7 +1,7 @@
 #include "gpu/random/arguments.h"
-#include "ops/gpu/call.h"
 #include "ops/random/recipe.h"
 #include "opsmith/gpu.h"
+#include "runtime/gpu/call.h"
 
 namespace opsmith {
 
@@ -9,7 +9,7 @@ uint64_t draw(const gpu::Stream& stream, const RandomStream& from, const Distrib
               View out) {
   constexpr const char* name = "draw";
   const Check check(name);
-  const rng::Recipe recipe(check, from, distribution, out);
+  const ops::random::Recipe recipe(check, from, distribution, out);
   if (from.engine != RandomEngine::philox || !recipe.variates)
     check.fail("only Philox has a GPU kernel, for uniform, normal and log-normal numbers");
   const auto [kind, location, scale] = *recipe.variates;

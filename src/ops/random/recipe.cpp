@@ -5,7 +5,7 @@
 
 #include "base/arithmetic.h"
 
-namespace opsmith::rng {
+namespace opsmith::ops::random {
 namespace {
 
 std::optional<Variates> variates_of(const Check& check, RandomEngine engine,
@@ -74,4 +74,4 @@ Recipe::Recipe(const Check& check, const RandomStream& from, const Distribution&
   next_offset = out.elements() == 0 ? from.offset : (first_word + words + 3) / 4 * 4;
 }
 
-}  // namespace opsmith::rng
+}  // namespace opsmith::ops::random

@@ -5,7 +5,7 @@
 #include "base/check.h"
 #include "kernels/random/kernels.h"
 
-namespace opsmith::rng {
+namespace opsmith::ops::random {
 
 /// Which words a draw reads, and for floats what it makes of them. It has checked its arguments.
 struct Recipe {
@@ -20,4 +20,4 @@ struct Recipe {
   uint64_t next_offset;
 };
 
-}  // namespace opsmith::rng
+}  // namespace opsmith::ops::random

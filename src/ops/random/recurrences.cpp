@@ -4,7 +4,7 @@
 
 #include "base/check.h"
 
-namespace opsmith::rng {
+namespace opsmith::ops::random {
 namespace {
 
 /// `step` to the powers 1, 2, 4 and so on, as the images of the unit vectors.
@@ -110,4 +110,4 @@ void Mrg32k3a::fill(int64_t count, uint32_t* out) {
   }
 }
 
-}  // namespace opsmith::rng
+}  // namespace opsmith::ops::random

@@ -7,7 +7,7 @@
 
 #include "kernels/random/kernels.h"
 
-namespace opsmith::rng {
+namespace opsmith::ops::random {
 
 class Xorwow {
  public:
@@ -53,4 +53,4 @@ class Twister {
   int64_t used_;
 };
 
-}  // namespace opsmith::rng
+}  // namespace opsmith::ops::random

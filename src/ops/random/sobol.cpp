@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "base/check.h"
-#include "base/contiguous.h"
-#include "base/tasks.h"
+#include "ops/common/contiguous.h"
 #include "opsmith/random.h"
+#include "runtime/tasks.h"
 
 namespace opsmith {
 namespace {

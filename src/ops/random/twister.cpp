@@ -8,7 +8,7 @@
 
 #include "ops/random/recurrences.h"
 
-namespace opsmith::rng {
+namespace opsmith::ops::random {
 namespace {
 
 constexpr int degree = 19937;
@@ -137,4 +137,4 @@ void Twister::fill(int64_t count, uint32_t* out) {
   }
 }
 
-}  // namespace opsmith::rng
+}  // namespace opsmith::ops::random

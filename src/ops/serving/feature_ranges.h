@@ -4,9 +4,9 @@
 #include <cstdint>
 
 #include "base/search.h"
-#include "base/tasks.h"
+#include "runtime/tasks.h"
 
-namespace opsmith::serving {
+namespace opsmith::ops::serving {
 
 /// Calls `body(feature, begin, end)` on the threads, for ranges that cover positions [0, count).
 /// Feature f holds those from `start_of(f)` to `start_of(f + 1)`, which ascend. Positions before
@@ -24,4 +24,4 @@ void for_each_feature_range(const Context& context, int64_t count, int64_t item_
   });
 }
 
-}  // namespace opsmith::serving
+}  // namespace opsmith::ops::serving

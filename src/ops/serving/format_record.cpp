@@ -1,6 +1,6 @@
 #include "base/check.h"
-#include "kernels/quantize/row_format.h"
-#include "ops/quantize/rows.h"
+#include "kernels/serving/row_format.h"
+#include "ops/serving/rows.h"
 #include "opsmith/serving.h"
 
 namespace opsmith {

@@ -7,11 +7,11 @@
 #include <mutex>
 #include <type_traits>
 
-#include "base/contiguous.h"
 #include "base/half.h"
 #include "base/rows.h"
-#include "base/tasks.h"
+#include "ops/common/contiguous.h"
 #include "ops/serving/tables.h"
+#include "runtime/tasks.h"
 
 namespace opsmith {
 namespace {
@@ -76,8 +76,8 @@ double saturation_of(const RowType& type) {
 
 }  // namespace
 
-void serving::check_fp8_range(const Check& check, const Context& context, const ConstView& values,
-                              const RowType& type) {
+void ops::serving::check_fp8_range(const Check& check, const Context& context,
+                                   const ConstView& values, const RowType& type) {
   const float peak = peak_range(context, values, {}).greatest;
   check.that(peak < saturation_of(type),
              "the values reach {}, but this table's range, {}, ends below {}. Clamp them, or "

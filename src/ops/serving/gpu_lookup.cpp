@@ -1,10 +1,10 @@
-#include "kernels/quantize/row_format.h"
+#include "kernels/serving/row_format.h"
 #include "ops/embedding/gpu_batch.h"
 #include "ops/serving/tables.h"
 #include "opsmith/gpu.h"
 
 namespace opsmith {
-namespace serving {
+namespace ops::serving {
 namespace {
 
 gpu::LookupTable lookup_table(const QuantizedTable& table) {
@@ -20,7 +20,7 @@ gpu::LookupTable lookup_table(const QuantizedTable& table) {
 }
 
 }  // namespace
-}  // namespace serving
+}  // namespace ops::serving
 
 BoundsReport quantized_embedding_forward(const gpu::Stream& stream,
                                          std::span<const QuantizedTable> tables,
@@ -29,22 +29,22 @@ BoundsReport quantized_embedding_forward(const gpu::Stream& stream,
   constexpr const char* name = "quantized_embedding_forward";
   const Check check(name);
   check.that(!options.global_decay, "quantized tables have no global decay");
-  const embedding::Shapes shapes = serving::checked_shapes(check, tables);
-  const embedding::Layout layout(check, shapes, batch, options);
+  const ops::embedding::Shapes shapes = ops::serving::checked_shapes(check, tables);
+  const ops::embedding::Layout layout(check, shapes, batch, options);
   layout.check_output(check, out);
 
   std::vector<gpu::LookupTable> described;
   bool can_fault = options.bounds_check != BoundsCheck::ignore;
   for (const QuantizedTable& table : tables) {
-    described.push_back(serving::lookup_table(table));
+    described.push_back(ops::serving::lookup_table(table));
     can_fault |= table.remapping.present();
   }
   gpu::Call call(name, stream);
   const gpu::LookupTable* sent_tables = call.send(described);
   const gpu::Batch sent =
-      send_batch(call, shapes, layout, batch, out, options, embedding::Pruning::allowed);
+      send_batch(call, shapes, layout, batch, out, options, ops::embedding::Pruning::allowed);
   launch_lookup(call, sent, layout, described, sent_tables);
-  return can_fault ? call.read_faults(shapes) : BoundsReport();
+  return can_fault ? call.read_faults(ops::embedding::labels_of(shapes)) : BoundsReport();
 }
 
 }  // namespace opsmith

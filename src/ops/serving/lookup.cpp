@@ -1,14 +1,14 @@
 #include <algorithm>
 #include <cstring>
 
-#include "base/scratch.h"
-#include "base/tasks.h"
 #include "ops/embedding/batch.h"
 #include "ops/serving/tables.h"
 #include "opsmith/store.h"
+#include "runtime/scratch.h"
+#include "runtime/tasks.h"
 
 namespace opsmith {
-namespace serving {
+namespace ops::serving {
 namespace {
 
 using embedding::CheckedBatch;
@@ -75,13 +75,13 @@ void for_each_piece(const Check& check, const Context& context, Tables tables,
 }
 
 }  // namespace
-}  // namespace serving
+}  // namespace ops::serving
 
 Dims quantized_embedding_output_shape(std::span<const QuantizedTable> tables,
                                       const EmbeddingBatch& batch,
                                       const EmbeddingOptions& options) {
   const Check check("quantized_embedding_forward");
-  return embedding::Layout(check, serving::checked_shapes(check, tables), batch, options)
+  return ops::embedding::Layout(check, ops::serving::checked_shapes(check, tables), batch, options)
       .output_shape;
 }
 
@@ -91,13 +91,15 @@ BoundsReport quantized_embedding_forward(const Context& context,
                                          const EmbeddingOptions& options, const CachedRows& cache) {
   const Check check("quantized_embedding_forward");
   check.that(!options.global_decay, "quantized tables have no global decay");
-  const embedding::CheckedBatch checked(check, context, serving::checked_shapes(check, tables),
-                                        batch, options, embedding::Pruning::allowed);
+  const ops::embedding::CheckedBatch checked(check, context,
+                                             ops::serving::checked_shapes(check, tables), batch,
+                                             options, ops::embedding::Pruning::allowed);
   checked.prepare_output(check, out);
-  serving::for_each_piece(
+  ops::serving::for_each_piece(
       check, context, tables, checked, cache,
       [&](const auto& piece, const QuantizedTable& table, const Rows& rows, const Bags& bags) {
-        serving::pool_rows(context.isa(), rows, table.type, bags, checked.output_rows(piece, out));
+        ops::serving::pool_rows(context.isa(), rows, table.type, bags,
+                                checked.output_rows(piece, out));
       });
   return checked.report();
 }
@@ -107,19 +109,20 @@ void quantized_embedding_gather(const Context& context, std::span<const Quantize
                                 const EmbeddingOptions& options, const CachedRows& cache) {
   const Check check("quantized_embedding_gather");
   check.that(options.pooling == Pooling::none, "rows can be copied only without pooling");
-  const embedding::CheckedBatch checked(check, context, serving::checked_shapes(check, tables),
-                                        batch, options, embedding::Pruning::allowed);
+  const ops::embedding::CheckedBatch checked(check, context,
+                                             ops::serving::checked_shapes(check, tables), batch,
+                                             options, ops::embedding::Pruning::allowed);
   const QuantizedTable& model = tables[checked.layout().segments[0].table];
-  for (const embedding::Segment& segment : checked.layout().segments) {
+  for (const ops::embedding::Segment& segment : checked.layout().segments) {
     const RowFormat format = tables[segment.table].type.format;
     check.that(format == model.type.format, "the tables must have one type, got {} and {}",
                name_of(model.type.format), name_of(format));
   }
-  const int64_t bytes = serving::row_bytes(model);
+  const int64_t bytes = ops::serving::row_bytes(model);
   check.output("out", out, DType::uint8, {checked.id_count(), bytes});
   const Rows copies = rows_of(out);
   for (int64_t i = 0; i < checked.first_id(); ++i) std::memset(copies.at(i), 0, bytes);
-  serving::for_each_piece(
+  ops::serving::for_each_piece(
       check, context, tables, checked, cache,
       [&](const auto& piece, const QuantizedTable&, const Rows& rows, const Bags& bags) {
         const int64_t distance = prefetch_distance(bytes);

@@ -3,9 +3,9 @@
 #include <vector>
 
 #include "base/arithmetic.h"
-#include "base/checked_indices.h"
 #include "base/hash.h"
 #include "base/prefetch.h"
+#include "ops/common/checked_indices.h"
 #include "ops/serving/feature_ranges.h"
 
 namespace opsmith {
@@ -55,7 +55,7 @@ class FeatureIds {
   void map(const Check& check, const Context& context, const Parts& parts, const View& out,
            const Row& row) const {
     check.output("out", out, ids_.dtype(), ids_.shape());
-    serving::for_each_feature_range(
+    ops::serving::for_each_feature_range(
         context, ids_.size(0), cache_line, features_, [&](int64_t f) { return start(f); },
         [&](int64_t feature, int64_t begin, int64_t end) {
           const IndexArray given = ids();
@@ -236,7 +236,7 @@ void init_address_lookup(const Context& context, ConstView starts, ConstView siz
   check.shape("buffer_offsets", starts, {tables + 1});
   const Parts parts(check, context, "buffer_offsets", starts, addresses.size(0));
   const Contiguous limits(context, sizes);
-  serving::for_each_feature_range(
+  ops::serving::for_each_feature_range(
       context, parts.start(tables), sizeof(int64_t), tables,
       [&](int64_t t) { return parts.start(t); },
       [&](int64_t table, int64_t begin, int64_t end) {

@@ -3,11 +3,11 @@
 #include <numeric>
 
 #include "base/check.h"
-#include "base/contiguous.h"
 #include "base/rows.h"
-#include "base/tasks.h"
 #include "base/unaligned.h"
+#include "ops/common/contiguous.h"
 #include "opsmith/serving.h"
+#include "runtime/tasks.h"
 
 namespace opsmith {
 

@@ -6,11 +6,11 @@
 #include <cstring>
 #include <memory>
 
-#include "kernels/quantize/row_format.h"
 #include "kernels/serving/kernels.h"
-#include "ops/quantize/rows.h"
+#include "kernels/serving/row_format.h"
+#include "ops/serving/rows.h"
 
-namespace opsmith::serving {
+namespace opsmith::ops::serving {
 
 ReadMostlyLock& rows_lock() {
   static ReadMostlyLock lock;
@@ -103,4 +103,4 @@ void pool_rows(Isa isa, Rows table, const RowType& type, Bags bags, const Rows& 
   }
 }
 
-}  // namespace opsmith::serving
+}  // namespace opsmith::ops::serving

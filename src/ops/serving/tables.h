@@ -6,11 +6,11 @@
 
 #include "base/check.h"
 #include "base/index_fault.h"
-#include "base/read_mostly_lock.h"
 #include "ops/embedding/tables.h"
 #include "opsmith/serving.h"
+#include "runtime/read_mostly_lock.h"
 
-namespace opsmith::serving {
+namespace opsmith::ops::serving {
 
 using embedding::TableLabel;
 using Tables = std::span<const QuantizedTable>;
@@ -50,4 +50,4 @@ inline Rows rows_by_address(int64_t width) { return {nullptr, INT64_MAX, width, 
 /// Pools rows of any type and width. `table.width` counts values.
 void pool_rows(Isa isa, Rows table, const RowType& type, Bags bags, const Rows& out);
 
-}  // namespace opsmith::serving
+}  // namespace opsmith::ops::serving

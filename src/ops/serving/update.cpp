@@ -5,14 +5,14 @@
 #include <vector>
 
 #include "base/arithmetic.h"
-#include "base/checked_indices.h"
 #include "base/overlap.h"
-#include "ops/quantize/rows.h"
+#include "ops/common/checked_indices.h"
 #include "ops/serving/fp8_range.h"
+#include "ops/serving/rows.h"
 #include "opsmith/store.h"
 
 namespace opsmith {
-namespace serving {
+namespace ops::serving {
 namespace {
 
 struct RowCopy {
@@ -90,35 +90,35 @@ NewRows::NewRows(const Check& check, const Context& context, const QuantizedTabl
   rows_ = rows_of(encoded);
 }
 
-}  // namespace serving
+}  // namespace ops::serving
 
 int64_t quantized_embedding_update(const Context& context, const QuantizedTable& table,
                                    ConstView ids, ConstView values) {
   const Check check("quantized_embedding_update");
-  const serving::Tables tables(&table, 1);
-  serving::check_tables(check, tables);
+  const ops::serving::Tables tables(&table, 1);
+  ops::serving::check_tables(check, tables);
   check_mapped_files(tables);
-  const serving::NewRows updates(check, context, table, ids, values);
+  const ops::serving::NewRows updates(check, context, table, ids, values);
   const Rows rows = rows_of(table.rows);
-  std::vector<serving::RowCopy> copies;
+  std::vector<ops::serving::RowCopy> copies;
   copies.reserve(updates.count());
   for (int64_t i = 0; i < updates.count(); ++i) {
     int64_t row = updates.id(i);
     if (row != no_row && table.remapping.present()) {
-      row = serving::checked_row(check, {tables, 0}, rows.count, row,
-                                 serving::remapping_of(table)[row]);
+      row = ops::serving::checked_row(check, {tables, 0}, rows.count, row,
+                                      ops::serving::remapping_of(table)[row]);
     }
     if (row != no_row)
-      copies.push_back({rows.at(row), updates.bytes(i), serving::row_bytes(table)});
+      copies.push_back({rows.at(row), updates.bytes(i), ops::serving::row_bytes(table)});
   }
-  serving::copy_rows(copies);
+  ops::serving::copy_rows(copies);
   return std::ssize(copies);
 }
 
 void quantized_embedding_assign(const Context& context, const QuantizedTable& table,
                                 ConstView rows) {
   const Check check("quantized_embedding_assign");
-  serving::check_tables(check, {&table, 1});
+  ops::serving::check_tables(check, {&table, 1});
   check.shape("rows", rows, table.rows.shape());
   check.dtype("rows", rows, DType::uint8);
   check_mapped_files({&table, 1});
@@ -137,7 +137,7 @@ void quantized_embedding_assign(const Context& context, const QuantizedTable& ta
   // Lookups get a turn after each megabyte.
   const int64_t block = divide_up(1 << 20, to.width);
   for (int64_t first = 0; first < to.count; first += block) {
-    const std::scoped_lock lock(serving::rows_lock());
+    const std::scoped_lock lock(ops::serving::rows_lock());
     for (int64_t r = first; r < std::min(first + block, to.count); ++r)
       std::memcpy(to.at(r), from.at(r), to.width);
   }
@@ -146,7 +146,7 @@ void quantized_embedding_assign(const Context& context, const QuantizedTable& ta
 void emb_inplace_update(const Context& context, const PackedUpdates& updates,
                         std::span<const QuantizedTable> tables, const CachedRows& cache) {
   const Check check("emb_inplace_update");
-  serving::check_tables(check, tables);
+  ops::serving::check_tables(check, tables);
   check.rank("update_weights", updates.bytes, 1);
   check.dtype("update_weights", updates.bytes, DType::uint8);
   const auto numbers =
@@ -157,11 +157,11 @@ void emb_inplace_update(const Context& context, const PackedUpdates& updates,
   check.index_vector("update_offsets", updates.offsets);
   check.that(updates.offsets.size(0) >= count, "update_offsets has {} entries for {} updates",
              updates.offsets.size(0), count);
-  const bool caching = serving::check_cache(check, tables, cache, count);
+  const bool caching = ops::serving::check_cache(check, tables, cache, count);
 
   const Contiguous bytes(context, updates.bytes), rows(context, updates.rows),
       offsets(context, updates.offsets);
-  std::vector<serving::RowCopy> copies;
+  std::vector<ops::serving::RowCopy> copies;
   copies.reserve(count);
   for (int64_t i = 0; i < count; ++i) {
     const QuantizedTable& table = tables[numbers.indices()[i]];
@@ -170,7 +170,7 @@ void emb_inplace_update(const Context& context, const PackedUpdates& updates,
     const int64_t offset = offsets.indices()[i];
     if (row == no_row) continue;
     check.that(below(row, target.count), "update_row_indices[{}] is {}, outside the {} rows of {}",
-               i, row, target.count, serving::TableLabel{tables, numbers.indices()[i]});
+               i, row, target.count, ops::serving::TableLabel{tables, numbers.indices()[i]});
     check.that(offset >= 0 && offset <= bytes.size(0) - target.width,
                "update_offsets[{}] is {}, but the row has {} bytes and update_weights {}", i,
                offset, target.width, bytes.size(0));
@@ -181,7 +181,7 @@ void emb_inplace_update(const Context& context, const PackedUpdates& updates,
     if (location != no_row)
       copies.push_back({rows_of(cache.rows).at(location), from, target.width});
   }
-  serving::copy_rows(copies);
+  ops::serving::copy_rows(copies);
 }
 
 }  // namespace opsmith

@@ -1,9 +1,9 @@
 #pragma once
 
-#include "base/contiguous.h"
+#include "ops/common/contiguous.h"
 #include "ops/serving/tables.h"
 
-namespace opsmith::serving {
+namespace opsmith::ops::serving {
 
 /// New rows for one table, checked and in its format.
 class NewRows {
@@ -23,4 +23,4 @@ class NewRows {
   Rows rows_{};
 };
 
-}  // namespace opsmith::serving
+}  // namespace opsmith::ops::serving

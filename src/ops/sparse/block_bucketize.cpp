@@ -6,10 +6,10 @@
 #include <vector>
 
 #include "base/arithmetic.h"
-#include "base/bytes.h"
-#include "base/checked_indices.h"
 #include "base/prefetch.h"
 #include "base/search.h"
+#include "ops/common/bytes.h"
+#include "ops/common/checked_indices.h"
 #include "ops/sparse/bucket_rule.h"
 #include "ops/sparse/integer_sums.h"
 #include "opsmith/sparse.h"
@@ -17,7 +17,7 @@
 namespace opsmith {
 namespace {
 
-using sparse::BucketRule;
+using ops::sparse::BucketRule;
 
 /// Bags [first, last) of one feature.
 struct Chunk {
@@ -144,15 +144,15 @@ void block_bucketize(const Context& context, ConstView lengths, ConstView ids, C
   const Check check("block_bucketize_sparse_features");
   check.index_dtype("lengths", lengths);
   check.index_vector("indices", ids);
-  const auto rules = sparse::bucket_rules(check, context, bucketing);
+  const auto rules = ops::sparse::bucket_rules(check, context, bucketing);
   check_outputs(check, lengths, ids, weights, bucketing.ranks, out);
   const int64_t bags = lengths.elements();
   const auto features =
       feature_starts(check, context, bucketing.batch_sizes, std::ssize(rules), bags);
   const Buffer buffer((bags + 1) * static_cast<int64_t>(sizeof(int64_t)));
   auto* starts = buffer.data<int64_t>();
-  sparse::starts_of_lengths(check, context, Contiguous(context, lengths).indices(), bags, 1,
-                            ids.size(0), starts);
+  ops::sparse::starts_of_lengths(check, context, Contiguous(context, lengths).indices(), bags, 1,
+                                 ids.size(0), starts);
   check.that(starts[bags] == ids.size(0), "lengths add up to {}, which != indices.numel() ({})",
              starts[bags], ids.size(0));
   // Otherwise the size of the output bounds the work that is done for each rank.

@@ -1,8 +1,8 @@
 #include "ops/sparse/bucket_rule.h"
 
-#include "base/checked_indices.h"
+#include "ops/common/checked_indices.h"
 
-namespace opsmith::sparse {
+namespace opsmith::ops::sparse {
 namespace {
 
 uint64_t saturating_product(uint64_t a, uint64_t b) {
@@ -72,4 +72,4 @@ std::vector<BucketRule> bucket_rules(const Check& check, const Context& context,
   return rules;
 }
 
-}  // namespace opsmith::sparse
+}  // namespace opsmith::ops::sparse

@@ -10,7 +10,7 @@
 #include "base/check.h"
 #include "opsmith/sparse.h"
 
-namespace opsmith::sparse {
+namespace opsmith::ops::sparse {
 
 /// Divides numbers below 2^31 with a multiplication and a shift (Granlund and Montgomery, 1994).
 class Divisor {
@@ -77,4 +77,4 @@ struct BucketRule {
 std::vector<BucketRule> bucket_rules(const Check& check, const Context& context,
                                      const Bucketing& bucketing);
 
-}  // namespace opsmith::sparse
+}  // namespace opsmith::ops::sparse

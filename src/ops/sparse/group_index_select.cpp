@@ -1,9 +1,9 @@
 #include <cstring>
 #include <vector>
 
-#include "base/bytes.h"
-#include "base/checked_indices.h"
 #include "base/prefetch.h"
+#include "ops/common/bytes.h"
+#include "ops/common/checked_indices.h"
 #include "ops/sparse/sum_by_source.h"
 #include "opsmith/sparse.h"
 
@@ -69,8 +69,8 @@ void group_index_select_backward(const Context& context, std::span<const RowSele
   const Check check("group_index_select_dim0_backward");
   run_group(check, context, selections, true,
             [&](const Context& threads, const RowSelection& s, IndexArray rows) {
-              sparse::sum_by_source(check, threads, rows, Contiguous(threads, s.from),
-                                    {s.from.size(0)}, s.to, {s.to.size(0)});
+              ops::sparse::sum_by_source(check, threads, rows, Contiguous(threads, s.from),
+                                         {s.from.size(0)}, s.to, {s.to.size(0)});
             });
 }
 

@@ -1,8 +1,8 @@
 #include "ops/sparse/integer_sums.h"
 
-#include "base/tasks.h"
+#include "runtime/tasks.h"
 
-namespace opsmith::sparse {
+namespace opsmith::ops::sparse {
 namespace {
 
 // Out of line, so that the loops that call it keep their values in registers.
@@ -51,4 +51,4 @@ void starts_of_lengths(const Check& check, const Context& context, IndexArray le
   accumulate(starts + 1);
 }
 
-}  // namespace opsmith::sparse
+}  // namespace opsmith::ops::sparse

@@ -11,7 +11,7 @@
 #include "kernels/sparse/kernels.h"
 #include "opsmith/context.h"
 
-namespace opsmith::sparse {
+namespace opsmith::ops::sparse {
 
 /// The sum, if no value is negative and it clearly fits in T. Otherwise the caller has to add the
 /// values one by one, with checks.
@@ -36,4 +36,4 @@ std::optional<T> quick_sum(Isa isa, const T* values, int64_t count) {
 void starts_of_lengths(const Check& check, const Context& context, IndexArray lengths, int64_t rows,
                        int64_t columns, int64_t limit, int64_t* starts);
 
-}  // namespace opsmith::sparse
+}  // namespace opsmith::ops::sparse

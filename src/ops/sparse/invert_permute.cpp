@@ -6,10 +6,10 @@
 
 #include "base/arithmetic.h"
 #include "base/check.h"
-#include "base/contiguous.h"
-#include "base/scratch.h"
-#include "base/tasks.h"
+#include "ops/common/contiguous.h"
 #include "opsmith/sparse.h"
+#include "runtime/scratch.h"
+#include "runtime/tasks.h"
 
 namespace opsmith {
 namespace {

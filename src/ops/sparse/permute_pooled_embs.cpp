@@ -1,8 +1,8 @@
 #include <cstring>
 #include <vector>
 
-#include "base/bytes.h"
-#include "base/checked_indices.h"
+#include "ops/common/bytes.h"
+#include "ops/common/checked_indices.h"
 #include "opsmith/sparse.h"
 
 namespace opsmith {

@@ -4,11 +4,11 @@
 #include <cstring>
 
 #include "base/arithmetic.h"
-#include "base/bytes.h"
-#include "base/checked_indices.h"
-#include "base/index_scan.h"
-#include "base/tasks.h"
+#include "ops/common/bytes.h"
+#include "ops/common/checked_indices.h"
+#include "ops/common/index_scan.h"
 #include "opsmith/sparse.h"
+#include "runtime/tasks.h"
 
 namespace opsmith {
 namespace {

@@ -1,9 +1,9 @@
 #include <algorithm>
 
-#include "base/bytes.h"
-#include "base/checked_indices.h"
 #include "base/prefetch.h"
 #include "base/search.h"
+#include "ops/common/bytes.h"
+#include "ops/common/checked_indices.h"
 #include "ops/sparse/integer_sums.h"
 #include "ops/sparse/sum_by_source.h"
 #include "opsmith/sparse.h"
@@ -34,8 +34,9 @@ SegmentPermutation::SegmentPermutation(const Context& context, ConstView permute
   starts_ = Buffer((segments + 2 * count + 2) * static_cast<int64_t>(sizeof(int64_t)));
   const int64_t* from = input_starts();
   int64_t* to = output_starts();
-  sparse::starts_of_lengths(permuting, context, Contiguous(context, lengths).indices(), segments,
-                            with_trailing({}, lengths).product(), input_size, input_starts());
+  ops::sparse::starts_of_lengths(permuting, context, Contiguous(context, lengths).indices(),
+                                 segments, with_trailing({}, lengths).product(), input_size,
+                                 input_starts());
 
   for_each_range(context, count, cache_line / 2, [&](int64_t begin, int64_t end) {
     order.indices().visit([&](const auto* source) {
@@ -46,7 +47,7 @@ SegmentPermutation::SegmentPermutation(const Context& context, ConstView permute
       }
     });
   });
-  sparse::starts_of_lengths(permuting, context, {to + 1}, count, 1, INT64_MAX, to);
+  ops::sparse::starts_of_lengths(permuting, context, {to + 1}, count, 1, INT64_MAX, to);
 }
 
 void SegmentPermutation::move_lengths(const Context& context, View out) const {
@@ -99,9 +100,9 @@ void SegmentPermutation::move_back(const Context& context, ConstView gradient, V
   check_rows("the gradient", gradient, output_size());
   permuting.output("the output", out, gradient.dtype(), with_trailing({input_size_}, gradient));
   const int64_t segments = lengths_.size(0);
-  sparse::sum_by_source(permuting, context, Contiguous(context, permute_).indices(),
-                        Contiguous(context, gradient), {permute_.size(0), output_starts()}, out,
-                        {segments, input_starts()});
+  ops::sparse::sum_by_source(permuting, context, Contiguous(context, permute_).indices(),
+                             Contiguous(context, gradient), {permute_.size(0), output_starts()},
+                             out, {segments, input_starts()});
   zero_bytes(context, out, sum_of_lengths() * row_bytes(out), out.bytes());
 }
 

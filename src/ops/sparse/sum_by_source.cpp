@@ -5,14 +5,14 @@
 #include <cstring>
 #include <limits>
 
-#include "base/bytes.h"
 #include "base/half.h"
 #include "base/prefetch.h"
-#include "base/radix_sort.h"
-#include "base/scratch.h"
 #include "base/search.h"
+#include "ops/common/bytes.h"
+#include "ops/common/radix_sort.h"
+#include "runtime/scratch.h"
 
-namespace opsmith::sparse {
+namespace opsmith::ops::sparse {
 namespace {
 
 struct Copy {
@@ -102,4 +102,4 @@ void sum_by_source(const Check& check, const Context& context, IndexArray source
   dtype == DType::float64 ? sum(double{}) : with_float_type(dtype, sum);
 }
 
-}  // namespace opsmith::sparse
+}  // namespace opsmith::ops::sparse

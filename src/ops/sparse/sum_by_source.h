@@ -8,7 +8,7 @@
 #include "base/index_array.h"
 #include "opsmith/context.h"
 
-namespace opsmith::sparse {
+namespace opsmith::ops::sparse {
 
 /// Consecutive pieces of an array's rows. Without `starts`, each row is a piece.
 struct Pieces {
@@ -24,4 +24,4 @@ void sum_by_source(const Check& check, const Context& context, IndexArray source
                    const ConstView& gradient, Pieces gradient_pieces, const View& out,
                    Pieces out_pieces);
 
-}  // namespace opsmith::sparse
+}  // namespace opsmith::ops::sparse

@@ -2,11 +2,11 @@
 #include <vector>
 
 #include "base/arithmetic.h"
-#include "base/checked_indices.h"
 #include "base/half.h"
-#include "base/tasks.h"
+#include "ops/common/checked_indices.h"
 #include "ops/sparse/integer_sums.h"
 #include "opsmith/sparse.h"
+#include "runtime/tasks.h"
 
 namespace opsmith {
 namespace {
@@ -47,7 +47,7 @@ bool quick_scan(const Context& context, const T* values, int64_t count, T* out) 
   constexpr int64_t block_cost = block * sizeof(T);
   const bool small = all_ranges(context, blocks, block_cost, [&](int64_t begin, int64_t end) {
     for (int64_t b = begin; b < end; ++b) {
-      const auto sum = sparse::quick_sum(context.isa(), values + b * block, size(b));
+      const auto sum = ops::sparse::quick_sum(context.isa(), values + b * block, size(b));
       if (!sum) return false;
       starts[b + 1] = *sum;
     }
@@ -138,7 +138,7 @@ void segment_sum_csr(const Context& context, int64_t scale, ConstView segments, 
         std::optional<T> quick;
         if constexpr (std::integral<T>) {
           if (end - begin >= 32)
-            quick = sparse::quick_sum(context.isa(), input.as<T>() + begin, end - begin);
+            quick = ops::sparse::quick_sum(context.isa(), input.as<T>() + begin, end - begin);
         }
         T sum{};
         for (int64_t i = begin; !quick && i < end; ++i) sum = add(check, sum, input.as<T>(), i);

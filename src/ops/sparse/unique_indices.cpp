@@ -5,12 +5,12 @@
 #include <numeric>
 #include <vector>
 
-#include "base/bytes.h"
 #include "base/check.h"
-#include "base/contiguous.h"
-#include "base/radix_sort.h"
-#include "base/scratch.h"
+#include "ops/common/bytes.h"
+#include "ops/common/contiguous.h"
+#include "ops/common/radix_sort.h"
 #include "opsmith/sparse.h"
+#include "runtime/scratch.h"
 
 namespace opsmith {
 namespace {

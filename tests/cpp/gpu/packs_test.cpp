@@ -1,4 +1,4 @@
-#include "ops/gpu/packs.h"
+#include "runtime/gpu/packs.h"
 
 #include <unistd.h>
 

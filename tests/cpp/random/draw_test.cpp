@@ -56,9 +56,10 @@ TEST(Engines, GiveTheKnownAnswersFromWholeStates) {
             (std::array<uint64_t, 2>{0x263c7d30bb0f0af1, 0x56be8361d3311526}));
 
   std::array<uint32_t, 3> words{};
-  rng::Xorwow({123456789, 362436069, 521288629, 88675123, 5783321}, 6615241).fill(3, words.data());
+  ops::random::Xorwow({123456789, 362436069, 521288629, 88675123, 5783321}, 6615241)
+      .fill(3, words.data());
   EXPECT_EQ(words, (std::array{246875399U, 3690007200U, 1264581005U}));
-  rng::Mrg32k3a({12345, 12345, 12345}, {12345, 12345, 12345}).fill(3, words.data());
+  ops::random::Mrg32k3a({12345, 12345, 12345}, {12345, 12345, 12345}).fill(3, words.data());
   EXPECT_EQ(words, (std::array{545508589U, 1368065410U, 1327943761U}));
 }
 

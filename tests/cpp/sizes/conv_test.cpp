@@ -1,7 +1,7 @@
 #include "opsmith/conv.h"
 
+#include "conv/windows.h"
 #include "gemm/stored.h"
-#include "networks/windows.h"
 #include "sizes/sizes.h"
 
 namespace opsmith::test {

@@ -155,7 +155,7 @@ TEST(Divisor, IsExactBesideEveryMultiple) {
     const uint64_t divisor = random.integer(1, int64_t{1} << random.integer(0, 33));
     const uint64_t multiple = random.integer(0, int64_t{1} << 32) / divisor * divisor;
     for (const uint64_t x : {multiple - 1, multiple, (uint64_t{1} << 31) - 1}) {
-      ASSERT_EQ(sparse::Divisor(divisor).quotient(x), x / divisor) << x << " / " << divisor;
+      ASSERT_EQ(ops::sparse::Divisor(divisor).quotient(x), x / divisor) << x << " / " << divisor;
     }
   }
 }

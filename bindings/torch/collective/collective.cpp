@@ -1,0 +1,187 @@
+// Collectives within a host. Each takes its handle as mutable, so a compiler keeps their order.
+
+#include "opsmith/collective.h"
+
+#include <sys/syscall.h>
+#include <torch/csrc/stable/c/shim.h>
+#include <unistd.h>
+
+#include "formats/scaled_matrix.h"
+#include "gemm/layer_call.h"
+#include "handles.h"
+#include "registry.h"
+
+namespace opsmith::bindings {
+namespace {
+
+Handles<Communicator> communicators("an open communicator");
+
+// Python runs signal handlers only in the main thread, and only between its own instructions. So a
+// waiting rank calls an operator that is written in Python, which says whether a handler raised.
+bool handler_raised() {
+  if (syscall(SYS_gettid) != getpid()) return false;
+  StableIValue raised = 0;
+  return torch_call_dispatcher("opsmith::_run_signal_handlers", "", &raised, TORCH_ABI_VERSION) !=
+             0 ||
+         unbox<bool>(raised);
+}
+
+Tensor open_communicator(const std::string& name, int64_t rank, int64_t size, double timeout) {
+  const auto narrow = [](int64_t value) {
+    return static_cast<int>(std::clamp<int64_t>(value, INT32_MIN, INT32_MAX));
+  };
+  return communicators.add(
+      {name, narrow(rank), narrow(size), Communicator::Timeout(timeout), handler_raised});
+}
+
+Tensor count_of_calls(const Tensor& handle) {
+  const auto communicator = communicators[handle];
+  return tensor_over({&communicator->calls(), {1}}, ScalarType::Long, communicator);
+}
+
+void refuse(const Tensor& handle, const std::string& reason) {
+  communicators[handle]->refuse(reason);
+}
+
+void abort_group(const Tensor& handle, const std::string& reason) {
+  communicators[handle]->abort(reason);
+}
+
+/// PyTorch's name for a dtype that the core knows only by its size, and otherwise nothing.
+std::string_view opaque_name(const Tensor& tensor, DType dtype) {
+  if (dtype < DType::opaque1 || dtype > DType::opaque16) return {};
+  int32_t code = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
+  return torch::headeronly::toString(static_cast<ScalarType>(code));
+}
+
+void all_reduce(const Tensor& handle, const Tensor& out, const OptionalTensor& input) {
+  const View sums = mutable_view_of(out);
+  communicators[handle]->all_reduce(torch_context(), input ? view_of(input) : ConstView(sums),
+                                    sums);
+}
+
+void reduce_scatter(const Tensor& handle, const Tensor& out, const Tensor& input) {
+  communicators[handle]->reduce_scatter(torch_context(), view_of(input), mutable_view_of(out));
+}
+
+void all_gather(const Tensor& handle, const Tensor& out, const Tensor& input) {
+  const ConstView own = view_of(input);
+  communicators[handle]->all_gather(torch_context(), own, mutable_view_of(out),
+                                    opaque_name(input, own.dtype()));
+}
+
+void broadcast(const Tensor& handle, const Tensor& data) {
+  communicators[handle]->broadcast(torch_context(), mutable_view_of(data), 0);
+}
+
+Compression compression_of(const std::string& format, const OptionalTensor& partial_scales,
+                           const OptionalTensor& sum_scales) {
+  return {parse_number_format(format), view_of(partial_scales), view_of(sum_scales)};
+}
+
+void linear_all_reduce(const Tensor& handle, const Tensor& out, const Tensor& codes,
+                       const OptionalTensor& scales, const OptionalTensor& offsets,
+                       const std::string& format, const Ints& layout, const Tensor& weights,
+                       bool quantize_input, const OptionalTensor& bias,
+                       const OptionalTensor& residual, const OptionalTensor& inner_bias,
+                       const OptionalTensor& row_scales, const OptionalTensor& column_scales,
+                       const std::string& compression, const OptionalTensor& partial_scales,
+                       const OptionalTensor& sum_scales) {
+  communicators[handle]->linear_all_reduce(torch_context(),
+                                           matrix_of(codes, scales, offsets, format, layout),
+                                           view_of(weights), mutable_view_of(out),
+                                           {.bias = view_of(bias),
+                                            .residual = view_of(residual),
+                                            .quantize_input = quantize_input,
+                                            .inner_bias = view_of(inner_bias),
+                                            .row_scales = view_of(row_scales),
+                                            .column_scales = view_of(column_scales)},
+                                           compression_of(compression, partial_scales, sum_scales));
+}
+
+// The commonest call, with no Python around it. Just after a layer's weights have gone through the
+// caches, the general form's Python takes 100 microseconds.
+Tensor layer_all_reduce(const Tensor& handle, const Tensor& x, const Tensor& weights,
+                        int64_t out_features, bool quantize_input, const OptionalTensor& bias,
+                        const OptionalTensor& residual, const OptionalTensor& row_scales,
+                        std::optional<ScalarType> out_dtype) {
+  const auto communicator = communicators[handle];
+  std::optional<LayerCall> call;
+  ConstScaledMatrix rows;
+  LinearOptions options;
+  try {
+    rows.codes = call.emplace(x, out_features, out_dtype).x();
+    rows.format = parse_number_format(name_of(rows.codes.dtype()));
+    options = call->options(bias, residual, {}, {}, quantize_input);
+    options.row_scales = view_of(row_scales);
+  } catch (const std::exception& error) {
+    communicator->refuse(error.what());
+    throw;
+  }
+  communicator->linear_all_reduce(torch_context(), rows, view_of(weights), call->out(), options);
+  return call->result();
+}
+
+void compress(const Tensor& tiles, const Tensor& partial, const std::string& format,
+              const OptionalTensor& partial_scales, const OptionalTensor& sum_scales) {
+  compress_partial(torch_context(), compression_of(format, partial_scales, sum_scales),
+                   view_of(partial), mutable_view_of(tiles));
+}
+
+void sum_tiles(const Tensor& out, const Tensor& tiles, int64_t first, int64_t n,
+               const std::string& format, const OptionalTensor& partial_scales,
+               const OptionalTensor& sum_scales) {
+  sum_compressed(torch_context(), compression_of(format, partial_scales, sum_scales),
+                 view_of(tiles), first, n, mutable_view_of(out));
+}
+
+void expand(const Tensor& out, const Tensor& tiles, const std::string& format,
+            const OptionalTensor& partial_scales, const OptionalTensor& sum_scales) {
+  expand_sum(torch_context(), compression_of(format, partial_scales, sum_scales), view_of(tiles),
+             mutable_view_of(out));
+}
+
+const Family collective_family{
+    bind<all_reduce>("_all_reduce(Tensor(a!) handle, Tensor(b!) out, Tensor? input=None) -> ()"),
+    bind<reduce_scatter>("_reduce_scatter(Tensor(a!) handle, Tensor(b!) out, Tensor input) -> ()"),
+    bind<all_gather>("_all_gather(Tensor(a!) handle, Tensor(b!) out, Tensor input) -> ()"),
+    bind<broadcast>("_broadcast(Tensor(a!) handle, Tensor(b!) data) -> ()"),
+    bind<linear_all_reduce>(
+        "_linear_all_reduce(Tensor(a!) handle, Tensor(b!) out, Tensor codes, Tensor? scales, "
+        "Tensor? offsets, str format, SymInt[] layout, Tensor weights, bool quantize_input, "
+        "Tensor? bias, Tensor? residual, Tensor? inner_bias, Tensor? row_scales, "
+        "Tensor? column_scales, str compression, Tensor? partial_scales, Tensor? sum_scales) -> "
+        "()"),
+    bind<layer_all_reduce>("_layer_all_reduce(Tensor(a!) handle, Tensor x, Tensor packed, int "
+                           "out_features, bool quantize_input, Tensor? bias, Tensor? residual, "
+                           "Tensor? row_scales, ScalarType? out_dtype) -> Tensor"),
+    bind<compress>("_compress_partial(Tensor(a!) tiles, Tensor partial, str format, "
+                   "Tensor? partial_scales, Tensor? sum_scales) -> ()"),
+    bind<sum_tiles>("_sum_compressed(Tensor(a!) out, Tensor tiles, int first, int n, str format, "
+                    "Tensor? partial_scales, Tensor? sum_scales) -> ()"),
+    bind<expand>("_expand_sum(Tensor(a!) out, Tensor tiles, str format, Tensor? partial_scales, "
+                 "Tensor? sum_scales) -> ()"),
+};
+
+}  // namespace
+
+// These are never traced. The handle is not mutable, so that torch.func lets a refusal through.
+STABLE_TORCH_LIBRARY_FRAGMENT(opsmith, m) {
+  m.def("_refuse(Tensor handle, str reason) -> ()");
+  m.def("_abort(Tensor handle, str reason) -> ()");
+  m.def("_count_of_calls(Tensor handle) -> Tensor");
+  m.def("_open_communicator(str name, int rank, int size, float timeout) -> Tensor");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(opsmith, CPU, m) {
+  m.impl("_refuse", TORCH_BOX(&refuse));
+  m.impl("_abort", TORCH_BOX(&abort_group));
+  m.impl("_count_of_calls", TORCH_BOX(&count_of_calls));
+}
+
+STABLE_TORCH_LIBRARY_IMPL(opsmith, CompositeExplicitAutograd, m) {
+  m.impl("_open_communicator", TORCH_BOX(&open_communicator));
+}
+
+}  // namespace opsmith::bindings

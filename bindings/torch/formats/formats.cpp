@@ -1,0 +1,68 @@
+// Encoding and decoding matrices of low-precision codes.
+
+#include <tuple>
+
+#include "bridge.h"
+#include "formats/scaled_matrix.h"
+#include "opsmith/number_formats.h"
+#include "registry.h"
+
+namespace opsmith::bindings {
+namespace {
+
+void quantize_into(const Tensor& values, const Tensor& codes, const OptionalTensor& scales,
+                   const OptionalTensor& offsets, const std::string& format, const Ints& layout,
+                   bool saturate, const std::optional<std::string>& importance) {
+  const ScaledMatrix out = mutable_matrix_of(codes, scales, offsets, format, layout);
+  if (!importance) return quantize(torch_context(), view_of(values), out, saturate);
+  quantize_weights(
+      torch_context(), view_of(values), out,
+      choose<ColumnImportance>(Check("quantize"), "importance", *importance,
+                               {{"equal", ColumnImportance::equal},
+                                {"inverse_variance", ColumnImportance::inverse_variance}}));
+}
+
+Tensor dequantized(const Tensor& codes, const OptionalTensor& scales, const OptionalTensor& offsets,
+                   const std::string& format, const Ints& layout, ScalarType dtype) {
+  const ConstScaledMatrix matrix = matrix_of(codes, scales, offsets, format, layout);
+  const Check check("dequantize");
+  check.rank("codes", matrix.codes, 2);
+  check.that(matrix.columns >= 0 && matrix.columns <= 2 * codes.size(1),
+             "codes of shape {} cannot hold {} columns", matrix.codes.shape(), matrix.columns);
+  Tensor out = new_tensor({codes.size(0), matrix.columns}, dtype);
+  dequantize(torch_context(), matrix, mutable_view_of(out));
+  return out;
+}
+
+std::tuple<Tensor, Tensor, Tensor> quantized_rows(const Tensor& values) {
+  const ConstView view = view_of(values);
+  Check("quantize_rows_dynamically").rank("values", view, 2);
+  Tensor codes = new_tensor(view.shape(), ScalarType::Char);
+  Tensor scales = new_tensor({view.size(0)}, ScalarType::Float);
+  Tensor zero_points = new_tensor({view.size(0)}, ScalarType::Int);
+  quantize_rows_dynamically(torch_context(), view, mutable_view_of(codes), mutable_view_of(scales),
+                            mutable_view_of(zero_points));
+  return {codes, scales, zero_points};
+}
+
+Tensor narrowed(const Tensor& values, double input_scale, double output_scale,
+                int64_t output_zero_point) {
+  Tensor out = new_tensor(view_of(values).shape(), ScalarType::Char);
+  convert_qs16_to_qs8(torch_context(), view_of(values), static_cast<float>(input_scale),
+                      static_cast<float>(output_scale), output_zero_point, mutable_view_of(out));
+  return out;
+}
+
+const Family formats_family{
+    bind<quantize_into>(
+        "quantize_into(Tensor values, Tensor(a!) codes, Tensor(b!)? scales, Tensor(c!)? offsets, "
+        "str format, SymInt[] layout, bool saturate=True, str? importance=None) -> ()"),
+    bind<dequantized>("dequantize(Tensor codes, Tensor? scales, Tensor? offsets, str format, "
+                      "SymInt[] layout, ScalarType dtype) -> Tensor"),
+    bind<quantized_rows>("quantize_rows_dynamically(Tensor values) -> (Tensor, Tensor, Tensor)"),
+    bind<narrowed>("convert_qs16_to_qs8(Tensor values, float input_scale, float output_scale, int "
+                   "output_zero_point) -> Tensor"),
+};
+
+}  // namespace
+}  // namespace opsmith::bindings

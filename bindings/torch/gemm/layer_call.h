@@ -1,0 +1,56 @@
+#pragma once
+
+#include <limits>
+
+#include "bridge.h"
+#include "ops/common/contiguous.h"
+#include "opsmith/linear.h"
+
+namespace opsmith::bindings {
+
+/// A layer's input and output, whose leading axes are taken together as rows.
+class LayerCall {
+ public:
+  LayerCall(const Tensor& x, int64_t out_features, std::optional<ScalarType> dtype)
+      : given_(view_of(x)) {
+    const Check check("linear");
+    check.that(given_.rank() >= 1 && out_features >= 0, "x of shape {} cannot give {} features",
+               given_.shape(), out_features);
+    shape_ = given_.shape();
+    shape_[shape_.rank() - 1] = out_features;
+    out_ = dtype ? new_tensor(shape_, *dtype) : new_tensor(shape_, x);
+  }
+
+  ConstView x() { return as_rows(given_, x_); }
+  const Tensor& result() const { return *out_; }
+  View out() const {
+    const View view = mutable_view_of(*out_);
+    return {view.data(), view.dtype(), {rows(), shape_[shape_.rank() - 1]}};
+  }
+
+  LinearOptions options(const OptionalTensor& bias, const OptionalTensor& residual,
+                        std::optional<double> min, std::optional<double> max,
+                        bool quantize_input = false) {
+    constexpr double unbounded = std::numeric_limits<double>::infinity();
+    if (residual) Check("linear").shape("residual", view_of(residual), shape_);
+    return {view_of(bias), residual ? as_rows(view_of(residual), residual_) : ConstView(),
+            static_cast<float>(min.value_or(-unbounded)),
+            static_cast<float>(max.value_or(unbounded)), quantize_input};
+  }
+
+ private:
+  int64_t rows() const { return Dims(std::span(shape_.begin(), shape_.rank() - 1)).product(); }
+
+  ConstView as_rows(const ConstView& view, Contiguous& copy) const {
+    if (view.rank() == 2) return view;
+    copy = Contiguous(torch_context(), view);
+    return {copy.data(), view.dtype(), {rows(), view.size(view.rank() - 1)}};
+  }
+
+  ConstView given_;
+  Dims shape_;
+  std::optional<Tensor> out_;
+  Contiguous x_, residual_;
+};
+
+}  // namespace opsmith::bindings

@@ -1,0 +1,64 @@
+#include "simd/target.h"
+
+#include "kernels/serving/encode_rows.h"
+#include "kernels/serving/row_codecs.h"
+
+namespace opsmith::OPSMITH_TARGET {
+namespace {
+
+template <class V, class Out, class Decoder>
+void decode_rows_with(const Decoder decoder, const CodedRows coded, const Rows values,
+                      int64_t first, int64_t last) {
+  for (int64_t r = first; r < last; ++r) {
+    const std::byte* row = coded.rows.at(r);
+    decoder.open(row + coded.header_offset, row + coded.data_offset,
+                 [&](const auto& load) OPSMITH_INLINE_LAMBDA {
+                   simd::for_each_vector<V>(
+                       values.width, [&](int64_t i, auto... rest) OPSMITH_INLINE_LAMBDA {
+                         V::store(values.at<Out>(r) + i, load(i, rest...), rest...);
+                       });
+                 });
+  }
+}
+
+template <class V>
+void decode_rows(const CodedRows& coded, const Rows& values, int64_t first, int64_t last) {
+  const auto decode = [&](auto decoder) {
+    with_float_type(values.dtype, [&]<class Out>(Out) {
+      decode_rows_with<V, Out>(decoder, coded, values, first, last);
+    });
+  };
+  if (coded.type.format == RowFormat::float32) return decode(FloatDecoder<V, float>{});
+  if (coded.type.format == RowFormat::float16) return decode(FloatDecoder<V, Float16>{});
+  with_code_decoder<V>(coded.type, decode);
+}
+
+template <class V>
+bool rows_within(const Rows& values, int64_t first, int64_t last, float limit) {
+  // As integers, magnitudes keep their order, and NaNs come after infinity.
+  auto largest = V::splat_bits(0);
+  with_float_type(values.dtype, [&]<class Element>(Element) {
+    for (int64_t r = first; r < last; ++r) {
+      simd::for_each_vector<V>(values.width, [&](int64_t i, auto... rest) OPSMITH_INLINE_LAMBDA {
+        const auto bits = V::as_bits(V::load(values.at<Element>(r) + i, rest...));
+        largest = V::max_bits(largest, V::bit_and(bits, V::splat_bits(0x7fffffff)));
+      });
+    }
+  });
+  uint32_t lanes[simd::max_lanes];
+  V::store_bits(lanes, largest);
+  for (int64_t lane = 0; lane < V::lanes(); ++lane) {
+    if (lanes[lane] > bits_of(limit)) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+constinit const RowCodecKernels row_codec_kernels_table{
+    .encode_rows = encode_rows<Vector>,
+    .decode_rows = decode_rows<Vector>,
+    .rows_within = rows_within<Vector>,
+};
+
+}  // namespace opsmith::OPSMITH_TARGET

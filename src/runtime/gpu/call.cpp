@@ -1,0 +1,101 @@
+#include "runtime/gpu/call.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "gpu/base/arguments.h"
+#include "runtime/gpu/faults.h"
+
+namespace opsmith::gpu {
+
+StridedLayout layout_of(const ConstView& view, int first_axis) {
+  StridedLayout layout{};
+  layout.elements = 1;
+  layout.element_bytes = static_cast<int>(size_of(view.dtype()));
+  for (int axis = first_axis; axis < view.rank(); ++axis) {
+    layout.elements *= view.size(axis);
+    layout.sizes[layout.rank] = view.size(axis);
+    layout.byte_strides[layout.rank++] = view.byte_stride(axis);
+  }
+  return layout;
+}
+
+Call::Call(const char* operator_name, const Stream& stream)
+    : stream_(stream),
+      device_(Device::of(stream)),
+      scope_(device_),
+      faults_{nullptr, nullptr, operator_name} {}
+
+std::byte* Call::allocate(int64_t bytes) {
+  if (bytes == 0) return nullptr;
+  return static_cast<std::byte*>(
+      allocations_.emplace_back(stream_.allocate(round_up(bytes, 16))).get());
+}
+
+void* Call::stage(const void* data, size_t bytes) {
+  const int64_t words = divide_up(static_cast<int64_t>(bytes), sizeof(uint64_t));
+  if (words == 0) return nullptr;
+  if (words > room_) {
+    flush();
+    room_ = std::max(words, StoreWords::capacity);
+    staged_for_ = scratch<uint64_t>(room_);
+  }
+  const size_t start = staged_.size();
+  staged_.resize(start + words);
+  std::memcpy(&staged_[start], data, bytes);
+  room_ -= words;
+  return staged_for_ + start;
+}
+
+void Call::flush() {
+  for (int64_t done = 0; done < std::ssize(staged_); done += StoreWords::capacity) {
+    StoreWords store{
+        staged_for_ + done, std::min(StoreWords::capacity, std::ssize(staged_) - done), {}};
+    std::copy_n(&staged_[done], store.count, store.words);
+    launch_now("base", "store_words", {store.count}, &store, sizeof store);
+  }
+  staged_for_ += staged_.size();
+  staged_.clear();
+}
+
+void Call::launch_now(std::string_view family, const std::string& kernel, Grid grid,
+                      const void* arguments, size_t bytes) {
+  // HIP counts a grid's threads in 32 bits.
+  constexpr int64_t most_blocks = 1 << 20;
+  constexpr int64_t most_layers = 4096;
+  if (grid.threads == 0 || grid.layers == 0) return;
+  const int64_t layers = std::min(grid.layers, most_layers);
+  const int64_t blocks = std::min(divide_up(grid.threads, block_threads), most_blocks / layers);
+  device_.runtime().launch(device_.kernel(family, kernel), blocks, layers, arguments, bytes,
+                           stream_.handle());
+}
+
+ConstView Call::contiguous(const ConstView& view, int first_axis) {
+  if (!view.present() || view.contiguous(first_axis)) return view;
+  std::byte* copy = allocate(view.bytes());
+  launch("base", "compact", {view.elements()},
+         Compact{view.as<std::byte>(), copy, layout_of(view)});
+  return {copy, view.dtype(), view.shape()};
+}
+
+IndexArray Call::indices(const ConstView& view) {
+  return {contiguous(view).data(), view.dtype() == DType::int64};
+}
+
+FaultSink Call::faults() {
+  if (faults_.of_call == nullptr) {
+    faults_.of_call = send(std::vector<FaultRecords>(1));
+    if (stream_.checks() == Checks::deferred) faults_.deferred = device_.deferred_faults();
+  }
+  return faults_;
+}
+
+BoundsReport Call::read_faults(TableNames name_table) {
+  if (faults_.of_call == nullptr || stream_.checks() == Checks::deferred) return {};
+  flush();
+  FaultRecords records{};
+  device_.runtime().read(&records, faults_.of_call, sizeof records, stream_.handle());
+  return report_of(records, name_table);
+}
+
+}  // namespace opsmith::gpu

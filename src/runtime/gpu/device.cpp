@@ -1,0 +1,102 @@
+#include "runtime/gpu/device.h"
+
+#include <utility>
+
+#include "base/check.h"
+
+namespace opsmith::gpu {
+namespace {
+
+struct Registry {
+  std::mutex mutex;
+  std::map<std::pair<Runtime, int>, Device> devices;
+};
+
+// Never destroyed: other threads, and memory that is freed late, may outlast static objects.
+Registry& registry() {
+  static auto* const registry = new Registry;
+  return *registry;
+}
+
+}  // namespace
+
+Device& Device::of(const Stream& stream) {
+  const std::lock_guard lock(registry().mutex);
+  return registry()
+      .devices.try_emplace({stream.runtime(), stream.device()}, stream.runtime(), stream.device())
+      .first->second;
+}
+
+std::vector<Device*> Device::in_use() {
+  const std::lock_guard lock(registry().mutex);
+  std::vector<Device*> devices;
+  for (auto& [key, device] : registry().devices) devices.push_back(&device);
+  return devices;
+}
+
+Device::Device(Runtime runtime, int number)
+    : runtime_(RuntimeLibrary::of(runtime)),
+      number_(number),
+      context_(runtime_.retain_context(number)) {}
+
+Device::Module& Device::module_of(std::string_view family) {
+  if (const auto loaded = modules_.find(family); loaded != modules_.end()) return loaded->second;
+  if (!pack_) pack_ = choose_pack(runtime_.architecture(number_));
+  const Check check(pack_->pack.folder);
+  const auto file = pack_->files.find(family);
+  check.that(file != pack_->files.end(), "this pack has no {} kernels", family);
+  try {
+    return modules_.emplace(family, Module{runtime_.load_module(file->second), {}}).first->second;
+  } catch (const Error& error) {
+    check.fail("the {} kernels for {} do not load: {}", family, pack_->pack.architecture,
+               error.what());
+  }
+}
+
+void* Device::kernel(std::string_view family, const std::string& name) {
+  const std::lock_guard lock(mutex_);
+  Module& module = module_of(family);
+  void*& kernel = module.kernels[name];
+  if (kernel == nullptr) kernel = runtime_.find_kernel(module.handle, name);
+  return kernel;
+}
+
+void Device::clear(FaultRecords* records) const {
+  runtime_.zero(records, sizeof *records, nullptr);
+  runtime_.wait_for_device();
+}
+
+FaultRecords* Device::deferred_faults() {
+  const std::lock_guard lock(mutex_);
+  if (deferred_faults_ == nullptr) {
+    auto* records = static_cast<FaultRecords*>(runtime_.allocate(sizeof(FaultRecords)));
+    clear(records);
+    deferred_faults_ = records;
+  }
+  return deferred_faults_;
+}
+
+FaultRecords Device::take_deferred_faults() {
+  const std::lock_guard lock(mutex_);
+  FaultRecords found{};
+  if (deferred_faults_ == nullptr) return found;
+  runtime_.wait_for_device();
+  runtime_.read(&found, deferred_faults_, sizeof found, nullptr);
+  if (found.fatal.count + found.repaired.count > 0) clear(deferred_faults_);
+  return found;
+}
+
+std::shared_ptr<void> Stream::allocate(int64_t bytes) const {
+  const Device& device = Device::of(*this);
+  const Device::Scope scope(device);
+  return {device.runtime().allocate(bytes), [&device, stream = handle_](void* memory) {
+            try {
+              const Device::Scope again(device);
+              device.runtime().release(memory, stream);
+            } catch (const Error&) {
+              // The device is lost, and its memory with it.
+            }
+          }};
+}
+
+}  // namespace opsmith::gpu

@@ -1,0 +1,54 @@
+#include "runtime/planner.h"
+
+#include "base/prefetch.h"
+#include "runtime/scratch.h"
+
+namespace opsmith {
+
+Planner::Planner(const Context& context, std::string_view operator_name) : context_(context) {
+  schedule_.operator_name = operator_name;
+}
+
+Array Planner::input(const ConstView& view) {
+  inputs_.at(input_count_) = view.data();
+  const int base = Place::first_input + input_count_++;
+  if (view.elements() > 0) schedule_.needed_bases |= 1U << base;
+  return {{base}, view};
+}
+
+Array Planner::output(const ConstView& view) {
+  outputs_.at(output_count_) = const_cast<void*>(view.data());
+  const int base = Place::first_output + output_count_++;
+  if (view.elements() > 0) schedule_.needed_bases |= 1U << base;
+  return {{base}, view};
+}
+
+Place Planner::reserve(int64_t bytes) {
+  const Place place = Place{Place::workspace} + schedule_.shared_bytes;
+  schedule_.shared_bytes += round_up(bytes, cache_line);
+  return place;
+}
+
+Array Planner::temporary(DType dtype, const Dims& shape) {
+  return {reserve(shape.product() * size_of(dtype)), dtype, shape};
+}
+
+void Planner::add_phase(int workers, int64_t tasks, int64_t scratch_bytes,
+                        std::function<void(const Task&)> body) {
+  if (tasks <= 0) return;
+  workers = static_cast<int>(std::min<int64_t>(workers, tasks));
+  schedule_.workers = std::max(schedule_.workers, workers);
+  schedule_.scratch_bytes = std::max(schedule_.scratch_bytes, round_up(scratch_bytes, cache_line));
+  schedule_.phases.push_back({workers, tasks, std::move(body)});
+}
+
+Plan Planner::plan() { return Plan(std::make_shared<Schedule>(std::move(schedule_))); }
+
+void Planner::run_once() const {
+  if (schedule_.workspace_bytes() == 0)
+    return run_schedule(context_, schedule_, inputs_, outputs_, nullptr);
+  Scratch workspace(schedule_.workspace_bytes());
+  run_schedule(context_, schedule_, inputs_, outputs_, workspace.take<std::byte>(0));
+}
+
+}  // namespace opsmith
