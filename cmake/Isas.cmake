@@ -6,40 +6,37 @@ macro(opsmith_define_isa name header vector)
   set(OPSMITH_${name}_HEADER ${header})
   set(OPSMITH_${name}_VECTOR ${vector})
   set(OPSMITH_${name}_FLAGS ${ARGN})
-  set(OPSMITH_${name}_BASE ${name})
-  set(OPSMITH_${name}_DECODING ${name})
-  set(OPSMITH_${name}_FAMILIES ".*")
   list(APPEND OPSMITH_ISAS ${name})
 endmacro()
 
-# A level that has kernels of its own only for these families. The others use its base's.
-macro(opsmith_extend_isa name base families header vector)
+# A level that builds only these files of src/kernels, and takes the other tables from its base.
+macro(opsmith_extend_isa name base files header vector)
   opsmith_define_isa(${name} ${header} ${vector} ${OPSMITH_${base}_FLAGS} ${ARGN})
-  set(OPSMITH_${name}_BASE ${base})
-  set(OPSMITH_${name}_FAMILIES ${families})
-  if(NOT "${families}" MATCHES serving)
-    set(OPSMITH_${name}_DECODING ${base})
-  endif()
+  set(OPSMITH_${name}_BASES ${base} ${OPSMITH_${base}_BASES})
+  set(OPSMITH_${name}_FILES ${files})
 endmacro()
 
 opsmith_define_isa(scalar portable.h Portable<1>)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   opsmith_define_isa(sse2 sse2.h Sse2)
-  opsmith_extend_isa(sse41 sse2 "gemm|serving/kernels" sse41.h Sse41 -msse4.1)
+  opsmith_extend_isa(sse41 sse2 "gemm/decoding;gemm/integers;serving/kernels"
+    sse41.h Sse41 -msse4.1)
   opsmith_define_isa(avx2 avx2.h Avx2 -mavx2 -mfma -mf16c)
-  opsmith_extend_isa(avxvnni avx2 gemm avxvnni.h AvxVnni -mavxvnni)
+  opsmith_extend_isa(avxvnni avx2 gemm/integers avxvnni.h AvxVnni -mavxvnni)
   opsmith_define_isa(avx512 avx512.h Avx512 ${OPSMITH_avx2_FLAGS}
     -mavx512f -mavx512cd -mavx512bw -mavx512dq -mavx512vl)
-  opsmith_extend_isa(avx512vnni avx512 gemm avx512vnni.h Avx512Vnni -mavx512vnni)
+  opsmith_extend_isa(avx512vnni avx512 gemm/integers avx512vnni.h Avx512Vnni -mavx512vnni)
+  opsmith_extend_isa(avx512bf16 avx512vnni gemm/bfloat16 avx512bf16.h Avx512Bf16 -mavx512bf16)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   # g++ would hoist a tile's loads until its sums spill.
   opsmith_define_isa(neon aarch64.h Neon $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
-  opsmith_extend_isa(neondot neon gemm aarch64.h NeonDot -march=armv8.2-a+dotprod)
-  opsmith_extend_isa(neoni8mm neon gemm aarch64.h NeonI8mm -march=armv8.2-a+dotprod+i8mm)
+  opsmith_extend_isa(neondot neon gemm/integers aarch64.h NeonDot -march=armv8.2-a+dotprod)
+  opsmith_extend_isa(neoni8mm neon gemm/integers aarch64.h NeonI8mm
+    -march=armv8.2-a+dotprod+i8mm)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^arm")
   opsmith_define_isa(neon armv7.h Neon -mfpu=neon $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
-  opsmith_extend_isa(neonfp16 neon "gemm|serving/kernels" armv7.h NeonFp16 -mfpu=neon-vfpv4
-    $<$<CXX_COMPILER_ID:GNU>:-mfp16-format=ieee>)
+  opsmith_extend_isa(neonfp16 neon "gemm/floats;gemm/decoding;serving/kernels"
+    armv7.h NeonFp16 -mfpu=neon-vfpv4 $<$<CXX_COMPILER_ID:GNU>:-mfp16-format=ieee>)
   # It lets g++ use NEON for operators on vectors of floats. The rest takes back all else.
   set(fft_flags $<$<CXX_COMPILER_ID:GNU>:-funsafe-math-optimizations> -fno-associative-math
     -fno-reciprocal-math -fsigned-zeros)
@@ -53,7 +50,7 @@ endif()
 if(OPSMITH_LEVELS)
   set(wanted scalar ${OPSMITH_LEVELS})
   foreach(isa IN LISTS OPSMITH_LEVELS)
-    list(APPEND wanted ${OPSMITH_${isa}_BASE})
+    list(APPEND wanted ${OPSMITH_${isa}_BASES})
   endforeach()
   list(JOIN wanted "|" wanted)
   list(FILTER OPSMITH_ISAS INCLUDE REGEX "^(${wanted})$")
@@ -64,13 +61,26 @@ if(OPSMITH_ISAS MATCHES "sse2|avx|neondot")
   set(OPSMITH_scalar_FLAGS -O1)
 endif()
 
-set(isa_calls "")
-foreach(isa IN LISTS OPSMITH_ISAS)
-  string(APPEND isa_calls
-    " X(${isa}, ${OPSMITH_${isa}_BASE}, ${OPSMITH_${isa}_DECODING}, __VA_ARGS__)")
+# For each file that some level rebuilds, and for the other files, a macro that calls
+# X(level, the level whose table it uses, ...). src/kernels/dispatch.h expands them.
+set(macros "#pragma once\n")
+foreach(file other_files gemm/floats gemm/decoding gemm/integers gemm/bfloat16 serving/kernels)
+  string(MAKE_C_IDENTIFIER ${file} identifier)
+  string(APPEND macros "#define OPSMITH_OWNERS_OF_${identifier}(X, ...)")
+  foreach(isa IN LISTS OPSMITH_ISAS)
+    foreach(owner ${isa} ${OPSMITH_${isa}_BASES})
+      if(NOT OPSMITH_${owner}_FILES OR file IN_LIST OPSMITH_${owner}_FILES)
+        string(APPEND macros " X(${isa}, ${owner}, __VA_ARGS__)")
+        break()
+      endif()
+    endforeach()
+  endforeach()
+  string(APPEND macros "\n")
 endforeach()
-file(CONFIGURE OUTPUT generated/built_isas.h
-  CONTENT "#pragma once\n#define OPSMITH_FOR_EACH_BUILT_ISA(X, ...)@isa_calls@\n")
+list(TRANSFORM OPSMITH_ISAS REPLACE ".+" "X(\\0, \\0, __VA_ARGS__)" OUTPUT_VARIABLE own_tables)
+list(JOIN own_tables " " own_tables)
+string(APPEND macros "#define OPSMITH_OWNERS_OF_every_level(X, ...) ${own_tables}\n")
+file(CONFIGURE OUTPUT generated/built_isas.h CONTENT "@macros@")
 
 # Compiles sources for one level, in its namespace (see src/simd/target.h).
 function(opsmith_add_isa_objects target isa)

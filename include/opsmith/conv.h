@@ -7,11 +7,16 @@
 #include <array>
 #include <cstdint>
 #include <limits>
+#include <memory>
 
 #include "opsmith/linear.h"
 #include "opsmith/scaled_view.h"
 
 namespace opsmith {
+
+namespace ops::conv {
+struct Layer;
+}
 
 /// Each pair is for height, then width. No entry may exceed 65536.
 struct Window {
@@ -41,6 +46,10 @@ struct ConvolutionOptions {
   float max = std::numeric_limits<float>::infinity();
   /// Quantizes each image to int8 first. The weights must then suit `convolve_static`.
   bool quantize_input = false;
+  Activation activation = Activation::none;  ///< After the bias and the residual, before the clamp.
+  /// Lets a float32 3x3 layer use Winograd's algorithm where that is faster. docs/conv.md gives its
+  /// error, which is relative to the largest values among an output's neighbours.
+  bool winograd = true;
 };
 
 /// `x` and `out` are float32, float16 or bfloat16, and sums are float32. The weights are what
@@ -53,6 +62,23 @@ void convolve(const Context& context, ConstView x, ConstView packed_weights, Vie
 void convolve_static(const Context& context, ConstView x, ConstView packed_weights, ConstView bias,
                      View out, const Convolution& convolution,
                      const StaticQuantization& quantization);
+
+/// `convolve` or `convolve_static`, prepared to be planned and run many times: see plan.h. It
+/// borrows the packed weights, which must outlive it and its plans, and copies everything else.
+class PreparedConvolution {
+ public:
+  /// The options have no residual, which `plan` takes.
+  PreparedConvolution(const Context& context, ConstView packed_weights,
+                      const Convolution& convolution, const ConvolutionOptions& options = {});
+  PreparedConvolution(const Context& context, ConstView packed_weights, ConstView bias,
+                      const Convolution& convolution, const StaticQuantization& quantization);
+
+  /// Inputs: x, residual. Output: out.
+  Plan plan(const Context& context, ConstView x, ConstView out, ConstView residual = {}) const;
+
+ private:
+  std::shared_ptr<const ops::conv::Layer> layer_;
+};
 
 /// The weights of a 1x1 convolution that are not zero. Output channel n has entries
 /// [offsets[n], offsets[n + 1]).

@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <span>
 
-#include "opsmith/context.h"
+#include "opsmith/plan.h"
 #include "opsmith/view.h"
 
 namespace opsmith {
@@ -34,6 +34,10 @@ struct GemmOptions {
 /// `d` may be `c` itself, and otherwise overlaps no input. Nothing between its elements is written.
 void gemm(const Context& context, ConstView a, ConstView b, ConstView c, View d,
           const GemmOptions& options = {});
+
+/// See plan.h. Inputs: a, b, c. Output: d.
+Plan plan_gemm(const Context& context, ConstView a, ConstView b, ConstView c, View d,
+               const GemmOptions& options = {});
 
 struct GemmOperands {
   ConstView a, b, c;

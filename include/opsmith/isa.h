@@ -20,7 +20,8 @@ enum class Isa : uint8_t {
   neondot,
   neoni8mm,
   rvv,
-  rvv256
+  rvv256,
+  avx512bf16
 };
 
 std::string_view name_of(Isa isa);

@@ -5,15 +5,24 @@
 
 #include <cstdint>
 #include <limits>
+#include <memory>
 
+#include "opsmith/activation.h"
 #include "opsmith/number_formats.h"
+#include "opsmith/plan.h"
 
 namespace opsmith {
+
+namespace ops::gemm {
+struct Layer;
+}
 
 /// Packed weights are bytes in a layout that is private to one instruction set and one release.
 /// They take little more room than the codes. Store what `unpack_weights` gives, never them.
 /// Along k, a block of scales covers a multiple of 8 codes, or all of them.
 int64_t packed_weights_bytes(Isa isa, const ConstScaledMatrix& weights);
+/// Packed weights begin with this many bytes, which differ if the weights do.
+inline constexpr int64_t packed_header_bytes = 64;
 /// `weights` is [n, k], and `packed` is contiguous uint8 of that size.
 void pack_weights(const Context& context, const ConstScaledMatrix& weights, View packed);
 /// Gives back the same bits. `out` is described as the weights were, and its arrays are contiguous.
@@ -27,22 +36,27 @@ void gather_weights(const Context& context, ConstView packed, ConstView rows, Vi
 struct LinearOptions {
   /// [n]. Floats are added to the scaled sums. int32, for integer products, is added before.
   ConstView bias{};
-  ConstView residual{};                                 ///< Floats [m, n]. It may be `out` itself.
+  ConstView residual{};  ///< Floats shaped like `out`, which it may be.
   float min = -std::numeric_limits<float>::infinity();  ///< The clamp comes last. NaN passes it.
   float max = std::numeric_limits<float>::infinity();
-  /// Quantizes float rows of `x` to int8 first, for weights in an integer format or e2m1.
+  /// Quantizes float rows of `x` to int8 first, for weights that take integers (see `linear`).
   bool quantize_input = false;
   /// Floats [n], [m] and [n]. Before a float `bias`, the product becomes
   /// (product + inner_bias[n]) * row_scales[m] * column_scales[n].
   ConstView inner_bias{};
   ConstView row_scales{};
   ConstView column_scales{};
+  /// It follows the bias and the residual, and comes before the clamp.
+  Activation activation = Activation::none;
+  /// Makes `out` [m, n / 2]: the activation of the first half of the outputs, times the second
+  /// half, as in SwiGLU. The residual is then added to that product.
+  bool gated = false;
 };
 
 /// `x` is [m, k] in any format, and `out` [m, n] is float32, float16 or bfloat16 with contiguous
-/// rows. Sums are float32, except in an integer product: weights in an integer format or e2m1,
-/// times `x` that is quantized here, or is int8 or uint8 with at most a scale per row.
-/// Those are exact in int32 within each block of the weights.
+/// rows. Sums are float32, except in an integer product: weights whose values are small
+/// integers (an integer format, or fp4), times `x` that is quantized here, or is int8 or uint8 with
+/// at most a scale per row. Those are exact in int32 within each block of the weights.
 void linear(const Context& context, const ConstScaledMatrix& x, ConstView packed_weights, View out,
             const LinearOptions& options = {});
 
@@ -87,5 +101,25 @@ struct StaticQuantization {
 /// be in [2^-32, 256).
 void linear_static(const Context& context, ConstView x, ConstView packed_weights, ConstView bias,
                    View out, const StaticQuantization& quantization);
+
+/// `linear` or `linear_static`, prepared to be planned and run many times: see plan.h. It borrows
+/// the packed weights, which must outlive it and its plans, and copies everything else.
+class PreparedLinear {
+ public:
+  /// The options have no residual, which `plan` takes, and no row scales.
+  PreparedLinear(const Context& context, ConstView packed_weights,
+                 const LinearOptions& options = {});
+  PreparedLinear(const Context& context, ConstView packed_weights, ConstView bias,
+                 const StaticQuantization& quantization);
+
+  /// For floats, or 8-bit codes with no scales. Inputs: x, residual. Output: out.
+  Plan plan(const Context& context, ConstView x, ConstView out, ConstView residual = {}) const;
+  /// Inputs: x's codes, residual, x's scales, x's offsets. Output: out.
+  Plan plan(const Context& context, const ConstScaledMatrix& x, ConstView out,
+            ConstView residual = {}) const;
+
+ private:
+  std::shared_ptr<const ops::gemm::Layer> layer_;
+};
 
 }  // namespace opsmith

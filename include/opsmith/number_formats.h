@@ -23,6 +23,7 @@ enum class NumberFormat : uint8_t {
   fp8_e5m2,
   hifloat8,
   fp4_e2m1,
+  int7,  ///< int8 whose codes stay within 63. Its products are faster on x86 without VNNI.
 };
 
 std::string_view name_of(NumberFormat format);

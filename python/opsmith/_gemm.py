@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from opsmith._epilogue import Activation, Clamp, finished
 from opsmith._ops.library import direct, ops
-
-Clamp = tuple[float | None, float | None]
 
 _forward = direct(ops.gemm.default)
 _plain = direct(ops.gemm_plain.default)
@@ -101,8 +100,13 @@ def linear(
     residual: Tensor | None = None,
     clamp: Clamp = (None, None),
     out_dtype: torch.dtype | None = None,
+    activation: Activation = None,
+    gated: bool = False,
 ) -> Tensor:
-    """`(x @ weight.T + bias + residual).clamp(*clamp)` in one pass, summed in float32.
+    """`activation(x @ weight.T + bias + residual).clamp(*clamp)` in one pass, summed in float32.
+
+    If `gated`, the activation of the first half of the outputs multiplies the second half, and the
+    residual is added to that product.
 
     Each tensor is float32, float16 or bfloat16. For weights that do not change,
     `nn.QuantizedLinear` is faster. With a gradient to compute, the steps run one by one.
@@ -111,7 +115,7 @@ def linear(
     if torch.is_grad_enabled() and any(t.requires_grad for t in (x, weight, *added)):
         rows = x.reshape(x.shape[:-1].numel(), x.size(-1))
         y = gemm(rows.float(), weight.float().T).view(*x.shape[:-1], len(weight))
-        y = sum(added, y)
-        return (y if clamp == (None, None) else y.clamp(*clamp)).to(out_dtype or x.dtype)
-    result: Tensor = _linear(x, weight, bias, residual, *clamp, out_dtype)
+        y = y if bias is None else y + bias
+        return finished(y, residual, clamp, out_dtype or x.dtype, activation, gated)
+    result: Tensor = _linear(x, weight, bias, residual, *clamp, out_dtype, activation, gated)
     return result

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from opsmith._fractal import FractalNZ
+from opsmith._number_formats import FORMATS, MX_FORMATS
 from opsmith._ops.library import direct, ops
 
 __all__ = [
@@ -20,21 +21,6 @@ __all__ = [
 Block = tuple[int | None, int | None]
 """The rows and columns that share a scale. None is all of them."""
 
-_CODE_DTYPES = {
-    "float32": torch.float32,
-    "float16": torch.float16,
-    "bfloat16": torch.bfloat16,
-    "int8": torch.int8,
-    "uint8": torch.uint8,
-    "int4": torch.uint8,
-    "uint4": torch.uint8,
-    "fp8_e4m3": torch.float8_e4m3fn,
-    "fp8_e5m2": torch.float8_e5m2,
-    "hifloat8": torch.uint8,
-    "fp4_e2m1": torch.uint8,
-}
-_FOUR_BITS = ("int4", "uint4", "fp4_e2m1")
-_MX_ELEMENTS = {"mxfp8": "fp8_e4m3", "mxfp4": "fp4_e2m1"}
 _MX_BLOCK = (1, 32)
 
 _dequantize, _quantize_into = direct(ops.dequantize.default), direct(ops.quantize_into.default)
@@ -47,8 +33,7 @@ class ScaledMatrix:
 
     Attributes:
         codes: `[rows, columns]`. 4-bit codes go two to a byte, the earlier in the low half.
-        format: "float32", "float16", "bfloat16", "int8", "uint8", "int4", "uint4", "fp8_e4m3",
-            "fp8_e5m2", "hifloat8" or "fp4_e2m1".
+        format: One of those in docs/gemm.md, such as "bfloat16", "int8", "int4" or "fp8_e4m3".
         scales: One per block: float32, float16, bfloat16, or e8m0, which may be held as uint8.
         offsets: Like `scales`, for integers.
         columns: Needed only for an odd number of 4-bit codes.
@@ -75,24 +60,22 @@ class ScaledMatrix:
         device: Any = "cpu",
     ) -> "ScaledMatrix":
         """Uninitialised arrays, with the arguments of `quantize`."""
-        if format in _MX_ELEMENTS:
+        if format in MX_FORMATS:
             if block not in ((1, None), _MX_BLOCK):
                 raise ValueError(
                     f"{format} has a scale for each 32 columns, got a block of {block}"
                 )
-            format, block, scale_dtype = _MX_ELEMENTS[format], _MX_BLOCK, torch.uint8
-        if format not in _CODE_DTYPES:
-            raise ValueError(
-                f"format must be one of {[*_CODE_DTYPES, *_MX_ELEMENTS]}, got {format!r}"
-            )
-        dtype, (rows, columns) = _CODE_DTYPES[format], shape
+            format, block, scale_dtype = MX_FORMATS[format].name, _MX_BLOCK, torch.uint8
+        if format not in FORMATS:
+            raise ValueError(f"format must be one of {[*FORMATS, *MX_FORMATS]}, got {format!r}")
+        dtype, (rows, columns) = FORMATS[format].dtype, shape
         if dtype.itemsize > 1:
             if block not in ((1, None), None):
                 raise ValueError(f"{format} has no scales, so it takes no block or group size")
             block = None
-        if offsets and (block is None or "int" not in format):
+        if offsets and (block is None or FORMATS[format].kind != "integer"):
             raise ValueError(f"only integers with scales can have offsets, got {format}")
-        stored = (columns + 1) // 2 if format in _FOUR_BITS else columns
+        stored = FORMATS[format].stored_columns(columns)
         codes = torch.empty(rows, stored, dtype=dtype, device=device)
         if block is None:
             return cls(codes, format, zero_point=zero_point, columns=columns)
@@ -109,7 +92,8 @@ class ScaledMatrix:
     def shape(self) -> tuple[int, int]:
         if self.codes.dim() != 2:
             raise ValueError(f"codes must be a matrix, got shape {list(self.codes.shape)}")
-        room = self.codes.size(1) * (2 if self.format in _FOUR_BITS else 1)
+        stored = self.codes.size(1)
+        room = FORMATS[self.format].columns_in(stored) if self.format in FORMATS else stored
         return self.codes.size(0), room if self.columns is None else self.columns
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -121,7 +105,7 @@ class ScaledMatrix:
         scales = self.scales
         if scales is not None and scales.dtype == torch.float8_e8m0fnu:
             scales = scales.view(torch.uint8)
-        own = torch.float4_e2m1fn_x2 if self.format == "fp4_e2m1" else _CODE_DTYPES.get(self.format)
+        own = FORMATS[self.format].own_dtype if self.format in FORMATS else None
         if self.codes.dtype.is_floating_point and self.codes.dtype != own:
             raise ValueError(f"{self.codes.dtype} codes cannot be read as {self.format!r}")
         layout = [self.shape[1], self.block[0] or 0, self.block[1] or 0, self.zero_point]

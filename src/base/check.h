@@ -15,6 +15,10 @@ inline bool is_kernel_float(DType dtype) {
   return dtype == DType::float32 || dtype == DType::float16 || dtype == DType::bfloat16;
 }
 
+inline bool is_complex(DType dtype) {
+  return dtype == DType::complex64 || dtype == DType::complex128;
+}
+
 inline bool is_code(DType dtype) { return dtype == DType::int8 || dtype == DType::uint8; }
 
 /// Validates the arguments of one operator. Text is built only on failure.
@@ -51,7 +55,7 @@ class Check {
   void addresses(DType dtype, int64_t count) const;
   /// int8 or uint8, and a value that it holds.
   void code(std::string_view name, DType dtype, std::string_view value_name, int64_t value) const;
-  /// Of a clamp.
+  /// The bounds of a clamp are in order, and neither is NaN.
   void bounds(float min, float max) const;
   void contiguous_rows(std::string_view name, const ConstView& view) const;
   /// No two elements share memory. An absent view passes.

@@ -20,6 +20,16 @@ struct Minifloat {
   OPSMITH_INLINE uint32_t least_normal() const { return (128U - bias) << 23; }
   /// A normal code's magnitude, shifted into place, plus this is its float32.
   OPSMITH_INLINE uint32_t rebias() const { return (127U - bias) << 23; }
+  /// Takes the code as a finite number.
+  OPSMITH_INLINE float value(int code) const {
+    const int magnitude = code % (1 << (bits - 1));
+    const int exponent = magnitude >> mantissa_bits;
+    const int significand =
+        magnitude % (1 << mantissa_bits) + (exponent > 0 ? 1 << mantissa_bits : 0);
+    const float size = __builtin_ldexpf(static_cast<float>(significand),
+                                        (exponent > 0 ? exponent : 1) - bias - mantissa_bits);
+    return magnitude == code ? size : -size;
+  }
   OPSMITH_INLINE float largest() const {
     return float_from_bits((largest_code << (23 - mantissa_bits)) + rebias());
   }

@@ -54,6 +54,10 @@ bool cpu_runs(Isa isa) {
                      bit_AVX512F | bit_AVX512CD | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
     case Isa::avx512vnni:
       return cpu_runs(Isa::avx512) && has_all(Cpuid(7).ecx, bit_AVX512VNNI);
+    // Intel's cores do no more bfloat16 products in a cycle than float32 ones, so only AMD's gain.
+    case Isa::avx512bf16:
+      return cpu_runs(Isa::avx512vnni) && Cpuid(0).ebx == signature_AMD_ebx && Cpuid(7).eax >= 1 &&
+             has_all(Cpuid(7, 1).eax, bit_AVX512BF16);
     default:
       return false;
   }

@@ -16,10 +16,10 @@ namespace {
 // In the order of the enumeration.
 constexpr auto names = std::to_array<std::string_view>(
     {"scalar", "avx2", "avx512", "avx512vnni", "sse2", "sse41", "avxvnni", "neon", "neonfp16",
-     "neondot", "neoni8mm", "rvv", "rvv256"});
+     "neondot", "neoni8mm", "rvv", "rvv256", "avx512bf16"});
 
 #define OPSMITH_ENUMERATOR(level, ...) Isa::level,
-constexpr std::array built_isas{OPSMITH_FOR_EACH_BUILT_ISA(OPSMITH_ENUMERATOR, )};
+constexpr std::array built_isas{OPSMITH_OWNERS_OF_every_level(OPSMITH_ENUMERATOR, )};
 
 Isa parse(const Check& check, std::string_view name) {
   std::string available;

@@ -42,6 +42,17 @@ void Planner::add_phase(int workers, int64_t tasks, int64_t scratch_bytes,
   schedule_.phases.push_back({workers, tasks, std::move(body)});
 }
 
+void Planner::add_phases_if(const std::function<bool(const Frame&)>& condition,
+                            FunctionRef<void()> add) {
+  const size_t first = schedule_.phases.size();
+  add();
+  for (Phase& phase : std::span(schedule_.phases).subspan(first)) {
+    phase.body = [condition, body = std::move(phase.body)](const Task& task) {
+      if (condition(task.frame)) body(task);
+    };
+  }
+}
+
 Plan Planner::plan() { return Plan(std::make_shared<Schedule>(std::move(schedule_))); }
 
 void Planner::run_once() const {

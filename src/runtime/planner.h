@@ -57,6 +57,9 @@ class Planner {
               });
   }
 
+  /// The tasks of the phases that `add` adds do nothing in a run for which `condition` is false.
+  void add_phases_if(const std::function<bool(const Frame&)>& condition, FunctionRef<void()> add);
+
   Plan plan();
   /// Runs the phases on the views that were given to `input` and `output`.
   void run_once() const;

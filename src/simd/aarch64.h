@@ -58,12 +58,16 @@ struct Neon : NeonBase<Neon> {
     return {read_unaligned<float>(from)};
   }
 
-  using NeonBase::add_half_pairs;
   using NeonBase::add_nibble_pairs;
   using NeonBase::add_products;
   OPSMITH_INLINE static Float add_products(Float sums, Word a, Float b) {
     asm volatile("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(sums) : "w"(b), "w"(a.value));
     return sums;
+  }
+  OPSMITH_INLINE static Bits add_half_pairs(Bits sums, Bits a, Bits b) {
+    const auto x = int16x8_t(a), y = int16x8_t(b);
+    return sums +
+           Bits(vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));
   }
   OPSMITH_INLINE static Bits add_half_pairs(Bits sums, Bits a, Word b) {
     asm volatile(

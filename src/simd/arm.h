@@ -13,6 +13,9 @@ struct NeonBase : Generic<V, 4> {
   using Float = typename Generic<V, 4>::Float;
   using Bits = typename Generic<V, 4>::Bits;
 
+  /// `add_nibble_pairs` takes the bytes of both operands as signed.
+  static constexpr bool signed_byte_pairs = true;
+
   OPSMITH_INLINE static void store_interleaved(uint32_t* to, Bits a, Bits b, Bits c, Bits d) {
     vst4q_u32(to, (uint32x4x4_t{{a, b, c, d}}));
   }

@@ -2,6 +2,7 @@
 
 // The interface of portable.h for AVX2 with FMA and F16C.
 
+#include <cstddef>
 #include <cstdint>
 
 #include "base/arithmetic.h"
@@ -88,6 +89,21 @@ struct Avx2 {
                      x86::pack_codes<bits>(_mm_packus_epi16(words, words)),
                      divide_up(count * bits, 8));
   }
+  OPSMITH_INLINE static void store_low_bytes(std::byte* to, Bits a, Bits b) {
+    // Each 16-byte half is left with its four bytes of `a`, and then its four of `b`.
+    const Bits both = _mm256_shuffle_epi8(_mm256_blend_epi16(a, _mm256_slli_epi32(b, 16), 0xaa),
+                                          _mm256_set1_epi64x(0x0e0a06020c080400));
+    _mm_storeu_si128(
+        reinterpret_cast<__m128i*>(to),
+        _mm_unpacklo_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1)));
+  }
+  OPSMITH_INLINE static Bits centred_pairs(const uint8_t* first, const uint8_t* second,
+                                           uint8_t flip, int32_t zero) {
+    const __m128i bytes = _mm_unpacklo_epi8(_mm_loadu_si64(first), _mm_loadu_si64(second));
+    return _mm256_sub_epi16(
+        _mm256_cvtepu8_epi16(_mm_xor_si128(bytes, _mm_set1_epi8(static_cast<char>(flip)))),
+        _mm256_set1_epi16(static_cast<int16_t>(zero)));
+  }
   OPSMITH_INLINE static Bits load_byte_pairs(const uint8_t* bytes, int64_t first) {
     const Bits pairs = _mm256_setr_epi8(1, 0, -1, -1, 0, 1, -1, -1, 3, 2, -1, -1, 2, 3, -1, -1,  //
                                         5, 4, -1, -1, 4, 5, -1, -1, 7, 6, -1, -1, 6, 7, -1, -1);
@@ -164,6 +180,7 @@ struct Avx2 {
   OPSMITH_INLINE static Bits bit_xor(Bits a, Bits b) { return _mm256_xor_si256(a, b); }
   OPSMITH_INLINE static Bits bit_or(Bits a, Bits b) { return _mm256_or_si256(a, b); }
   OPSMITH_INLINE static Bits add_bits(Bits a, Bits b) { return _mm256_add_epi32(a, b); }
+  OPSMITH_INLINE static Bits mul_bits(Bits a, Bits b) { return _mm256_mullo_epi32(a, b); }
   OPSMITH_INLINE static Bits running_sum(Bits a) {
     a = add_bits(a, _mm256_slli_si256(a, 4));
     a = add_bits(a, _mm256_slli_si256(a, 8));
@@ -203,6 +220,11 @@ struct Avx2 {
   }
   OPSMITH_INLINE static Bits add_byte_pairs(Bits sums, Bits u, Bits s) {
     return x86::add_byte_pairs(sums, u, s);
+  }
+  OPSMITH_INLINE static Bits half_pairs(Bits a, Bits b) { return _mm256_madd_epi16(a, b); }
+  OPSMITH_INLINE static Bits byte_pairs(Bits u, Bits s) { return x86::byte_pairs(u, s); }
+  OPSMITH_INLINE static Bits add_small_quads(Bits sums, Bits u, Bits s) {
+    return x86::add_small_quads(sums, u, s, splat_bits(0x10001));
   }
   OPSMITH_INLINE static Bits add_nibble_pairs(Bits sums, Bits u, Bits s) {
     return add_byte_pairs(sums, u, s);

@@ -148,6 +148,7 @@ struct Avx512 {
   OPSMITH_INLINE static Bits bit_xor(Bits a, Bits b) { return _mm512_xor_si512(a, b); }
   OPSMITH_INLINE static Bits bit_or(Bits a, Bits b) { return _mm512_or_si512(a, b); }
   OPSMITH_INLINE static Bits add_bits(Bits a, Bits b) { return _mm512_add_epi32(a, b); }
+  OPSMITH_INLINE static Bits mul_bits(Bits a, Bits b) { return _mm512_mullo_epi32(a, b); }
   OPSMITH_INLINE static Bits running_sum(Bits a) {
     // Aligning at 16 - n over zeros moves the lanes up by n.
     a = add_bits(a, _mm512_alignr_epi32(a, splat_bits(0), 15));
@@ -188,6 +189,11 @@ struct Avx512 {
   }
   OPSMITH_INLINE static Bits add_byte_pairs(Bits sums, Bits u, Bits s) {
     return x86::add_byte_pairs(sums, u, s);
+  }
+  OPSMITH_INLINE static Bits half_pairs(Bits a, Bits b) { return _mm512_madd_epi16(a, b); }
+  OPSMITH_INLINE static Bits byte_pairs(Bits u, Bits s) { return x86::byte_pairs(u, s); }
+  OPSMITH_INLINE static Bits add_small_quads(Bits sums, Bits u, Bits s) {
+    return x86::add_small_quads(sums, u, s, splat_bits(0x10001));
   }
   OPSMITH_INLINE static Bits add_nibble_pairs(Bits sums, Bits u, Bits s) {
     return add_byte_pairs(sums, u, s);

@@ -1,13 +1,48 @@
 #pragma once
 
-// Comparing 8-bit codes as they are, in the compiler's own vectors.
+// Storing 8-bit codes, and comparing them as they are, in the compiler's own vectors.
 
 #include <cstddef>
 #include <cstdint>
 
 #include "base/inline.h"
+#include "simd/wide.h"
 
 namespace opsmith::simd {
+
+/// Stores the low byte of the first `count` lanes.
+template <class V>
+OPSMITH_INLINE void store_some_low_bytes(std::byte* to, typename V::Bits a, auto... count) {
+  V::template store_codes<8>(reinterpret_cast<uint8_t*>(to), 0, V::bit_and(a, V::splat_bits(255)),
+                             count...);
+}
+
+/// Stores the low byte of each lane of consecutive vectors. Some levels narrow two at a time.
+template <class V>
+OPSMITH_INLINE void store_low_bytes(std::byte* to, typename V::Bits a) {
+  store_some_low_bytes<V>(to, a);
+}
+template <class V>
+OPSMITH_INLINE void store_low_bytes(std::byte* to, typename V::Bits a, typename V::Bits b,
+                                    auto... more) {
+  if constexpr (requires { V::store_low_bytes(to, a, b); }) {
+    V::store_low_bytes(to, a, b);
+  } else {
+    store_some_low_bytes<V>(to, a);
+    store_some_low_bytes<V>(to + V::lanes(), b);
+  }
+  if constexpr (sizeof...(more) > 0) store_low_bytes<V>(to + 2 * V::lanes(), more...);
+}
+
+/// Stores a[0], b[0], a[1], b[1], and so on.
+template <class V>
+OPSMITH_INLINE void store_alternately(uint32_t* to, typename V::Bits a, typename V::Bits b) {
+  using Words = Wide<uint32_t, V::lanes()>;
+  const auto x = __builtin_bit_cast(typename Words::Vector, a);
+  const auto y = __builtin_bit_cast(typename Words::Vector, b);
+  Words::store(to, Words::template zip<0>(x, y));
+  Words::store(to + V::lanes(), Words::template zip<1>(x, y));
+}
 
 /// As many bytes as a vector of floats holds, or at least 16.
 template <class V>

@@ -157,6 +157,7 @@ struct Generic {
   OPSMITH_INLINE static Bits bit_xor(Bits a, Bits b) { return a ^ b; }
   OPSMITH_INLINE static Bits bit_or(Bits a, Bits b) { return a | b; }
   OPSMITH_INLINE static Bits add_bits(Bits a, Bits b) { return a + b; }
+  OPSMITH_INLINE static Bits mul_bits(Bits a, Bits b) { return a * b; }
   OPSMITH_INLINE static Bits sub_bits(Bits a, Bits b) { return a - b; }
   OPSMITH_INLINE static Bits max_bits(Bits a, Bits b) { return a > b ? a : b; }
   template <int distance = 1>

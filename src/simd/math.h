@@ -46,6 +46,15 @@ OPSMITH_INLINE auto min_or_nan(typename V::Float a, typename V::Float b) {
   return V::as_float(V::bit_or(V::as_bits(V::min(a, b)), V::as_bits(V::min(b, a))));
 }
 
+/// The sum of each lane's two signed halves.
+template <class V>
+OPSMITH_INLINE auto sum_half_pairs(typename V::Bits a) {
+  if constexpr (requires { V::half_pairs(a, a); })
+    return V::half_pairs(a, V::splat_bits(0x10001));
+  else
+    return V::add_half_pairs(V::splat_bits(0), a, V::splat_bits(0x10001));
+}
+
 /// NaN where `a` is, and zero elsewhere.
 template <class V>
 OPSMITH_INLINE auto nan_or_zero(typename V::Float a) {

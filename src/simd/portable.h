@@ -197,6 +197,10 @@ struct Portable {
   OPSMITH_INLINE static Bits add_bits(Bits a, Bits b) {
     return make<uint32_t>([&](int i) { return a.lane[i] + b.lane[i]; });
   }
+  /// The low halves of the products.
+  OPSMITH_INLINE static Bits mul_bits(Bits a, Bits b) {
+    return make<uint32_t>([&](int i) { return a.lane[i] * b.lane[i]; });
+  }
   /// Lane i is the sum of lanes 0 to i.
   OPSMITH_INLINE static Bits running_sum(Bits a) {
     for (int i = 1; i < width; ++i) a.lane[i] += a.lane[i - 1];
@@ -263,6 +267,20 @@ struct Portable {
   OPSMITH_INLINE static Bits add_byte_quads(Bits sums, Bits u, Bits s) {
     return make<uint32_t>(
         [&](int i) { return sums.lane[i] + byte_pair(u, s, 2 * i) + byte_pair(u, s, 2 * i + 1); });
+  }
+  /// The same for unsigned `u`, and bytes of `s` from -64 to 64, so that two products fit in int16.
+  /// A level has this only if it is faster than `add_half_pairs`.
+  OPSMITH_INLINE static Bits add_small_quads(Bits sums, Bits u, Bits s) {
+    return add_half_pairs(sums, add_byte_pairs(splat_bits(0), u, s), splat_bits(0x10001));
+  }
+  /// Adds to each lane the products of its two bfloat16 of `a` and of `b`, the upper ones first.
+  /// A level has this only if it has the instruction, for which sixteen lanes stand in.
+  OPSMITH_INLINE static Float add_bfloat16_pairs(Float sums, Bits a, Bits b)
+    requires(width == 16)
+  {
+    const auto upper = [](Bits x) { return as_float(bit_and(x, splat_bits(0xffff0000))); };
+    return fma(as_float(shift_left(a, 16)), as_float(shift_left(b, 16)),
+               fma(upper(a), upper(b), sums));
   }
 
   // Matrices.

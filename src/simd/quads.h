@@ -14,6 +14,12 @@ enum class Quads : uint8_t {
 template <class V>
 inline constexpr bool has_quads = V::quads != Quads::none;
 
+template <class V>
+concept has_small_quads = requires(typename V::Bits a) { V::add_small_quads(a, a, a); };
+
+template <class V>
+concept has_signed_byte_pairs = V::signed_byte_pairs;
+
 /// What to exclusive-or four unsigned bytes with for `add_byte_quads`. If it is not zero, they
 /// then count 128 less.
 template <class V>

@@ -17,6 +17,10 @@ struct Sse41 : Sse2Base<Sse41> {
   OPSMITH_INLINE static Bits add_byte_pairs(Bits sums, Bits u, Bits s) {
     return pinned(Bits(_mm_add_epi16(__m128i(sums), _mm_maddubs_epi16(__m128i(u), __m128i(s)))));
   }
+  OPSMITH_INLINE static Bits add_small_quads(Bits sums, Bits u, Bits s) {
+    return add_half_pairs(sums, Bits(_mm_maddubs_epi16(__m128i(u), __m128i(s))),
+                          splat_bits(0x10001));
+  }
 
   OPSMITH_INLINE static Bits select(Bits mask, Bits then, Bits otherwise) {
     return Bits(_mm_blendv_epi8(__m128i(otherwise), __m128i(then), __m128i(mask)));

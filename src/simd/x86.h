@@ -35,6 +35,18 @@ OPSMITH_INLINE auto add_byte_pairs(auto sums, auto u, auto s) {
                : "v"(u), "v"(s));
   return sums;
 }
+OPSMITH_INLINE auto byte_pairs(auto u, auto s) {
+  decltype(u) products;
+  asm volatile("vpmaddubsw %2, %1, %0" : "=v"(products) : "v"(u), "v"(s));
+  return products;
+}
+OPSMITH_INLINE auto add_small_quads(auto sums, auto u, auto s, auto ones) {
+  decltype(sums) products;
+  asm volatile("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
+               : "+v"(sums), "=&v"(products)
+               : "v"(u), "v"(s), "v"(ones));
+  return sums;
+}
 OPSMITH_INLINE auto add_half_pairs(auto sums, auto a, auto b) {
   decltype(sums) products;
   asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"

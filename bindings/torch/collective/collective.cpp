@@ -113,7 +113,8 @@ Tensor layer_all_reduce(const Tensor& handle, const Tensor& x, const Tensor& wei
   try {
     rows.codes = call.emplace(x, out_features, out_dtype).x();
     rows.format = parse_number_format(name_of(rows.codes.dtype()));
-    options = call->options(bias, residual, {}, {}, quantize_input);
+    options = call->options(bias, residual, {}, {}, {}, false);
+    options.quantize_input = quantize_input;
     options.row_scales = view_of(row_scales);
   } catch (const std::exception& error) {
     communicator->refuse(error.what());

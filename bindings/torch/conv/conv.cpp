@@ -1,8 +1,10 @@
 // Convolution, pooling and resizing.
 
+#include <cstdlib>
 #include <tuple>
 
-#include "images.h"
+#include "kept_plans.h"
+#include "options.h"
 #include "registry.h"
 
 namespace opsmith::bindings {
@@ -21,20 +23,47 @@ Convolution convolution_of(const Check& check, const Ints& window, int64_t group
 
 View output_of(const Tensor& image) { return permuted(mutable_view_of(image), {0, 2, 3, 1}); }
 
+bool winograd_is_allowed() {
+  static const bool allowed = [] {
+    const char* given = std::getenv("OPSMITH_WINOGRAD");
+    return choose<bool>(Check("convolve"), "OPSMITH_WINOGRAD",
+                        given == nullptr || *given == '\0' ? "1" : given,
+                        {{"0", false}, {"1", true}});
+  }();
+  return allowed;
+}
+
 Tensor convolved(const Tensor& x, const Tensor& packed, const OptionalTensor& bias,
                  int64_t out_channels, const Ints& window, int64_t groups,
                  const std::optional<Ints>& output_padding, bool quantize_input,
                  const OptionalTensor& residual, std::optional<double> min,
-                 std::optional<double> max) {
+                 std::optional<double> max, const OptionalName& activation,
+                 const OptionalTensor& plans) {
   const Check check("convolve");
   const ConstView image = image_of(check, "x", view_of(x));
   const Convolution convolution = convolution_of(check, window, groups, output_padding);
   Tensor out = new_image(convolution_shape(image.shape(), out_channels, convolution), x,
                          is_channels_last(image));
   const Clamp clamp = clamp_of(min, max);
-  convolve(torch_context(), image, view_of(packed), output_of(out), convolution,
-           {view_of(bias), image_of(check, "residual", view_of(residual)), clamp.min, clamp.max,
-            quantize_input});
+  ConvolutionOptions options{.bias = view_of(bias),
+                             .min = clamp.min,
+                             .max = clamp.max,
+                             .quantize_input = quantize_input,
+                             .activation = activation_named(activation),
+                             .winograd = winograd_is_allowed()};
+  const LayerArguments arguments{
+      view_of(packed),
+      options.bias,
+      PlanKey(convolution, options.min, options.max, quantize_input, options.activation),
+      image,
+      output_of(out),
+      image_of(check, "residual", view_of(residual))};
+  const auto prepare = [&] {
+    return PreparedConvolution(torch_context(), arguments.packed, convolution, options);
+  };
+  if (run_kept_plan(plans, arguments, prepare)) return out;
+  options.residual = arguments.residual;
+  convolve(torch_context(), image, arguments.packed, arguments.out, convolution, options);
   return out;
 }
 
@@ -42,15 +71,28 @@ Tensor convolved_static(const Tensor& x, const Tensor& packed, const OptionalTen
                         int64_t out_channels, const Ints& window, int64_t groups,
                         const std::optional<Ints>& output_padding, double input_scale,
                         int64_t input_zero_point, double output_scale, int64_t output_zero_point,
-                        int64_t min, int64_t max, bool ties_up) {
+                        int64_t min, int64_t max, bool ties_up, const OptionalTensor& plans) {
   const Check check("convolve_static");
   const ConstView image = image_of(check, "x", view_of(x));
   const Convolution convolution = convolution_of(check, window, groups, output_padding);
   Tensor out = new_image(convolution_shape(image.shape(), out_channels, convolution), x, true);
-  convolve_static(
-      torch_context(), image, view_of(packed), view_of(bias), output_of(out), convolution,
-      {static_cast<float>(input_scale), input_zero_point, static_cast<float>(output_scale),
-       output_zero_point, min, max, ties_up ? Requantization::rndnu : Requantization::fp32});
+  const StaticQuantization quantization{static_cast<float>(input_scale),
+                                        input_zero_point,
+                                        static_cast<float>(output_scale),
+                                        output_zero_point,
+                                        min,
+                                        max,
+                                        ties_up ? Requantization::rndnu : Requantization::fp32};
+  const LayerArguments arguments{
+      view_of(packed), view_of(bias),  PlanKey(convolution, quantization),
+      image,           output_of(out), {}};
+  const auto prepare = [&] {
+    return PreparedConvolution(torch_context(), arguments.packed, arguments.bias, convolution,
+                               quantization);
+  };
+  if (!run_kept_plan(plans, arguments, prepare))
+    convolve_static(torch_context(), image, arguments.packed, arguments.bias, arguments.out,
+                    convolution, quantization);
   return out;
 }
 
@@ -135,16 +177,15 @@ Tensor unpooled(const Tensor& x, const Tensor& indices, int64_t height, int64_t 
 }
 
 const Family conv_family{
-    bind<convolved>("convolve(Tensor x, Tensor packed, Tensor? bias, int out_channels, int[] "
-                    "window, int groups=1, "
-                    "int[]? output_padding=None, bool quantize_input=False, Tensor? residual=None, "
-                    "float? min=None, "
-                    "float? max=None) -> Tensor"),
+    bind<convolved>(
+        "convolve(Tensor x, Tensor packed, Tensor? bias, int out_channels, int[] window, int "
+        "groups=1, int[]? output_padding=None, bool quantize_input=False, Tensor? residual=None, "
+        "float? min=None, float? max=None, str? activation=None, Tensor? plans=None) -> Tensor"),
     bind<convolved_static>(
         "convolve_static(Tensor x, Tensor packed, Tensor? bias, int out_channels, int[] window, "
-        "int groups, "
-        "int[]? output_padding, float input_scale, int input_zero_point, float output_scale, "
-        "int output_zero_point, int min=-128, int max=255, bool ties_up=False) -> Tensor"),
+        "int groups, int[]? output_padding, float input_scale, int input_zero_point, float "
+        "output_scale, int output_zero_point, int min=-128, int max=255, bool ties_up=False, "
+        "Tensor? plans=None) -> Tensor"),
     bind<convolved_sparse>(
         "convolve_sparse(Tensor x, Tensor offsets, Tensor channels, Tensor values, "
         "Tensor? bias=None, float? min=None, float? max=None) -> Tensor"),

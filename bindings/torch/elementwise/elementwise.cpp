@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <tuple>
 
-#include "images.h"
 #include "ops/elementwise/operands.h"
+#include "options.h"
 #include "registry.h"
 
 namespace opsmith::bindings {

@@ -4,7 +4,7 @@
 
 #include "bridge.h"
 #include "formats/scaled_matrix.h"
-#include "opsmith/number_formats.h"
+#include "formats/table.h"
 #include "registry.h"
 
 namespace opsmith::bindings {
@@ -53,6 +53,32 @@ Tensor narrowed(const Tensor& values, double input_scale, double output_scale,
   return out;
 }
 
+using Names = std::vector<std::string>;
+
+/// The columns of the table of formats, as python/opsmith/_number_formats.py reads them.
+auto number_formats() {
+  std::tuple<Names, Names, Ints, Names, Names, Names, std::vector<double>, std::vector<double>,
+             Ints>
+      table;
+  for (const FormatTraits& format : all_formats()) {
+    const char* kind = format.is_float()     ? "floating"
+                       : format.is_integer() ? "integer"
+                                             : "minifloat";
+    auto& [names, kinds, bits, held_as, own_types, mx_names, lowest, highest, takes_integers] =
+        table;
+    names.emplace_back(format.name);
+    kinds.emplace_back(kind);
+    bits.push_back(format.bits);
+    held_as.emplace_back(format.held_as);
+    own_types.emplace_back(format.own_type);
+    mx_names.emplace_back(format.mx_name);
+    lowest.push_back(format.lowest);
+    highest.push_back(format.highest);
+    takes_integers.push_back(format.largest_integer > 0);
+  }
+  return table;
+}
+
 const Family formats_family{
     bind<quantize_into>(
         "quantize_into(Tensor values, Tensor(a!) codes, Tensor(b!)? scales, Tensor(c!)? offsets, "
@@ -65,4 +91,12 @@ const Family formats_family{
 };
 
 }  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(opsmith, m) {
+  m.def("_number_formats() -> (str[], str[], int[], str[], str[], str[], float[], float[], int[])");
+}
+STABLE_TORCH_LIBRARY_IMPL(opsmith, CompositeExplicitAutograd, m) {
+  m.impl("_number_formats", TORCH_BOX(&number_formats));
+}
+
 }  // namespace opsmith::bindings

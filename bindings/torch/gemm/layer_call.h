@@ -1,10 +1,9 @@
 #pragma once
 
-#include <limits>
-
 #include "bridge.h"
 #include "ops/common/contiguous.h"
 #include "opsmith/linear.h"
+#include "options.h"
 
 namespace opsmith::bindings {
 
@@ -30,12 +29,15 @@ class LayerCall {
 
   LinearOptions options(const OptionalTensor& bias, const OptionalTensor& residual,
                         std::optional<double> min, std::optional<double> max,
-                        bool quantize_input = false) {
-    constexpr double unbounded = std::numeric_limits<double>::infinity();
+                        const OptionalName& activation, bool gated) {
     if (residual) Check("linear").shape("residual", view_of(residual), shape_);
-    return {view_of(bias), residual ? as_rows(view_of(residual), residual_) : ConstView(),
-            static_cast<float>(min.value_or(-unbounded)),
-            static_cast<float>(max.value_or(unbounded)), quantize_input};
+    const Clamp clamp = clamp_of(min, max);
+    return {.bias = view_of(bias),
+            .residual = residual ? as_rows(view_of(residual), residual_) : ConstView(),
+            .min = clamp.min,
+            .max = clamp.max,
+            .activation = activation_named(activation),
+            .gated = gated};
   }
 
  private:

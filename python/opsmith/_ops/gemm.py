@@ -99,23 +99,25 @@ def _packed(codes: Tensor, *_: Any) -> Tensor:
     return codes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.uint8)
 
 
-def _layer_output(x: Tensor, out_features: int, dtype: torch.dtype | None) -> Tensor:
-    return x.new_empty((*x.shape[:-1], out_features), dtype=dtype or x.dtype)
+def _layer_output(
+    x: Tensor, outputs: int, dtype: torch.dtype | None = None, _: Any = None, gated: bool = False
+) -> Tensor:
+    return x.new_empty((*x.shape[:-1], outputs // 2 if gated else outputs), dtype=dtype or x.dtype)
 
 
 @fake("linear")
 def _linear(x: Tensor, packed: Tensor, out_features: int, *rest: Any) -> Tensor:
-    return _layer_output(x, out_features, rest[5] if len(rest) > 5 else None)
+    return _layer_output(x, out_features, *rest[5:8])
 
 
 @fake("linear_unpacked")
 def _linear_unpacked(x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-    return _layer_output(x, weight.size(0), rest[4] if len(rest) > 4 else None)
+    return _layer_output(x, weight.size(0), *rest[4:])
 
 
 @fake("linear_of_codes")
 def _linear_of_codes(codes: Tensor, *rest: Any) -> Tensor:
-    return _layer_output(codes, rest[5], rest[-1])
+    return _layer_output(codes, rest[5], *rest[10:])
 
 
 @fake("gather_weights")
@@ -125,4 +127,4 @@ def _gathered(packed: Tensor, rows: Tensor, columns: int, dtype: torch.dtype) ->
 
 @fake("linear_static", "linear_sliced")
 def _linear_static(x: Tensor, packed: Tensor, out_features: int, *_: Any) -> Tensor:
-    return _layer_output(x, out_features, None)
+    return _layer_output(x, out_features)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from opsmith import functional
-from opsmith._gemm import Clamp
+from opsmith._epilogue import Clamp
+from opsmith._number_formats import SIGNED_BYTE_FORMATS
 from opsmith._ops.library import ops
 from opsmith._quantize import int8_steps as steps
 from opsmith._quantize.assumptions import Assumptions
@@ -159,7 +160,12 @@ class _Rewriter:
             isinstance(layer, Conv2d) and len(self.activations[node.all_input_nodes[0]].shape) == 4
         )
         # A layer's hooks run only if it is called as a module, on floats.
-        if not fits or has_call_hooks(layer) or layer.weights != "int8" or not layer.activations:
+        if (
+            not fits
+            or has_call_hooks(layer)
+            or layer.weights not in SIGNED_BYTE_FORMATS
+            or not layer.activations
+        ):
             return None
         return layer if layer.weight._contents.layout.per_output else None
 

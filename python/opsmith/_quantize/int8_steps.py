@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from torch.nn import functional as stock
 
 from opsmith import functional
-from opsmith._gemm import Clamp
+from opsmith._epilogue import Clamp
 from opsmith._ops.library import ops
 from opsmith._torch_private import native_pad
 from opsmith.functional import Quantized

@@ -7,11 +7,18 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from opsmith._number_formats import (
+    BYTE_INTEGER_FORMATS,
+    FLOAT_FORMATS,
+    INTEGER_FORMATS,
+    INTEGER_PRODUCTS,
+    MX_FORMATS,
+    SUB_BYTE_FORMATS,
+)
 from opsmith._quantize.request import Request
 from opsmith._quantize.survey import Site
-from opsmith._weights.layout import FLOAT_FORMATS, INTEGER_FORMATS, INTEGER_PRODUCTS, Scheme
+from opsmith._weights.layout import Scheme
 
-_FOUR_BITS = ("int4", "uint4", "fp4_e2m1", "mxfp4")
 _GROUP_OF_4_BITS = 32
 _GROUPS_OF_8_BITS = {"output": 64, "embedding": 64, "convolution": 128}
 
@@ -60,7 +67,7 @@ class Policy:
             return {}, "as asked"
         if request.activations and site.module.in_channels == site.module.groups > 1:
             changes = {"activations": None} | (
-                {"weights": "int8"} if request.weights in _FOUR_BITS else {}
+                {"weights": "int8"} if request.weights in SUB_BYTE_FORMATS else {}
             )
             return (
                 changes,
@@ -68,11 +75,11 @@ class Policy:
             )
         open_groups = request.group_size is None and request.offsets is None
         if request.activations and _per_output(request.options() | {"weights": "int8"}):
-            if request.weights in _FOUR_BITS:
+            if request.weights in SUB_BYTE_FORMATS:
                 return {"weights": "int8"}, "a convolution's int8 activations need 8-bit weights"
         elif site in self._tiny and open_groups:
             return {"weights": "float16"}, "the smallest convolutions are the most sensitive"
-        elif site in self._small and request.weights in _FOUR_BITS:
+        elif site in self._small and request.weights in SUB_BYTE_FORMATS:
             return {"weights": "int8"}, "a small convolution needs more than 4 bits"
         return {}, "as asked"
 
@@ -80,15 +87,15 @@ class Policy:
         self, site: Site, weights: str, activations: Any, group_size: Any, offsets: bool | None
     ) -> Scheme:
         # A scale for each output serves the other 8-bit layers, and keeps their sums in integers.
-        if weights in _FOUR_BITS:
-            group = None if weights == "mxfp4" else _GROUP_OF_4_BITS
+        if weights in SUB_BYTE_FORMATS:
+            group = None if weights in MX_FORMATS else _GROUP_OF_4_BITS
         elif weights in INTEGER_FORMATS and not activations:
             group = _GROUPS_OF_8_BITS.get(site.kind)
         else:
             group = None
         if offsets is None:
             grouped = group is not None and (
-                weights in _FOUR_BITS or _has_groups(group_size or group)
+                weights in SUB_BYTE_FORMATS or _has_groups(group_size or group)
             )
             offsets = grouped and weights in INTEGER_FORMATS
         return Scheme(weights, activations, group if group_size is None else group_size, offsets)
@@ -123,7 +130,7 @@ def _has_groups(group_size: Any) -> bool:
 
 def _per_output(options: Mapping[str, Any]) -> bool:
     plain = not (options["offsets"] or _has_groups(options["group_size"]))
-    return plain and options["weights"] in ("int8", "uint8")
+    return plain and options["weights"] in BYTE_INTEGER_FORMATS
 
 
 def _fitting(options: dict[str, Any]) -> dict[str, Any]:
@@ -131,7 +138,7 @@ def _fitting(options: dict[str, Any]) -> dict[str, Any]:
     weights = options["weights"]
     takes = {
         "activations": weights in INTEGER_PRODUCTS,
-        "group_size": weights not in FLOAT_FORMATS and not str(weights).startswith("mx"),
+        "group_size": weights not in FLOAT_FORMATS and weights not in MX_FORMATS,
         "offsets": weights in INTEGER_FORMATS,
     }
     return options | {name: None for name, taken in takes.items() if not taken}

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from opsmith._number_formats import SIGNED_BYTE_FORMATS
 from opsmith._weights.layout import Activations, Scheme
 from opsmith.formats import Block
 
@@ -39,8 +40,14 @@ class Request:
             if not isinstance(name, str):
                 raise TypeError(f"skip and overrides take the names of layers, got {name!r}")
         if self.calibrated:
-            if self.weights != "int8" or self.group_size is not None or self.offsets:
-                raise ValueError("calibration needs 'int8' weights, with no group_size or offsets")
+            if (
+                self.weights not in SIGNED_BYTE_FORMATS
+                or self.group_size is not None
+                or self.offsets
+            ):
+                raise ValueError(
+                    "calibration needs 'int8' or 'int7' weights, with no group_size or offsets"
+                )
             self.activations = "int8"
         Scheme(self.weights, self.activations, self.group_size, bool(self.offsets)).layout((1, 1))
 

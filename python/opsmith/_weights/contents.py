@@ -26,10 +26,14 @@ class Contents:
     - `codes`, with any `scales` and `offsets`: the portable form, which a saved program holds.
     - `floats`: the plain weight, after something has written to it.
     - Nothing: the weight was built on the meta device, and waits for a checkpoint.
+
+    `plans` is a handle to what the core has planned for the packed bytes. It is never stored.
     """
 
-    def __init__(self, layout: Layout, tensors: dict[str, Tensor] | None = None) -> None:
-        self.layout, self.tensors = layout, tensors or {}
+    def __init__(
+        self, layout: Layout, tensors: dict[str, Tensor] | None = None, plans: Tensor | None = None
+    ) -> None:
+        self.layout, self.tensors, self.plans = layout, tensors or {}, plans
         self._lent: weakref.ref[Tensor] | None = None
 
     @classmethod
@@ -56,14 +60,15 @@ class Contents:
         # Autograd could not save an inference tensor, if the weight is later used with gradients.
         with torch.inference_mode(False), torch.no_grad():
             packed = _memory.use_huge_pages(ops.pack_weights(*matrix._arguments()))
-        return cls(layout.holding(matrix), {"packed": packed})
+            return cls(layout.holding(matrix), {"packed": packed}, ops._new_plans())
 
     def copy(self) -> "Contents":
         """For contents that are not floats."""
-        return Contents(self.layout, self.tensors)
+        return Contents(self.layout, self.tensors, self.plans)
 
     def become(self, other: "Contents") -> None:
-        self.layout, self.tensors, self._lent = other.layout, other.tensors, None
+        self.layout, self.tensors, self.plans = other.layout, other.tensors, other.plans
+        self._lent = None
 
     def require_values(self) -> None:
         if not self.tensors:

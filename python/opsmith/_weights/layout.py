@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from opsmith._number_formats import FORMATS, INTEGER_FORMATS, INTEGER_PRODUCTS, SUB_BYTE_FORMATS
 from opsmith.formats import Block, ScaledMatrix
 
 Activations = Literal["int8"] | None
@@ -20,10 +21,6 @@ transpose, as `nn.Conv2d` does, or as `nn.ConvTranspose2d` does. With the first 
 stack matrices, such as a mixture's experts."""
 
 RECORD_VERSION = 1
-FLOAT_FORMATS = ("float32", "float16", "bfloat16")
-INTEGER_FORMATS = ("int8", "uint8", "int4", "uint4")
-INTEGER_PRODUCTS = (*INTEGER_FORMATS, "fp4_e2m1", "mxfp4")
-"""The formats whose weights can multiply int8 activations."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +36,8 @@ class Scheme:
         """Raises if the options do not go together."""
         block = self.group_size if isinstance(self.group_size, tuple) else (1, self.group_size)
         # A float32 scale would add a quarter to a group of 32 four-bit codes.
-        narrow = self.weights.endswith("int4") and block[1] is not None
+        integer = self.weights in INTEGER_FORMATS
+        narrow = integer and self.weights in SUB_BYTE_FORMATS and block[1] is not None
         bare = Layout(tuple(shape), order, groups)
         matrix = ScaledMatrix.empty(
             bare.matrix_shape,
@@ -47,7 +45,7 @@ class Scheme:
             block=block,
             scale_dtype=torch.bfloat16 if narrow else torch.float32,
             offsets=self.offsets,
-            zero_point={"uint8": 128, "uint4": 8}.get(self.weights, 0),
+            zero_point=FORMATS[self.weights].middle_code if integer else 0,
             device="meta",
         )
         group = matrix.block[1]
@@ -154,7 +152,7 @@ class Layout:
     def name(self) -> str:
         """The format as `weights=` spells it."""
         if self.scale_dtype == torch.uint8 and self.block == (1, 32):
-            return {"fp8_e4m3": "mxfp8", "fp4_e2m1": "mxfp4"}.get(self.format, self.format)
+            return FORMATS[self.format].mx_name or self.format
         return self.format
 
     @property

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from opsmith._gemm import Clamp
+from opsmith._epilogue import Clamp
 from opsmith._ops.library import direct, ops
 from opsmith.functional._operands import Output, Quantized, Real, apply, floats
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from opsmith._gemm import Clamp
+from opsmith._epilogue import Clamp
 from opsmith._ops.library import direct, ops
 
 _CONVERT = direct(ops.convert.default)

@@ -8,6 +8,7 @@ from torch import Tensor, is_grad_enabled, nn
 from torch.compiler import is_compiling
 from torch.overrides import has_torch_function_unary
 
+from opsmith._number_formats import SIGNED_BYTE_FORMATS
 from opsmith._torch_private import any_requires_grad, is_tracing, tangents_are_possible
 from opsmith._weights.contents import Contents
 from opsmith._weights.layout import Activations, Layout, Order
@@ -38,7 +39,11 @@ class PackedLayer(nn.Module):
         bias in int32, so it is raised. That changes a weight by far less than the output resolves.
         """
         matrix = self._codes().scaled_matrix()
-        if matrix.format != "int8" or matrix.scales is None or matrix.block != (1, None):
+        if (
+            matrix.format not in SIGNED_BYTE_FORMATS
+            or matrix.scales is None
+            or matrix.block != (1, None)
+        ):
             raise ValueError(f"{self} does not have int8 weights with a scale for each output")
         bias = torch.zeros(1) if self.bias is None else self.bias.detach().float().abs()
         scales = matrix.scales.maximum(bias[:, None].clamp(min=output_scale) * 2**-30 / input_scale)
@@ -54,9 +59,9 @@ class PackedLayer(nn.Module):
         self.weight = QuantizedWeight._parameter(contents, dtype)
         self.bias = None if bias is None else frozen_copy(bias)
 
-    def _plain_call(self, x: Any, residual: Any) -> tuple[Tensor, Any, bool, bool] | None:
-        """If one operator does it all: the packed bytes, the bias, whether to quantize `x`, and
-        whether `x`, and nothing else, needs a gradient.
+    def _plain_call(self, x: Any, residual: Any) -> tuple[Tensor, Any, Any, bool, bool] | None:
+        """If one operator does it all: the packed bytes, their plans, the bias, whether to quantize
+        `x`, and whether `x`, and nothing else, needs a gradient.
 
         Every check here costs a small layer a percent of its time, and spares `direct` its own.
         """
@@ -80,7 +85,8 @@ class PackedLayer(nn.Module):
         layout, packed = contents.layout, contents.tensors.get("packed")
         if packed is None or not weight._is_whole or layout.order != self._order:
             return None
-        return packed, bias, layout.activations is not None, tracked and x.requires_grad
+        quantize = layout.activations is not None
+        return packed, contents.plans, bias, quantize, tracked and x.requires_grad
 
     def _codes(self) -> Any:
         weight: Any = self._parameters.get("weight")
@@ -96,6 +102,10 @@ class PackedLayer(nn.Module):
             if is_compiling() or is_tracing()
             else weight._contents.tensors.get("packed", weight)
         )
+
+    def _plans(self) -> Tensor | None:
+        """What an operator takes for `plans`. A handle means nothing in a recorded program."""
+        return None if is_compiling() or is_tracing() else self._codes()._contents.plans
 
     def _packed_bytes(self) -> Tensor:
         """For the collectives, whose programs are never saved."""
@@ -144,9 +154,3 @@ def autocast_dtype(otherwise: Any) -> Any:
 def differ_in_float_type(x: Any, weight: Tensor) -> bool:
     """A quantized layer takes any floats, unlike a float one. `torch.fx` passes no tensor."""
     return isinstance(x, Tensor) and x.dtype != weight.dtype and x.is_floating_point()
-
-
-def finished(out: Tensor, residual: Tensor | None, clamp: Any, dtype: torch.dtype) -> Tensor:
-    """The steps that a plain call fuses, as operations that autograd and the compiler can see."""
-    out = out if residual is None else out + residual
-    return (out if clamp == (None, None) else out.clamp(*clamp)).to(dtype)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from opsmith._contract.direct import direct, undifferentiated
-from opsmith._gemm import Clamp
+from opsmith._epilogue import Activation, Clamp, finished
+from opsmith._number_formats import BYTE_INTEGER_FORMATS
 from opsmith._ops.library import ops
 from opsmith._torch_private import is_autocasting
 from opsmith._weights.contents import Contents
@@ -16,7 +17,7 @@ from opsmith._weights.derived import current
 from opsmith._weights.layout import Activations, Layout, Order, Scheme
 from opsmith._weights.products import window_of
 from opsmith.functional._operands import Pair, Quantization, Quantized, codes_of, pair
-from opsmith.nn._packed import PackedLayer, autocast_dtype, differ_in_float_type, finished
+from opsmith.nn._packed import PackedLayer, autocast_dtype, differ_in_float_type
 from opsmith.nn.sparse_conv import SparseConv2d
 
 # Pickles of version 0.1.0 look for the sparse layer in this module.
@@ -29,7 +30,7 @@ _convolve_static = direct(ops.convolve_static.default)
 
 
 def layout_for(conv: FloatConv, scheme: Scheme, shape: Sequence[int]) -> Layout:
-    if scheme.activations and scheme.weights not in ("int8", "uint8"):
+    if scheme.activations and scheme.weights not in BYTE_INTEGER_FORMATS:
         raise ValueError(f"activations='int8' needs int8 or uint8 weights, got {scheme.weights!r}")
     if conv.transposed:
         layout = scheme.layout(shape, "transposed_filters", conv.groups)
@@ -110,29 +111,57 @@ class ConvLayer(PackedLayer):
         *,
         residual: Tensor | None = None,
         clamp: Clamp = (None, None),
+        activation: Activation = None,
     ) -> Tensor:
-        """`(convolution + bias + residual).clamp(*clamp)`, in the input's dtype.
+        """`activation(convolution + bias + residual).clamp(*clamp)`, in the input's dtype.
 
         Derivatives are those of a float layer with the dequantized weights.
         """
         if isinstance(input, Tensor) and input.dim() == 3:
             batch = None if residual is None else residual[None]
-            return self.forward(input[None], output_size, residual=batch, clamp=clamp)[0]
+            return self.forward(
+                input[None], output_size, residual=batch, clamp=clamp, activation=activation
+            )[0]
         more: Any = (
             self._padding_for(input, output_size) if self.transposed or output_size else None
         )
         if plain := self._plain_call(input, residual):
-            packed, bias, quantize, tracked = plain
+            packed, plans, bias, quantize, tracked = plain
             x = input.to(autocast_dtype(input.dtype)) if is_autocasting() else input
             window = window_of(self.kernel_size, self.stride, self.dilation, self.padding)
             outputs, groups, (low, high) = self.out_channels, self.groups, clamp
             if not tracked:
                 return _convolve(
-                    x, packed, bias, outputs, window, groups, more, quantize, residual, low, high
+                    x,
+                    packed,
+                    bias,
+                    outputs,
+                    window,
+                    groups,
+                    more,
+                    quantize,
+                    residual,
+                    low,
+                    high,
+                    activation,
+                    plans,
                 )
-            arguments = (packed, bias, outputs, window, groups, more, quantize)
+            arguments = (
+                packed,
+                bias,
+                outputs,
+                window,
+                groups,
+                more,
+                quantize,
+                None,
+                None,
+                None,
+                None,
+                plans,
+            )
             out = cast(Tensor, _WithInputGradient.apply(x, self._parameters["weight"], arguments))
-            return finished(out, residual, clamp, out.dtype)
+            return finished(out, residual, clamp, out.dtype, activation)
         weight, bias = self.weight, self.bias
         if differ_in_float_type(input, weight):
             weight, bias = weight.to(input.dtype), None if bias is None else bias.to(input.dtype)
@@ -141,7 +170,7 @@ class ConvLayer(PackedLayer):
             out = nn.functional.conv_transpose2d(*settings, more, self.groups, self.dilation)
         else:
             out = nn.functional.conv2d(*settings, self.dilation, self.groups)
-        return finished(out, residual, clamp, out.dtype)
+        return finished(out, residual, clamp, out.dtype, activation)
 
     def forward_static(
         self,
@@ -173,6 +202,7 @@ class ConvLayer(PackedLayer):
             zero_point,
             *codes_of(clamp, output),
             requantization == "rndnu",
+            self._plans(),
         )
         return Quantized(codes, scale, zero_point)
 

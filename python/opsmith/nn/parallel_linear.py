@@ -8,9 +8,10 @@ from torch import Tensor
 from opsmith._collective import matmul
 from opsmith._collective.communicator import Communicator
 from opsmith._collective.gradients import without_gradient
+from opsmith._number_formats import INTEGER_FORMATS
 from opsmith._weights.contents import Contents
 from opsmith._weights.derived import current
-from opsmith._weights.layout import INTEGER_FORMATS, Activations, Scheme
+from opsmith._weights.layout import Activations, Scheme
 from opsmith.formats import Block
 from opsmith.nn.quantized_linear import QuantizedLinear, weight_of
 

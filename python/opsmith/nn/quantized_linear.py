@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from opsmith._contract.direct import undifferentiated
-from opsmith._gemm import Clamp
+from opsmith._epilogue import Activation, Clamp, finished
 from opsmith._ops.library import direct, ops
 from opsmith._torch_private import is_autocasting
 from opsmith._weights.contents import Contents
 from opsmith._weights.derived import current
 from opsmith._weights.layout import Activations, Layout, Order, Scheme
 from opsmith.formats import Block, ScaledMatrix
-from opsmith.nn._packed import PackedLayer, autocast_dtype, differ_in_float_type, finished
+from opsmith.nn._packed import PackedLayer, autocast_dtype, differ_in_float_type
 
 _linear = undifferentiated(ops.linear.default)
 _linear_of_codes = direct(ops.linear_of_codes.default)
@@ -64,46 +64,71 @@ class LinearLayer(PackedLayer):
         *,
         clamp: Clamp = (None, None),
         out_dtype: torch.dtype | None = None,
+        activation: Activation = None,
+        gated: bool = False,
     ) -> Tensor:
-        """`(input @ weight.T + bias + residual).clamp(*clamp)`, by default in the input's dtype.
+        """`activation(input @ weight.T + bias + residual).clamp(*clamp)`, by default in the input's
+        dtype. If `gated`, the activation of the first half of the outputs multiplies the second
+        half, and the residual is added to that product.
 
         The input is floats, or is quantized already, and then gives float32. Derivatives are those
         of a float layer with the dequantized weights.
         """
         if plain := self._plain_call(input, residual):
-            packed, bias, quantize, tracked = plain
+            packed, plans, bias, quantize, tracked = plain
             dtype = out_dtype or (autocast_dtype(None) if is_autocasting() else None)
             outputs, (low, high) = self.out_features, clamp
             # The dispatcher takes longer to fill in a default than to convert an argument.
             if not tracked:
-                return _linear(input, packed, outputs, bias, quantize, residual, low, high, dtype)
-            if low is None and high is None:
+                return _linear(
+                    input,
+                    packed,
+                    outputs,
+                    bias,
+                    quantize,
+                    residual,
+                    low,
+                    high,
+                    dtype,
+                    activation,
+                    gated,
+                    plans,
+                )
+            if low is None and high is None and activation is None and not gated:
                 weight: Any = self._parameters["weight"]
                 arguments = (packed, outputs, bias, quantize, residual, None, None, dtype)
-                return cast(Tensor, _WithInputGradient.apply(input, weight, arguments))
+                rest = (None, False, plans)
+                return cast(Tensor, _WithInputGradient.apply(input, weight, arguments + rest))
         if isinstance(input, ScaledMatrix):
-            return self._forward_codes(input, residual, clamp, out_dtype or torch.float32)
+            return self._forward_codes(
+                input, residual, clamp, out_dtype or torch.float32, activation, gated
+            )
         bias = self.bias
         weight = self.weight if self._order == "rows" else self.weight.T
-        as_float_layer = residual is None and clamp == (None, None) and out_dtype is None
-        if as_float_layer and not differ_in_float_type(input, weight):
+        fused = residual is not None or clamp != (None, None) or activation is not None or gated
+        if not fused and out_dtype is None and not differ_in_float_type(input, weight):
             return nn.functional.linear(input, weight, bias)
         # The result is rounded only once, as in a plain call.
         wide = torch.promote_types(input.dtype, torch.float32)
         out = nn.functional.linear(
             input.to(wide), weight.to(wide), None if bias is None else bias.to(wide)
         )
-        return finished(
-            out, residual, clamp, out_dtype or (input.dtype if out.dtype == wide else out.dtype)
-        )
+        dtype = out_dtype or (input.dtype if out.dtype == wide else out.dtype)
+        return finished(out, residual, clamp, dtype, activation, gated)
 
     def _forward_codes(
-        self, x: ScaledMatrix, residual: Tensor | None, clamp: Clamp, dtype: torch.dtype
+        self,
+        x: ScaledMatrix,
+        residual: Tensor | None,
+        clamp: Clamp,
+        dtype: torch.dtype,
+        activation: Activation,
+        gated: bool,
     ) -> Tensor:
         if residual is not None and residual.requires_grad and torch.is_grad_enabled():
-            product = self._forward_codes(x, None, (None, None), torch.float32)
-            return finished(product, residual, clamp, dtype)
-        rest = (self.out_features, self.bias, residual, *clamp, dtype)
+            product = self._forward_codes(x, None, (None, None), torch.float32, None, False)
+            return finished(product, residual, clamp, dtype, activation, gated)
+        rest = (self.out_features, self.bias, residual, *clamp, dtype, activation, gated)
         out: Tensor = _linear_of_codes(*x._arguments(), self._operand(), *rest)
         return out
 
@@ -127,9 +152,8 @@ class LinearLayer(PackedLayer):
         if bias is None and self.bias is not None:
             bias = self.bias.float()
         scales = (input_scale, input_zero_point, output_scale, output_zero_point)
-        out: Tensor = ops.linear_static(
-            x, self._operand(), self.out_features, bias, *scales, *clamp, requantization
-        )
+        rest = (*scales, *clamp, requantization, self._plans())
+        out: Tensor = ops.linear_static(x, self._operand(), self.out_features, bias, *rest)
         return out
 
     def extra_repr(self) -> str:
@@ -144,8 +168,8 @@ class QuantizedLinear(LinearLayer, nn.Linear, metaclass=abc.ABCMeta):
     a `state_dict` is loaded into it, and takes no memory until then.
 
     Args:
-        weights: "float32", "float16", "bfloat16", "int8", "int4", "fp8_e4m3", "fp8_e5m2",
-            "hifloat8", "mxfp8" or "mxfp4", or another of `ScaledMatrix`'s formats.
+        weights: "float32", "float16", "bfloat16", "int8", "int7", "int4", "fp8_e4m3",
+            "fp8_e5m2", "hifloat8", "mxfp8" or "mxfp4", or another of `ScaledMatrix`'s formats.
         activations: "int8" quantizes each row of the input on the fly, for integer or mxfp4
             weights. That is faster, and less accurate where a row has outliers.
         group_size: How many inputs share a scale, a multiple of 8; by default all of an output's.

@@ -6,6 +6,7 @@
 
 #include "base/half.h"
 #include "base/unaligned.h"
+#include "formats/int8.h"
 #include "kernels/collective/kernels.h"
 #include "kernels/formats/encode_values.h"
 #include "simd/loops.h"
@@ -25,7 +26,8 @@ OPSMITH_INLINE void for_each_tile(int64_t count, const auto& body) {
 /// int8 takes the values as they are. In fp8, one that is not finite makes the whole tile NaN.
 template <class V>
 void encode_tile(NumberFormat format, const float* values, int64_t count, std::byte* tile) {
-  if (format == NumberFormat::int8) return encode_integers<V, 8>(values, count, true, tile);
+  if (format == NumberFormat::int8)
+    return encode_codes<V, 8>(values, count, formats::Int8Format::traits, true, tile);
   const Minifloat fp8 = wire_minifloat(format);
   float low = 0;
   float high = 0;

@@ -4,90 +4,116 @@
 #include <utility>
 
 #include "kernels/conv/kernels.h"
-#include "kernels/gemm/panel.h"
-#include "kernels/gemm/requantize.h"
+#include "kernels/gemm/fused_epilogue.h"
 #include "simd/loops.h"
 
 namespace opsmith::OPSMITH_TARGET {
 
-/// `pixels` neighbours from number `pixel` on, which have the same taps. They share each weight.
-template <class V, int pixels>
-OPSMITH_INLINE void depthwise_pixels(const WindowRow& row, const DepthwiseFilter& filter,
-                                     int64_t pixel, TapRange taps) {
-  const int64_t column = row.first_column + pixel * row.stride + taps.first * row.dilation;
-  const int64_t tap_rows = taps.count() > 0 ? row.tap_rows : 0;
-  const int64_t pixel_step = row.stride * row.column_step;
-  const int64_t tap_step = row.dilation * row.column_step;
-  simd::for_each_vectors<V, 2>(row.channels, [&]<int... vector>(
-                                                 int64_t channel,
-                                                 std::integer_sequence<int, vector...>,
-                                                 auto... rest) OPSMITH_INLINE_LAMBDA {
-    constexpr int vectors = sizeof...(vector);
-    const auto at = [&](const auto* base, int64_t number) OPSMITH_INLINE_LAMBDA {
-      return V::load(reinterpret_cast<const float*>(base) + number * V::lanes(), rest...);
-    };
-    const auto place = static_cast<uint64_t>(channel);
-    const float* weights = filter.weights + place / panel_columns<V>() * filter.panel_step +
-                           place % panel_columns<V>();
-    const auto start = [&](int number) OPSMITH_INLINE_LAMBDA {
-      return filter.bias == nullptr ? V::splat(0.0F) : at(filter.bias + channel, number);
-    };
-    const auto put = [&](int p, int number, auto sum) OPSMITH_INLINE_LAMBDA {
-      std::byte* out = row.out + (pixel + p) * row.out_step;
-      const int64_t first = channel + number * V::lanes();
-      if (filter.scales == nullptr) {
-        sum = filter.integers ? V::as_float(V::truncate(sum))
-                              : V::clamp(sum, V::splat(filter.min), V::splat(filter.max));
-        return V::store(reinterpret_cast<float*>(out) + first, sum, rest...);
-      }
-      auto total = V::truncate(sum);
-      if (filter.integer_bias != nullptr)
-        total = V::add_bits(total, V::as_bits(at(filter.integer_bias + channel, number)));
-      store_requantized<V>(reinterpret_cast<uint8_t*>(out), first, total,
-                           at(filter.scales + channel, number), filter.min, filter.max,
-                           filter.zero_point, rest...);
-    };
-    [&]<int... i>(std::integer_sequence<int, i...>) OPSMITH_INLINE_LAMBDA {
-      [&](auto... sums) OPSMITH_INLINE_LAMBDA {
-        for (int64_t r = 0; r < tap_rows; ++r) {
-          int64_t x = r * row.tap_row_step + column * row.column_step + 4 * channel;
-          int64_t w = r * filter.tap_row_step + taps.first * filter.tap_step;
-          if (pixels > 1 && row.taps == 3 && pixel_step == tap_step) {
-            // Neighbours then read the same pixels, which the compiler loads once.
-            simd::unrolled<3>([&](auto t) OPSMITH_INLINE_LAMBDA {
-              ((sums = V::fma(at(row.input + x + (i / vectors + t) * tap_step, i % vectors),
-                              V::load(weights + w + t * filter.tap_step + i % vectors * V::lanes()),
-                              sums)),
-               ...);
-            });
-            continue;
-          }
-          for (int64_t t = taps.count(); t > 0; --t, x += tap_step, w += filter.tap_step) {
-            ((sums = V::fma(at(row.input + x + i / vectors * pixel_step, i % vectors),
-                            V::load(weights + w + i % vectors * V::lanes()), sums)),
+/// `height` pixels from number `first` on, across the channels. They share each vector of weights.
+template <class V, bool integers, int height, int most_vectors>
+void depthwise_pixels(const DepthwiseLine& line, int64_t first) {
+  static constexpr FusedEpilogue none{};
+  const TileRows rows{first, line.pixels - 1};
+  const std::byte* pixels[height];
+  simd::unrolled<height>(
+      [&](auto r) OPSMITH_INLINE_LAMBDA { pixels[r] = line.input + rows[r] * line.pixel_step; });
+  const DepthwiseTap* const taps = line.taps;
+  const DepthwiseTap* const taps_end = taps + line.tap_count;
+  for_each_tile_across<V, height, most_vectors>(
+      line.epilogue != nullptr ? *line.epilogue : none, rows, 0, line.channels,
+      [&]<int... i>(auto finisher, int64_t channel, std::integer_sequence<int, i...> numbers,
+                    auto... rest) OPSMITH_INLINE_LAMBDA {
+        constexpr int vectors = sizeof...(i) / height;
+        const auto add = [&](auto sum, const std::byte* input, const std::byte* weights,
+                             int vector) OPSMITH_INLINE_LAMBDA {
+          const auto x =
+              V::load(reinterpret_cast<const float*>(input) + vector * V::lanes(), rest...);
+          const auto w = V::load(reinterpret_cast<const float*>(weights) + vector * V::lanes());
+          if constexpr (integers)
+            return V::as_float(V::add_half_pairs(V::as_bits(sum), V::as_bits(x), V::as_bits(w)));
+          else
+            return V::fma(x, w, sum);
+        };
+        const auto store = [&](int number, auto sum) OPSMITH_INLINE_LAMBDA {
+          auto* to =
+              reinterpret_cast<float*>(line.sums + rows[number / vectors] * line.sums_stride);
+          V::store(to + channel + number % vectors * V::lanes(), sum);
+        };
+        [&](auto... sums) OPSMITH_INLINE_LAMBDA {
+          const std::byte* weights = line.weights + 4 * channel;
+          for (const DepthwiseTap* tap = taps; tap != taps_end; ++tap) {
+            const int64_t at = tap->input + 4 * channel;
+            ((sums = add(sums, pixels[i / vectors] + at, weights + tap->weights, i % vectors)),
              ...);
           }
-        }
-        (put(i / vectors, i % vectors, sums), ...);
-      }(start(i % vectors)...);
-    }(std::make_integer_sequence<int, pixels * vectors>{});
-  });
+          if (line.epilogue == nullptr)
+            (store(i, sums), ...);
+          else if constexpr (integers)
+            finisher.integers(numbers, V::as_bits(sums)...);
+          else
+            finisher.floats(numbers, sums...);
+        }((void(i), V::splat(0.0F))...);
+      });
+}
+
+template <class V, bool integers>
+void depthwise(const DepthwiseLine& line) {
+  for (int64_t first = 0; first < line.pixels;) {
+    const int64_t left = line.pixels - first;
+    if (left <= 2) {
+      depthwise_pixels<V, integers, 1, 4>(line, first++);
+    } else if (left <= 4 || left == 7 || left == 8) {
+      depthwise_pixels<V, integers, 4, 2>(line, first);
+      first += 4;
+    } else {
+      depthwise_pixels<V, integers, 6, 2>(line, first);
+      first += 6;
+    }
+  }
+}
+
+/// Words of two int16: the codes at `first` and at `second`, made unsigned by `flip`, less `zero`.
+template <class V>
+OPSMITH_INLINE auto centred_pairs(const uint8_t* first, const uint8_t* second, uint8_t flip,
+                                  int32_t zero, auto... rest) {
+  if constexpr (sizeof...(rest) == 0 && requires { V::centred_pairs(first, second, flip, zero); }) {
+    return V::centred_pairs(first, second, flip, zero);
+  } else {
+    const auto pairs = V::bit_or(V::template load_codes<8>(first, 0, rest...),
+                                 V::shift_left(V::template load_codes<8>(second, 0, rest...), 16));
+    // With 2^15 added, neither half borrows from the other.
+    const auto raised = V::add_bits(V::bit_xor(pairs, V::splat_bits(flip * 0x10001U)),
+                                    V::splat_bits((0x8000 - zero) * 0x10001U));
+    return V::bit_xor(raised, V::splat_bits(0x80008000));
+  }
 }
 
 template <class V>
-void depthwise(const WindowRow& given_row, const DepthwiseFilter& given_filter) {
-  constexpr int together = depthwise_pixels_together;
-  const WindowRow row = given_row;
-  const DepthwiseFilter filter = given_filter;
-  const int64_t span = (together - 1) * row.stride + (row.taps - 1) * row.dilation;
-  for (int64_t pixel = 0; pixel < row.pixels;) {
-    const int64_t column = row.first_column + pixel * row.stride;
-    const TapRange taps(column, row.dilation, row.taps, row.width);
-    if (column >= 0 && column + span < row.width && pixel + together <= row.pixels) {
-      depthwise_pixels<V, together>(row, filter, pixel, taps);
-      pixel += together;
+void pair_pixels(const PixelPairs& given) {
+  const PixelPairs row = given;
+  const auto* codes = reinterpret_cast<const uint8_t*>(row.codes);
+  const uint8_t flip = row.is_signed ? 0x80 : 0;
+  auto* to = reinterpret_cast<float*>(row.to);
+  for (int64_t word = 0, pixel = row.first; word < row.words;
+       ++word, pixel += row.step, to += row.channels) {
+    // A pixel outside the image is read as its neighbour, and then masked to zero.
+    const bool has_first = pixel >= 0, has_second = row.paired && pixel + 1 < row.pixels;
+    const uint8_t* first = codes + (has_first ? pixel : 0) * row.pixel_step;
+    const uint8_t* second = has_second ? codes + (pixel + 1) * row.pixel_step : first;
+    const auto write = [&](const auto& masked) OPSMITH_INLINE_LAMBDA {
+      simd::for_each_vector<V>(row.channels, [&](int64_t c, auto... rest) OPSMITH_INLINE_LAMBDA {
+        V::store(to + c,
+                 V::as_float(masked(centred_pairs<V>(first + c, second + c, flip,
+                                                     row.zero_point + flip, rest...))),
+                 rest...);
+      });
+    };
+    if (has_first && has_second) {
+      write([](auto pairs) OPSMITH_INLINE_LAMBDA { return pairs; });
     } else {
-      depthwise_pixels<V, 1>(row, filter, pixel++, taps);
+      write([&](auto pairs) OPSMITH_INLINE_LAMBDA {
+        return V::bit_and(pairs, V::splat_bits(has_first ? 0xffff : 0xffff0000));
+      });
     }
   }
 }

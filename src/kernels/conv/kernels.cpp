@@ -3,6 +3,7 @@
 #include "kernels/conv/depthwise.h"
 #include "kernels/conv/kernels.h"
 #include "kernels/conv/pool.h"
+#include "kernels/conv/winograd.h"
 
 namespace opsmith::OPSMITH_TARGET {
 namespace {
@@ -69,7 +70,12 @@ void multiply_sparse(const SparseTile& given) {
 }  // namespace
 
 constinit const ConvKernels conv_kernels_table{
-    .depthwise = depthwise<Vector>,
+    .depthwise_floats = depthwise<Vector, false>,
+    .depthwise_halves = depthwise<Vector, true>,
+    .pair_pixels = pair_pixels<Vector>,
+    .winograd_inputs = transform_input_tile<Vector>,
+    .winograd_filters = transform_filter_row<Vector>,
+    .winograd_outputs = transform_output_tiles<Vector>,
     .pool = pool<Vector>,
     .resize = resize<Vector>,
     .multiply_sparse = {multiply_sparse<Vector, 0>, multiply_sparse<Vector, 0, 1>,

@@ -1,12 +1,13 @@
 #pragma once
 
-// Kernels that make one row of an output image, across its channels, and the sparse product.
+// Kernels that make part of an image across its channels, and the sparse product.
 
 #include <cstddef>
 #include <cstdint>
 
 #include "kernels/dispatch.h"
 #include "kernels/elementwise/codec.h"
+#include "kernels/gemm/epilogue_steps.h"
 
 namespace opsmith {
 
@@ -42,23 +43,48 @@ struct TapRange {
   int64_t last;
 };
 
-inline constexpr int depthwise_pixels_together = 5;
-
-/// A float32 weight for each tap and channel, in panels of channels. Steps are in floats.
-struct DepthwiseFilter {
-  const float* weights;  ///< Of the row's first tap.
-  int64_t tap_row_step;
-  int64_t tap_step;
-  int64_t panel_step;
-  const float* bias;  ///< Or null.
-  float min;
-  float max;
-  bool integers;  ///< The sums are whole, and are stored as int32.
-  /// With scales, whole sums are stored as codes instead.
-  const float* scales = nullptr;
-  const int32_t* integer_bias = nullptr;
-  int32_t zero_point = 0;
+/// Where a tap's inputs lie from a pixel's address, and its weights from the filter's, in bytes.
+struct DepthwiseTap {
+  int64_t input;
+  int64_t weights;
 };
+
+/// Equally spaced output pixels that have the same taps. Inputs and weights are a word for each
+/// channel, and the weights are padded to whole vectors.
+struct DepthwiseLine {
+  const std::byte* input;
+  int64_t pixel_step;
+  int64_t pixels;
+  int64_t channels;
+  const std::byte* weights;
+  const DepthwiseTap* taps;
+  int64_t tap_count;
+  /// It has a row for each pixel. If it is null, the sums go to rows of whole vectors instead.
+  const FusedEpilogue* epilogue;
+  std::byte* sums;
+  int64_t sums_stride;
+};
+
+/// Turns a row of 8-bit pixels into `words` rows of `channels` words. Word j holds the codes of
+/// pixel `first + j * step`, and if `paired` of the next, as int16 less their zero point. A pixel
+/// outside the row counts as zero, and `first` is -1 or 0.
+struct PixelPairs {
+  const std::byte* codes;
+  int64_t pixels;
+  int64_t pixel_step;
+  int64_t channels;
+  bool is_signed;
+  int32_t zero_point;
+  bool paired;
+  int64_t first;
+  int64_t step;
+  int64_t words;
+  uint32_t* to;
+};
+
+/// The sides of a tile of Winograd's algorithm.
+inline constexpr int winograd_inputs = 6;
+inline constexpr int winograd_outputs = 4;
 
 enum class Pool : uint8_t { max, argmax, average };
 
@@ -115,7 +141,22 @@ struct SparseTile {
 };
 
 struct ConvKernels {
-  void (*depthwise)(const WindowRow& row, const DepthwiseFilter& filter);
+  void (*depthwise_floats)(const DepthwiseLine& line);
+  void (*depthwise_halves)(const DepthwiseLine& line);
+  void (*pair_pixels)(const PixelPairs& row);
+
+  // In these three, a tile's 36 positions are `position_step` bytes apart.
+  /// Transforms `count` channels, from `first` on, of a tile's 36 pixels. It writes whole vectors.
+  void (*winograd_inputs)(const float* const* pixels, int64_t first, int64_t count, std::byte* to,
+                          int64_t position_step);
+  /// Writes one row of six positions for `count` filters, a multiple of a vector, given their 9
+  /// taps.
+  void (*winograd_filters)(const float* const* taps, int64_t row, int64_t count, std::byte* to,
+                           int64_t position_step);
+  /// Turns a panel's sums for neighbouring tiles into four rows of pixels, each as wide as a panel.
+  void (*winograd_outputs)(const std::byte* sums, int64_t position_step, int64_t tiles,
+                           std::byte* to, int64_t row_step);
+
   void (*pool)(const WindowRow& row, const PoolRow& pool);
   void (*resize)(const ResizeRow& row);
   /// By the number of vectors less one.

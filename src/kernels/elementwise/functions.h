@@ -3,23 +3,9 @@
 // The arithmetic of each unary and binary operator. Both call `use(functor)`.
 
 #include "kernels/elementwise/kernels.h"
-#include "simd/exp.h"
-#include "simd/math.h"
+#include "simd/activations.h"
 
 namespace opsmith::OPSMITH_TARGET {
-
-template <class V>
-OPSMITH_INLINE auto sigmoid(typename V::Float x) {
-  const auto one = V::splat(1.0F);
-  const auto e = simd::exp_of_nonpositive<V>(V::mul(simd::abs<V>(x), V::splat(-1.0F)));
-  return V::div(V::if_less(x, V::splat(0.0F), e, one), V::add(e, one));
-}
-
-template <class V>
-OPSMITH_INLINE auto hardsigmoid(typename V::Float x) {
-  return V::mul(V::clamp(V::add(x, V::splat(3.0F)), V::splat(0.0F), V::splat(6.0F)),
-                V::splat(1.0F / 6));
-}
 
 template <class V>
 OPSMITH_INLINE auto scaled_if_negative(typename V::Float x, typename V::Float slope) {
@@ -49,20 +35,15 @@ OPSMITH_INLINE void with_function(Unary function, float min, float max, float al
       OPSMITH_FUNCTION(elu, (X x),
                        V::if_less(x, V::splat(0.0F),
                                   V::mul(simd::expm1_of_nonpositive<V>(x), V::splat(alpha)), x));
-      OPSMITH_FUNCTION(hardsigmoid, (X x), OPSMITH_TARGET::hardsigmoid<V>(x));
-      OPSMITH_FUNCTION(hardswish, (X x), V::mul(x, OPSMITH_TARGET::hardsigmoid<V>(x)));
-      OPSMITH_FUNCTION(sigmoid, (X x), OPSMITH_TARGET::sigmoid<V>(x));
-      OPSMITH_FUNCTION(silu, (X x), V::mul(x, OPSMITH_TARGET::sigmoid<V>(x)));
+      OPSMITH_FUNCTION(hardsigmoid, (X x), simd::hardsigmoid<V>(x));
+      OPSMITH_FUNCTION(hardswish, (X x), V::mul(x, simd::hardsigmoid<V>(x)));
+      OPSMITH_FUNCTION(sigmoid, (X x), simd::sigmoid<V>(x));
+      OPSMITH_FUNCTION(silu, (X x), V::mul(x, simd::sigmoid<V>(x)));
       OPSMITH_FUNCTION(round, (X x), V::template whole<Toward::nearest>(x));
       OPSMITH_FUNCTION(trunc, (X x), V::template whole<Toward::zero>(x));
       OPSMITH_FUNCTION(ceil, (X x), V::template whole<Toward::above>(x));
       OPSMITH_FUNCTION(floor, (X x), V::template whole<Toward::below>(x));
-    case tanh:
-      return use([](X x) OPSMITH_INLINE_LAMBDA {
-        const auto less_one =
-            simd::expm1_of_nonpositive<V>(V::mul(simd::abs<V>(x), V::splat(-2.0F)));
-        return simd::with_sign_of<V>(V::div(less_one, V::add(less_one, V::splat(2.0F))), x);
-      });
+      OPSMITH_FUNCTION(tanh, (X x), simd::tanh<V>(x));
   }
 }
 

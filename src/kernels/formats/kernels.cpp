@@ -20,15 +20,21 @@ void convert(const void* from, DType from_dtype, int64_t count, void* to, DType 
 }
 
 template <class V>
-void widen_range(const float* values, int64_t count, float& low, float& high) {
-  widen_range_of<V>(values, count, low, high);
+void widen_range(const void* values, DType dtype, int64_t count, float& low, float& high) {
+  with_float_type(dtype, [&]<class Element>(Element) {
+    widen_range_of<V>(static_cast<const Element*>(values), count, low, high);
+  });
 }
 
 template <class V>
-void quantize_row(const Rows& values, int64_t row, int8_t* codes, float* scale,
-                  int32_t* zero_point) {
-  with_float_type(values.dtype, [&]<class Element>(Element) {
-    quantize_row_of<V>(values.at<Element>(row), values.width, codes, scale, zero_point);
+void encode_bytes(const void* values, DType dtype, int64_t count,
+                  const DynamicQuantization& quantization, uint8_t flip, std::byte* codes) {
+  if (quantization.scale != quantization.scale) {
+    __builtin_memset(codes, flip, count);
+    return;
+  }
+  with_float_type(dtype, [&]<class Element>(Element) {
+    encode_bytes_of<V>(static_cast<const Element*>(values), count, quantization, flip, codes);
   });
 }
 
@@ -38,7 +44,7 @@ constinit const FormatKernels format_kernels_table{
     .convert = convert<Vector>,
     .widen_range = widen_range<Vector>,
     .encode_values = encode_values<Vector>,
-    .quantize_row = quantize_row<Vector>,
+    .encode_bytes = encode_bytes<Vector>,
     .measure_grids = measure_grids<Vector>,
 };
 

@@ -1,10 +1,10 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
-#include "base/rows.h"
+#include "formats/traits.h"
 #include "kernels/dispatch.h"
-#include "opsmith/number_formats.h"
 
 namespace opsmith {
 
@@ -34,17 +34,25 @@ struct GridErrors {
   float products[grid_count];  ///< Of each code with its miss.
 };
 
+/// How floats become int8 codes: (code - zero_point) * scale is the value. A scale of NaN stands
+/// for values that are not all finite.
+struct DynamicQuantization {
+  float scale;
+  int32_t zero_point;
+  float factor;  ///< What the values are multiplied by: the inverse of the scale, but for rounding.
+};
+
 struct FormatKernels {
   /// Between any two of float32, float16 and bfloat16.
   void (*convert)(const void* from, DType from_dtype, int64_t count, void* to, DType to_dtype);
   /// Widens [low, high], which holds zero, to hold the values. A NaN or an infinity makes both NaN.
-  void (*widen_range)(const float* values, int64_t count, float& low, float& high);
+  void (*widen_range)(const void* values, DType dtype, int64_t count, float& low, float& high);
   /// To a format of 8 or 4 bits.
-  void (*encode_values)(const float* values, int64_t count, NumberFormat format, bool saturate,
-                        std::byte* out);
-  /// One row of `quantize_rows_dynamically`.
-  void (*quantize_row)(const Rows& values, int64_t row, int8_t* codes, float* scale,
-                       int32_t* zero_point);
+  void (*encode_values)(const float* values, int64_t count, const FormatTraits& format,
+                        bool saturate, std::byte* out);
+  /// Writes int8 codes, each exclusive-ored with `flip`, which is 0 or 128.
+  void (*encode_bytes)(const void* values, DType dtype, int64_t count,
+                       const DynamicQuantization& quantization, uint8_t flip, std::byte* codes);
   void (*measure_grids)(const WeightGroup& group, const Grids& grids, GridErrors& errors);
 };
 

@@ -15,7 +15,7 @@ namespace opsmith::OPSMITH_TARGET {
 template <class V>
 concept has_byte_matrices = requires(typename V::Bits a) { V::add_byte_matrices(a, a, a); };
 
-/// Brings each column's words of two steps together, in place. An odd last step stays as it is.
+/// Brings each column's words of two steps together, in place.
 template <class V>
 OPSMITH_INLINE void pair_steps(uint32_t* panel, int64_t steps) {
   using Words = typename V::Words;
@@ -35,13 +35,8 @@ class ByteMatrices {
   OPSMITH_INLINE explicit ByteMatrices(auto... sums) : sums_{sums...} { exchange_halves(); }
 
   OPSMITH_INLINE void add_two_steps(const auto& left, const uint32_t* right) {
-    add<uint64_t>(left, [&](int vector, auto half) OPSMITH_INLINE_LAMBDA {
+    add(left, [&](int vector, auto half) OPSMITH_INLINE_LAMBDA {
       return V::load_bits(right + half * panel_columns<V>() + vector * V::lanes());
-    });
-  }
-  OPSMITH_INLINE void add_last_step(const auto& left, const uint32_t* right) {
-    add<uint32_t>(left, [&](int vector, auto half) OPSMITH_INLINE_LAMBDA {
-      return Words::template zip<half>(V::load_bits(right + vector * V::lanes()), Bits{});
     });
   }
   OPSMITH_INLINE void finish(auto&... sums) {
@@ -55,13 +50,12 @@ class ByteMatrices {
   using Words = typename V::Words;
   static constexpr int pairs = (rows + 1) / 2;
 
-  template <class Bytes>
   OPSMITH_INLINE void add(const auto& left, const auto& columns) {
     Bits two_rows[pairs];
     simd::unrolled<pairs>([&](int pair) OPSMITH_INLINE_LAMBDA {
       two_rows[pair] = Bits(typename simd::Wide<uint64_t, 2>::Vector{
-          read_unaligned<Bytes>(left(2 * pair)),
-          2 * pair + 1 < rows ? read_unaligned<Bytes>(left(2 * pair + 1)) : 0});
+          read_unaligned<uint64_t>(left(2 * pair)),
+          2 * pair + 1 < rows ? read_unaligned<uint64_t>(left(2 * pair + 1)) : 0});
     });
     simd::unrolled<2 * vectors>([&](auto i) OPSMITH_INLINE_LAMBDA {
       const Bits two_columns = columns(i % vectors, simd::Constant<i / vectors>{});

@@ -8,6 +8,7 @@
 
 #include "kernels/gemm/panel.h"
 #include "simd/loops.h"
+#include "simd/quads.h"
 
 namespace opsmith::OPSMITH_TARGET {
 
@@ -39,6 +40,8 @@ struct DotArithmetic<V, uint32_t> {
   }
 };
 
+inline constexpr int most_dot_rows = 6;
+
 /// Low tiles take more columns, so that there are enough sums to hide their latency.
 template <class V>
 OPSMITH_INLINE constexpr int dot_columns(int64_t rows) {
@@ -63,21 +66,15 @@ OPSMITH_INLINE void multiply_dots(const Dots& dots, int64_t first, int64_t pass,
   for (int j = 0; j < columns; ++j)
     starts[j] = right + (first + j < dots.right.columns ? j * stride : 0);
   [&](auto... sums) OPSMITH_INLINE_LAMBDA {
-    for (int64_t start = 0; start < depth; start += stretch_steps, left += dots.stretch_stride) {
-      simd::for_each_vector<V>(
-          depth - start < stretch_steps ? depth - start : stretch_steps,
-          [&](int64_t k, auto... rest) OPSMITH_INLINE_LAMBDA {
-            for (int j = 0; j < columns; ++j) __builtin_prefetch(ahead + j * stride, 0, 2);
-            ahead += ahead_step;
-            const auto add = [&](int number, auto& sum) OPSMITH_INLINE_LAMBDA {
-              const auto* row =
-                  reinterpret_cast<const float*>(left + number / columns * left_stride);
-              sum = A::add(sum, A::load(starts[number % columns], start + k, rest...),
-                           V::load(row + k, rest...));
-            };
-            (add(i, sums), ...);
-          });
-    }
+    simd::for_each_vector<V>(depth, [&](int64_t k, auto... rest) OPSMITH_INLINE_LAMBDA {
+      for (int j = 0; j < columns; ++j) __builtin_prefetch(ahead + j * stride, 0, 2);
+      ahead += ahead_step;
+      const auto add = [&](int number, auto& sum) OPSMITH_INLINE_LAMBDA {
+        const auto* row = reinterpret_cast<const float*>(left + number / columns * left_stride);
+        sum = A::add(sum, A::load(starts[number % columns], k, rest...), V::load(row + k, rest...));
+      };
+      (add(i, sums), ...);
+    });
     const auto store = [&](int number, auto sum) OPSMITH_INLINE_LAMBDA {
       const int64_t column = first + number % columns;
       auto* row = reinterpret_cast<float*>(dots.sums + number / columns * dots.sums_stride);
@@ -98,7 +95,7 @@ void multiply_dots(const Dots& dots, std::integer_sequence<int, row...> /*height
   constexpr void (*tiles[])(const Dots&, int64_t, int64_t,
                             int64_t) = {multiply_dots<V, T, row + 1, dot_columns<V>(row + 1)>...};
   // Heights differ by at most one, and are at least 3 if there are several, so all are as wide.
-  const int64_t passes = (dots.rows + most_tile_rows - 1) / most_tile_rows;
+  const int64_t passes = (dots.rows + most_dot_rows - 1) / most_dot_rows;
   const int64_t low = dots.rows / passes;
   const int64_t taller = dots.rows % passes;
   for (int64_t first = 0; first < dots.right.columns; first += dot_columns<V>(dots.rows)) {
@@ -112,13 +109,14 @@ void multiply_dots(const Dots& dots, std::integer_sequence<int, row...> /*height
   }
 }
 
-template <class V>
+template <class V, class T>
 void multiply_dots(const Dots& dots) {
-  constexpr auto heights = std::make_integer_sequence<int, most_tile_rows>{};
-  if constexpr (simd::has_quads<V>) {
-    if (dots.right.dtype == DType::int32) return multiply_dots<V, uint32_t>(dots, heights);
-  }
-  with_float_type(dots.right.dtype, [&]<class T>(T) { multiply_dots<V, T>(dots, heights); });
+  multiply_dots<V, T>(dots, std::make_integer_sequence<int, most_dot_rows>{});
+}
+
+template <class V>
+void multiply_float_dots(const Dots& dots) {
+  with_float_type(dots.right.dtype, [&]<class T>(T) { multiply_dots<V, T>(dots); });
 }
 
 }  // namespace opsmith::OPSMITH_TARGET

@@ -7,7 +7,8 @@
 
 namespace opsmith::OPSMITH_TARGET {
 
-/// Six rows of sums leave room for a row of the panel, a left value and a product.
+/// The width of a packed panel, and so of the tiles that read one. It leaves registers for six rows
+/// of sums, a row of the panel, a left word and a product.
 template <class V>
 inline constexpr int panel_vectors = V::registers / 8;
 
@@ -29,6 +30,14 @@ OPSMITH_INLINE auto load_scales(const std::byte* array, DType dtype, int64_t gro
   return with_float_type(dtype, [&]<class T>(T) OPSMITH_INLINE_LAMBDA {
     return V::load(reinterpret_cast<const T*>(array) + first);
   });
+}
+
+/// One vector of a group's offsets, with the panel's shift.
+template <class V>
+OPSMITH_INLINE auto load_offsets(const StoredPanel& panel, int64_t group, int vector) {
+  if (panel.scales.offsets == nullptr) return V::splat(panel.shift);
+  return V::add(load_scales<V>(panel.scales.offsets, panel.scales.dtype, group, vector),
+                V::splat(panel.shift));
 }
 
 /// How far ahead of a single row's product its weights are prefetched, in bytes.

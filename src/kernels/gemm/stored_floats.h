@@ -5,10 +5,37 @@
 #include <cstdint>
 #include <utility>
 
+#include "formats/table.h"
 #include "kernels/gemm/panel.h"
-#include "kernels/gemm/weight_decoders.h"
 
 namespace opsmith::OPSMITH_TARGET {
+
+/// A format's decoder, or with `through_table` one that looks each 8-bit code up.
+template <class V, class Format, bool through_table = false>
+struct WeightDecoder {
+  static constexpr int per_word = 32 / Format::traits.bits;
+  static constexpr bool scaled = Format::traits.kind != FormatKind::floating;
+  static constexpr float factor = Format::traits.unit;
+
+  OPSMITH_INLINE static void decode(const uint32_t* words, const float* table, const auto& emit) {
+    if constexpr (through_table) {
+      simd::unrolled<4>([&](auto k) OPSMITH_INLINE_LAMBDA {
+        const auto codes = V::shift_right(V::load_bits(words), 8 * k);
+        emit(k, V::look_up(table, V::bit_and(codes, V::splat_bits(255))));
+      });
+    } else {
+      Format::template decode<V>(words, emit);
+    }
+  }
+};
+
+template <class V>
+OPSMITH_INLINE void with_weight_decoder(const StoredPanel& panel, const auto& body) {
+  if (panel.table != nullptr) return body(WeightDecoder<V, formats::Int8Format, true>{});
+  formats::with_decoder(panel.packed_as, [&]<class Format>(Format) OPSMITH_INLINE_LAMBDA {
+    body(WeightDecoder<V, Format>{});
+  });
+}
 
 /// Calls `body(group, first, last)` for each group's part of the stretch, with k counted within it.
 OPSMITH_INLINE void for_each_group(const StoredPanel& panel, const auto& body) {
@@ -20,13 +47,6 @@ OPSMITH_INLINE void for_each_group(const StoredPanel& panel, const auto& body) {
     body(group, first, last);
     first = last;
   }
-}
-
-template <class V>
-OPSMITH_INLINE auto load_offsets(const StoredPanel& panel, int64_t group, int vector) {
-  if (panel.scales.offsets == nullptr) return V::splat(panel.shift);
-  return V::add(load_scales<V>(panel.scales.offsets, panel.scales.dtype, group, vector),
-                V::splat(panel.shift));
 }
 
 template <class V, class Decoder>
@@ -51,9 +71,8 @@ void expand_with(const StoredPanel panel, float* to) {
 }
 
 template <class V>
-void expand_floats(Coding coding, const StoredPanel& from, float* to) {
-  with_weight_decoder<V>(coding,
-                         [&]<class Decoder>(Decoder) { expand_with<V, Decoder>(from, to); });
+void expand_floats(const StoredPanel& from, float* to) {
+  with_weight_decoder<V>(from, [&]<class Decoder>(Decoder) { expand_with<V, Decoder>(from, to); });
 }
 
 // Even and odd k have sums of their own, or each would wait out the latency of a multiply-add.
@@ -99,8 +118,8 @@ void multiply_row_with(const StoredPanel panel, const float* left, float* totals
 }
 
 template <class V>
-void multiply_float_row(Coding coding, const StoredPanel& right, const float* left, float* sums) {
-  with_weight_decoder<V>(coding, [&]<class Decoder>(Decoder) {
+void multiply_float_row(const StoredPanel& right, const float* left, float* sums) {
+  with_weight_decoder<V>(right, [&]<class Decoder>(Decoder) {
     multiply_row_with<V, Decoder>(right, left, sums,
                                   std::make_integer_sequence<int, panel_vectors<V>>{});
   });

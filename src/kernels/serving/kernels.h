@@ -10,6 +10,6 @@ struct ServingKernels {
   void (*pool)(const Rows& table, const RowType& type, const Bags& bags, const Rows& out);
 };
 
-OPSMITH_DISPATCH_DECODING(ServingKernels, serving_kernels)
+OPSMITH_DISPATCH_FILE(ServingKernels, serving_kernels, serving_kernels)
 
 }  // namespace opsmith

@@ -1,57 +1,76 @@
 #include <algorithm>
 
+#include "base/loop_nest.h"
 #include "ops/collective/reduction.h"
-#include "ops/gemm/layers.h"
+#include "ops/formats/scaled_matrix.h"
+#include "ops/gemm/layer.h"
 #include "opsmith/memory.h"
 
 namespace opsmith {
 namespace ops::collective {
 namespace {
 
-/// Has a product's epilogue write into outgoing messages.
-class ReducedPieces final : public gemm::Pieces {
- public:
-  ReducedPieces(Link& link, const Wire& wire, const View& out)
-      : link_(link), wire_(wire), out_(out), reduction_(link, wire, out.elements()) {}
-
-  // The size depends on nothing that ranks may differ in. A quarter of the columns leaves only
-  // that much to sum at the end, and each piece is still wide enough for threads to share.
-  Size begin() override {
-    const int64_t m = std::max<int64_t>(out_.size(0), 1);
-    const int64_t rows = divide_up(m, divide_up(m, 256));
-    const int64_t most = message_bytes / 4 / rows / tile_columns;
-    const int64_t least = divide_up(16 << 10, rows * tile_columns);
-    const int64_t columns =
-        tile_columns * std::clamp(divide_up(out_.size(1), 4 * tile_columns), least, most);
-    if (wire_.compressed()) staging_ = Buffer(4 * rows * columns);
-    link_.announce(format_text("matmul_all_reduce into {} {}, sent as {}", out_.dtype(),
-                               out_.shape(), wire_.description()));
-    return {rows, columns};
-  }
-
-  Rows open(const Place& place) override {
-    return {wire_.compressed() ? staging_.data() : link_.outgoing(Link::data), place.rows,
-            place.columns, 4 * round_up(place.columns, tile_columns), DType::float32};
-  }
-
-  void close(const Place& place) override {
-    if (wire_.compressed())
-      wire_.encode(Tiles::of(open(place), place.column), open(place), link_.outgoing(Link::data));
-    const Rows all = rows_of(out_);
-    reduction_.post({all.at(place.row) + place.column * size_of(all.dtype), place.rows,
-                     place.columns, all.stride, all.dtype},
-                    place.column);
-  }
-
-  void finish() { reduction_.finish(); }
-
- private:
-  Link& link_;
-  const Wire& wire_;
-  View out_;
-  Reduction reduction_;
-  Buffer staging_;
+/// Some rows and columns of the output, which travel as one message.
+struct Piece {
+  int64_t row, column, rows, columns;
 };
+
+// The size depends on nothing that ranks may differ in. A quarter of the columns leaves only that
+// much to sum at the end, and each piece is still wide enough for threads to share.
+Piece first_piece(const View& out) {
+  const int64_t m = std::max<int64_t>(out.size(0), 1);
+  const int64_t rows = divide_up(m, divide_up(m, 256));
+  const int64_t most = message_bytes / 4 / rows / tile_columns;
+  const int64_t least = divide_up(16 << 10, rows * tile_columns);
+  return {0, 0, rows,
+          tile_columns * std::clamp(divide_up(out.size(1), 4 * tile_columns), least, most)};
+}
+
+/// Writes a piece of this rank's term as float32 rows, which for a plain wire are the message.
+void multiply_piece(const Context& context, const ConstScaledMatrix& x, const ConstView& weights,
+                    LinearOptions options, const Piece& piece, const Rows& to) {
+  const auto cut = [](ConstView& view, int axis, int64_t first, int64_t count) {
+    if (view.present()) view = sliced(view, axis, first, first + count);
+  };
+  for (ConstView* vector : {&options.bias, &options.inner_bias, &options.column_scales})
+    cut(*vector, 0, piece.column, piece.columns);
+  cut(options.row_scales, 0, piece.row, piece.rows);
+  cut(options.residual, 0, piece.row, piece.rows);
+  cut(options.residual, 1, piece.column, piece.columns);
+  Planner planner(context, "matmul_all_reduce");
+  const gemm::Layer layer(planner.check(), context, weights, options, gemm::Lifetime::one_call,
+                          true, piece.column, piece.columns);
+  const View out(to.data, DType::float32, {piece.rows, piece.columns}, {to.stride / 4, 1});
+  gemm::add_layer(planner, layer, {x, out, options.residual, options.row_scales, piece.row});
+  planner.run_once();
+}
+
+/// Each piece is sent as soon as it is made, so the other ranks sum it while this one makes the
+/// next.
+void multiply_and_reduce(const Context& context, Link& link, const Wire& wire,
+                         const ConstScaledMatrix& x, const ConstView& weights,
+                         const LinearOptions& options, const View& out) {
+  Reduction reduction(link, wire, out.elements());
+  const Piece whole = first_piece(out);
+  const Buffer staging = wire.compressed() ? Buffer(4 * whole.rows * whole.columns) : Buffer();
+  link.announce(format_text("matmul_all_reduce into {} {}, sent as {}", out.dtype(), out.shape(),
+                            wire.description()));
+  const Rows all = rows_of(out);
+  for (int64_t row = 0; row < out.size(0); row += whole.rows) {
+    for (int64_t column = 0; column < out.size(1); column += whole.columns) {
+      const Piece piece{row, column, std::min(whole.rows, out.size(0) - row),
+                        std::min(whole.columns, out.size(1) - column)};
+      const Rows term{wire.compressed() ? staging.data() : link.outgoing(Link::data), piece.rows,
+                      piece.columns, 4 * round_up(piece.columns, tile_columns), DType::float32};
+      multiply_piece(context, x, weights, options, piece, term);
+      if (wire.compressed()) wire.encode(Tiles::of(term, column), term, link.outgoing(Link::data));
+      reduction.post({all.at(row) + column * size_of(all.dtype), piece.rows, piece.columns,
+                      all.stride, all.dtype},
+                     column);
+    }
+  }
+  reduction.finish();
+}
 
 }  // namespace
 }  // namespace ops::collective
@@ -64,19 +83,20 @@ void Communicator::linear_all_reduce(const Context& context, const ConstScaledMa
     check.rank("out", out, 2);
     check.that(options.min == LinearOptions{}.min && options.max == LinearOptions{}.max,
                "a partial product cannot be clamped");
+    check.that(options.activation == Activation::none && !options.gated,
+               "a partial product takes no activation or gate");
     const ops::collective::Wire wire(check, context, compression, out.size(1), out.dtype());
-    ops::collective::ReducedPieces pieces(*link_, wire, out);
-    const bool alone = size() == 1 && !wire.compressed();
-    const ops::gemm::Layer layer{check, context, out, options, alone ? nullptr : &pieces};
-    if (weights.rank() == 1) {
-      layer.apply_packed(x, weights);
-    } else {
-      check.that(
-          name_of(x.format) == name_of(x.codes.dtype()) && !x.scales.present() && x.zero_point == 0,
-          "weights that are not packed need a plain x, got {} codes", name_of(x.format));
-      layer.apply_unpacked(x.codes, weights);
-    }
-    pieces.finish();
+    check.that(weights.rank() == 1 || (name_of(x.format) == name_of(x.codes.dtype()) &&
+                                       !x.scales.present() && x.zero_point == 0),
+               "weights that are not packed need a plain x, got {} codes", name_of(x.format));
+    // Planning the whole product checks it, before any other rank is told of this call.
+    Planner planner(context, "matmul_all_reduce");
+    const ops::gemm::Layer layer(check, context, weights, options, ops::gemm::Lifetime::one_call,
+                                 true);
+    ops::gemm::add_layer(planner, layer, {x, out, options.residual, options.row_scales});
+    if (size() == 1 && !wire.compressed()) return planner.run_once();
+    ops::collective::multiply_and_reduce(context, *link_, wire, ContiguousMatrix(context, x),
+                                         weights, options, out);
   });
 }
 

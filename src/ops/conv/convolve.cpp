@@ -1,69 +1,125 @@
-#include <vector>
+#include <memory>
+#include <utility>
 
-#include "ops/common/contiguous.h"
-#include "ops/conv/bands.h"
-#include "ops/gemm/epilogues.h"
+#include "ops/common/planned_copies.h"
+#include "ops/conv/depthwise.h"
+#include "ops/conv/quantize_images.h"
+#include "ops/conv/windows.h"
+#include "ops/conv/winograd.h"
+#include "ops/gemm/packed_product.h"
 #include "opsmith/conv.h"
 
 namespace opsmith {
 namespace ops::conv {
+
+/// A convolution, prepared.
+struct Layer {
+  Layer(const Check& check, const Context& context, const ConstView& packed,
+        const Convolution& settings, const ConvolutionOptions& options, gemm::Lifetime lifetime)
+      : weights(check, context.isa(), packed),
+        convolution(settings),
+        integers(options.quantize_input),
+        may_use_winograd(options.winograd) {
+    if (options.bias.present()) check.kernel_float("bias", options.bias);
+    prepare_weights(check);
+    finishing = std::make_shared<gemm::Finishing>(check, context, weights.n,
+                                                  LinearOptions{.bias = options.bias,
+                                                                .min = options.min,
+                                                                .max = options.max,
+                                                                .activation = options.activation},
+                                                  lifetime);
+  }
+
+  Layer(const Check& check, const Context& context, const ConstView& packed, const ConstView& bias,
+        const Convolution& settings, const StaticQuantization& quantization)
+      : weights(check, context.isa(), packed), convolution(settings), integers(true) {
+    prepare_weights(check);
+    finishing = std::make_shared<gemm::Finishing>(check, context, weights, bias, quantization);
+  }
+
+  gemm::PackedWeights weights;
+  Convolution convolution;
+  bool integers;
+  bool may_use_winograd = false;
+  std::shared_ptr<const DepthwiseFilter> depthwise;
+  std::shared_ptr<const gemm::Finishing> finishing;
+
+ private:
+  void prepare_weights(const Check& check) {
+    check_window(check, convolution.window);
+    if (integers) {
+      check.that(weights.traits().is_integer() && weights.traits().bits == 8,
+                 "an 8-bit input needs int8 or uint8 weights, got {}", name_of(weights.format));
+      gemm::check_exact_in_int32(check, weights);
+    }
+    if (convolution.groups == weights.n &&
+        convolution.window.size[0] * convolution.window.size[1] == weights.k)
+      depthwise = std::make_shared<DepthwiseFilter>(weights, convolution, integers);
+  }
+};
+
 namespace {
 
-// Past this many taps, float32 could round a sum of 8-bit products.
-constexpr int64_t most_exact_taps = (1 << 24) / (255 * 255);
-
-/// Contiguous images as a matrix with a row for each pixel.
-template <class Void>
-BasicView<Void> pixels_of(const BasicView<Void>& images) {
-  if (!images.present()) return images;
-  return {images.data(),
-          images.dtype(),
-          {images.size(0) * images.size(1) * images.size(2), images.size(3)}};
-}
-
-void check_operands(const Check& check, const ConstView& x, const gemm::PackedWeights& weights,
-                    const View& out, const Convolution& convolution) {
+void check_operands(const Check& check, const Layer& layer, const ConstView& x,
+                    const ConstView& out, const ConstView& residual) {
   check.rank("x", x, 4);
-  const auto [height, width] = convolution.window.size;
-  const Dims shape = checked_shape(check, x.shape(), weights.n, convolution);
-  check.that(height * width * (x.size(3) / convolution.groups) == weights.k,
+  const auto [height, width] = layer.convolution.window.size;
+  const int64_t groups = layer.convolution.groups;
+  const Dims shape = checked_shape(check, x.shape(), layer.weights.n, layer.convolution);
+  check.that(height * width * (x.size(3) / groups) == layer.weights.k,
              "x has {} channels in {} groups, but a {} x {} filter has {} weights", x.size(3),
-             convolution.groups, height, width, weights.k);
+             groups, height, width, layer.weights.k);
   check.shape("out", out, shape);
   check.writable("out", out);
+  if (!layer.finishing->quantization()) check.kernel_float("x", x);
+  if (residual.present()) check.shape("residual", residual, shape);
+  layer.finishing->check_types(check, x.dtype(), out, residual, layer.integers);
 }
 
-void check_bytes(const Check& check, const gemm::PackedWeights& weights) {
-  check.that(weights.coding == Coding::int8, "an 8-bit input needs int8 or uint8 weights, got {}",
-             name_of(weights.format));
-  gemm::check_exact_in_int32(check, weights);
-}
-
-void run(const Context& context, ConstView x, const int32_t* zero_points, const float* scales,
-         const gemm::PackedWeights& weights, View out, const Convolution& convolution,
-         const Epilogue& epilogue) {
+void add_convolution(Planner& planner, const Layer& layer, const ConstView& given,
+                     const ConstView& out, const ConstView& residual) {
+  check_operands(planner.check(), layer, given, out, residual);
   if (out.elements() == 0) return;
-  const Window& window = convolution.window;
-  const std::array<int64_t, 2> ones{1, 1};
-  if (window.size == ones && window.stride == ones &&
-      window.padding_before == std::array<int64_t, 2>{} && x.size(1) == out.size(1) &&
-      x.size(2) == out.size(2)) {
-    // As one long row, which tiles fill evenly. Images that have their own scales stay apart.
-    const int64_t images = scales != nullptr ? x.size(0) : 1;
-    const int64_t pixels = pixels_of(x).size(0) / images;
-    x = {x.data(), x.dtype(), {images, 1, pixels, x.size(3)}};
-    out = {out.data(), out.dtype(), {images, 1, pixels, out.size(3)}};
+  Array x = contiguous_input(planner, planner.input(given));
+  const Array addend = contiguous_input(planner, planner.input(residual));
+  const PlannedOutput output(planner, planner.output(out));
+  const Dims pixels{out.elements() / out.size(3), out.size(3)};
+  const gemm::LayerArrays arrays{reshaped(output, pixels), reshaped(addend, pixels)};
+
+  gemm::CodeMeaning meaning;
+  if (const auto& quantization = layer.finishing->quantization()) {
+    meaning.zero_point = static_cast<int32_t>(quantization->input_zero_point);
+  } else if (layer.integers) {
+    const QuantizedImages quantized = add_quantization(planner, x);
+    x = quantized.codes;
+    meaning = quantized.meaning;
   }
-  const bool depthwise = convolution.groups == x.size(3) && convolution.groups == weights.n &&
-                         (zero_points == nullptr || weights.k <= most_exact_taps);
-  const std::vector<Axis> column_phases = phases_of(convolution, 1, x.size(2), out.size(2));
-  for (const Axis& rows : phases_of(convolution, 0, x.size(1), out.size(1))) {
-    for (const Axis& columns : column_phases) {
-      (depthwise ? convolve_depthwise : convolve_densely)(
-          context, {x, zero_points, scales, weights, window.size[1], convolution.groups, rows,
-                    columns, out, epilogue});
-    }
+  const Convolution& convolution = layer.convolution;
+  const auto add_as_product = [&] {
+    Windows windows = windows_of(x, meaning, out.shape(), convolution);
+    gemm::add_packed_product(planner,
+                             {.weights = layer.weights,
+                              .source = std::move(windows.source),
+                              .integers = layer.integers,
+                              .meaning = meaning,
+                              .rows = pixels[0],
+                              .columns = pixels[1] / convolution.groups,
+                              .groups = convolution.groups,
+                              .parts = std::move(windows.parts)},
+                             *layer.finishing, arrays);
+  };
+  if (layer.depthwise) {
+    add_depthwise(planner,
+                  {x, meaning, layer.integers ? layer.weights.column_scales() : nullptr,
+                   out.shape(), convolution},
+                  layer.depthwise, *layer.finishing, arrays);
+  } else if (layer.may_use_winograd && winograd_pays(x, out.shape(), convolution)) {
+    add_winograd(planner, {x, layer.weights, out.shape(), convolution.window}, *layer.finishing,
+                 arrays, add_as_product);
+  } else {
+    add_as_product();
   }
+  output.commit(planner);
 }
 
 }  // namespace
@@ -71,50 +127,45 @@ void run(const Context& context, ConstView x, const int32_t* zero_points, const 
 
 void convolve(const Context& context, ConstView x, ConstView packed_weights, View out,
               const Convolution& convolution, const ConvolutionOptions& options) {
-  const Check check("convolve");
-  const ops::gemm::PackedWeights weights(check, context.isa(), packed_weights);
-  ops::conv::check_operands(check, x, weights, out, convolution);
-  check.kernel_float("x", x);
-  if (options.bias.present()) check.kernel_float("bias", options.bias);
-  if (options.residual.present()) check.shape("residual", options.residual, out.shape());
-  if (options.quantize_input) ops::conv::check_bytes(check, weights);
-  const Contiguous input(context, x), residual(context, options.residual);
-  const ContiguousOutput output(out);
-  const View pixels = ops::conv::pixels_of(output);
-  ops::gemm::LinearEpilogue epilogue(
-      check, context, pixels.shape(), pixels,
-      {options.bias, ops::conv::pixels_of(residual), options.min, options.max},
-      options.quantize_input);
-  if (options.quantize_input) {
-    const Dims flat{x.size(0), x.size(1) * x.size(2) * x.size(3)};
-    const Buffer codes(x.elements());
-    std::vector<float> scales(x.size(0));
-    std::vector<int32_t> zero_points(x.size(0));
-    quantize_rows_dynamically(context, {input.data(), x.dtype(), flat},
-                              {codes.data<int8_t>(), flat}, scales, zero_points);
-    epilogue.column_scales = weights.column_scales();
-    ops::conv::run(context, {codes.data<int8_t>(), x.shape()}, zero_points.data(), scales.data(),
-                   weights, output, convolution, epilogue);
-  } else {
-    ops::conv::run(context, input, nullptr, nullptr, weights, output, convolution, epilogue);
-  }
-  output.commit(context);
+  Planner planner(context, "convolve");
+  const ops::conv::Layer layer(planner.check(), context, packed_weights, convolution, options,
+                               ops::gemm::Lifetime::one_call);
+  ops::conv::add_convolution(planner, layer, x, out, options.residual);
+  planner.run_once();
 }
 
 void convolve_static(const Context& context, ConstView x, ConstView packed_weights, ConstView bias,
                      View out, const Convolution& convolution,
                      const StaticQuantization& quantization) {
-  const Check check("convolve_static");
-  const ops::gemm::PackedWeights weights(check, context.isa(), packed_weights);
-  ops::conv::check_operands(check, x, weights, out, convolution);
-  ops::conv::check_bytes(check, weights);
-  const ContiguousOutput output(out);
-  const ops::gemm::StaticEpilogue epilogue(check, context, x.dtype(), weights, bias,
-                                           ops::conv::pixels_of(output), quantization);
-  const auto zero_point = static_cast<int32_t>(quantization.input_zero_point);
-  ops::conv::run(context, Contiguous(context, x), &zero_point, nullptr, weights, output,
-                 convolution, epilogue);
-  output.commit(context);
+  Planner planner(context, "convolve_static");
+  const ops::conv::Layer layer(planner.check(), context, packed_weights, bias, convolution,
+                               quantization);
+  ops::conv::add_convolution(planner, layer, x, out, {});
+  planner.run_once();
+}
+
+PreparedConvolution::PreparedConvolution(const Context& context, ConstView packed_weights,
+                                         const Convolution& convolution,
+                                         const ConvolutionOptions& options) {
+  const Check check("convolve");
+  check.that(!options.residual.present(),
+             "a residual changes from run to run, so it is given to plan");
+  layer_ = std::make_shared<ops::conv::Layer>(check, context, packed_weights, convolution, options,
+                                              ops::gemm::Lifetime::kept);
+}
+
+PreparedConvolution::PreparedConvolution(const Context& context, ConstView packed_weights,
+                                         ConstView bias, const Convolution& convolution,
+                                         const StaticQuantization& quantization)
+    : layer_(std::make_shared<ops::conv::Layer>(Check("convolve_static"), context, packed_weights,
+                                                bias, convolution, quantization)) {}
+
+Plan PreparedConvolution::plan(const Context& context, ConstView x, ConstView out,
+                               ConstView residual) const {
+  Planner planner(context, layer_->finishing->quantization() ? "convolve_static" : "convolve");
+  layer_->weights.check_level(planner.check(), context.isa());
+  ops::conv::add_convolution(planner, *layer_, x, out, residual);
+  return planner.plan();
 }
 
 }  // namespace opsmith

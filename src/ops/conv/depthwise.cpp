@@ -1,144 +1,281 @@
-// Depthwise convolution in float32, which holds sums of 8-bit products exactly.
+#include "ops/conv/depthwise.h"
 
 #include <algorithm>
-#include <limits>
+#include <cstring>
+#include <numeric>
+#include <utility>
 #include <vector>
 
-#include "base/arithmetic.h"
 #include "base/prefetch.h"
 #include "kernels/conv/kernels.h"
-#include "ops/conv/bands.h"
 #include "runtime/cpu.h"
-#include "runtime/scratch.h"
-#include "runtime/tasks.h"
 
 namespace opsmith::ops::conv {
 namespace {
 
-// Sums that go through the epilogue do so from the first-level cache.
-constexpr int64_t sums_bytes_wanted = 16 << 10;
+// Sums that cannot be finished in registers are finished this many pixels at a time.
+constexpr int64_t finished_pixels = 48;
+// Blocks of channels are multiples of this, so that they share no cache line of 8-bit codes.
+constexpr int64_t channel_grain = 64;
 
-/// The weights as float32 panels: where they are stored, or else expanded into `buffer`.
-const float* float_weights(const Pass& pass, Isa isa, float* buffer) {
-  const gemm::PackedWeights& weights = pass.weights;
-  if (weights.coding == Coding::float32) return reinterpret_cast<const float*>(weights.words_of(0));
+void copy_floats(const gemm::PackedWeights& weights, DepthwiseFilter& filter) {
+  const Buffer buffer(4 * weights.depth * weights.width);
   for (int64_t panel = 0; panel < weights.panels; ++panel) {
-    float* to = buffer + panel * weights.depth * weights.width;
-    if (pass.integers()) {
-      indirect_kernels(isa).expand_codes_to_floats(
-          {weights.words_of(panel), 0, weights.k, weights.centre()}, to);
-    } else {
-      Tile tile{};
-      tile.steps = weights.depth;
-      weights.prepare(panel, 0, tile, reinterpret_cast<std::byte*>(to));
+    const float* from = weights.floats(panel, 0, weights.k, buffer.data<float>());
+    for (int64_t tap = 0; tap < weights.k; ++tap) {
+      std::memcpy(filter.words.data() + tap * filter.tap_bytes + 4 * panel * weights.width,
+                  from + tap * weights.width, 4 * weights.width);
     }
   }
-  return buffer;
 }
 
-struct Depthwise {
-  const Pass& pass;
-  Isa isa;
-  const Bands& bands;
-  const float* weights;
-  int64_t sums_stride;
-  int64_t pixels_together;
-
-  void make_row(const Band& band, int64_t r, const std::byte* staged, std::byte* sums) const {
-    const Axis& rows = pass.rows;
-    const Axis& columns = pass.columns;
-    const int64_t width = pass.weights.width;
-    const int64_t top = bands.staged() ? r * rows.stride : rows.start(band.row + r);
-    const TapRange taps(top, rows.dilation, rows.taps,
-                        bands.staged() ? std::numeric_limits<int64_t>::max() : rows.inputs);
-    const std::byte* image =
-        bands.staged() ? staged
-                       : pass.x.as<std::byte>() + band.image * rows.inputs * bands.row_bytes();
-    const int64_t first_tap = taps.count() > 0 ? taps.first : 0;
-    const Epilogue epilogue = pass.epilogue_at(band.image, band.row + r, band.column);
-    WindowRow row{.input = image + (taps.count() > 0 ? top + taps.first * rows.dilation : 0) *
-                                       bands.row_bytes(),
-                  .tap_rows = taps.count(),
-                  .tap_row_step = bands.tap_row_bytes(),
-                  .column_step = bands.pixel_bytes(),
-                  .width = bands.staged() ? columns.span(band.columns) : columns.inputs,
-                  .first_column = bands.staged() ? 0 : columns.start(band.column),
-                  .stride = columns.stride,
-                  .dilation = columns.dilation,
-                  .taps = columns.taps,
-                  .pixels = band.columns,
-                  .channels = pass.weights.n,
-                  .out = epilogue.out.data,
-                  .out_step = epilogue.out.stride};
-    DepthwiseFilter filter{
-        .weights = weights + ((rows.first_tap + first_tap * rows.tap_step) * pass.filter_width +
-                              columns.first_tap) *
-                                 width,
-        .tap_row_step = rows.tap_step * pass.filter_width * width,
-        .tap_step = columns.tap_step * width,
-        .panel_step = pass.weights.depth * width,
-        .bias = epilogue.bias,
-        .min = epilogue.min,
-        .max = epilogue.max,
-        .integers = pass.integers()};
-    if (is_code(epilogue.out.dtype) && epilogue.requantization == Requantization::fp32) {
-      filter.scales = epilogue.column_scales;
-      filter.integer_bias = epilogue.integer_bias;
-      filter.zero_point = epilogue.output_zero_point;
-    }
-    if (filter.scales != nullptr || (!pass.integers() && epilogue.out.dtype == DType::float32 &&
-                                     epilogue.addend.data == nullptr))
-      return conv_kernels(isa).depthwise(row, filter);
-
-    filter.bias = nullptr;
-    filter.min = Epilogue{}.min;
-    filter.max = Epilogue{}.max;
-    row.out = sums;
-    row.out_step = sums_stride;
-    for (int64_t first = 0; first < band.columns;
-         first += row.pixels, row.first_column += row.pixels * row.stride) {
-      row.pixels = std::min(pixels_together, band.columns - first);
-      conv_kernels(isa).depthwise(row, filter);
-      gemm_kernels(isa).finish(
-          epilogue, {sums, row.pixels, row.channels, sums_stride, epilogue.sums}, first, 0);
+void pair_codes(const gemm::PackedWeights& weights, int64_t filter_width, DepthwiseFilter& filter) {
+  const int32_t shift = weights.shift();
+  for (int64_t tap = 0; tap < weights.k; ++tap) {
+    const int64_t across = tap % filter_width;
+    const int64_t word =
+        tap / filter_width * filter.words_across + (filter.paired ? across / 2 : across);
+    const int second = filter.paired && across % 2 == 1 ? 16 : 0;
+    const auto to_top = static_cast<int>(24 - 8 * (tap % 4));
+    auto* to = reinterpret_cast<uint32_t*>(filter.words.data() + word * filter.tap_bytes);
+    for (int64_t panel = 0, width = weights.width; panel < weights.panels; ++panel, to += width) {
+      const uint32_t* from = weights.words_of(panel) + tap / 4 * width;
+      for (int64_t c = 0; c < width; ++c) {
+        const uint32_t half = ((static_cast<int32_t>(from[c] << to_top) >> 24) + shift) & 0xffffU;
+        to[c] = second == 0 ? half : to[c] | half << 16;
+      }
     }
   }
+}
+
+/// How the columns of an image become the words of a staged row.
+struct WordColumns {
+  WordColumns(const Axis& pixels, bool paired) : axis(pixels), pixel_count(pixels.inputs) {
+    if (!paired) return;
+    // Word j holds pixels `first + j * step` and the next. With an even stride, only every other
+    // such pair is ever read.
+    step = std::gcd<int64_t>(pixels.stride, 2);
+    first = step == 1 || pixels.padding % 2 != 0 ? -1 : 0;
+    axis.inputs = divide_up(pixels.inputs - first, step);
+    axis.stride /= step;
+    axis.dilation = 2 / step;
+    axis.padding = (pixels.padding + first) / step;
+    axis.taps = divide_up(pixels.taps, 2);
+  }
+
+  Axis axis;  ///< Over words instead of pixels.
+  int64_t pixel_count;
+  int64_t first = 0;
+  int64_t step = 1;
+};
+
+/// An ordinary convolution, or a phase of a transposed one.
+class DepthwisePhase {
+ public:
+  DepthwisePhase(const Context& context, const DepthwiseCall& call, const DepthwiseFilter& filter,
+                 const gemm::Epilogue& epilogue, const Axis& rows, const Axis& columns)
+      : isa_(context.isa()),
+        x_(call.x),
+        meaning_(call.meaning),
+        out_(call.out),
+        filter_(filter),
+        epilogue_(epilogue),
+        rows_(rows),
+        words_(columns, filter.paired),
+        lines_(split_by_taps_inside(words_.axis)),
+        staged_(x_.dtype() != DType::float32),
+        slots_(std::clamp<int64_t>(divide_up(rows.inputs, rows.dilation), 1,
+                                   std::max<int64_t>(rows.taps, 1))) {
+    const int64_t channels = x_.size(3), all_rows = x_.size(0) * rows.outputs;
+    workers = workers_for(context,
+                          all_rows * columns.outputs * channels * (rows.taps * columns.taps + 4));
+    // Each task stages the rows at its edges again, so few rows are shared out by channels instead.
+    int64_t blocks = all_rows < 8 * int64_t{workers} ? workers : 1;
+    if (staged_)
+      blocks = std::max(
+          blocks, divide_up(4 * slots_ * words_.axis.inputs * channels, cache_sizes().second / 4));
+    block_channels_ = std::min(round_up(divide_up(channels, blocks), channel_grain), channels);
+    blocks_ = divide_up(channels, block_channels_);
+    bands_ = std::min(workers / std::gcd<int64_t>(workers, blocks_) *
+                          (workers > 1 && all_rows >= 256 * int64_t{workers} ? 8 : 1),
+                      all_rows);
+    tasks = bands_ * blocks_;
+
+    sums_stride_ = round_up(4 * block_channels_, 2 * cache_line);
+    slot_bytes_ =
+        staged_ ? round_up(4 * words_.axis.inputs * block_channels_, cache_line) + cache_line : 0;
+    const auto take = [&](int64_t bytes) {
+      return std::exchange(scratch_bytes, scratch_bytes + round_up(bytes, cache_line));
+    };
+    take(8 * slots_);
+    taps_at_ = take(rows.taps * words_.axis.taps * static_cast<int64_t>(sizeof(DepthwiseTap)));
+    rows_at_ = take(8 * rows.taps);
+    scales_at_ = take(4 * finished_pixels);
+    sums_at_ = take(epilogue.fused() ? 0 : finished_pixels * sums_stride_);
+    slots_at_ = take(slots_ * slot_bytes_);
+  }
+
+  void run(const Task& task) const {
+    const int64_t band = task.number / blocks_, channel = task.number % blocks_ * block_channels_;
+    const int64_t all_rows = x_.size(0) * rows_.outputs;
+    std::fill_n(reinterpret_cast<int64_t*>(task.scratch), slots_, -1);
+    for (int64_t number = part_start(all_rows, bands_, band);
+         number < part_start(all_rows, bands_, band + 1); ++number)
+      make_row(task, {number / rows_.outputs, number % rows_.outputs, channel,
+                      std::min(block_channels_, x_.size(3) - channel)});
+  }
+
+  int workers = 1;
+  int64_t tasks = 0;
+  int64_t scratch_bytes = 0;
+
+ private:
+  struct OutputRow {
+    int64_t image, row, channel, channels;
+  };
+
+  /// Returns an input row as words. A staged one stays in its slot for the next rows of outputs.
+  const std::byte* input_row(const Task& task, const OutputRow& out, int64_t row) const {
+    const int64_t number = out.image * rows_.inputs + row;
+    const int64_t size = size_of(x_.dtype()), pixel_bytes = x_.size(3) * size;
+    const std::byte* from =
+        task.frame.at(x_.place + (number * words_.pixel_count * pixel_bytes + out.channel * size));
+    if (!staged_) return from;
+    const int64_t slot = row / rows_.dilation % slots_;
+    std::byte* to = task.scratch + slots_at_ + slot * slot_bytes_;
+    if (std::exchange(reinterpret_cast<int64_t*>(task.scratch)[slot], number) == number) return to;
+    if (!filter_.integers) {
+      float_kernels(isa_).copy_block(
+          {from, words_.pixel_count, out.channels, pixel_bytes, size, x_.dtype()}, to,
+          4 * out.channels, out.channels);
+      return to;
+    }
+    const Array& zeros = meaning_.zero_points;
+    conv_kernels(isa_).pair_pixels(
+        {.codes = from,
+         .pixels = words_.pixel_count,
+         .pixel_step = pixel_bytes,
+         .channels = out.channels,
+         .is_signed = x_.dtype() == DType::int8,
+         .zero_point =
+             zeros.present() ? task.frame.at<int32_t>(zeros.place)[out.image] : meaning_.zero_point,
+         .paired = filter_.paired,
+         .first = words_.first,
+         .step = words_.step,
+         .words = words_.axis.inputs,
+         .to = reinterpret_cast<uint32_t*>(to)});
+    return to;
+  }
+
+  void make_row(const Task& task, const OutputRow& out) const {
+    const Interval inside = rows_.taps_inside(out.row);
+    auto* inputs = reinterpret_cast<const std::byte**>(task.scratch + rows_at_);
+    for (int64_t r = inside.first; r < inside.end; ++r)
+      inputs[r] = input_row(task, out, rows_.start(out.row) + r * rows_.dilation);
+    auto* scales = reinterpret_cast<float*>(task.scratch + scales_at_);
+    if (meaning_.scales.present())
+      std::fill_n(scales, finished_pixels, task.frame.at<float>(meaning_.scales.place)[out.image]);
+
+    const int64_t word_step = 4 * (staged_ ? out.channels : x_.size(3));
+    const std::byte* origin = inside.empty() ? task.scratch : inputs[inside.first];
+    auto* taps = reinterpret_cast<DepthwiseTap*>(task.scratch + taps_at_);
+    for (const Axis& line : lines_) {
+      int64_t count = 0;
+      for (int64_t r = inside.first; r < inside.end; ++r) {
+        for (int64_t c = 0; c < line.taps; ++c) {
+          taps[count++] = {inputs[r] - origin + (line.start(0) + c * line.dilation) * word_step,
+                           (rows_.tap_in_filter(r) * filter_.words_across + line.tap_in_filter(c)) *
+                               filter_.tap_bytes};
+        }
+      }
+      const int64_t first_pixel =
+          (out.image * out_[1] + rows_.first_output + out.row * rows_.output_step) * out_[2] +
+          line.first_output;
+      const int64_t together =
+          epilogue_.fused() && !meaning_.scales.present() ? line.outputs : finished_pixels;
+      for (int64_t done = 0; done < line.outputs; done += together) {
+        const int64_t pixel_step = count == 0 ? 0 : line.stride * word_step;
+        DepthwiseLine work{.input = origin + done * pixel_step,
+                           .pixel_step = pixel_step,
+                           .pixels = std::min(together, line.outputs - done),
+                           .channels = out.channels,
+                           .weights = filter_.words.data() + 4 * out.channel,
+                           .taps = taps,
+                           .tap_count = count,
+                           .epilogue = nullptr,
+                           .sums = task.scratch + sums_at_,
+                           .sums_stride = sums_stride_};
+        multiply(task.frame, work,
+                 {0, first_pixel + done * line.output_step, line.output_step, out.channel},
+                 {nullptr, nullptr, scales, nullptr});
+      }
+    }
+  }
+
+  void multiply(const Frame& frame, DepthwiseLine& work, const gemm::OutputPosition& position,
+                const OperandSummaries& summaries) const {
+    const auto kernel = filter_.integers ? conv_kernels(isa_).depthwise_halves
+                                         : conv_kernels(isa_).depthwise_floats;
+    if (epilogue_.fused()) {
+      const FusedEpilogue fused = epilogue_.bind_fused(frame, position, summaries);
+      work.epilogue = &fused;
+      return kernel(work);
+    }
+    kernel(work);
+    epilogue_.finish(frame, position,
+                     {work.sums, work.pixels, work.channels, work.sums_stride, epilogue_.sums()},
+                     summaries);
+  }
+
+  Isa isa_;
+  Array x_;
+  gemm::CodeMeaning meaning_;
+  Dims out_;
+  const DepthwiseFilter& filter_;
+  const gemm::Epilogue& epilogue_;
+  Axis rows_;
+  WordColumns words_;
+  std::vector<Axis> lines_;  ///< The runs of a row's outputs that have the same taps in the image.
+  bool staged_;
+  int64_t slots_;
+  int64_t block_channels_, blocks_, bands_;
+  int64_t sums_stride_, slot_bytes_;
+  int64_t taps_at_, rows_at_, scales_at_, sums_at_, slots_at_;
 };
 
 }  // namespace
 
-void convolve_depthwise(const Context& context, const Pass& pass) {
-  const gemm::PackedWeights& weights = pass.weights;
-  const int64_t pixels = pass.x.size(0) * pass.rows.outputs * pass.columns.outputs;
-  const int workers =
-      workers_for(context, pixels * weights.n * (pass.rows.taps * pass.columns.taps + 4));
-  // Each band stages the rows at its edges again, so there are few.
-  const Bands bands(pass, context.isa(), Words::floats, false,
-                    round_up(divide_up(pixels, workers), pass.columns.outputs),
-                    cache_sizes().second / 4);
-  const int64_t sums_stride = round_up(4 * weights.n, 2 * cache_line);
-  const int64_t together =
-      std::min(round_up(divide_up(sums_bytes_wanted, sums_stride), depthwise_pixels_together),
-               bands.most_columns());
-  const int64_t staged_bytes = round_up(bands.staged_bytes(), cache_line);
-  const int64_t worker_bytes =
-      together * sums_stride + staged_bytes +
-      round_up(4 * weights.panels * weights.depth * weights.width, cache_line);
-  Scratch scratch(workers * worker_bytes);
-  std::byte* memory = scratch.take<std::byte>(workers * worker_bytes);
-  // Each thread expands its own, which costs less than fetching them from another core.
-  std::vector<const float*> expanded(workers);
-  run_tasks(context, workers, bands.count(), [&](int64_t number, int worker) {
-    const Band band = bands[number];
-    std::byte* sums = memory + worker * worker_bytes;
-    std::byte* staged = sums + together * sums_stride;
-    if (expanded[worker] == nullptr)
-      expanded[worker] =
-          float_weights(pass, context.isa(), reinterpret_cast<float*>(staged + staged_bytes));
-    const Depthwise work{pass, context.isa(), bands, expanded[worker], sums_stride, together};
-    if (bands.staged()) bands.open(band, staged);
-    for (int64_t r = 0; r < band.rows; ++r) work.make_row(band, r, staged, sums);
-  });
+DepthwiseFilter::DepthwiseFilter(const gemm::PackedWeights& weights, const Convolution& convolution,
+                                 bool takes_codes)
+    : integers(takes_codes),
+      paired(integers && !convolution.transposed && convolution.window.dilation[1] == 1),
+      words_across(divide_up(convolution.window.size[1], paired ? 2 : 1)),
+      // A line more, so that a channel's taps do not all fall into one set of the cache.
+      tap_bytes(round_up(4 * weights.panels * weights.width, cache_line) + cache_line),
+      words(convolution.window.size[0] * words_across * tap_bytes) {
+  integers ? pair_codes(weights, convolution.window.size[1], *this) : copy_floats(weights, *this);
+}
+
+void add_depthwise(Planner& planner, const DepthwiseCall& call,
+                   std::shared_ptr<const DepthwiseFilter> filter, const gemm::Finishing& finishing,
+                   const gemm::LayerArrays& arrays) {
+  const DepthwiseFilter& kept = planner.keep(std::move(filter));
+  std::vector<gemm::PlannedStep> steps;
+  finishing.append_steps(
+      planner, {kept.integers, call.meaning.scales.present(), call.weight_scales}, arrays, steps);
+  const auto& epilogue = planner.keep(std::make_shared<const gemm::Epilogue>(
+      planner.isa(), kept.integers ? DType::int32 : DType::float32, std::move(steps),
+      gemm::StepOperand::matrix(arrays.out)));
+  const std::vector<Axis> column_phases =
+      phases_of(call.convolution, 1, call.x.size(2), call.out[2]);
+  for (const Axis& rows : phases_of(call.convolution, 0, call.x.size(1), call.out[1])) {
+    for (const Axis& columns : column_phases) {
+      const auto& phase = planner.keep(std::make_shared<const DepthwisePhase>(
+          planner.context(), call, kept, epilogue, rows, columns));
+      planner.add_phase(phase.workers, phase.tasks, phase.scratch_bytes,
+                        [&phase](const Task& task) { phase.run(task); });
+    }
+  }
 }
 
 }  // namespace opsmith::ops::conv

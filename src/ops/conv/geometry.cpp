@@ -18,13 +18,9 @@ void check_pair(const Check& check, std::string_view name, const std::array<int6
              pair[1]);
 }
 
-void check_window(const Check& check, const Dims& x, const Window& window) {
+void check_image_and_window(const Check& check, const Dims& x, const Window& window) {
   check.that(x.rank() == 4, "x must be 4-dimensional, got shape {}", x);
-  check_pair(check, "the window's size", window.size, 1);
-  check_pair(check, "stride", window.stride, 1);
-  check_pair(check, "dilation", window.dilation, 1);
-  check_pair(check, "padding", window.padding_before, 0);
-  check_pair(check, "padding", window.padding_after, 0);
+  check_window(check, window);
   check.that(x[1] > 0 && x[2] > 0, "an image must have pixels, got {} x {}", x[1], x[2]);
 }
 
@@ -43,6 +39,34 @@ int64_t travel(const Check& check, const Dims& x, const Window& window, int axis
 }
 
 }  // namespace
+
+void check_window(const Check& check, const Window& window) {
+  check_pair(check, "the window's size", window.size, 1);
+  check_pair(check, "stride", window.stride, 1);
+  check_pair(check, "dilation", window.dilation, 1);
+  check_pair(check, "padding", window.padding_before, 0);
+  check_pair(check, "padding", window.padding_after, 0);
+}
+
+std::vector<Axis> split_by_taps_inside(const Axis& axis) {
+  std::vector<Axis> runs;
+  for (int64_t first = 0, end = 0; first < axis.outputs; first = end) {
+    // The run ends where its last tap leaves the image, or the one before its first enters.
+    const Interval taps = axis.taps_inside(first);
+    end = axis.outputs;
+    if (taps.first > 0) end = std::min(end, axis.outputs_inside(taps.first - 1).first);
+    if (!taps.empty()) end = std::min(end, axis.outputs_inside(taps.end - 1).end);
+    end = std::max(end, first + 1);
+    Axis run = axis;
+    run.outputs = end - first;
+    run.padding -= first * axis.stride + taps.first * axis.dilation;
+    run.taps = taps.end - taps.first;
+    run.first_output += first * axis.output_step;
+    run.first_tap += taps.first * axis.tap_step;
+    runs.push_back(run);
+  }
+  return runs;
+}
 
 Axis axis_of(const Window& window, int axis, int64_t inputs, int64_t outputs) {
   return {inputs,
@@ -81,7 +105,7 @@ std::vector<Axis> phases_of(const Convolution& convolution, int axis, int64_t in
 Dims checked_shape(const Check& check, const Dims& x, int64_t out_channels,
                    const Convolution& convolution) {
   const Window& window = convolution.window;
-  check_window(check, x, window);
+  check_image_and_window(check, x, window);
   check_pair(check, "output_padding", convolution.output_padding, 0);
   check.that(convolution.transposed || convolution.output_padding == std::array<int64_t, 2>{},
              "only a transposed convolution takes output_padding");
@@ -105,7 +129,7 @@ Dims checked_shape(const Check& check, const Dims& x, int64_t out_channels,
 
 Dims checked_shape(const Check& check, const Dims& x, const PoolOptions& pooling) {
   const Window& window = pooling.window;
-  check_window(check, x, window);
+  check_image_and_window(check, x, window);
   Dims shape = x;
   for (int axis = 0; axis < 2; ++axis) {
     const int64_t padding = std::max(window.padding_before[axis], window.padding_after[axis]);

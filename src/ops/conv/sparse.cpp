@@ -22,8 +22,9 @@ namespace opsmith {
 void convolve_sparse(const Context& context, ConstView x, const SparseFilters& filters, View out,
                      const ConvolutionOptions& options) {
   const Check check("convolve_sparse");
-  check.that(!options.residual.present() && !options.quantize_input,
-             "it takes neither residual nor quantize_input");
+  check.that(!options.residual.present() && !options.quantize_input &&
+                 options.activation == Activation::none,
+             "it takes no residual, quantize_input or activation");
   check.bounds(options.min, options.max);
   check.rank("x", x, 4);
   check.kernel_float("x", x);
@@ -53,7 +54,7 @@ void convolve_sparse(const Context& context, ConstView x, const SparseFilters& f
   const ContiguousOutput output(permuted(out, channels_first));
 
   const int64_t pixels = x.size(1) * x.size(2);
-  const int64_t lanes = gemm_kernels(context.isa()).lanes;
+  const int64_t lanes = float_kernels(context.isa()).float32.lanes;
   const int64_t vectors = divide_up(pixels, lanes);
   const int64_t tiles = divide_up(vectors, most_sparse_vectors);
   const int workers =
@@ -75,7 +76,7 @@ void convolve_sparse(const Context& context, ConstView x, const SparseFilters& f
     if (std::exchange(staged[worker], task / parts) != task / parts) {
       const int64_t size = size_of(x.dtype());
       const std::byte* from = input.as<std::byte>() + (image * x.size(3) * pixels + first) * size;
-      gemm_kernels(context.isa())
+      float_kernels(context.isa())
           .copy_block({from, x.size(3), count, pixels * size, size, x.dtype()},
                       reinterpret_cast<std::byte*>(rows), 4 * width, width);
     }

@@ -7,6 +7,7 @@
 #include "base/half.h"
 #include "base/overlap.h"
 #include "kernels/formats/kernels.h"
+#include "ops/formats/dynamic.h"
 #include "ops/formats/grid_search.h"
 #include "ops/formats/scaled_matrix.h"
 #include "runtime/tasks.h"
@@ -22,16 +23,7 @@ struct Range {
 /// The values, less the zero point, that a block's range is mapped to.
 Range code_range(const ScaledMatrix& matrix) {
   const auto zero = static_cast<float>(matrix.zero_point);
-  if (is_integer_format(matrix.format)) {
-    const auto codes = static_cast<float>(1 << code_bits(matrix.format));
-    const float first = is_unsigned_format(matrix.format) ? 0 : -codes / 2;
-    return {first - zero, first + codes - 1 - zero};
-  }
-  const float largest = matrix.format == NumberFormat::fp8_e4m3   ? 448
-                        : matrix.format == NumberFormat::fp8_e5m2 ? 57344
-                        : matrix.format == NumberFormat::hifloat8 ? 15
-                                                                  : 6;
-  return {-largest, largest};
+  return {traits_of(matrix.format).lowest - zero, traits_of(matrix.format).highest - zero};
 }
 
 /// Stores `value`, and returns what was stored.
@@ -70,8 +62,7 @@ class BlockScaler {
     float ideal = largest / std::min(-codes_.low, codes_.high);
     if (out_.offsets.present()) {
       ideal = (values.high / 2 - values.low / 2) / ((codes_.high - codes_.low) / 2);
-    } else if (out_.format == NumberFormat::int4 && out_.zero_point == 0) {
-      // With only sixteen codes, it pays to give the side that has eight to the largest value.
+    } else if (traits_of(out_.format).scale_may_be_negative && out_.zero_point == 0) {
       ideal = (values.high > -values.low ? values.high : values.low) / codes_.low;
     }
     float scale = store(out_.scales, block, ideal);
@@ -102,9 +93,9 @@ class BlockScaler {
 };
 
 bool repays_search(const ScaledMatrix& out, const MatrixShape& shape) {
-  return is_integer_format(out.format) && is_kernel_float(out.scales.dtype()) &&
+  return traits_of(out.format).is_integer() && is_kernel_float(out.scales.dtype()) &&
          out.scales.elements() > 0 && shape.block_rows == 1 && shape.columns > 0 &&
-         (code_bits(out.format) == 4 || shape.block_columns <= 256);
+         (code_bits(out.format) < 8 || shape.block_columns <= 256);
 }
 
 void encode_matrix(const Context& context, const ConstView& values, const ScaledMatrix& out,
@@ -146,8 +137,8 @@ void encode_matrix(const Context& context, const ConstView& values, const Scaled
                          std::min((row_block + 1) * shape.block_rows, shape.rows),
                          [&](int64_t r, const float* floats) {
                            for (int64_t b = 0; b < shape.column_blocks; ++b) {
-                             kernels.widen_range(floats + b * shape.block_columns, block_width(b),
-                                                 ranges[b].low, ranges[b].high);
+                             kernels.widen_range(floats + b * shape.block_columns, DType::float32,
+                                                 block_width(b), ranges[b].low, ranges[b].high);
                              check.that(!std::isnan(ranges[b].low),
                                         "row {} of the values has a NaN or an infinity", r);
                            }
@@ -166,7 +157,7 @@ void encode_matrix(const Context& context, const ConstView& values, const Scaled
   const int64_t row_cost = (search ? 256 : 16) * shape.columns;
   for_each_range(context, shape.rows, row_cost, [&](int64_t first, int64_t last) {
     for_each_row(first, last, [&](int64_t r, float* floats) {
-      if (is_float_format(out.format))
+      if (traits_of(out.format).is_float())
         return kernels.convert(floats, DType::float32, shape.columns, codes.at(r), codes.dtype);
       for (int64_t b = 0; b < shape.column_blocks; ++b) {
         const int64_t block = r / shape.block_rows * shape.column_blocks + b;
@@ -181,8 +172,8 @@ void encode_matrix(const Context& context, const ConstView& values, const Scaled
         const float shift = 0 - mapping.zero;
         for (float& value : group) value = value / mapping.scale - shift;
       }
-      kernels.encode_values(floats, shape.columns, out.format, saturate || !mappings.empty(),
-                            codes.at(r));
+      kernels.encode_values(floats, shape.columns, traits_of(out.format),
+                            saturate || !mappings.empty(), codes.at(r));
     });
   });
 }
@@ -211,9 +202,11 @@ void quantize_rows_dynamically(const Context& context, ConstView values, View co
   const Contiguous input(context, values, 1);
   for_each_range(context, values.size(0), 8 * values.size(1), [&](int64_t first, int64_t last) {
     for (int64_t r = first; r < last; ++r) {
-      format_kernels(context.isa())
-          .quantize_row(rows_of(input), r, rows_of(codes).at<int8_t>(r), scales.as<float>() + r,
-                        zero_points.as<int32_t>() + r);
+      const DynamicQuantization chosen =
+          quantize_row(format_kernels(context.isa()), rows_of(input).at(r), values.dtype(),
+                       values.size(1), 0, rows_of(codes).at(r));
+      scales.as<float>()[r] = chosen.scale;
+      zero_points.as<int32_t>()[r] = chosen.zero_point;
     }
   });
 }

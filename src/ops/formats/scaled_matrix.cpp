@@ -13,82 +13,16 @@
 namespace opsmith {
 namespace {
 
-struct Description {
-  std::string_view name;
-  int64_t bits;
-};
-
-// In the order of the enumeration.
-constexpr auto descriptions = std::to_array<Description>({{"float32", 32},
-                                                          {"float16", 16},
-                                                          {"bfloat16", 16},
-                                                          {"int8", 8},
-                                                          {"uint8", 8},
-                                                          {"int4", 4},
-                                                          {"uint4", 4},
-                                                          {"fp8_e4m3", 8},
-                                                          {"fp8_e5m2", 8},
-                                                          {"hifloat8", 8},
-                                                          {"fp4_e2m1", 4}});
-
-constexpr float nan = std::numeric_limits<float>::quiet_NaN();
-
-float minifloat_value(int code, int bits, int mantissa_bits, int bias) {
-  const int magnitude = code % (1 << (bits - 1));
-  const int exponent = magnitude >> mantissa_bits;
-  const int significand =
-      magnitude % (1 << mantissa_bits) + (exponent > 0 ? 1 << mantissa_bits : 0);
-  const float value =
-      std::ldexp(static_cast<float>(significand), std::max(exponent, 1) - bias - mantissa_bits);
-  return magnitude == code ? value : -value;
-}
-
-float hifloat8_value(int code) {
-  if (code >= 128) return code == 128 ? nan : -hifloat8_value(code - 128);
-  if (code == 0x6f) return std::numeric_limits<float>::infinity();
-  if (code < 8) return code == 0 ? 0 : std::ldexp(1.0F, code - 23);
-  // A prefix says how many bits the exponent has. They are its sign, then those below a leading 1.
-  const int exponent_bits = code >= 0x60   ? 4
-                            : code >= 0x40 ? 3
-                            : code >= 0x20 ? 2
-                            : code >= 0x10 ? 1
-                                           : 0;
-  const int steps = 8 >> std::max(exponent_bits - 2, 0);
-  const int leading = (1 << exponent_bits) / 2;
-  const int field = code / steps % (1 << exponent_bits);
-  const int exponent = exponent_bits == 0 ? 0 : field < leading ? leading + field : -field;
-  return std::ldexp(1 + static_cast<float>(code % steps) / static_cast<float>(steps), exponent);
-}
-
-float code_value(NumberFormat format, int code) {
-  switch (format) {
-    case NumberFormat::int8:
-      return static_cast<int8_t>(code);
-    case NumberFormat::int4:
-      return static_cast<float>((code % 16 ^ 8) - 8);
-    case NumberFormat::fp8_e4m3:
-      return code % 128 == 127 ? nan : minifloat_value(code, 8, 3, 7);
-    case NumberFormat::fp8_e5m2:
-      return to_float(Float16{static_cast<uint16_t>(code << 8)});
-    case NumberFormat::hifloat8:
-      return hifloat8_value(code);
-    case NumberFormat::fp4_e2m1:
-      return minifloat_value(code % 16, 4, 1, 1);
-    default:
-      return static_cast<float>(code);
-  }
-}
-
 void check_scales(const Check& check, std::string_view name, const ConstScaledMatrix& matrix,
                   const MatrixShape& shape) {
   const ConstView& scales = matrix.scales;
-  check.that(!scales.present() || !is_float_format(matrix.format),
-             "{} is {}, which takes no scales", name, name_of(matrix.format));
-  check.that(
-      (!matrix.offsets.present() && matrix.zero_point == 0) || is_integer_format(matrix.format),
-      "{} is {}, which takes no offsets or zero point", name, name_of(matrix.format));
+  const FormatTraits& format = traits_of(matrix.format);
+  check.that(!scales.present() || !format.is_float(), "{} is {}, which takes no scales", name,
+             name_of(matrix.format));
+  check.that((!matrix.offsets.present() && matrix.zero_point == 0) || format.is_integer(),
+             "{} is {}, which takes no offsets or zero point", name, name_of(matrix.format));
   const int64_t codes = int64_t{1} << std::min<int64_t>(code_bits(matrix.format), 8);
-  check.that(below(matrix.zero_point + (is_unsigned_format(matrix.format) ? 0 : codes / 2), codes),
+  check.that(below(matrix.zero_point + (format.is_unsigned() ? 0 : codes / 2), codes),
              "the zero point of {} is {}, which is not a {} code", name, matrix.zero_point,
              name_of(matrix.format));
   check.that(scales.present() || !matrix.offsets.present(), "{} has offsets, so it needs scales",
@@ -112,52 +46,28 @@ void check_scales(const Check& check, std::string_view name, const ConstScaledMa
 
 }  // namespace
 
-std::string_view name_of(NumberFormat format) {
-  return descriptions.at(static_cast<size_t>(format)).name;
-}
-int64_t code_bits(NumberFormat format) { return descriptions.at(static_cast<size_t>(format)).bits; }
-
-NumberFormat parse_number_format(std::string_view name) {
-  const auto* found = std::ranges::find(descriptions, name, &Description::name);
-  if (found != descriptions.end()) return static_cast<NumberFormat>(found - descriptions.begin());
-  std::string known;
-  for (const Description& format : descriptions)
-    known += format_text(known.empty() ? "{}" : ", {}", format.name);
-  Check("opsmith").fail("a number format must be one of {}; got '{}'", known, name);
-}
-
-const std::array<float, 256>& code_values(NumberFormat format) {
-  static const auto tables = [] {
-    std::array<std::array<float, 256>, descriptions.size()> made{};
-    for (size_t f = 0; f < made.size(); ++f) {
-      for (int code = 0; code < 256; ++code)
-        made[f][code] = code_value(static_cast<NumberFormat>(f), code);
-    }
-    return made;
-  }();
-  return tables[static_cast<size_t>(format)];
-}
-
 float scale_value(const std::byte* array, DType dtype, int64_t i) {
   if (dtype != DType::uint8) {
     return with_float_type(
         dtype, [&]<class T>(T) { return to_float(reinterpret_cast<const T*>(array)[i]); });
   }
   const auto code = std::to_integer<uint32_t>(array[i]);
-  return code == 255 ? nan : code == 0 ? 0x1p-127F : float_from_bits(code << 23);
+  return code == 255 ? std::numeric_limits<float>::quiet_NaN()
+         : code == 0 ? 0x1p-127F
+                     : float_from_bits(code << 23);
 }
 
 MatrixShape::MatrixShape(const Check& check, std::string_view name,
                          const ConstScaledMatrix& matrix) {
   check.rank(name, matrix.codes, 2);
   const DType dtype = matrix.codes.dtype();
-  const int64_t bits = code_bits(matrix.format);
-  check.that(bits > 8 ? name_of(dtype) == name_of(matrix.format) : size_of(dtype) == 1,
+  const FormatTraits& format = traits_of(matrix.format);
+  check.that(format.is_float() ? name_of(dtype) == name_of(matrix.format) : size_of(dtype) == 1,
              "{} is {}, so it cannot be held as {}", name, name_of(matrix.format), dtype);
   rows = matrix.codes.size(0);
-  const int64_t room = matrix.codes.size(1) * (bits == 4 ? 2 : 1);
+  const int64_t room = format.codes_in(matrix.codes.size(1) * size_of(dtype));
   columns = matrix.columns == 0 ? room : matrix.columns;
-  check.that(columns == room || (bits == 4 && columns == room - 1 && room > 0),
+  check.that(columns >= 0 && columns <= room && format.bytes_for(columns) == format.bytes_for(room),
              "{} has shape {}, which does not hold {} {} codes a row", name, matrix.codes.shape(),
              columns, name_of(matrix.format));
   check.that(matrix.block_rows >= 0 && matrix.block_columns >= 0, "the blocks of {} are {} x {}",
@@ -173,32 +83,32 @@ MatrixShape::MatrixShape(const Check& check, std::string_view name,
   check_scales(check, name, matrix, *this);
 }
 
-ScaledRows::ScaledRows(const Check& check, const Context& context, std::string_view name,
-                       const ConstScaledMatrix& matrix)
-    : MatrixShape(check, name, matrix),
-      format_(matrix.format),
-      zero_point_(static_cast<float>(matrix.zero_point)),
-      codes_(context, matrix.codes, 1),
-      scales_(context, matrix.scales),
-      offsets_(context, matrix.offsets) {}
+ScaledRows::ScaledRows(const MatrixShape& shape, const ConstScaledMatrix& matrix)
+    : shape_(shape), matrix_(matrix) {}
 
 void ScaledRows::decode(int64_t row, int64_t first, int64_t count, float* out) const {
-  const float* values = code_values(format_).data();
-  const auto* bytes = codes().at<uint8_t>(row);
-  const bool nibbles = code_bits(format_) == 4;
+  const float* values = code_values(matrix_.format).data();
+  const auto* bytes = rows_of(matrix_.codes).at<uint8_t>(row);
+  const FormatTraits& format = traits_of(matrix_.format);
+  const int bits = format.bits;
+  const auto of_block = [](const ConstView& array, int64_t block, float otherwise) {
+    return array.present() ? scale_value(array.as<std::byte>(), array.dtype(), block) : otherwise;
+  };
   for (int64_t column = first; column < first + count;) {
-    const int64_t block = row / block_rows * column_blocks + column / block_columns;
-    const int64_t end = std::min(first + count, (column / block_columns + 1) * block_columns);
-    const float scale =
-        scales_.present() ? scale_value(scales_.as<std::byte>(), scales_.dtype(), block) : 1;
-    const float offset =
-        offsets_.present() ? scale_value(offsets_.as<std::byte>(), offsets_.dtype(), block) : 0;
-    // Subtracted, because adding zero would lose the sign of a negative zero.
-    const float zero = zero_point_ - offset;
-    if (nibbles) {
-      for (; column < end; ++column)
-        *out++ = (values[bytes[column >> 1] >> (column & 1) * 4 & 15] - zero) * scale;
-    } else if (format_ == NumberFormat::int8) {
+    const int64_t across = column / shape_.block_columns;
+    const int64_t block = row / shape_.block_rows * shape_.column_blocks + across;
+    const int64_t end = std::min(first + count, (across + 1) * shape_.block_columns);
+    const float scale = of_block(matrix_.scales, block, 1);
+    // The offset is subtracted, because adding zero would lose the sign of a negative zero.
+    const float zero = static_cast<float>(matrix_.zero_point) - of_block(matrix_.offsets, block, 0);
+    if (bits < 8) {
+      for (; column < end; ++column) {
+        // Where 8 is no multiple of the width, a code may reach into the next byte.
+        const int64_t bit = column * bits;
+        const int pair = bytes[bit >> 3] | bytes[(bit + bits - 1) >> 3] << 8;
+        *out++ = (values[pair >> (bit & 7) & ((1 << bits) - 1)] - zero) * scale;
+      }
+    } else if (format.is_integer() && !format.is_unsigned()) {
       // Token embeddings are int8, and without the table the compiler vectorizes the loop.
       for (; column < end; ++column)
         *out++ = (static_cast<float>(static_cast<int8_t>(bytes[column])) - zero) * scale;
@@ -208,9 +118,19 @@ void ScaledRows::decode(int64_t row, int64_t first, int64_t count, float* out) c
   }
 }
 
+ContiguousMatrix::ContiguousMatrix(const Context& context, const ConstScaledMatrix& matrix)
+    : ConstScaledMatrix(matrix),
+      own_codes_(context, matrix.codes, 1),
+      own_scales_(context, matrix.scales),
+      own_offsets_(context, matrix.offsets) {
+  codes = own_codes_;
+  scales = own_scales_;
+  offsets = own_offsets_;
+}
+
 void dequantize(const Context& context, const ConstScaledMatrix& matrix, View out) {
   const Check check("dequantize");
-  const ScaledRows given(check, context, "the matrix", matrix);
+  const MatrixShape given(check, "the matrix", matrix);
   check.shape("out", out, {given.rows, given.columns});
   check.kernel_float("out", out);
   check.contiguous_rows("out", out);
@@ -218,18 +138,20 @@ void dequantize(const Context& context, const ConstScaledMatrix& matrix, View ou
   check_apart(check, {{"out", out}},
               {{"codes", matrix.codes}, {"scales", matrix.scales}, {"offsets", matrix.offsets}});
   const auto convert = format_kernels(context.isa()).convert;
-  const Rows codes = given.codes();
+  const ContiguousMatrix contiguous(context, matrix);
+  const ScaledRows coded(given, contiguous);
+  const Rows codes = rows_of(contiguous.codes);
   const Rows rows = rows_of(out);
   for_each_range(context, given.rows, 16 * given.columns, [&](int64_t first, int64_t last) {
     std::array<float, 1024> values;
     for (int64_t r = first; r < last; ++r) {
-      if (is_float_format(matrix.format)) {
+      if (traits_of(matrix.format).is_float()) {
         convert(codes.at(r), codes.dtype, given.columns, rows.at(r), rows.dtype);
         continue;
       }
       for (int64_t column = 0; column < given.columns; column += std::ssize(values)) {
         const int64_t count = std::min<int64_t>(std::ssize(values), given.columns - column);
-        given.decode(r, column, count, values.data());
+        coded.decode(r, column, count, values.data());
         convert(values.data(), DType::float32, count, rows.at(r) + column * size_of(rows.dtype),
                 rows.dtype);
       }

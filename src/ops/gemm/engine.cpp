@@ -2,329 +2,304 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "base/arithmetic.h"
 #include "base/prefetch.h"
+#include "ops/gemm/blocking.h"
 #include "ops/gemm/kept_right.h"
-#include "runtime/cpu.h"
-#include "runtime/scratch.h"
-#include "runtime/tasks.h"
+#include "ops/gemm/tiles.h"
 
 namespace opsmith::ops::gemm {
 namespace {
 
-// The packed left operand is made in slabs of rows of at most about this size.
-constexpr int64_t slab_bytes = 32 << 20;
-// About 50 microseconds. Smaller tasks write pieces of rows so short that threads get in each
-// other's way.
-constexpr int64_t least_task_cost = 1 << 20;
-// Panels that are kept for several blocks of rows are made this many bytes at a time.
+// Panels that are kept for several blocks of rows are made about this many bytes at a time.
 constexpr int64_t kept_bytes_wanted = 8 << 20;
 
-int64_t word_bytes(const Product& product) {
-  return product.arithmetic == Arithmetic::float64 ? 8 : 4;
-}
+/// The start of a worker's scratch memory: which left rows it has packed, and where they are.
+struct PackedLeft {
+  LeftBlock block;
+  LeftRows rows;
+};
 
-/// How a product is cut up. None of this affects the result.
-struct Blocking {
-  Blocking(const Context& context, const GemmKernels& kernels, const Product& product)
-      : word(word_bytes(product)),
-        panel_columns(word == 8 ? kernels.double_panel_columns : kernels.panel_columns),
-        panel_bytes(panel_columns * word),
-        panels(divide_up(product.columns, panel_columns)),
-        row_bytes(
-            round_up(std::clamp<int64_t>(product.steps, 1, stretch_steps) * word, cache_line)),
-        stretches(divide_up(product.steps, stretch_steps)),
-        runs(product.run_steps == 0 ? 0 : divide_up(product.steps, product.run_steps)),
-        workers(workers_for(context, cost_of(product))) {
-    const int64_t cache = cache_sizes().second;
-    const int64_t rows_in_slab =
-        std::max<int64_t>(slab_bytes / (row_bytes * stretches + 8 * runs + 1), most_tile_rows);
-    // Rows that fit in half of the second-level cache are one block, so panels are read once. More
-    // go in smaller blocks, with room to prefetch: on Ice Lake those were a tenth faster.
-    const int64_t fitting = std::min<int64_t>(cache / 2 / row_bytes, 256);
-    const bool one_block = product.rows <= fitting;
-    const int64_t room = one_block ? cache / 4 : cache * 3 / 16;
-    block_rows =
-        one_block ? product.rows : std::min(std::max<int64_t>(room / row_bytes, 128), fitting);
-    block_rows =
-        divide_up(product.rows, divide_up(product.rows, std::min(block_rows, rows_in_slab)));
-    block_panels =
-        std::clamp<int64_t>(room / (block_rows * panel_bytes), 1, product.rows == 1 ? 64 : 16);
-
-    // Narrower blocks cost little, whereas each further block of rows prepares the panels again.
-    const int64_t tasks_each =
-        std::clamp<int64_t>(cost_of(product) / workers / least_task_cost, 1, 8);
-    const int64_t wanted = workers == 1 ? 1 : tasks_each * workers;
-    const int64_t row_blocks = divide_up(product.rows, block_rows);
-    block_panels = std::clamp<int64_t>(divide_up(panels * row_blocks, wanted), 1, block_panels);
-    block_panels = divide_up(panels, divide_up(panels, block_panels));
-    if (const int64_t parts = divide_up(workers, panels); parts > row_blocks) {
-      block_rows = std::max<int64_t>(divide_up(product.rows, parts),
-                                     std::min<int64_t>(product.rows, most_tile_rows));
-    }
-    slab_rows =
-        std::min(std::max(rows_in_slab / block_rows, int64_t{1}) * block_rows, product.rows);
+/// One phase of a product, with all that its tasks share.
+struct ProductPhase {
+  ProductPhase(const Context& context, const Product& given,
+               std::shared_ptr<const Left> left_operand, std::shared_ptr<const Right> right_operand,
+               std::shared_ptr<const Epilogue> steps, int64_t origin)
+      : kernel(*given.kernel),
+        columns(given.columns),
+        output_origin(origin),
+        run_steps(steps_for(kernel, given.run)),
+        few_rows(given.few_rows),
+        sums_columns(given.sums_columns),
+        left(std::move(left_operand)),
+        right(std::move(right_operand)),
+        epilogue(std::move(steps)),
+        blocking(context, given, left->bytes(64) / 64, epilogue->gated()) {
+    const int64_t panel_bytes = kernel.columns * word_bytes(kernel.words);
     // A line more, so that a panel's sums do not all fall into a few sets of the cache.
-    sums_stride = round_up(block_panels * panel_bytes, cache_line) + cache_line;
-    buffer_bytes =
-        round_up(2 * std::min(stretch_steps, product.steps + 8) * panel_bytes, cache_line);
+    sums_stride = round_up(blocking.most_panels() * panel_bytes, cache_line) + cache_line;
+    // The row after a block's sums is for the sums of its columns.
+    half_bytes = (blocking.most_rows() + 1) * sums_stride;
+    const auto take = [&](int64_t bytes) {
+      return std::exchange(scratch_bytes, scratch_bytes + round_up(bytes, cache_line));
+    };
+    take(sizeof(PackedLeft));
+    ones_at = take(sums_columns ? 4 * blocking.most_steps() : 0);
+    panel_at =
+        take(few_rows ? 0 : 2 * round_up(blocking.most_steps(), 8) * panel_bytes + cache_line);
+    sums_at = take(half_bytes * (epilogue->gated() ? 2 : 1));
+    left_at = take(left->bytes(blocking.most_rows()));
   }
 
-  int64_t task_bytes() const { return buffer_bytes + block_rows * sums_stride; }
-
-  int64_t word, panel_columns, panel_bytes, panels, row_bytes, stretches, runs;
-  int workers;
-  int64_t block_rows, block_panels, slab_rows, sums_stride, buffer_bytes;
+  const Microkernel& kernel;
+  int64_t columns;
+  int64_t output_origin;  ///< The right operand's column that is the output's first.
+  int64_t run_steps;
+  bool few_rows;
+  bool sums_columns;
+  std::shared_ptr<const Left> left;
+  std::shared_ptr<const Right> right;
+  std::shared_ptr<const Epilogue> epilogue;
+  Blocking blocking;
+  int64_t sums_stride = 0, half_bytes = 0;
+  int64_t ones_at = 0, panel_at = 0, sums_at = 0, left_at = 0, scratch_bytes = 0;
 };
 
-struct Task {
-  const GemmKernels& kernels;
-  const Product& product;
-  const Blocking& blocking;
-  const Right& right;
-  LeftRows left;
-  int64_t rows;
-  int64_t first_panel;
-  int64_t last_panel;
-  std::byte* buffer;
-  std::byte* sums;
-  int64_t sums_stride;
+/// Multiplies a block's left rows by some columns of the right operand.
+class BlockProduct {
+ public:
+  BlockProduct(const ProductPhase& phase, const Task& task, const LeftBlock& block,
+               const LeftRows& left, int64_t first_column, int64_t end_column, std::byte* sums)
+      : phase_(phase),
+        kernel_(phase.kernel),
+        frame_(task.frame),
+        scratch_(task.scratch),
+        block_(block),
+        left_(left),
+        stretches_(phase.blocking.stretches(block.part)),
+        word_(word_bytes(kernel_.words)),
+        first_(first_column),
+        end_(end_column),
+        grain_(phase.few_rows || kernel_.by_vectors == nullptr ? kernel_.columns : kernel_.lanes),
+        start_(first_column / grain_ * grain_),
+        sums_(sums) {}
 
-  Tile tile_at(int64_t panel, int64_t first_step, int64_t steps) const {
-    Tile tile{};
-    tile.left = left.data + first_step / stretch_steps * left.stretch_stride;
-    tile.left_stride = left.row_stride;
-    tile.steps = steps;
-    tile.sums = sums + (panel - first_panel) * blocking.panel_bytes;
-    tile.sums_stride = sums_stride;
-    tile.overwrite = first_step == 0;
-    if (product.run_steps > 0) {
-      tile.run_steps = product.run_steps;
-      tile.starts = left.starts + first_step / product.run_steps * left.starts_stride;
-      tile.starts_stride = left.starts_stride;
+  /// Writes as many columns as the microkernel can finish in registers straight to the output, and
+  /// returns the first column whose sums it has left in memory.
+  int64_t multiply(bool may_finish) {
+    if (phase_.few_rows) {
+      phase_.right->multiply_few(frame_, block_.batch, left_, start_ / kernel_.columns,
+                                 sums_from(start_));
+      return first_;
     }
-    return tile;
-  }
-
-  int64_t steps_from(int64_t first_step) const {
-    return std::min(stretch_steps, product.steps - first_step);
-  }
-
-  Region region_after(int64_t panel, int64_t first_step) const {
-    if (++panel == last_panel) {
-      first_step += stretch_steps;
-      // After the last stretch comes, most likely, the next block of columns.
-      first_step < product.steps ? panel = first_panel : first_step = 0;
-    }
-    return panel * blocking.panel_columns < product.columns
-               ? right.upcoming(panel, first_step, steps_from(first_step))
-               : Region{};
-  }
-
-  void multiply_panel(int64_t panel, int64_t first_step) const {
-    Tile tile = tile_at(panel, first_step, steps_from(first_step));
-    right.prepare(panel, first_step, tile, buffer);
-    // The next panel arrives during this one's tiles. One run is fetched by the microkernel, at an
-    // even pace, which is what lets a few rows keep both memory and arithmetic busy.
-    const Region next = region_after(panel, first_step);
-    const int64_t tiles = divide_up(rows, most_tile_rows);
-    const int64_t pairs = std::max<int64_t>(tile.steps / 2, 1);
-    tile.ahead = next.runs == 1 ? next.data : tile.right;
-    tile.ahead_step = next.runs == 1 ? std::min(divide_up(next.run_bytes, tiles * pairs),
-                                                round_up(blocking.panel_bytes, cache_line))
-                                     : 0;
-    const int64_t runs_per_tile = next.runs > 1 && tiles > 1 ? divide_up(next.runs, tiles) : 0;
-    // The next stretch's left rows arrive during all of this stretch's panels.
-    const int64_t panels = last_panel - first_panel;
-    const int64_t left_bytes = rows * blocking.row_bytes;
-    tile.left_ahead = tile.left;
-    if (left.row_stride == blocking.row_bytes && first_step + stretch_steps < product.steps) {
-      tile.left_ahead += left.stretch_stride + left_bytes * (panel - first_panel) / panels;
-      tile.left_ahead_step =
-          std::min(divide_up(2 * left_bytes, panels * tiles * pairs), cache_line);
-    }
-    // Heights differ by at most one, since a low tile cannot hide the latency of its sums.
-    const int64_t low = rows / tiles;
-    const int64_t taller = rows % tiles;
-    for (int64_t t = 0, run = 0; t < tiles; ++t) {
-      for (const int64_t end = std::min(run + runs_per_tile, next.runs); run < end; ++run) {
-        prefetch(next.data + run * next.stride, next.run_bytes);
+    const Epilogue& epilogue = *phase_.epilogue;
+    const RowMap& map = phase_.blocking.row_map(block_.part);
+    finished_end_ = first_;
+    if (may_finish && start_ == first_ && map.run == INT64_MAX &&
+        (epilogue.stores_as_is() || epilogue.fused())) {
+      // A last panel is finished in registers only if all the vectors that it needs are whole.
+      finished_end_ =
+          end_ % grain_ == 0 ? end_ : std::max(end_ / kernel_.columns * kernel_.columns, first_);
+      const OutputPosition position{block_.batch, block_.first_row, 1,
+                                    first_ - phase_.output_origin};
+      if (epilogue.stores_as_is()) {
+        out_ = epilogue.output(frame_, position);
+      } else {
+        fused_ = epilogue.bind_fused(frame_, position, summaries(0, first_));
       }
-      const int64_t height = low + (t < taller);
-      kernels.multiply[static_cast<int>(product.arithmetic)][height - 1](tile);
-      tile.left += height * tile.left_stride;
-      tile.sums += height * tile.sums_stride;
-      tile.ahead += pairs * tile.ahead_step;
-      tile.left_ahead += pairs / 2 * tile.left_ahead_step;
-      if (tile.starts != nullptr) tile.starts += height;
     }
+    for (const Stretch& stretch : stretches_) {
+      for (int64_t panel = start_ / kernel_.columns; panel * kernel_.columns < end_; ++panel)
+        multiply_panel(panel, stretch);
+    }
+    return finished_end_;
   }
 
-  void run() const {
-    if (product.run_steps > 0 || product.rows == 1 || product.steps == 0)
-      std::memset(sums, 0, rows * sums_stride);
-    if (product.steps > 0 &&
-        right.multiply_few({product.rows, rows, first_panel, last_panel,
-                            tile_at(first_panel, 0, product.steps), left.stretch_stride}))
-      return;
-    for (int64_t first_step = 0; first_step < product.steps; first_step += stretch_steps) {
-      for (int64_t panel = first_panel; panel < last_panel; ++panel)
-        multiply_panel(panel, first_step);
-    }
+  Rows sums_from(int64_t column) const {
+    return {sums_ + (column - start_) * word_, block_.rows, end_ - column, phase_.sums_stride,
+            phase_.epilogue->sums()};
   }
+
+  OperandSummaries summaries(int64_t row, int64_t column) const {
+    const auto from_row = [&](auto* array) { return array == nullptr ? nullptr : array + row; };
+    const std::byte* known = phase_.right->column_sums();
+    return {from_row(left_.summaries.left_zero_points), from_row(left_.summaries.left_totals),
+            from_row(left_.summaries.left_scales),
+            phase_.sums_columns ? sums_from(column).at(block_.rows)
+            : known == nullptr  ? nullptr
+                                : known + 4 * column};
+  }
+
+ private:
+  /// The memory that the next call of `prepare` will read.
+  Region region_after(int64_t panel, const Stretch& stretch) const {
+    const Stretch* next = &stretch;
+    if (++panel * kernel_.columns >= end_) {
+      // After the last stretch comes, most likely, the next block of columns.
+      const bool last = next == &stretches_.back();
+      if (last && end_ >= phase_.output_origin + phase_.columns) return {};
+      next = last ? &stretches_.front() : next + 1;
+      if (!last) panel = start_ / kernel_.columns;
+    }
+    return phase_.right->upcoming(frame_, {block_.batch, panel, next->first, next->steps});
+  }
+
+  void multiply_panel(int64_t panel, const Stretch& stretch) const {
+    const int64_t column = std::max(panel * kernel_.columns, start_);
+    const int64_t end = std::min((panel + 1) * kernel_.columns, end_);
+    const bool last = &stretch == &stretches_.back();
+    Tiles tiles{};
+    tiles.left = left_.data + stretch.left_first * word_;
+    tiles.left_stride = left_.stride;
+    tiles.rows = block_.rows;
+    tiles.right = scratch_ + phase_.panel_at;
+    tiles.steps = stretch.steps;
+    tiles.sums = sums_from(column).data;
+    tiles.earlier = &stretch == &stretches_.front() ? nullptr : tiles.sums;
+    tiles.sums_stride = tiles.earlier_stride = phase_.sums_stride;
+    tiles.run_steps = phase_.run_steps;
+    if (left_.run_totals != nullptr) {
+      tiles.totals = left_.run_totals + stretch.left_first / tiles.run_steps;
+      tiles.totals_stride = left_.run_totals_stride;
+    }
+    Region next{};
+    if (stretch.steps > 0) {
+      phase_.right->prepare(frame_, {block_.batch, panel, stretch.first, stretch.steps}, tiles,
+                            scratch_ + phase_.panel_at);
+      tiles.right += (column - panel * kernel_.columns) * word_;
+      next = region_after(panel, stretch);
+    }
+    // Each panel prefetches another row of each tile's next stretch.
+    if (!last) tiles.left_ahead = panel % kernel_.rows * left_.stride + stretch.steps * word_;
+    const int64_t vectors = divide_up(end - column, kernel_.lanes);
+    if (phase_.sums_columns) sum_columns(tiles, vectors);
+    if (last && column < finished_end_) {
+      if (out_.data != nullptr) {
+        tiles.sums = out_.data + (column - first_) * word_;
+        tiles.sums_stride = out_.stride;
+      } else {
+        tiles.epilogue = &fused_;
+        tiles.column = column - first_;
+      }
+    }
+    multiply_tiles(kernel_, tiles, vectors, next);
+  }
+
+  void sum_columns(Tiles tiles, int64_t vectors) const {
+    const int64_t past_rows = block_.rows * phase_.sums_stride;
+    tiles.left = scratch_ + phase_.ones_at;
+    tiles.rows = 1;
+    tiles.sums += past_rows;
+    if (tiles.earlier != nullptr) tiles.earlier += past_rows;
+    multiply_tiles(kernel_, tiles, vectors, {});
+  }
+
+  const ProductPhase& phase_;
+  const Microkernel& kernel_;
+  const Frame& frame_;
+  std::byte* scratch_;
+  const LeftBlock& block_;
+  const LeftRows& left_;
+  std::span<const Stretch> stretches_;
+  int64_t word_;
+  int64_t first_, end_;
+  /// A microkernel starts at a multiple of `grain_` columns, so sums from `start_` on are made.
+  int64_t grain_, start_;
+  std::byte* sums_;
+  int64_t finished_end_ = 0;
+  Rows out_{};
+  FusedEpilogue fused_;
 };
 
-// Rows that lie far apart, and above all a power of two apart, would evict each other.
-std::optional<LeftRows> left_in_place(const Left& left, const Blocking& blocking) {
-  const auto rows = left.as_is();
-  if (!rows || rows->stride < 0) return std::nullopt;
-  const bool compact = rows->count * rows->stride <= cache_sizes().second / 2;
-  if (!compact && blocking.panels > 2) return std::nullopt;
-  return LeftRows{rows->data, rows->stride, stretch_steps * blocking.word};
-}
-
-// A shallow product with nothing to finish is summed straight into the output.
-bool sums_in_output(const Product& product, const Blocking& blocking, const Epilogue& e) {
-  return product.run_steps == 0 && product.rows > 1 && blocking.stretches >= 1 &&
-         blocking.stretches <= 2 && product.columns % blocking.panel_columns == 0 &&
-         e.out.dtype == e.sums && e.alpha[0] == 1 && e.alpha[1] == 0 && e.bias == nullptr &&
-         e.inner_bias == nullptr && e.outer_row_scales == nullptr &&
-         e.outer_column_scales == nullptr && e.addend.data == nullptr && e.min == Epilogue{}.min &&
-         e.max == Epilogue{}.max;
-}
-
-/// How many panels at a time to prepare once for all blocks of rows, or zero if each block should.
-int64_t panels_to_keep(const Product& product, const Blocking& blocking, const Right& right,
-                       int64_t slab_rows) {
-  const int64_t block_bytes = blocking.block_panels * blocking.panel_bytes * product.steps;
-  if (!right.worth_keeping() || slab_rows <= std::max<int64_t>(2 * blocking.block_rows, 128) ||
-      block_bytes == 0 || block_bytes > 4 * kept_bytes_wanted)
-    return 0;
-  return std::min(divide_up(kept_bytes_wanted, block_bytes) * blocking.block_panels,
-                  blocking.panels);
-}
-
-void pack_slab(const Context& context, const Left& left, int64_t first_row, int64_t rows,
-               int64_t row_bytes, const LeftRows& to) {
-  // In groups of rows, for an operand that has to be transposed.
-  constexpr int64_t group = 16;
-  for_each_range(context, divide_up(rows, group), 2 * std::min(group, rows) * row_bytes,
-                 [&](int64_t first, int64_t last) {
-                   left.pack(first_row + first * group,
-                             std::min(last * group, rows) - first * group,
-                             to.from_row(first * group));
-                 });
-}
-
-/// Computes a piece of the output, whose left rows are ready.
-struct PieceWork {
-  const GemmKernels& kernels;
-  const Product& product;
-  const Blocking& blocking;
-  const Right& right;
-  LeftRows left;
-  std::byte* task_memory;
-  bool direct;
-
-  void run(const Context& context, const Pieces::Place& place, const Epilogue& epilogue) const {
-    const int64_t block_columns = blocking.block_panels * blocking.panel_columns;
-    const int64_t column_blocks = divide_up(place.columns, block_columns);
-    run_tasks(context, blocking.workers, divide_up(place.rows, blocking.block_rows) * column_blocks,
-              [&](int64_t number, int worker) {
-                const int64_t row = number / column_blocks * blocking.block_rows;
-                const int64_t column = place.column + number % column_blocks * block_columns;
-                const int64_t end = std::min(column + block_columns, place.column + place.columns);
-                std::byte* buffer = task_memory + worker * blocking.task_bytes();
-                const Task task{kernels,
-                                product,
-                                blocking,
-                                right,
-                                left.from_row(row),
-                                std::min(blocking.block_rows, place.rows - row),
-                                column / blocking.panel_columns,
-                                divide_up(end, blocking.panel_columns),
-                                buffer,
-                                direct ? epilogue.out.at(place.row + row) + column * blocking.word
-                                       : buffer + blocking.buffer_bytes,
-                                direct ? epilogue.out.stride : blocking.sums_stride};
-                task.run();
-                if (direct) return;
-                kernels.finish(
-                    epilogue,
-                    {task.sums, task.rows, end - column, blocking.sums_stride, epilogue.sums},
-                    place.row + row, column);
-              });
+void run_block(const ProductPhase& phase, const Task& task, const OutputBlock& block,
+               const LeftRows& left) {
+  const Epilogue& epilogue = *phase.epilogue;
+  std::byte* const memory = task.scratch + phase.sums_at;
+  const std::byte* other_half = nullptr;
+  if (epilogue.gated()) {
+    const int64_t first = block.first_column + phase.columns;
+    BlockProduct other(phase, task, block.left, left, first, block.end_column + phase.columns,
+                       memory + phase.half_bytes);
+    other.multiply(false);
+    epilogue.finish_other_half(
+        task.frame, {block.left.batch, block.left.first_row, 1, first - phase.output_origin},
+        other.sums_from(first), other.summaries(0, first));
+    other_half = other.sums_from(first).data;
   }
-};
+
+  BlockProduct product(phase, task, block.left, left, block.first_column, block.end_column, memory);
+  const int64_t column = product.multiply(true);
+  if (column == block.end_column) return;
+  const RowMap& map = phase.blocking.row_map(block.left.part);
+  Rows sums = product.sums_from(column);
+  for (int64_t done = 0; done < block.left.rows;
+       done += sums.count, sums.data = sums.at(sums.count)) {
+    const int64_t row = block.left.first_row + done, run = row / map.run, within = row % map.run;
+    sums.count = std::min(block.left.rows - done, map.run - within);
+    const int64_t out_row = map.first + within * map.step + run % map.runs * map.run_step +
+                            run / map.runs * map.image_step;
+    epilogue.finish(task.frame, {block.left.batch, out_row, map.step, column - phase.output_origin},
+                    sums, product.summaries(done, column), other_half);
+  }
+}
+
+void run_task(const ProductPhase& phase, const Task& task) {
+  auto& packed = *reinterpret_cast<PackedLeft*>(task.scratch);
+  if (task.first) {
+    packed.block.rows = 0;
+    if (phase.sums_columns) {
+      std::fill_n(reinterpret_cast<uint32_t*>(task.scratch + phase.ones_at),
+                  phase.blocking.most_steps(),
+                  phase.kernel.words == Words::halves ? 0x00010001 : 0x01010101);
+    }
+  }
+  const Blocking& blocking = phase.blocking;
+  const int64_t end = part_start(blocking.blocks(), blocking.tasks(), task.number + 1);
+  for (int64_t number = part_start(blocking.blocks(), blocking.tasks(), task.number); number < end;
+       ++number) {
+    const OutputBlock block = blocking.block(number);
+    if (block.left != packed.block)
+      packed = {block.left, phase.left->pack(task.frame, block.left, task.scratch + phase.left_at)};
+    run_block(phase, task, block, packed.rows);
+  }
+}
+
+void add_phase(Planner& planner, std::shared_ptr<const ProductPhase> phase) {
+  const ProductPhase& kept = planner.keep(std::move(phase));
+  planner.add_phase(kept.blocking.workers(), kept.blocking.tasks(), kept.scratch_bytes,
+                    [&kept](const Task& task) { run_task(kept, task); });
+}
 
 }  // namespace
 
-int64_t cost_of(const Product& product) {
-  // A core does about two multiply-adds in the time that it reads a byte.
-  const double words =
-      static_cast<double>(product.columns) * static_cast<double>(word_bytes(product)) / 4;
-  const double cost =
-      words * static_cast<double>(product.steps + 8) * (static_cast<double>(product.rows) / 2 + 2);
-  return static_cast<int64_t>(std::min(cost, 0x1p40));
-}
+void add_product(Planner& planner, const Product& product, std::shared_ptr<const Left> left,
+                 std::shared_ptr<const Right> right, Epilogue epilogue) {
+  if (product.rows == 0 || product.columns == 0 || product.batch == 0) return;
+  const auto steps = std::make_shared<const Epilogue>(std::move(epilogue));
+  const auto phase_of = [&](const Product& piece, const std::shared_ptr<const Right>& panels) {
+    return std::make_shared<const ProductPhase>(planner.context(), piece, left, panels, steps,
+                                                product.first_column);
+  };
+  auto whole = phase_of(product, right);
 
-void multiply(const Context& context, const Product& product, const Left& left, const Right& right,
-              const Epilogue& epilogue, Pieces* pieces) {
-  Product piece = product;
-  if (pieces != nullptr) {
-    const Pieces::Size size = pieces->begin();
-    piece.rows = std::min(size.rows, product.rows);
-    piece.columns = std::min(size.columns, product.columns);
-  }
-  if (product.rows == 0 || product.columns == 0) return;
-  const GemmKernels& kernels = gemm_kernels(context.isa());
-  const Blocking blocking(context, kernels, piece);
-  const auto in_place = left_in_place(left, blocking);
-  const int64_t slab_rows = in_place || pieces != nullptr ? piece.rows : blocking.slab_rows;
-  const int64_t left_bytes = in_place ? 0 : slab_rows * blocking.row_bytes * blocking.stretches;
-  const int64_t start_count = slab_rows * blocking.runs;
-  const int64_t kept_panels =
-      pieces == nullptr ? panels_to_keep(product, blocking, right, slab_rows) : 0;
-  if (kept_panels > 0) piece.columns = kept_panels * blocking.panel_columns;
-  const int64_t kept_bytes = kept_panels * product.steps * blocking.panel_bytes;
-  Scratch scratch(blocking.workers * blocking.task_bytes() + left_bytes + kept_bytes +
-                  start_count * static_cast<int64_t>(sizeof(RunStart)));
-  std::byte* task_memory = scratch.take<std::byte>(blocking.workers * blocking.task_bytes());
-  const LeftRows packed{scratch.take<std::byte>(left_bytes), blocking.row_bytes,
-                        slab_rows * blocking.row_bytes, scratch.take<RunStart>(start_count),
-                        slab_rows};
-  auto* kept_memory = scratch.take<std::byte>(kept_bytes);
-  const bool direct = pieces == nullptr && sums_in_output(product, blocking, epilogue);
-
-  for (int64_t row = 0; row < product.rows; row += slab_rows) {
-    const int64_t rows = std::min(slab_rows, product.rows - row);
-    if (!in_place && product.steps > 0)
-      pack_slab(context, left, row, rows, product.steps * blocking.word, packed);
-    const LeftRows ready = in_place ? in_place->from_row(row) : packed;
-    for (int64_t column = 0; column < product.columns; column += piece.columns) {
-      const Pieces::Place place{row, column, rows,
-                                std::min(piece.columns, product.columns - column)};
-      const auto compute = [&](const Right& panels, const Epilogue& finish) {
-        PieceWork{kernels, product, blocking, panels, ready, task_memory, direct}.run(
-            context, place, finish);
-      };
-      if (pieces != nullptr) {
-        Epilogue moved = epilogue;
-        moved.out = pieces->open(place);
-        moved.out_row = row;
-        moved.out_column = column;
-        compute(right, moved);
-        pieces->close(place);
-      } else if (kept_panels > 0) {
-        compute(KeptRight(context, right, column / blocking.panel_columns,
-                          divide_up(place.columns, blocking.panel_columns), product.steps,
-                          blocking.panel_bytes, kept_memory),
-                epilogue);
-      } else {
-        compute(right, epilogue);
-      }
-    }
+  // A right operand that is slow to prepare is prepared once for all the blocks of rows, in slabs.
+  const Microkernel& kernel = *product.kernel;
+  const int64_t panel_bytes =
+      steps_for(kernel, product.depth) * kernel.columns * word_bytes(kernel.words);
+  if (!right->worth_keeping() || whole->blocking.row_blocks() <= 2 || product.rows <= 128 ||
+      product.batch > 1 || steps->gated() || panel_bytes == 0 ||
+      4 * panel_bytes > kept_bytes_wanted)
+    return add_phase(planner, std::move(whole));
+  const int64_t panels = divide_up(product.columns, kernel.columns);
+  const int64_t slab_panels = divide_up(panels, divide_up(panels * panel_bytes, kept_bytes_wanted));
+  const Place memory = planner.reserve(slab_panels * panel_bytes);
+  for (int64_t panel = 0; panel < panels; panel += slab_panels) {
+    Product slab = product;
+    slab.first_column = panel * kernel.columns;
+    slab.columns = std::min(slab_panels * kernel.columns, product.columns - slab.first_column);
+    add_phase(planner, phase_of(slab, keep_panels(planner, slab, right, memory)));
   }
 }
 

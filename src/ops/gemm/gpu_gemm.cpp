@@ -19,7 +19,7 @@ gpu::Matrices matrices_of(const ConstView& view, bool conjugate = false) {
           conjugate};
 }
 
-gpu::Matrices transposed(gpu::Matrices matrices) {
+gpu::Matrices exchanged_axes(gpu::Matrices matrices) {
   std::swap(matrices.row_stride, matrices.column_stride);
   return matrices;
 }
@@ -29,7 +29,7 @@ void launch_product(gpu::Call& call, const GemmOperands& operands, const GemmOpt
   const int64_t k = options.alpha == 0.0 ? 0 : a.size(a.rank() - 1);
   const std::complex<double> alpha = k == 0 ? 0 : options.alpha;
   gpu::Multiply task{.a = matrices_of(a, options.conjugate_a),
-                     .b = transposed(matrices_of(b, options.conjugate_b)),
+                     .b = exchanged_axes(matrices_of(b, options.conjugate_b)),
                      .c = options.beta == 0.0 ? gpu::Matrices{} : matrices_of(c),
                      .d = matrices_of(d),
                      .batch = d.rank() == 3 ? d.size(0) : 1,
@@ -42,8 +42,8 @@ void launch_product(gpu::Call& call, const GemmOperands& operands, const GemmOpt
   if (task.d.row_stride == 1 && task.d.column_stride != 1) {
     std::swap(task.a, task.b);
     std::swap(task.m, task.n);
-    task.c = transposed(task.c);
-    task.d = transposed(task.d);
+    task.c = exchanged_axes(task.c);
+    task.d = exchanged_axes(task.d);
   }
   const auto tiles = [&](int side) { return divide_up(task.m, side) * divide_up(task.n, side); };
   // Large tiles read half as much, but need enough of them to occupy a GPU.

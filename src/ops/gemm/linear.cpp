@@ -1,152 +1,257 @@
 #include "opsmith/linear.h"
 
-#include <algorithm>
-#include <vector>
+#include <utility>
 
+#include "base/loop_nest.h"
+#include "ops/common/planned_copies.h"
 #include "ops/formats/scaled_matrix.h"
-#include "ops/gemm/byte_left.h"
-#include "ops/gemm/epilogues.h"
-#include "ops/gemm/layers.h"
-#include "ops/gemm/packed_weights.h"
-#include "ops/gemm/strided.h"
+#include "ops/gemm/layer.h"
+#include "ops/gemm/packed_product.h"
+#include "ops/gemm/unpacked.h"
 
 namespace opsmith {
 namespace ops::gemm {
 namespace {
 
-/// Codes of 8 or 4 bits, for a float product.
-class DecodedLeft final : public Left {
- public:
-  DecodedLeft(const ScaledRows& matrix, int64_t depth) : matrix_(matrix), depth_(depth) {}
+struct InputArrays {
+  Array codes, scales, offsets;
+};
 
-  void pack(int64_t first_row, int64_t count, const LeftRows& to) const override {
-    for (int64_t r = 0; r < count; ++r) {
-      for (int64_t first = 0; first < depth_; first += stretch_steps) {
-        auto* values = reinterpret_cast<float*>(to.from_row(r).data +
-                                                first / stretch_steps * to.stretch_stride);
-        const int64_t given = std::min(stretch_steps, matrix_.columns - first);
-        matrix_.decode(first_row + r, first, given, values);
-        std::fill(values + given, values + std::min(stretch_steps, depth_ - first), 0.0F);
-      }
-    }
+/// Codes of at most 8 bits, as float32 rows.
+class DecodedSource final : public RowSource {
+ public:
+  DecodedSource(const MatrixShape& shape, const ConstScaledMatrix& matrix,
+                const InputArrays& arrays, int64_t first_row)
+      : RowSource(DType::float32, shape.columns),
+        shape_(shape),
+        format_(matrix.format),
+        zero_point_(matrix.zero_point),
+        arrays_(arrays),
+        first_row_(first_row) {}
+
+  Block fetch(const Frame& frame, const LeftBlock& block, std::byte* buffer,
+              int64_t stride) const override {
+    const ConstScaledMatrix matrix{.codes = frame.view(arrays_.codes),
+                                   .format = format_,
+                                   .scales = frame.view(arrays_.scales),
+                                   .offsets = frame.view(arrays_.offsets),
+                                   .zero_point = zero_point_};
+    const ScaledRows rows(shape_, matrix);
+    for (int64_t r = 0; r < block.rows; ++r)
+      rows.decode(first_row_ + block.first_row + r, 0, width,
+                  reinterpret_cast<float*>(buffer + r * stride));
+    return {buffer, block.rows, width, stride, 4, dtype};
   }
 
  private:
-  const ScaledRows& matrix_;
-  int64_t depth_;
+  MatrixShape shape_;
+  NumberFormat format_;
+  int64_t zero_point_;
+  InputArrays arrays_;
+  int64_t first_row_;
 };
 
 void check_depth(const Check& check, int64_t x_columns, int64_t k) {
   check.that(x_columns == k, "x has {} columns, but the weights have {}", x_columns, k);
 }
 
-/// Float `rows` are quantized into the two arrays, which otherwise describe them.
-void multiply_integers(const Context& context, const Rows& rows, PackedWeights& weights,
-                       Epilogue epilogue, float* scales, int32_t* zero_points,
-                       Pieces* pieces = nullptr) {
-  weights.use_integers();
-  epilogue.row_scales = scales;
-  epilogue.row_zero_points = zero_points;
-  epilogue.column_sums = weights.column_sums();
-  const Product product = integer_product(gemm_kernels(context.isa()), weights.coding, rows.count,
-                                          weights.n, weights.k, weights.group_size);
-  multiply(
-      context, product,
-      ByteLeft(context.isa(), rows, product, weights.coding, weights.centre(), scales, zero_points),
-      weights, epilogue, pieces);
+LayerArrays checked_arrays(Planner& planner, const Layer& layer, const LayerCall& call,
+                           const LayerArrays& given, bool integer_sums) {
+  const Check check = planner.check();
+  const Dims shape{call.first_row ? call.out.size(0) : call.x.codes.size(0),
+                   layer.finishing->columns()};
+  check.shape("out", call.out, shape);
+  layer.finishing->check_types(check, call.x.codes.dtype(), call.out, call.residual, integer_sums);
+  check.contiguous_rows("out", call.out);
+  check.writable("out", call.out);
+  if (call.residual.present()) check.shape("residual", call.residual, shape);
+  if (call.row_scales.present()) {
+    check.shape("row_scales", call.row_scales, {shape[0]});
+    check.kernel_float("row_scales", call.row_scales);
+  }
+  return {given.out, contiguous_input(planner, given.residual, 1), given.row_scales};
+}
+
+void add_packed_layer(Planner& planner, const Layer& layer, const PackedWeights& weights,
+                      const LayerCall& call, InputArrays x, const LayerArrays& given) {
+  const Check check = planner.check();
+  const MatrixShape shape(check, "x", call.x);
+  check_depth(check, shape.columns, weights.k);
+  const FormatTraits& format = traits_of(call.x.format);
+  check.that(!layer.quantize_input || (format.is_float() && weights.takes_integers()),
+             "only floats can be quantized, and only for weights whose values are small integers; "
+             "got {} and {}",
+             format.name, name_of(weights.format));
+  const bool bytes =
+      format.is_integer() && format.bits == 8 && shape.column_blocks <= 1 && !x.offsets.present();
+  const bool integers = layer.quantize_input || (bytes && weights.takes_integers());
+  const auto& quantization = layer.finishing->quantization();
+  check.that(!quantization || (bytes && !x.scales.present() && call.x.zero_point == 0),
+             "x must be int8 or uint8 with no scales or zero point of its own, got {}",
+             format.name);
+  const LayerArrays arrays =
+      checked_arrays(planner, layer, call, given, integers && !weights.sums_floats());
+  if (arrays.out.elements() == 0) return;
+
+  if (integers || !format.is_float()) {
+    x = {contiguous_input(planner, x.codes, 1), contiguous_input(planner, x.scales),
+         contiguous_input(planner, x.offsets)};
+  }
+  const int64_t first_row = call.first_row.value_or(0);
+  std::shared_ptr<const RowSource> source;
+  if (format.is_float()) {
+    source = std::make_shared<MatrixSource>(x.codes, first_row);
+  } else if (integers) {
+    const ConstView codes(nullptr, format.is_unsigned() ? DType::uint8 : DType::int8,
+                          x.codes.shape(), x.codes.strides());
+    source =
+        std::make_shared<MatrixSource>(Array(x.codes.place, codes), first_row, shape.block_rows);
+  } else {
+    source = std::make_shared<DecodedSource>(shape, call.x, x, first_row);
+  }
+  const auto zero_point =
+      static_cast<int32_t>(quantization ? quantization->input_zero_point : call.x.zero_point);
+  add_packed_product(planner,
+                     {.weights = weights,
+                      .source = std::move(source),
+                      .integers = integers,
+                      .meaning = {.zero_point = zero_point, .scales = x.scales},
+                      .rows = arrays.out.size(0),
+                      .columns = arrays.out.size(1),
+                      .first_column = layer.first_output},
+                     *layer.finishing, arrays);
+}
+
+void add_unpacked_layer(Planner& planner, const Layer& layer, const LayerCall& call, const Array& x,
+                        const LayerArrays& given) {
+  const Check check = planner.check();
+  const ConstView& weights = layer.unpacked;
+  const bool integers = x.dtype() == DType::int8 && weights.dtype() == DType::int8;
+  check.rank("x", x, 2);
+  if (!integers) {
+    check.kernel_float("x", x);
+    check.kernel_float("weights", weights);
+  }
+  check_depth(check, x.size(1), weights.size(1));
+  check.that(!layer.quantize_input, "quantize_input needs packed integer weights");
+  check.that(!integers || x.size(1) <= INT32_MAX / (128 * 128),
+             "a sum of {} products could overflow int32; pack the weights", x.size(1));
+  const LayerArrays arrays = checked_arrays(planner, layer, call, given, integers);
+  if (arrays.out.elements() == 0) return;
+  std::vector<PlannedStep> steps;
+  layer.finishing->append_steps(planner, {.integers = integers}, arrays, steps);
+  add_unpacked_product(planner,
+                       {.a = x,
+                        .b = transposed(Array::fixed(weights)),
+                        .first_row = call.first_row.value_or(0),
+                        .rows = arrays.out.size(0),
+                        .columns = arrays.out.size(1)},
+                       std::move(steps), StepOperand::matrix(arrays.out));
+}
+
+/// Floats or plain 8-bit codes, as a matrix of their own format.
+ConstScaledMatrix plain_matrix(const ConstView& x) { return {x, format_of(x.dtype())}; }
+
+void run_layer(Planner& planner, const Layer& layer, const LayerCall& call) {
+  add_layer(planner, layer, call);
+  planner.run_once();
 }
 
 }  // namespace
 
-void Layer::apply_packed(const ConstScaledMatrix& x, const ConstView& packed_weights) const {
-  apply_packed(x, PackedWeights(check, context.isa(), packed_weights));
+Layer::Layer(const Check& check, const Context& context, const ConstView& given,
+             const LinearOptions& options, Lifetime lifetime, bool may_be_unpacked, int64_t first,
+             std::optional<int64_t> outputs)
+    : quantize_input(options.quantize_input) {
+  if (may_be_unpacked && given.rank() != 1) {
+    check.rank("weights", given, 2);
+    outputs = outputs.value_or(given.size(0));
+    unpacked = sliced(given, 0, first, first + *outputs);
+  } else {
+    outputs = outputs.value_or(packed.emplace(check, context.isa(), given).n);
+    first_output = first;
+  }
+  finishing = std::make_shared<Finishing>(check, context, *outputs, options, lifetime);
 }
 
-void Layer::apply_packed(const ConstScaledMatrix& x, PackedWeights weights) const {
-  const ScaledRows input(check, context, "x", x);
-  check_depth(check, input.columns, weights.k);
-  const bool floats = is_float_format(x.format);
-  check.that(!options.quantize_input || (floats && weights.takes_integers()),
-             "only floats can be quantized, and only for integer or e2m1 weights; got {} and {}",
-             name_of(x.format), name_of(weights.format));
-  const bool bytes = (x.format == NumberFormat::int8 || x.format == NumberFormat::uint8) &&
-                     input.column_blocks <= 1 && !x.offsets.present();
-  const bool integers = options.quantize_input || (bytes && weights.takes_integers());
-  LinearEpilogue epilogue(check, context, {input.rows, weights.n}, out, options,
-                          integers && !weights.sums_floats());
+Layer::Layer(const Check& check, const Context& context, const ConstView& given,
+             const ConstView& bias, const StaticQuantization& quantization)
+    : packed(std::in_place, check, context.isa(), given),
+      finishing(std::make_shared<Finishing>(check, context, *packed, bias, quantization)) {}
 
-  const GemmKernels& kernels = gemm_kernels(context.isa());
-  if (!integers) {
-    const Product product{Arithmetic::float32, input.rows, weights.n, weights.depth};
-    const Rows rows = input.codes();
-    const Block block{rows.data,   rows.count,          rows.width,
-                      rows.stride, size_of(rows.dtype), rows.dtype};
-    if (floats)
-      return multiply(context, product, StridedLeft(kernels, block, weights.depth), weights,
-                      epilogue, pieces);
-    return multiply(context, product, DecodedLeft(input, weights.depth), weights, epilogue, pieces);
-  }
-  std::vector<float> scales(input.rows, 1);
-  std::vector<int32_t> zero_points(
-      input.rows, static_cast<int32_t>(x.zero_point) - (x.format == NumberFormat::uint8 ? 128 : 0));
-  for (int64_t r = 0; r < input.rows && input.scales().elements() > 0; ++r) {
-    scales[r] = scale_value(input.scales().as<std::byte>(), x.scales.dtype(), r / input.block_rows);
-  }
-  Rows rows = input.codes();
-  if (bytes) rows.dtype = x.format == NumberFormat::uint8 ? DType::uint8 : DType::int8;
-  if (!weights.sums_floats()) epilogue.column_scales = weights.column_scales();
-  multiply_integers(context, rows, weights, epilogue, scales.data(), zero_points.data(), pieces);
-}
-
-void Layer::apply_unpacked(const ConstView& x, const ConstView& weights) const {
-  const bool integers = x.dtype() == DType::int8 && weights.dtype() == DType::int8;
-  for (const auto& [name, view] : {std::pair{"x", &x}, {"weights", &weights}}) {
-    check.rank(name, *view, 2);
-    if (!integers) check.kernel_float(name, *view);
-  }
-  check_depth(check, x.size(1), weights.size(1));
-  check.that(!options.quantize_input, "quantize_input needs packed integer weights");
-  const LinearEpilogue epilogue(check, context, {x.size(0), weights.size(0)}, out, options,
-                                integers);
-  const ConstView columns = transposed(weights);
-  if (integers) {
-    check.that(x.size(1) <= INT32_MAX / (128 * 128),
-               "a sum of {} products could overflow int32; pack the weights", x.size(1));
-    return multiply_bytes(context, x, columns, epilogue, pieces);
-  }
-  const GemmKernels& kernels = gemm_kernels(context.isa());
-  const Block left = block_of(x);
-  const Block right = block_of(columns);
-  multiply(context, float_product(left, right), StridedLeft(kernels, left, left.columns),
-           StridedRight(kernels, right), epilogue, pieces);
+void add_layer(Planner& planner, const Layer& layer, const LayerCall& call) {
+  InputArrays x;
+  LayerArrays arrays{planner.output(call.out)};
+  x.codes = planner.input(call.x.codes);
+  arrays.residual = planner.input(call.residual);
+  x.scales = planner.input(call.x.scales);
+  x.offsets = planner.input(call.x.offsets);
+  arrays.row_scales = planner.input(call.row_scales);
+  if (layer.packed) return add_packed_layer(planner, layer, *layer.packed, call, x, arrays);
+  add_unpacked_layer(planner, layer, call, x.codes, arrays);
 }
 
 }  // namespace ops::gemm
 
+using ops::gemm::Layer;
+using ops::gemm::Lifetime;
+
 void linear(const Context& context, const ConstScaledMatrix& x, ConstView packed_weights, View out,
             const LinearOptions& options) {
-  ops::gemm::Layer{Check("linear"), context, out, options}.apply_packed(x, packed_weights);
+  Planner planner(context, "linear");
+  ops::gemm::run_layer(planner,
+                       Layer(planner.check(), context, packed_weights, options, Lifetime::one_call),
+                       {x, out, options.residual, options.row_scales});
 }
 
 void linear_unpacked(const Context& context, ConstView x, ConstView weights, View out,
                      const LinearOptions& options) {
-  ops::gemm::Layer{Check("linear"), context, out, options}.apply_unpacked(x, weights);
+  Planner planner(context, "linear");
+  planner.check().rank("weights", weights, 2);
+  ops::gemm::run_layer(planner,
+                       Layer(planner.check(), context, weights, options, Lifetime::one_call, true),
+                       {{x}, out, options.residual, options.row_scales});
 }
 
 void linear_static(const Context& context, ConstView x, ConstView packed_weights, ConstView bias,
                    View out, const StaticQuantization& quantization) {
-  const Check check("linear_static");
-  ops::gemm::PackedWeights weights(check, context.isa(), packed_weights);
-  check.rank("x", x, 2);
-  ops::gemm::check_depth(check, x.size(1), weights.k);
-  check.shape("out", out, {x.size(0), weights.n});
-  const ops::gemm::StaticEpilogue epilogue(check, context, x.dtype(), weights, bias, out,
-                                           quantization);
-  const Contiguous input(context, x, 1);
-  std::vector<int32_t> zero_points(x.size(0), static_cast<int32_t>(quantization.input_zero_point) -
-                                                  (x.dtype() == DType::uint8 ? 128 : 0));
-  ops::gemm::multiply_integers(context, rows_of(input), weights, epilogue, nullptr,
-                               zero_points.data());
+  Planner planner(context, "linear_static");
+  planner.check().code("x", x.dtype(), "input_zero_point", quantization.input_zero_point);
+  ops::gemm::run_layer(planner, Layer(planner.check(), context, packed_weights, bias, quantization),
+                       {ops::gemm::plain_matrix(x), out});
+}
+
+PreparedLinear::PreparedLinear(const Context& context, ConstView packed_weights,
+                               const LinearOptions& options) {
+  const Check check("linear");
+  check.that(!options.residual.present(),
+             "a residual changes from run to run, so it is given to plan");
+  check.that(!options.row_scales.present(), "a prepared layer takes no row_scales");
+  layer_ = std::make_shared<Layer>(check, context, packed_weights, options, Lifetime::kept);
+}
+
+PreparedLinear::PreparedLinear(const Context& context, ConstView packed_weights, ConstView bias,
+                               const StaticQuantization& quantization)
+    : layer_(std::make_shared<Layer>(Check("linear_static"), context, packed_weights, bias,
+                                     quantization)) {}
+
+Plan PreparedLinear::plan(const Context& context, const ConstScaledMatrix& x, ConstView out,
+                          ConstView residual) const {
+  Planner planner(context, layer_->finishing->quantization() ? "linear_static" : "linear");
+  layer_->packed.value().check_level(planner.check(), context.isa());
+  ops::gemm::add_layer(planner, *layer_, {x, out, residual});
+  return planner.plan();
+}
+
+Plan PreparedLinear::plan(const Context& context, ConstView x, ConstView out,
+                          ConstView residual) const {
+  const Check check("linear");
+  if (const auto& quantization = layer_->finishing->quantization()) {
+    Check("linear_static").code("x", x.dtype(), "input_zero_point", quantization->input_zero_point);
+  } else if (!is_code(x.dtype())) {
+    check.kernel_float("x", x);
+  }
+  return plan(context, ops::gemm::plain_matrix(x), out, residual);
 }
 
 }  // namespace opsmith

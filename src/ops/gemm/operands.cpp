@@ -2,8 +2,6 @@
 
 #include <cmath>
 
-#include "ops/gemm/strided.h"
-
 namespace opsmith::ops::gemm {
 namespace {
 

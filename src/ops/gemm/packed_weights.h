@@ -4,30 +4,34 @@
 //
 // After a header come the sums of each column, the scales, the offsets and the codes. The last
 // three are by panel. A panel's codes are the transpose of its rows taken as 32-bit words, with k
-// padded to a multiple of 8. Integer codes are stored unsigned.
+// padded to a multiple of 8 by bytes of zero. Each format's traits say how its codes are recoded.
 
 #include <cstdint>
 #include <type_traits>
 
 #include "base/check.h"
-#include "ops/gemm/engine.h"
+#include "formats/table.h"
+#include "kernels/gemm/kernels.h"
 
 namespace opsmith::ops::gemm {
 
-/// All that decides the layout. It is also the header.
+/// All that decides the layout, and what packing noticed about the codes. It is also the header.
 struct WeightsDescription {
   uint32_t magic;
   Isa isa;
   NumberFormat format;
-  Coding coding;
   bool has_offsets;
   DType scale_dtype;  ///< As stored. With one group it is float32.
   uint8_t lanes;
-  int16_t zero_point;
-  uint32_t unused;
+  bool through_table;  ///< Some code is one that the format's decoder would misread.
+  bool small_codes;    ///< Every packed integer is from -64 to 64.
+  uint8_t unused;
+  int32_t zero_point;
   int64_t n;
   int64_t k;
   int64_t group_size;  ///< Zero if all of k is one group.
+  /// A hash of the codes and scales, by which whoever keeps a plan can tell that they have changed.
+  uint64_t digest;
 };
 // Padding would put whatever was on the stack into the packed bytes.
 static_assert(std::has_unique_object_representations_v<WeightsDescription>);
@@ -35,13 +39,12 @@ static_assert(std::has_unique_object_representations_v<WeightsDescription>);
 struct WeightsLayout : WeightsDescription {
   explicit WeightsLayout(const WeightsDescription& description);
 
-  bool takes_integers() const {
-    return coding == Coding::int8 || coding == Coding::int4 || coding == Coding::e2m1;
-  }
+  const FormatTraits& traits() const { return traits_of(format); }
+  bool takes_integers() const { return traits().largest_integer > 0; }
   /// Whether an integer product has to scale its runs into floats, instead of staying in int32.
   bool sums_floats() const;
-  /// The stored code whose value is zero.
-  int32_t centre() const;
+  /// What to add to a packed code's signed integer for the code less its zero point.
+  int32_t shift() const;
 
   int64_t width;  ///< Of a panel.
   int64_t panels;
@@ -52,38 +55,32 @@ struct WeightsLayout : WeightsDescription {
   int64_t column_sums_at, scales_at, offsets_at, codes_at, bytes;
 };
 
-class PackedWeights final : public Right, public WeightsLayout {
+/// It borrows the bytes.
+class PackedWeights : public WeightsLayout {
  public:
-  /// Checks the header. `integers` says which kind of product this is for.
-  PackedWeights(const Check& check, Isa level, const ConstView& packed, bool integers = false);
+  /// Checks the header.
+  PackedWeights(const Check& check, Isa level, const ConstView& packed);
+
+  /// Checks that a plan for this level can read them.
+  void check_level(const Check& check, Isa level) const;
 
   const std::byte* data() const { return data_; }
-  const void* column_sums() const { return data_ + column_sums_at; }
+  /// int32, or float32 if `sums_floats`.
+  const std::byte* column_sums() const { return data_ + column_sums_at; }
   /// If there is one group.
   const float* column_scales() const { return reinterpret_cast<const float*>(data_ + scales_at); }
   const uint32_t* words_of(int64_t panel) const {
     return reinterpret_cast<const uint32_t*>(data_ + codes_at + panel * panel_code_bytes);
   }
-  void use_integers() { integers_ = true; }
-  /// The weights of `count` outputs from the first one of a panel on.
-  PackedWeights slice(int64_t first_panel, int64_t count) const;
-
-  void prepare(int64_t panel, int64_t first_step, Tile& tile, std::byte* buffer) const override;
-  Region upcoming(int64_t panel, int64_t first_step, int64_t steps) const override;
-  bool multiply_few(const FewRows& task) const override;
+  /// `count` k from `first` on, which is a multiple of 8.
+  StoredPanel stored(int64_t panel, int64_t first, int64_t count) const;
+  /// Those k as a float32 panel: where they are stored, or else decoded into `buffer`.
+  const float* floats(int64_t panel, int64_t first, int64_t count, float* buffer) const;
 
  private:
-  StoredPanel stored(int64_t panel, int64_t first_step, int64_t steps) const;
-  void set_scales(const StoredPanel& panel, Tile& tile) const;
-
-  const GemmKernels& kernels_;
   const std::byte* data_;
-  bool integers_;
 };
 
-inline constexpr uint32_t weights_magic = 0x6f737731;
-
-/// Fills in the sums of the columns, by multiplying a row of ones.
-void sum_columns(const Context& context, const View& packed);
+inline constexpr uint32_t weights_magic = 0x6f737732;
 
 }  // namespace opsmith::ops::gemm

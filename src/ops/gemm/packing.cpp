@@ -1,145 +1,170 @@
 #include <algorithm>
 #include <array>
-#include <cmath>
+#include <atomic>
 #include <cstring>
-#include <numeric>
 
 #include "base/arithmetic.h"
 #include "base/half.h"
+#include "base/hash.h"
 #include "base/loop_nest.h"
 #include "base/overlap.h"
 #include "base/unaligned.h"
-#include "kernels/gemm/hifloat8_classes.h"
 #include "ops/formats/scaled_matrix.h"
-#include "ops/gemm/packed_weights.h"
+#include "ops/gemm/packed_product.h"
 #include "runtime/tasks.h"
 
 namespace opsmith {
 namespace ops::gemm {
 namespace {
 
-Coding coding_of(NumberFormat format) {
-  // In the order of the formats.
-  constexpr Coding codings[] = {Coding::float32, Coding::float16,  Coding::bfloat16, Coding::int8,
-                                Coding::int8,    Coding::int4,     Coding::int4,     Coding::e4m3,
-                                Coding::e5m2,    Coding::hifloat8, Coding::e2m1};
-  return codings[static_cast<int>(format)];
-}
-
 WeightsDescription describe(const Check& check, Isa isa, const ConstScaledMatrix& weights) {
   const MatrixShape shape(check, "the weights", weights);
   const int64_t group_size = shape.column_blocks > 1 ? shape.block_columns : 0;
   check.that(group_size % 8 == 0, "along k, a block of the weights must be a multiple of 8, got {}",
              group_size);
-  return {weights_magic,
-          isa,
-          weights.format,
-          coding_of(weights.format),
-          weights.offsets.present(),
-          group_size == 0 ? DType::float32 : weights.scales.dtype(),
-          static_cast<uint8_t>(gemm_kernels(isa).lanes),
-          static_cast<int16_t>(weights.zero_point),
-          0,
-          shape.rows,
-          shape.columns,
-          group_size};
+  WeightsDescription description{};
+  description.magic = weights_magic;
+  description.isa = isa;
+  description.format = weights.format;
+  description.has_offsets = weights.offsets.present();
+  description.scale_dtype = group_size == 0 ? DType::float32 : weights.scales.dtype();
+  description.lanes = static_cast<uint8_t>(float_kernels(isa).float32.lanes);
+  description.zero_point = static_cast<int32_t>(weights.zero_point);
+  description.n = shape.rows;
+  description.k = shape.columns;
+  description.group_size = group_size;
+  return description;
 }
 
-// The fast decoders of e4m3 and HiFloat8 take every code as finite. Weights with others are
-// rare, and are read through a table.
-bool needs_table(const Context& context, NumberFormat format, const Rows& codes) {
-  if (format != NumberFormat::fp8_e4m3 && format != NumberFormat::hifloat8) return false;
-  const uint8_t magnitude = format == NumberFormat::fp8_e4m3 ? 0x7f : 0x6f;
-  const uint8_t other = format == NumberFormat::fp8_e4m3 ? 0x7f : 0x80;
-  return !all_ranges(context, codes.count, codes.width, [&](int64_t first, int64_t last) {
+/// Whether `test`, which gives 0 or 1, is zero for every code.
+bool no_code(const Context& context, const Rows& codes, const auto& test) {
+  return all_ranges(context, codes.count, codes.width, [&](int64_t first, int64_t last) {
     uint8_t found = 0;
     for (int64_t r = first; r < last; ++r) {
-      for (const uint8_t code : std::span(codes.at<uint8_t>(r), codes.width))
-        found |= ((code & 0x7f) == magnitude) | (code == other);
+      for (const uint8_t code : std::span(codes.at<uint8_t>(r), codes.width)) found |= test(code);
     }
     return found == 0;
   });
+}
+
+/// Notes in the header what the codes allow, so that no result depends on what a format is called.
+void survey_codes(const Context& context, const Rows& codes, WeightsDescription& description) {
+  const FormatTraits& format = traits_of(description.format);
+  if (const auto [a, b, c] = format.misread_codes; a != 0) {
+    description.through_table = !no_code(context, codes, [a = a, b = b, c = c](uint8_t code) {
+      return (code == a) | (code == b) | (code == c);
+    });
+  }
+  if (format.largest_integer == 0) return;
+  const uint8_t raise = format.is_unsigned() ? 192 : 64;
+  description.small_codes =
+      format.largest_integer <= 64 || no_code(context, codes, [=](uint8_t code) {
+        return static_cast<uint8_t>(code + raise) > 128;
+      });
+}
+
+/// Each word counts with its position, and their sum does not depend on the order of adding.
+uint64_t digest_of(const Context& context, const std::byte* data, int64_t bytes) {
+  std::atomic<uint64_t> digest = 0;
+  for_each_range(context, bytes / 8, 16, [&](int64_t first, int64_t last) {
+    uint64_t sum = 0;
+    for (int64_t i = first; i < last; ++i)
+      sum += mix64(read_unaligned<uint64_t>(data + 8 * i) ^ i * 0x9e3779b97f4a7c15);
+    digest += sum;
+  });
+  return digest;
 }
 
 /// Where each byte of a row goes in a panel, and what it becomes.
 class Arrangement {
  public:
   explicit Arrangement(const WeightsLayout& layout)
-      : layout_(layout),
-        flip_(layout.format == NumberFormat::int8   ? 0x80
-              : layout.format == NumberFormat::int4 ? 0x88
-                                                    : 0) {
-    for (int byte = 0; byte < 256; ++byte) stored_[byte] = byte ^ flip_;
-    if (layout.coding == Coding::hifloat8) recode_hifloat8();
+      : width_(layout.width), lanes_(layout.lanes), order_(layout.traits().order) {
+    const auto recode = layout.through_table ? nullptr : layout.traits().packed_byte;
+    if (layout.through_table) order_ = CodeOrder::natural;
+    for (int byte = 0; byte < 256; ++byte) stored_[byte] = recode == nullptr ? byte : recode(byte);
     for (int byte = 0; byte < 256; ++byte) given_[stored_[byte]] = byte;
+    flips_ = stored_[0] * 0x01010101U;
+    for (int byte = 0; byte < 256; ++byte)
+      only_flips_ = only_flips_ && stored_[byte] == (byte ^ stored_[0]);
   }
 
   void put(const uint8_t* row, int64_t bytes, int64_t column, uint8_t* panel) const {
-    const int64_t moved = move_words(row, 4, panel + 4 * column, 4 * layout_.width, bytes);
-    for_each_byte(moved, bytes, column,
-                  [&](int64_t i, int64_t place) { panel[place] = stored_[row[i]]; });
+    const auto places = places_of(column);
+    for_each_word(bytes, [&](int64_t i, auto count) {
+      uint32_t word = 0;
+      std::memcpy(&word, row + i, count);
+      word = recoded(word, stored_);
+      if (count < 4) word &= (1U << 8 * count) - 1;
+      if (order_ == CodeOrder::split_nibbles)
+        word = exchanged(exchanged(word, 0x0000ff00, 8), 0x00f000f0, 4);
+      if (keeps_words()) return write_unaligned(panel + i * width_ + places[0], word);
+      for (int byte = 0; byte < 4; ++byte) panel[i * width_ + places[byte]] = word >> 8 * byte;
+    });
   }
+
   void get(const uint8_t* panel, int64_t bytes, int64_t column, uint8_t* row) const {
-    const int64_t moved = move_words(panel + 4 * column, 4 * layout_.width, row, 4, bytes);
-    for_each_byte(moved, bytes, column,
-                  [&](int64_t i, int64_t place) { row[i] = given_[panel[place]]; });
+    const auto places = places_of(column);
+    for_each_word(bytes, [&](int64_t i, auto count) {
+      uint32_t word = 0;
+      if (keeps_words()) word = read_unaligned<uint32_t>(panel + i * width_ + places[0]);
+      for (int byte = 0; !keeps_words() && byte < 4; ++byte)
+        word |= uint32_t{panel[i * width_ + places[byte]]} << 8 * byte;
+      if (order_ == CodeOrder::split_nibbles)
+        word = exchanged(exchanged(word, 0x00f000f0, 4), 0x0000ff00, 8);
+      word = recoded(word, given_);
+      std::memcpy(row + i, &word, count);
+    });
   }
 
  private:
-  /// Most codings keep a word's bytes together, and can move a word at a time. Returns how many
-  /// bytes were moved.
-  int64_t move_words(const uint8_t* from, int64_t from_step, uint8_t* to, int64_t to_step,
-                     int64_t bytes) const {
-    const Coding coding = layout_.coding;
-    if (coding == Coding::float16 || coding == Coding::e4m3 || coding == Coding::e5m2 ||
-        coding == Coding::hifloat8)
-      return 0;
-    const uint32_t flips = flip_ * 0x01010101U;
-    for (int64_t word = 0; word < bytes / 4; ++word)
-      write_unaligned(to + word * to_step,
-                      read_unaligned<uint32_t>(from + word * from_step) ^ flips);
-    return bytes / 4 * 4;
+  using ByteTable = std::array<uint8_t, 256>;
+
+  /// Calls `body(first byte, how many)`. For whole words the count is a constant.
+  static void for_each_word(int64_t bytes, const auto& body) {
+    int64_t i = 0;
+    for (; i + 4 <= bytes; i += 4) body(i, std::integral_constant<int, 4>{});
+    if (i < bytes) body(i, static_cast<int>(bytes - i));
   }
 
-  void recode_hifloat8() {
-    const auto& values = code_values(NumberFormat::hifloat8);
-    std::array<uint8_t, 128> by_value;
-    std::iota(by_value.begin(), by_value.end(), 0);
-    std::ranges::sort(by_value, {}, [&](uint8_t code) { return values[code]; });
-    for (int rank = 0; rank < 128; ++rank) {
-      stored_[by_value[rank]] = hifloat8::packed_magnitude(rank);
-      stored_[by_value[rank] + 128] = hifloat8::packed_magnitude(rank) + 128;
-    }
+  /// Exchanges the bits in `mask` with those `distance` higher.
+  static uint32_t exchanged(uint32_t word, uint32_t mask, int distance) {
+    const uint32_t differing = (word ^ word >> distance) & mask;
+    return word ^ differing ^ differing << distance;
   }
 
-  // Converting from float16 turns neighbouring halves into neighbouring lanes, so the formats
-  // that go through it keep each k's halves together within a vector.
-  int64_t place_in_vector(int64_t lane, int64_t byte) const {
-    const int64_t lanes = layout_.lanes;
-    if (layout_.coding == Coding::float16) return 2 * (byte / 2 * lanes + lane) + byte % 2;
-    if (layout_.coding == Coding::e4m3 || layout_.coding == Coding::e5m2)
-      return 2 * (byte % 2 * lanes + lane) + byte / 2;
-    return 4 * lane + byte;
-  }
-
-  template <class Body>
-  void for_each_byte(int64_t first, int64_t bytes, int64_t column, const Body& body) const {
-    const int64_t lane = column % layout_.lanes;
-    std::array<int64_t, 4> places;
+  uint32_t recoded(uint32_t word, const ByteTable& table) const {
+    if (only_flips_) return word ^ flips_;
+    uint32_t result = 0;
     for (int byte = 0; byte < 4; ++byte)
-      places[byte] = 4 * (column - lane) + place_in_vector(lane, byte);
-    const int64_t width = layout_.width;
-    int64_t i = first;
-    for (; i + 4 <= bytes; i += 4) {
-      for (int byte = 0; byte < 4; ++byte) body(i + byte, i * width + places[byte]);
-    }
-    for (int byte = 0; i + byte < bytes; ++byte) body(i + byte, i * width + places[byte]);
+      result |= uint32_t{table[word >> 8 * byte & 255]} << 8 * byte;
+    return result;
   }
 
-  WeightsLayout layout_;
-  uint8_t flip_;
-  std::array<uint8_t, 256> stored_;
-  std::array<uint8_t, 256> given_;
+  bool keeps_words() const {
+    return order_ == CodeOrder::natural || order_ == CodeOrder::split_nibbles;
+  }
+
+  /// Where the four bytes of a column's word lie in a row of the panel.
+  std::array<int64_t, 4> places_of(int64_t column) const {
+    const int64_t lane = column % lanes_;
+    std::array<int64_t, 4> places;
+    for (int64_t byte = 0; byte < 4; ++byte) {
+      places[byte] = 4 * (column - lane) + (keeps_words() ? 4 * lane + byte
+                                            : order_ == CodeOrder::float16_halves
+                                                ? 2 * (byte / 2 * lanes_ + lane) + byte % 2
+                                                : 2 * (byte % 2 * lanes_ + lane) + byte / 2);
+    }
+    return places;
+  }
+
+  int64_t width_;
+  int64_t lanes_;
+  CodeOrder order_;
+  ByteTable stored_;
+  ByteTable given_;
+  uint32_t flips_;
+  bool only_flips_ = true;
 };
 
 /// Calls `body(block, offset)` for each group of a row: its number in the caller's scales, and
@@ -192,7 +217,7 @@ class RowUnpacker {
   explicit RowUnpacker(const PackedWeights& weights)
       : weights_(weights),
         arrangement_(weights),
-        row_bytes_(divide_up(weights.k * code_bits(weights.format), 8)),
+        row_bytes_(weights.traits().bytes_for(weights.k)),
         scale_bytes_(weights.groups * size_of(weights.scale_dtype)),
         codes_(most_rows * row_bytes_),
         scales_(most_rows * scale_bytes_),
@@ -203,7 +228,7 @@ class RowUnpacker {
     const int64_t column = row % weights_.width;
     arrangement_.get(reinterpret_cast<const uint8_t*>(weights_.words_of(panel)), row_bytes_, column,
                      codes_.data<uint8_t>() + place * row_bytes_);
-    if (is_float_format(weights_.format)) return;
+    if (weights_.traits().is_float()) return;
     const int64_t size = size_of(weights_.scale_dtype);
     const std::byte* from = weights_.data() + panel * weights_.panel_scale_bytes + column * size;
     for (int64_t group = 0; group < weights_.groups; ++group, from += weights_.width * size) {
@@ -217,7 +242,7 @@ class RowUnpacker {
   /// The rows in the first `count` places.
   ConstScaledMatrix matrix(int64_t count) const {
     const NumberFormat format = weights_.format;
-    if (is_float_format(format)) {
+    if (weights_.traits().is_float()) {
       const DType dtype = format == NumberFormat::float32   ? DType::float32
                           : format == NumberFormat::float16 ? DType::float16
                                                             : DType::bfloat16;
@@ -255,9 +280,10 @@ int64_t packed_weights_bytes(Isa isa, const ConstScaledMatrix& weights) {
 void pack_weights(const Context& context, const ConstScaledMatrix& weights, View packed) {
   const Check check("pack_weights");
   ops::gemm::WeightsDescription description = ops::gemm::describe(check, context.isa(), weights);
-  const ScaledRows given(check, context, "the weights", weights);
-  const Rows codes = given.codes();
-  if (ops::gemm::needs_table(context, weights.format, codes)) description.coding = Coding::table;
+  const MatrixShape shape(check, "the weights", weights);
+  const ContiguousMatrix given(context, weights);
+  const Rows codes = rows_of(given.codes);
+  ops::gemm::survey_codes(context, codes, description);
   const ops::gemm::WeightsLayout layout(description);
   check.output("packed", packed, DType::uint8, {layout.bytes});
   check.that(reinterpret_cast<uintptr_t>(packed.data()) % 4 == 0,
@@ -274,16 +300,18 @@ void pack_weights(const Context& context, const ConstScaledMatrix& weights, View
              ++row) {
           auto* panel = reinterpret_cast<uint8_t*>(data + layout.codes_at +
                                                    row / layout.width * layout.panel_code_bytes);
-          // Padding only has to be finite: the left operand's is zero.
           if (row % layout.width == 0) std::memset(panel, 0, layout.panel_code_bytes);
           arrangement.put(codes.at<uint8_t>(row), row_bytes, row % layout.width, panel);
-          if (is_float_format(layout.format)) continue;
-          ops::gemm::pack_scales(layout, given, given.scales(), row, data + layout.scales_at);
+          if (layout.traits().is_float()) continue;
+          ops::gemm::pack_scales(layout, shape, given.scales, row, data + layout.scales_at);
           if (layout.has_offsets)
-            ops::gemm::pack_scales(layout, given, given.offsets(), row, data + layout.offsets_at);
+            ops::gemm::pack_scales(layout, shape, given.offsets, row, data + layout.offsets_at);
         }
       });
   if (layout.takes_integers()) ops::gemm::sum_columns(context, packed);
+  description.digest =
+      ops::gemm::digest_of(context, data + layout.scales_at, layout.bytes - layout.scales_at);
+  write_unaligned(data, description);
 }
 
 void unpack_weights(const Context& context, ConstView packed, const ScaledMatrix& out) {

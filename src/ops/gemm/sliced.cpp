@@ -7,36 +7,12 @@
 #include "base/loop_nest.h"
 #include "base/overlap.h"
 #include "ops/common/contiguous.h"
-#include "ops/formats/float_vector.h"
-#include "ops/gemm/layers.h"
+#include "ops/gemm/layer.h"
 #include "opsmith/linear.h"
 
 namespace opsmith {
 namespace ops::gemm {
 namespace {
-
-/// Multiplies `x` by as many rows of the weights as `out` has columns, from `first_row` on.
-void multiply_slice(const Check& check, const Context& context, const ConstView& x,
-                    const PackedWeights& weights, int64_t first_row, const View& out,
-                    LinearOptions options) {
-  const ConstScaledMatrix input{x, parse_number_format(name_of(x.dtype()))};
-  const int64_t lead = first_row % weights.width;
-  const int64_t count = lead + out.size(1);
-  const PackedWeights slice = weights.slice(first_row / weights.width, count);
-  if (lead == 0) return Layer{check, context, out, options}.apply_packed(input, slice);
-
-  // A product starts at the edge of a panel, so the outputs before the slice are made and dropped.
-  std::vector<float> bias(count);
-  if (options.bias.present()) {
-    const FloatVector given(check, context, "bias", options.bias, out.size(1));
-    std::copy_n(given.data(), out.size(1), bias.begin() + lead);
-    options.bias = ConstView(bias.data(), {count});
-  }
-  const Buffer buffer(x.size(0) * count * size_of(out.dtype()));
-  const View wide(buffer.data(), out.dtype(), {x.size(0), count});
-  Layer{check, context, wide, options}.apply_packed(input, slice);
-  copy_elements(context, sliced(wide, 1, lead, count), out);
-}
 
 std::vector<int64_t> checked_ends(const Check& check, const Context& context,
                                   const ConstView& group_ends, int64_t rows) {
@@ -63,6 +39,7 @@ void linear_sliced(const Context& context, ConstView x, ConstView packed_weights
   check.kernel_float("x", x);
   check.that(x.size(1) == weights.k, "x has {} columns, but the weights have {}", x.size(1),
              weights.k);
+  if (options.bias.present()) check.kernel_float("bias", options.bias);
   check.rank("out", out, 2);
   const int64_t n = out.size(1);
   check.shape("out", out, {x.size(0), n});
@@ -80,9 +57,15 @@ void linear_sliced(const Context& context, ConstView x, ConstView packed_weights
   int64_t done = 0;
   for (int64_t g = 0; g < std::ssize(ends); done = ends[g++]) {
     if (ends[g] == done) continue;
-    ops::gemm::multiply_slice(check, context, sliced(x, 0, done, ends[g]), weights,
-                              options.first_row + g * n, sliced(out, 0, done, ends[g]),
-                              {.bias = options.bias, .quantize_input = options.quantize_input});
+    Planner planner(context, "linear_sliced");
+    const ops::gemm::Layer layer(check, context, packed_weights,
+                                 {.bias = options.bias, .quantize_input = options.quantize_input},
+                                 ops::gemm::Lifetime::one_call, false, options.first_row + g * n,
+                                 n);
+    ops::gemm::add_layer(
+        planner, layer,
+        {.x = {x, format_of(x.dtype())}, .out = sliced(out, 0, done, ends[g]), .first_row = done});
+    planner.run_once();
   }
   for (; done < x.size(0) && n > 0; ++done)
     std::memset(rows_of(out).at(done), 0, n * size_of(out.dtype()));

@@ -118,6 +118,6 @@ struct ProbeOf {
   static constexpr VectorProbe table{V::lanes(), load, store, compute, invert_codes, philox_blocks};
 };
 
-OPSMITH_DISPATCH_EXTENDED(VectorProbe, vector_probe)
+OPSMITH_DISPATCH_FILE(VectorProbe, vector_probe, every_level)
 
 }  // namespace opsmith

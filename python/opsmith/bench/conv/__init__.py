@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as stock
 
-from opsmith import functional, info
+from opsmith import functional
+from opsmith._ops.library import ops
+from opsmith._weights.products import window_of
 from opsmith.bench import harness
 from opsmith.bench.conv.networks import NETWORKS, Layer
 from opsmith.bench.report import Row, Table
@@ -57,41 +59,58 @@ def _xnnpack(
     return lambda _: model.run()
 
 
+def _planned(layers: list[Conv2d], images: list[Tensor], expected: Tensor) -> harness.Call:
+    """All the copies in one call and one team, which is how XNNPACK runs them."""
+    first, arrays = layers[0], []
+    for layer, x in zip(layers, images, strict=True):
+        arrays += [x, layer.weight.packed, layer.bias, torch.zeros_like(expected)]
+    window = window_of(first.kernel_size, first.stride, first.dilation, first.padding)
+    quantization = None if expected.is_floating_point() else (*_GIVEN, *_WANTED)
+    handle = ops._plan_convolutions(arrays, window, first.groups, quantization)
+    ops._run_convolutions(handle)
+    harness.require_same("the module", arrays[3], expected)
+    return lambda _: ops._run_convolutions(handle)
+
+
 def _dense(layer: Layer, settings: harness.Settings) -> Row:
     conv, images = _problem(layer)
     count = len(images)
     convs = [copy.deepcopy(conv) for _ in images]
-    floats, integers = (
-        [Conv2d.from_float(conv, kind) for _ in images] for kind in ("float32", "int8")
+    floats, int8, int7 = (
+        [Conv2d.from_float(conv, kind) for _ in images] for kind in ("float32", "int8", "int7")
     )
     codes = [functional.quantize(x, *_GIVEN) for x in images]
+    result = floats[0](images[0], clamp=_RELU)
+    harness.require_same("PyTorch", result, conv(images[0]).relu(), 1e-4)
     calls: list[harness.Call] = [
         lambda n: floats[n % count].forward(images[n % count], clamp=_RELU),
-        lambda n: integers[n % count].forward_static(codes[n % count], _WANTED),
         lambda n: convs[n % count].forward(images[n % count]),
+        _planned(floats, images, result),
     ]
-    expected = conv(images[0]).relu()
-    harness.require_same("PyTorch", floats[0](images[0], clamp=_RELU), expected, 1e-4)
-    rounded = integers[0].forward_static(codes[0], _WANTED).dequantize()
-    # Of the codes, since a rare input lies far outside their range.
-    harness.require_same("PyTorch", rounded, conv(codes[0].dequantize()).clamp(0, 2.55), 0.05)
-    conditions: list[harness.Condition] = [contextlib.nullcontext] * 3
+    # The reference reads the codes, since a rare input lies far outside their range.
+    expected = conv(codes[0].dequantize()).clamp(0, 2.55)
+    for integers in (int8, int7):
+        rounded = integers[0].forward_static(codes[0], _WANTED)
+        harness.require_same("PyTorch", rounded.dequantize(), expected, 0.06)
+        calls.append(_planned(integers, [x.codes for x in codes], rounded.codes))
+    conditions: list[harness.Condition] = [contextlib.nullcontext] * len(calls)
     if harness.has_package("ai_edge_litert"):
         calls += [
-            _xnnpack(conv, ours[0], images[0], settings.threads, count)
-            for ours in (floats, integers)
+            _xnnpack(conv, ours[0], images[0], settings.threads, count) for ours in (floats, int8)
         ]
         conditions += [harness.others_asleep] * 2
-    f32, int8, pytorch, *xnnpack = harness.median_seconds(calls, settings.seconds / 2, conditions)
+    module, pytorch, *together = harness.median_seconds(calls, settings.seconds / 2, conditions)
+    f32, eight, seven, *xnnpack = (seconds / count for seconds in together)
     return {
         "layer": str(layer),
+        "module us": 1e6 * module,
+        "x PyTorch": pytorch / module,
         "f32 us": 1e6 * f32,
         "GFLOP/s": layer.operations / f32 / 1e9,
-        "x PyTorch": pytorch / f32,
-        "x XNNPACK": xnnpack[0] / count / f32 if xnnpack else None,
-        "int8 us": 1e6 * int8,
-        "int8 x f32": f32 / int8,
-        "int8 x XNNPACK": xnnpack[1] / count / int8 if xnnpack else None,
+        "x XNNPACK": xnnpack[0] / f32 if xnnpack else None,
+        "int8 x f32": f32 / eight,
+        "int7 x f32": f32 / seven,
+        "int8 x XNNPACK": xnnpack[1] / eight if xnnpack else None,
     }
 
 
@@ -114,11 +133,23 @@ def _sparse(layer: Layer, seconds: float) -> Row:
     return {"layer": str(layer), "us": 1e6 * ours, "x dense": whole / ours}
 
 
+def _dilated(side: int, seconds: float) -> Row:
+    """DeepLab's widest branch, most of whose taps fall outside the image."""
+    conv = torch.nn.Conv2d(2048, 256, 3, padding=36, dilation=36)
+    conv = conv.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    ours = Conv2d.from_float(conv)
+    images = [torch.randn(1, side, side, 2048).permute(0, 3, 1, 2) for _ in range(2)]
+    harness.require_same("PyTorch", ours(images[0]), conv(images[0]), 1e-4)
+    own, pytorch = harness.median_seconds(
+        [lambda n: ours(images[n % 2]), lambda n: conv(images[n % 2])], seconds
+    )
+    return {"image": f"{side}²", "ms": 1e3 * own, "x PyTorch": pytorch / own}
+
+
 def run(settings: harness.Settings) -> list[Table]:
-    target = 2 if "vnni" in info()["isa"] else 1.3
     dense = Table(
         "Convolutions at batch 1, channels last, with bias and ReLU (PyTorch without the ReLU). "
-        f"Targets for the geometric mean: f32 1.2x PyTorch, int8 {target}x f32.",
+        "The module is called from Python. The other times are of plans that run in one team.",
         charted={
             "x PyTorch": "Convolution / PyTorch",
             "x XNNPACK": "Convolution / XNNPACK",
@@ -126,10 +157,14 @@ def run(settings: harness.Settings) -> list[Table]:
         },
     )
     sparse = Table("1x1 convolutions with 85% zeros, channels first. Target: faster than dense.")
+    dilated = Table("3x3 with dilation 36, from 2048 channels to 256.")
     pointwise = [x for layers in NETWORKS.values() for x in layers if x.size == x.stride == 1]
     with torch.inference_mode():
-        for name, layers in settings.select({**NETWORKS, "sparse": pointwise}).items():
+        chosen = settings.select({**NETWORKS, "sparse": pointwise, "dilated": []})
+        for name, layers in chosen.items():
             harness.progress(name)
+            if name == "dilated":
+                dilated.rows += [_dilated(side, settings.seconds) for side in (28, 65)]
             for layer in layers:
                 if name == "sparse":
                     sparse.rows.append(_sparse(layer, settings.seconds))
@@ -137,4 +172,4 @@ def run(settings: harness.Settings) -> list[Table]:
                     dense.rows.append(_dense(layer, settings))
     dense.add_geometric_mean()
     sparse.add_geometric_mean()
-    return [dense, sparse]
+    return [dense, sparse, dilated]

@@ -1,10 +1,8 @@
 """Linear layers in each format, beside PyTorch's, our own float32, and memory's speed."""
 
-import copy
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,62 +12,17 @@ import opsmith
 from opsmith import _memory
 from opsmith._ops.library import ops
 from opsmith.bench import harness
+from opsmith.bench.gemm.rotation import GROUP, ROTATED_BYTES, Layers, copies, rotating
 from opsmith.bench.report import Row, Table
-from opsmith.nn import QuantizedLinear
-
-T = TypeVar("T")
 
 SHAPES = {"4096x4096": (4096, 4096), "4096x11008": (4096, 11008), "768x3072": (768, 3072)}
 """K and N."""
 
-# Each rival goes round copies of its weights that add up to this, several times any cache.
-_ROTATED_BYTES = 192 << 20
-_GROUP = 128
 _SINGLE_ROW_TARGETS = {
     **dict.fromkeys(("float32", "float16", "bfloat16", "int8", "fp8_e4m3", "fp8_e5m2"), 0.8),
     **{"hifloat8": 0.4, "int4 + qd8": 0.65, "mxfp4 + qd8": 0.65},
     **dict.fromkeys(("mxfp8", "int4", "mxfp4", "int8 + qd8")),
 }
-
-
-def _copies(item: T, size: int, clone: Callable[[T], T] = copy.deepcopy) -> list[T]:
-    return [item, *(clone(item) for _ in range(_ROTATED_BYTES // size))]
-
-
-def _rotating(function: Callable[[T], object], items: Sequence[T]) -> harness.Call:
-    # Counts its own calls, so that no copy comes round again before all the others have.
-    turn = itertools.count()
-    return lambda _: function(items[next(turn) % len(items)])
-
-
-class _Layers:
-    """Copies of one quantized layer."""
-
-    def __init__(self, source: torch.nn.Linear, name: str) -> None:
-        weights, _, dynamic = name.partition(" + ")
-        self.first = QuantizedLinear.from_float(
-            source,
-            weights,
-            activations="int8" if dynamic else None,
-            group_size=_GROUP if weights == "int4" else None,
-        )
-        self.bytes = sum(array.nbytes for array in self.first.state_dict().values())
-        self.copies = _copies(self.first, self.bytes, self._clone)
-        self.dense = self.first.weight.scaled_matrix().dequantize()
-
-    @staticmethod
-    def _clone(layer: QuantizedLinear) -> QuantizedLinear:
-        # A deep copy would share the packed bytes, and so find them in the cache.
-        matrix = layer.weight.scaled_matrix()
-        return QuantizedLinear.from_codes(matrix, activations=layer.activations)
-
-    def call(self, x: Tensor) -> harness.Call:
-        exact = x.dtype == torch.float32 and not self.first.activations
-        expected = functional.linear(x.float(), self.dense)
-        harness.require_same(
-            "the float32 product", self.first(x).float(), expected, 1e-4 if exact else 0.05
-        )
-        return _rotating(lambda layer: layer(x), self.copies)
 
 
 class _Race(NamedTuple):
@@ -85,10 +38,10 @@ def _peer(
     what: str, function: Callable[[Tensor], Tensor], weight: Tensor, expected: Tensor
 ) -> tuple[str, harness.Call]:
     harness.require_same(what, expected.float(), function(weight).float(), 0.05)
-    return what, _rotating(function, _copies(weight, weight.nbytes))
+    return what, rotating(function, copies(weight, weight.nbytes))
 
 
-def _weight_only_peer(layers: _Layers, x: Tensor) -> tuple[str, harness.Call]:
+def _weight_only_peer(layers: Layers, x: Tensor) -> tuple[str, harness.Call]:
     """PyTorch's kernels are vectorised for bfloat16 inputs."""
     matrix, narrow = layers.first.weight.scaled_matrix(), x.bfloat16()
     assert matrix.scales is not None
@@ -105,7 +58,7 @@ def _weight_only_peer(layers: _Layers, x: Tensor) -> tuple[str, harness.Call]:
     pairs = torch.stack([scales.T, torch.zeros_like(scales.T)], dim=2).contiguous()
     return _peer(
         "int4pack_mm",
-        lambda w: torch._weight_int4pack_mm_for_cpu(narrow, w, _GROUP, pairs),
+        lambda w: torch._weight_int4pack_mm_for_cpu(narrow, w, GROUP, pairs),
         packed,
         layers.first(x),
     )
@@ -118,8 +71,8 @@ def _integer_race(k: int, n: int, m: int, vnni: bool) -> _Race:
     exact = (x.double() @ weight.double().T).int()
     harness.require_same("the exact product", opsmith.gemm(x, weight.T), exact)
     harness.require_same("torch._int_mm", torch._int_mm(x, weight.T), exact)
-    ours = _rotating(lambda w: opsmith.gemm(x, w.T), _copies(weight, weight.nbytes))
-    theirs = _rotating(lambda w: torch._int_mm(x, w.T), _copies(weight, weight.nbytes))
+    ours = rotating(lambda w: opsmith.gemm(x, w.T), copies(weight, weight.nbytes))
+    theirs = rotating(lambda w: torch._int_mm(x, w.T), copies(weight, weight.nbytes))
     if m == 16:
         return _Race("int8 x int8", ours, "_int_mm", theirs, 1.5)
     return _Race("int8 x int8", ours, "_int_mm", theirs, 1.0, 3 if vnni else 1.4)
@@ -128,7 +81,7 @@ def _integer_race(k: int, n: int, m: int, vnni: bool) -> _Race:
 def _races(source: torch.nn.Linear, x: Tensor) -> Iterator[_Race]:
     m, vnni = len(x), "vnni" in opsmith.info()["isa"]
     for name in ("float32", "bfloat16", "float16"):
-        layers, given = _Layers(source, name), x.to(getattr(torch, name))
+        layers, given = Layers(source, name), x.to(getattr(torch, name))
         weight = source.weight.to(given.dtype)
         peer = _peer(
             "F.linear", functools.partial(functional.linear, given), weight, layers.first(given)
@@ -137,7 +90,7 @@ def _races(source: torch.nn.Linear, x: Tensor) -> Iterator[_Race]:
         yield _Race(name, layers.call(given), *peer, *targets)
     yield _integer_race(source.in_features, source.out_features, m, vnni)
     for name in ("int8 + qd8", "int4 + qd8"):
-        layers = _Layers(source, name)
+        layers = Layers(source, name)
         yield _Race(
             name,
             layers.call(x),
@@ -145,12 +98,12 @@ def _races(source: torch.nn.Linear, x: Tensor) -> Iterator[_Race]:
             None if m == 16 else 4 if vnni else 3,
         )
     for name in ("fp8_e4m3", "fp8_e5m2", "hifloat8", "mxfp8", "mxfp4", "mxfp4 + qd8"):
-        yield _Race(name, _Layers(source, name).call(x), "", None, None, None if m == 16 else 0.85)
+        yield _Race(name, Layers(source, name).call(x), "", None, None, None if m == 16 else 0.85)
 
 
 def _many_rows(shape: str, source: torch.nn.Linear, m: int, seconds: float) -> Iterator[Row]:
     x = torch.randn(m, source.in_features)
-    float32 = _Layers(source, "float32").call(x)
+    float32 = Layers(source, "float32").call(x)
     for race in _races(source, x):
         calls = [race.ours, float32, *([race.peer] if race.peer else [])]
         ours, own_float32, *peer = harness.median_seconds(calls, seconds)
@@ -170,14 +123,14 @@ def _many_rows(shape: str, source: torch.nn.Linear, m: int, seconds: float) -> I
 
 def _one_row(shape: str, source: torch.nn.Linear, seconds: float) -> Iterator[Row]:
     x = torch.randn(1, source.in_features)
-    memory = _memory.empty((_ROTATED_BYTES >> 10, 1024), torch.uint8).fill_(1)
+    memory = _memory.empty((ROTATED_BYTES >> 10, 1024), torch.uint8).fill_(1)
     in_order = torch.arange(len(memory))
     readers: list[harness.Call] = [
         lambda _: ops._probe_rows(memory, in_order),
         lambda _: memory.view(torch.float32).sum(),
     ]
     for name, target in _SINGLE_ROW_TARGETS.items():
-        layers = _Layers(source, name)
+        layers = Layers(source, name)
         ours, *reads = harness.median_seconds([layers.call(x), *readers], seconds)
         rate, bandwidth = layers.bytes / ours, memory.nbytes / min(reads)
         yield {
@@ -193,7 +146,7 @@ def _one_row(shape: str, source: torch.nn.Linear, seconds: float) -> Iterator[Ro
 
 def run(shapes: Sequence[str], seconds: float) -> list[Table]:
     single = Table(
-        f"One row. Bytes are those of the codes and scales; int4 is in groups of {_GROUP}."
+        f"One row. Bytes are those of the codes and scales; int4 is in groups of {GROUP}."
     )
     many = Table(
         "Many rows. qd8 is activations='int8'.",

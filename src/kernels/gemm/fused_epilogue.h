@@ -1,0 +1,131 @@
+#pragma once
+
+// Applying a `FusedEpilogue` to a tile in registers. The arithmetic is that of the steps in
+// epilogue.h, in the same order, so a column gets the same bits by either way.
+
+#include <cstdint>
+#include <utility>
+
+#include "kernels/gemm/epilogue_steps.h"
+#include "simd/bytes.h"
+#include "simd/loops.h"
+
+namespace opsmith::OPSMITH_TARGET {
+
+/// The rows of a tile. Those past `last` repeat it: they get the same sums, and store them in the
+/// same place, which costs less than a branch for each.
+struct TileRows {
+  OPSMITH_INLINE int64_t operator[](int r) const {
+    return r == 0 || first + r < last ? first + r : last;
+  }
+
+  int64_t first;
+  int64_t last;
+};
+
+/// Sum number i is row i / vectors of the tile. If `partial`, it has one vector of `rest` columns.
+template <class V, int vectors, bool partial = false>
+struct TileFinisher {
+  template <int... i>
+  OPSMITH_INLINE void integers(std::integer_sequence<int, i...> numbers, auto... sums) const {
+    if (e.left_zero_points != nullptr) {
+      ((sums = V::sub_bits(sums, V::mul_bits(V::splat_bits(e.left_zero_points[rows[i / vectors]]),
+                                             V::as_bits(at(e.column_sums, i))))),
+       ...);
+    }
+    if (e.integer_bias != nullptr)
+      ((sums = V::add_bits(sums, V::as_bits(at(e.integer_bias, i)))), ...);
+    rest_of<true, true>(numbers, V::convert(sums)...);
+  }
+
+  /// For the float32 sums of an integer product.
+  template <int... i>
+  OPSMITH_INLINE void scaled(std::integer_sequence<int, i...> numbers, auto... sums) const {
+    if (e.left_zero_points != nullptr) {
+      ((sums = V::fma(V::convert(V::splat_bits(-e.left_zero_points[rows[i / vectors]])),
+                      at(e.column_sums, i), sums)),
+       ...);
+    }
+    rest_of<true, false>(numbers, sums...);
+  }
+
+  OPSMITH_INLINE void floats(auto numbers, auto... sums) const {
+    rest_of<false, false>(numbers, sums...);
+  }
+
+  const FusedEpilogue& e;
+  TileRows rows;
+  int64_t column;
+  int64_t rest = 0;
+
+ private:
+  OPSMITH_INLINE auto at(const void* by_column, int number) const {
+    const float* first =
+        static_cast<const float*>(by_column) + column + number % vectors * V::lanes();
+    if constexpr (partial) return V::load(first, rest);
+    return V::load(first);
+  }
+
+  template <bool has_scales, bool may_give_codes, int... i>
+  OPSMITH_INLINE void rest_of(std::integer_sequence<int, i...> /*numbers*/, auto... sums) const {
+    if constexpr (has_scales) {
+      if (e.left_scales != nullptr)
+        ((sums = V::mul(sums, V::splat(e.left_scales[rows[i / vectors]]))), ...);
+      if (e.column_scales != nullptr) ((sums = V::mul(sums, at(e.column_scales, i))), ...);
+    }
+    if (e.bias != nullptr) ((sums = V::add(sums, at(e.bias, i))), ...);
+    // Every residual is loaded before anything is stored, because the output may be the residual.
+    if (e.residual != nullptr)
+      ((sums = V::add(sums, at(e.residual + rows[i / vectors] * e.residual_stride, i))), ...);
+    if (e.clamps) {
+      const auto low = V::splat(e.min), high = V::splat(e.max);
+      ((sums = V::clamp(sums, low, high)), ...);
+    }
+    std::byte* const out = e.out;
+    const int64_t stride = e.out_stride;
+    if constexpr (may_give_codes) {
+      if (e.gives_codes) {
+        const auto zero = V::splat_bits(e.zero_point);
+        return store_codes<0>(out + column, stride, V::add_bits(V::round(sums), zero)...);
+      }
+    }
+    const auto store = [&](int number, auto sum) OPSMITH_INLINE_LAMBDA {
+      float* to = reinterpret_cast<float*>(out + rows[number / vectors] * stride) + column +
+                  number % vectors * V::lanes();
+      partial ? V::store(to, sum, rest) : V::store(to, sum);
+    };
+    (store(i, sums), ...);
+  }
+
+  /// Takes neighbours in a row two at a time.
+  template <int number>
+  OPSMITH_INLINE void store_codes(std::byte* out, int64_t stride, auto a, auto... more) const {
+    std::byte* to = out + rows[number / vectors] * stride + number % vectors * V::lanes();
+    if constexpr (number % vectors + 1 < vectors) {
+      [&](auto b, auto... others) OPSMITH_INLINE_LAMBDA {
+        simd::store_low_bytes<V>(to, a, b);
+        if constexpr (sizeof...(others) > 0) store_codes<number + 2>(out, stride, others...);
+      }(more...);
+    } else {
+      partial ? simd::store_some_low_bytes<V>(to, a, rest) : simd::store_low_bytes<V>(to, a);
+      if constexpr (sizeof...(more) > 0) store_codes<number + 1>(out, stride, more...);
+    }
+  }
+};
+
+/// Calls `body(finisher, column, numbers, rest...)` for the tiles of `height` rows that cover some
+/// columns, which are `most` vectors wide and then one.
+template <class V, int height, int most>
+OPSMITH_INLINE void for_each_tile_across(const FusedEpilogue& epilogue, TileRows rows,
+                                         int64_t first_column, int64_t columns, const auto& body) {
+  simd::for_each_vectors<V, most>(
+      columns, [&]<int... v>(int64_t column, std::integer_sequence<int, v...>,
+                             auto... rest) OPSMITH_INLINE_LAMBDA {
+        constexpr int vectors = sizeof...(v);
+        body(TileFinisher<V, vectors, (sizeof...(rest) > 0)>{epilogue, rows, first_column + column,
+                                                             rest...},
+             column, std::make_integer_sequence<int, height * vectors>{}, rest...);
+      });
+}
+
+}  // namespace opsmith::OPSMITH_TARGET

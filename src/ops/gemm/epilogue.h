@@ -1,0 +1,94 @@
+#pragma once
+
+// What happens to a product's sums: an ordered list of steps, of which the last writes the output.
+// kernels/gemm/epilogue_steps.h says what each kind does.
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "kernels/gemm/kernels.h"
+#include "runtime/schedule.h"
+
+namespace opsmith::ops::gemm {
+
+/// An array that a step reads or writes, with its strides in bytes along the output's axes.
+struct StepOperand {
+  static StepOperand by_column(Place place) { return {place, DType::float32, 0, 0, 4}; }
+  static StepOperand by_row(const Array& vector);
+  /// For a matrix with contiguous rows, or a batch of them.
+  static StepOperand matrix(const Array& array);
+
+  Place place{};
+  DType dtype = DType::float32;
+  int64_t batch_stride = 0;
+  int64_t row_stride = 0;
+  int64_t column_stride = 0;
+};
+
+struct PlannedStep {
+  EpilogueStep step;
+  StepOperand operand{};
+};
+
+/// Where a block of sums lies in the output.
+struct OutputPosition {
+  int64_t batch;
+  int64_t row;
+  int64_t row_step;  ///< From one row of the block to the next.
+  int64_t column;
+};
+
+class Epilogue {
+ public:
+  /// Classifies the steps, once. A list that is not exactly of a faster class takes the general
+  /// way, so a new kind of step can be slow, but is never skipped.
+  Epilogue(Isa isa, DType sums, std::vector<PlannedStep> steps, const StepOperand& out);
+
+  DType sums() const { return sums_; }
+  /// Whether the sums are the output, so that a microkernel can store them there.
+  bool stores_as_is() const { return stores_as_is_; }
+  /// Whether a microkernel can apply all the steps in registers.
+  bool fused() const { return fused_; }
+  bool gated() const { return gate_ < std::ssize(steps_); }
+
+  Rows output(const Frame& frame, const OutputPosition& position) const;
+  FusedEpilogue bind_fused(const Frame& frame, const OutputPosition& position,
+                           const OperandSummaries& summaries) const;
+
+  /// Takes sums that are in memory through the steps. It may overwrite them.
+  void finish(const Frame& frame, const OutputPosition& position, const Rows& sums,
+              const OperandSummaries& summaries = {}, const std::byte* other_half = nullptr) const;
+  /// Takes the other half of a gated layer through the steps before the gate.
+  void finish_other_half(const Frame& frame, const OutputPosition& position, const Rows& sums,
+                         const OperandSummaries& summaries) const;
+
+ private:
+  /// The steps that a `FusedEpilogue` has, in its order.
+  enum Slot : uint8_t {
+    zero_points,
+    integer_bias,
+    to_floats,
+    left_scales,
+    column_scales,
+    bias,
+    residual,
+    clamp,
+    slots
+  };
+
+  bool matches_fused();
+  void apply(const Frame& frame, const OutputPosition& position, int64_t count,
+             const SumsBlock& block) const;
+
+  const FloatKernels* kernels_;
+  DType sums_;
+  std::vector<PlannedStep> steps_;
+  StepOperand out_;
+  int64_t gate_;  ///< The position of that step, or the number of steps.
+  bool stores_as_is_;
+  std::array<int8_t, slots> step_in_slot_{};  ///< Or -1.
+  bool fused_;
+};
+
+}  // namespace opsmith::ops::gemm
