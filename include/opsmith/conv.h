@@ -117,6 +117,14 @@ void average_pool(const Context& context, ConstScaledView x, ScaledView out,
 void resize_bilinear(const Context& context, ConstScaledView x, ScaledView out,
                      bool align_corners = false);
 
+/// These plan the operators of the same names: see plan.h. Input: x. Output: out.
+Plan plan_max_pool(const Context& context, ConstScaledView x, ScaledView out,
+                   const PoolOptions& pooling);
+Plan plan_average_pool(const Context& context, ConstScaledView x, ScaledView out,
+                       const PoolOptions& pooling);
+Plan plan_resize_bilinear(const Context& context, ConstScaledView x, ScaledView out,
+                          bool align_corners = false);
+
 /// Zeroes `out`, then puts each element of `x`, of any type, at its index, which is int32 or int64.
 /// Of two with one index, the later stays.
 void unpool(const Context& context, ConstView x, ConstView indices, View out);

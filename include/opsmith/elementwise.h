@@ -9,7 +9,7 @@
 #include <limits>
 #include <span>
 
-#include "opsmith/context.h"
+#include "opsmith/plan.h"
 #include "opsmith/scaled_view.h"
 
 namespace opsmith {
@@ -110,5 +110,20 @@ void shuffle(const Context& context, Shuffle kind, ConstView x, int64_t factor, 
 
 /// Puts `x` at position `before` in `out`, and the one element of `value` everywhere else.
 void pad(const Context& context, ConstView x, const Dims& before, ConstView value, View out);
+
+// These plan the operators of the same names: see plan.h. A run's inputs are the views that are
+// read, in the order of the arguments, and its output is `out`. A planned copy between views with
+// other strides is also a transposition, a slice, or a part of a concatenation.
+
+Plan plan_unary(const Context& context, Unary function, ConstScaledView x, ScaledView out,
+                const UnaryOptions& options = {});
+Plan plan_binary(const Context& context, Binary function, ConstScaledView a, ConstScaledView b,
+                 ScaledView out, Clamp clamp = {});
+Plan plan_multiply_add(const Context& context, ConstScaledView x, ConstScaledView scale,
+                       ConstScaledView bias, ScaledView out, Clamp clamp = {});
+Plan plan_convert(const Context& context, ConstScaledView x, ScaledView out);
+Plan plan_reduce(const Context& context, Reduction reduction, ConstScaledView x, ScaledView out);
+Plan plan_softmax(const Context& context, ConstScaledView x, ScaledView out, int axis = -1);
+Plan plan_copy(const Context& context, ConstView x, View out);
 
 }  // namespace opsmith

@@ -13,8 +13,8 @@
 #include <string_view>
 #include <vector>
 
-#include "opsmith/context.h"
 #include "opsmith/memory.h"
+#include "opsmith/plan.h"
 #include "opsmith/view.h"
 
 namespace opsmith {
@@ -118,6 +118,14 @@ Dims embedding_output_shape(std::span<const EmbeddingTable> tables, const Embedd
 BoundsReport embedding_forward(const Context& context, std::span<const EmbeddingTable> tables,
                                const EmbeddingBatch& batch, View out,
                                const EmbeddingOptions& options = {});
+
+/// See plan.h. Inputs: indices, offsets, per_sample_weights. Output: out. The plan borrows the
+/// tables. It serves any batch with as many bags and at most as many ids as this one: a run reads
+/// the ids up to its last offset, and without pooling writes that many rows. A bad id or offset
+/// always throws, and there is no global decay, and no padding row in a pooled lookup.
+Plan plan_embedding_forward(const Context& context, std::span<const EmbeddingTable> tables,
+                            const EmbeddingBatch& batch, View out,
+                            const EmbeddingOptions& options = {});
 
 /// Backward fused with the optimizer: sums each row's gradient over all its occurrences in all of
 /// `gradients`, in their order, then updates the row once. Other rows are not touched.

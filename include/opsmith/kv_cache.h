@@ -7,7 +7,7 @@
 #include <optional>
 #include <span>
 
-#include "opsmith/context.h"
+#include "opsmith/plan.h"
 #include "opsmith/view.h"
 
 namespace opsmith {
@@ -37,5 +37,17 @@ void write_kv_cache(const Context& context, ConstView keys, ConstView values, Vi
 void paged_attention(const Context& context, ConstView query, ConstView key_cache,
                      ConstView value_cache, ConstView block_tables, ConstView lengths, View out,
                      std::optional<float> scale = {});
+
+/// See plan.h. Inputs: keys, values, slot_mapping. Outputs: key_cache, value_cache.
+Plan plan_write_kv_cache(const Context& context, ConstView keys, ConstView values, View key_cache,
+                         View value_cache, ConstView slot_mapping);
+
+/// Inputs: query, key_cache, value_cache, block_tables, lengths. Output: out. One plan serves any
+/// lengths that add up to at most `most_tokens`, which sizes the workspace. By default that is all
+/// that the block tables can hold.
+Plan plan_paged_attention(const Context& context, ConstView query, ConstView key_cache,
+                          ConstView value_cache, ConstView block_tables, ConstView lengths,
+                          View out, std::optional<float> scale = {},
+                          std::optional<int64_t> most_tokens = {});
 
 }  // namespace opsmith

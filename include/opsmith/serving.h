@@ -60,6 +60,12 @@ BoundsReport quantized_embedding_forward(const Context& context,
                                          const EmbeddingOptions& options = {},
                                          const CachedRows& cache = {});
 
+/// As `plan_embedding_forward`. Rows may be updated between runs, and during them.
+Plan plan_quantized_embedding_forward(const Context& context,
+                                      std::span<const QuantizedTable> tables,
+                                      const EmbeddingBatch& batch, View out,
+                                      const EmbeddingOptions& options = {});
+
 /// Copies the bytes of each id's row, or zeros for a pruned one, to `out`, uint8
 /// [N, bytes_per_row]. The tables need one type and width, and the pooling must be `none`.
 void quantized_embedding_gather(const Context& context, std::span<const QuantizedTable> tables,

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from opsmith._fused import Rule
+from opsmith._ops.library import ops
 
 __all__ = ["SGD", "Adagrad", "Adam", "EmbeddingOptimizer", "RowwiseAdagrad"]
 
@@ -29,6 +30,18 @@ class StateSpecs(NamedTuple):
     squares: StateSpec | None = None
     momentum: StateSpec | None = None
     row_steps: StateSpec | None = None
+
+
+def _declared_state() -> Iterator[tuple[str, StateSpecs]]:
+    fields: list[str] = ops._optimizer_states()
+    for first in range(0, len(fields), 7):
+        name, *arrays = fields[first : first + 7]
+        pairs = zip(arrays[::2], arrays[1::2], strict=True)
+        specs = (StateSpec(key, shape == "per_row") if key else None for key, shape in pairs)
+        yield name, StateSpecs(*specs)
+
+
+_DECLARED_STATE = dict(_declared_state())
 
 
 class EmbeddingOptimizer(torch.optim.Optimizer):
@@ -119,7 +132,15 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
         return {}
 
     def _state_specs(self) -> StateSpecs:
-        return StateSpecs()
+        """The arrays that the rule declares, in the types that the settings ask for."""
+        group, (squares, momentum, steps) = self.param_groups[0], _DECLARED_STATE[self._name]
+        dtype = group.get("state_dtype", torch.float32)
+        counts = group.get("rowwise_bias_correction") or self._global_decay_bound() is not None
+        return StateSpecs(
+            squares and squares._replace(dtype=dtype),
+            momentum and momentum._replace(dtype=dtype),
+            steps._replace(dtype=torch.int64) if steps and counts else None,
+        )
 
     def _global_decay_bound(self) -> float | None:
         return None
@@ -146,9 +167,6 @@ class Adagrad(EmbeddingOptimizer):
 
     def _settings(self, group: dict[str, Any]) -> dict[str, Any]:
         return {"eps": group["eps"]}
-
-    def _state_specs(self) -> StateSpecs:
-        return StateSpecs(squares=StateSpec("sum", per_row=False))
 
 
 class RowwiseAdagrad(EmbeddingOptimizer):
@@ -194,13 +212,6 @@ class RowwiseAdagrad(EmbeddingOptimizer):
             "weight_decay_mode": "l2" if group["weight_decay_mode"] == "l2" else "decoupled",
             "max_norm": group["max_norm"],
         }
-
-    def _state_specs(self) -> StateSpecs:
-        last_step = StateSpec("last_step", per_row=True, dtype=torch.int64)
-        return StateSpecs(
-            squares=StateSpec("sum", per_row=True),
-            row_steps=None if self._global_decay_bound() is None else last_step,
-        )
 
     def _global_decay_bound(self) -> float | None:
         group = self.param_groups[0]
@@ -250,12 +261,3 @@ class Adam(EmbeddingOptimizer):
             "weight_decay": group["weight_decay"],
             "rowwise_bias_correction": group["rowwise_bias_correction"],
         }
-
-    def _state_specs(self) -> StateSpecs:
-        group = self.param_groups[0]
-        steps = StateSpec("steps", per_row=True, dtype=torch.int64)
-        return StateSpecs(
-            squares=StateSpec("exp_avg_sq", per_row=False, dtype=group["state_dtype"]),
-            momentum=StateSpec("exp_avg", per_row=False, dtype=group["state_dtype"]),
-            row_steps=steps if group["rowwise_bias_correction"] else None,
-        )

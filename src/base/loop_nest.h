@@ -17,6 +17,7 @@ struct LoopNest {
     Offsets strides{};
   };
 
+  LoopNest() = default;
   explicit LoopNest(std::span<const ConstView> views);
 
   /// Of the loops from `first` on, together.

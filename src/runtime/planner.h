@@ -11,6 +11,7 @@
 #include "base/arithmetic.h"
 #include "base/check.h"
 #include "runtime/schedule.h"
+#include "runtime/scratch_layout.h"
 #include "runtime/tasks.h"
 
 namespace opsmith {
@@ -72,5 +73,19 @@ class Planner {
   int input_count_ = 0;
   int output_count_ = 0;
 };
+
+/// The two ways of using `add(planner)`, which adds an operator's phases.
+inline Plan plan_of(const Context& context, std::string_view operator_name,
+                    FunctionRef<void(Planner&)> add) {
+  Planner planner(context, operator_name);
+  add(planner);
+  return planner.plan();
+}
+inline void run_once(const Context& context, std::string_view operator_name,
+                     FunctionRef<void(Planner&)> add) {
+  Planner planner(context, operator_name);
+  add(planner);
+  planner.run_once();
+}
 
 }  // namespace opsmith

@@ -5,6 +5,7 @@
 
 #include "bridge.h"
 #include "lookup_arguments.h"
+#include "ops/embedding/optimizers.h"
 #include "placement.h"
 #include "registry.h"
 
@@ -166,11 +167,7 @@ void update(const Tensors& weights, const Tensors& squares, const Tensors& momen
   tables.fill("momentum", &EmbeddingTable::momentum, momentum);
   tables.fill("row_steps", &EmbeddingTable::row_steps, row_steps);
   const EmbeddingOptimizer settings{
-      .kind = choose<OptimizerKind>(check, "optimizer", optimizer,
-                                    {{"sgd", OptimizerKind::sgd},
-                                     {"adagrad", OptimizerKind::adagrad},
-                                     {"rowwise_adagrad", OptimizerKind::rowwise_adagrad},
-                                     {"adam", OptimizerKind::adam}}),
+      .kind = ops::embedding::optimizer_named(check, optimizer),
       .learning_rate = scalar_of<double>(check, "learning_rate", learning_rate),
       .eps = eps,
       .beta1 = beta1,
@@ -234,6 +231,20 @@ void check_bounds(const Tensor& rows_per_feature, const Tensor& indices, const T
   warn_of(report);
 }
 
+/// For each optimizer in turn: its name, and the key and the shape of each of its three arrays of
+/// state. python/opsmith/optim.py reads it.
+std::vector<std::string> optimizer_states() {
+  std::vector<std::string> fields;
+  for (const auto& [kind, traits] : ops::embedding::all_optimizers()) {
+    fields.emplace_back(traits.name);
+    for (const StateArray& array : {traits.squares, traits.momentum, traits.row_steps}) {
+      fields.emplace_back(array.key);
+      fields.emplace_back(array.shape == StateShape::per_row ? "per_row" : "");
+    }
+  }
+  return fields;
+}
+
 const Family embedding_family{
     bind<forward<OnCpu>, forward<OnGpu>>(
         "embedding_forward(Tensor[] weights, Tensor indices, Tensor offsets, "
@@ -276,4 +287,10 @@ const Family embedding_family{
 };
 
 }  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(opsmith, m) { m.def("_optimizer_states() -> str[]"); }
+STABLE_TORCH_LIBRARY_IMPL(opsmith, CompositeExplicitAutograd, m) {
+  m.impl("_optimizer_states", TORCH_BOX(&optimizer_states));
+}
+
 }  // namespace opsmith::bindings

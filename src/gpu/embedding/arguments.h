@@ -6,6 +6,7 @@
 #include "base/index_array.h"
 #include "formats/minifloat.h"
 #include "gpu/arguments.h"
+#include "kernels/embedding/optimizers/rule.h"
 #include "kernels/embedding/table_rows.h"
 #include "kernels/random/philox.h"
 
@@ -163,10 +164,7 @@ struct Update {
   DType gradient_dtype;
   bool whole_packets;  ///< Of the gradients.
   int group_shift;
-  EmbeddingOptimizer optimizer;
-  AdamCorrection correction;
-  bool decays;
-  GlobalDecay decay;
+  OptimizerStep step;
   FaultSink faults;
 };
 

@@ -46,10 +46,9 @@ OPSMITH_KERNEL(sum_stretches, Update) {
                  [&](int64_t stretch) { sum_stretch(arguments, group, stretch); });
 }
 
-OPSMITH_KERNEL(update_sgd, Update) { update_rows<Sgd>(arguments); }
-OPSMITH_KERNEL(update_adagrad, Update) { update_rows<Adagrad>(arguments); }
-OPSMITH_KERNEL(update_rowwise_adagrad, Update) { update_rows<RowwiseAdagrad>(arguments); }
-OPSMITH_KERNEL(update_adam, Update) { update_rows<Adam>(arguments); }
+#define OPSMITH_UPDATE_KERNEL(name, Rule) \
+  OPSMITH_KERNEL(update_##name, Update) { update_rows<Rule>(arguments); }
+OPSMITH_FOR_EACH_OPTIMIZER(OPSMITH_UPDATE_KERNEL)
 
 OPSMITH_KERNEL(initialize, Initialize) {
   const Rows& weights = arguments.weights;

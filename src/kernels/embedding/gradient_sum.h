@@ -9,7 +9,7 @@
 
 namespace opsmith::OPSMITH_TARGET {
 
-/// The occurrences' rows of the incoming gradient, as terms for `sum_rows`.
+/// The occurrences' rows of the incoming gradient, as terms for `sum_tile`.
 template <class V, class Element, bool clip>
 struct GradientTerms {
   Occurrences occurrences;
@@ -34,26 +34,65 @@ struct GradientTerms {
   }
 };
 
-template <class V, class Element, bool clip, int last_tile>
-void sum_gradients(const Occurrences& occurrences, int64_t distance, int64_t begin, int64_t end,
-                   int64_t width, float* out) {
+/// Writes to `out` columns [column, end_column) of the sum of occurrences [begin, end).
+using GradientTile = void (*)(const Occurrences&, int64_t distance, int64_t begin, int64_t end,
+                              int64_t column, int64_t end_column, float* out);
+
+template <class V, class Element, bool clip, int vectors>
+void sum_gradient_tile(const Occurrences& occurrences, int64_t distance, int64_t begin, int64_t end,
+                       int64_t column, int64_t end_column, float* out) {
   const GradientTerms<V, Element, clip> terms{occurrences, distance};
-  sum_rows<V, last_tile>(terms, begin, end, width, [&](const auto& for_each) OPSMITH_INLINE_LAMBDA {
-    for_each([&](auto sum, int64_t column, auto... count)
-                 OPSMITH_INLINE_LAMBDA { V::store(out + column, sum, count...); });
-  });
+  sum_tile<V, vectors>(terms, begin, end, column, end_column,
+                       [&](const auto& for_each) OPSMITH_INLINE_LAMBDA {
+                         for_each([&](auto sum, int64_t at, auto... count)
+                                      OPSMITH_INLINE_LAMBDA { V::store(out + at, sum, count...); });
+                       });
 }
 
-/// The function that sums these occurrences. Calling it through a pointer keeps the gradient's
-/// type and width from multiplying with the weights' type and the optimizer.
+/// Sums rows of the gradient. It calls each tile through a pointer, which keeps the gradient's type
+/// and width from multiplying with the weights' type and the optimizer.
 template <class V>
-auto gradient_summer(const Occurrences& occurrences, int64_t width) {
-  return with_float_type(occurrences.dtype, [&]<class Element>(Element) {
-    return with_last_tile<V>(width, [&](auto last_tile) {
-      return occurrences.clipped() ? &sum_gradients<V, Element, true, last_tile>
-                                   : &sum_gradients<V, Element, false, last_tile>;
+class GradientSummer {
+ public:
+  [[gnu::noinline]] GradientSummer(const Occurrences& occurrences, int64_t width, int64_t distance)
+      : occurrences_(occurrences),
+        width_(width),
+        distance_(distance),
+        whole_(tile_for(tile_width<V>())),
+        last_(tile_for(width)) {
+    const int64_t bytes = width * (occurrences.dtype == DType::float32 ? 4 : 2);
+    for (int64_t i = 0; i < distance && i < occurrences.count; ++i)
+      prefetch(occurrences.source(i).gradient, bytes);
+  }
+
+  OPSMITH_INLINE void sum(int64_t begin, int64_t end, float* out) const {
+    int64_t column = 0;
+    for (; column + tile_width<V>() < width_; column += tile_width<V>())
+      whole_(occurrences_, distance_, begin, end, column, column + tile_width<V>(), out);
+    last_(occurrences_, distance_, begin, end, column, width_, out);
+  }
+
+ private:
+  GradientTile tile_for(int64_t width) const {
+    return with_float_type(occurrences_.dtype, [&]<class Element>(Element) {
+      return with_last_tile<V>(width, [&]<int vectors>() -> GradientTile {
+        return occurrences_.clipped() ? sum_gradient_tile<V, Element, true, vectors>
+                                      : sum_gradient_tile<V, Element, false, vectors>;
+      });
     });
-  });
+  }
+
+  const Occurrences& occurrences_;
+  int64_t width_;
+  int64_t distance_;
+  GradientTile whole_;
+  GradientTile last_;
+};
+
+template <class V>
+void sum_all_gradients(const Occurrences& occurrences, int64_t width, float* out) {
+  GradientSummer<V>(occurrences, width, prefetch_distance(4 * width))
+      .sum(0, occurrences.count, out);
 }
 
 }  // namespace opsmith::OPSMITH_TARGET

@@ -21,6 +21,7 @@ void pool(const Rows& table, const Bags& bags, const Rows& out) {
 constinit const EmbeddingKernels embedding_kernels_table{
     .pool = pool,
     .dot = dot<Vector>,
+    .sum_gradients = sum_all_gradients<Vector>,
     .update = update<Vector>,
     .fill_uniform = fill_uniform<Vector>,
 };

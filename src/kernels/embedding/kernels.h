@@ -10,6 +10,7 @@
 #include "base/inline.h"
 #include "base/rows.h"
 #include "kernels/dispatch.h"
+#include "kernels/embedding/optimizers/rule.h"
 #include "kernels/embedding/table_rows.h"
 #include "kernels/random/philox.h"
 #include "opsmith/embedding.h"
@@ -67,8 +68,7 @@ struct UpdateTask {
   Occurrences occurrences;
   const uint64_t* run_ends;  ///< Where each distinct row's occurrences end.
   int64_t runs;
-  const EmbeddingOptimizer* optimizer;
-  const GlobalDecay* global_decay;  ///< Or null.
+  const OptimizerStep* step;
   PhiloxKey rounding_key;
   RowScratch scratch;
 };
@@ -79,6 +79,8 @@ struct EmbeddingKernels {
   /// For each id, writes to `out` the product of its row with its bag's row of `gradient`.
   void (*dot)(const Rows& table, const Bags& bags, const Rows& gradient, float max_gradient,
               RowScratch scratch, float* out);
+  /// Writes the sum of all the occurrences' gradients to `out`.
+  void (*sum_gradients)(const Occurrences& occurrences, int64_t width, float* out);
   /// Sums the gradient of each distinct row, and applies the optimizer to it.
   void (*update)(const UpdateTask& task);
   /// Fills rows [first, last) with `low + range * u`, for u uniform on [0, 1).

@@ -22,7 +22,7 @@ struct StoredRow {
     return V::load(data + column, count...);
   }
   OPSMITH_INLINE void store(typename V::Float value, int64_t column, auto... count) const {
-    if constexpr (!std::is_same_v<Element, float>) {
+    if constexpr (sizeof(Element) == 2) {
       if (noise != nullptr) {
         // A column's own byte leads and its neighbour's follows. Each draw is exactly uniform,
         // neighbours are correlated only in their low bits, and Philox does half the work.

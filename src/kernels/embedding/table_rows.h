@@ -60,19 +60,4 @@ struct TrainedRows {
   RowSteps steps;
 };
 
-struct AdamCorrection {
-  float rate;
-  float squares_scale;
-};
-
-OPSMITH_INLINE AdamCorrection adam_correction(const EmbeddingOptimizer& optimizer, int64_t step) {
-  const auto n = static_cast<double>(step);
-  return {static_cast<float>(optimizer.learning_rate / (1 - pow(optimizer.beta1, n))),
-          static_cast<float>(1 / (1 - pow(optimizer.beta2, n)))};
-}
-
-OPSMITH_INLINE float decay_in_mode(const EmbeddingOptimizer& optimizer, WeightDecayMode mode) {
-  return optimizer.weight_decay_mode == mode ? static_cast<float>(optimizer.weight_decay) : 0;
-}
-
 }  // namespace opsmith

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <memory>
 #include <string_view>
 #include <utility>
-#include <vector>
 
 #include "base/check.h"
 
@@ -23,23 +23,28 @@ inline void check_caches(const Check& check, const ConstView& keys, const ConstV
 /// cache.
 class Destinations {
  public:
-  void add(int64_t index, int64_t position) { sorted_.emplace_back(index, position); }
+  using Entry = std::pair<int64_t, int64_t>;
+
+  /// `room` has an entry for each call of `add`.
+  explicit Destinations(Entry* room) : first_(room), end_(room) {}
+
+  void add(int64_t index, int64_t position) { std::construct_at(end_++, index, position); }
 
   void check_distinct(const Check& check, std::string_view name) {
-    std::ranges::sort(sorted_);
-    const auto twice = std::ranges::adjacent_find(sorted_, {}, &Entry::first);
-    if (twice == sorted_.end()) return;
+    std::sort(first_, end_);
+    const Entry* twice = std::ranges::adjacent_find(first_, end_, {}, &Entry::first);
+    if (twice == end_) return;
     check.fail("{} {} is given twice, at positions {} and {}", name, twice->first, twice->second,
                twice[1].second);
   }
 
   bool contains(int64_t index) const {
-    return std::ranges::binary_search(sorted_, index, {}, &Entry::first);
+    return std::ranges::binary_search(first_, end_, index, {}, &Entry::first);
   }
 
  private:
-  using Entry = std::pair<int64_t, int64_t>;
-  std::vector<Entry> sorted_;
+  Entry* first_;
+  Entry* end_;
 };
 
 }  // namespace opsmith::ops::attention

@@ -1,5 +1,6 @@
 #include <cstring>
 #include <numeric>
+#include <vector>
 
 #include "base/arithmetic.h"
 #include "base/index_fault.h"
@@ -29,7 +30,8 @@ struct Run {
 constexpr int64_t longest_run = 16 << 10;
 
 void check_moves(const Check& check, std::span<const Move> moves, int64_t blocks) {
-  Destinations destinations;
+  std::vector<Destinations::Entry> room(moves.size());
+  Destinations destinations(room.data());
   for (int64_t i = 0; i < std::ssize(moves); ++i) {
     const auto [source, destination] = moves[i];
     check.that(below(source, blocks), pattern_of(IndexFault::source_block), i, source, blocks);

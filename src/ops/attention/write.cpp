@@ -1,12 +1,12 @@
+#include <array>
 #include <cstring>
 
 #include "base/arithmetic.h"
 #include "base/overlap.h"
 #include "kernels/formats/kernels.h"
 #include "ops/attention/caches.h"
-#include "ops/common/contiguous.h"
+#include "ops/common/planned_copies.h"
 #include "opsmith/kv_cache.h"
-#include "runtime/tasks.h"
 
 namespace opsmith {
 namespace {
@@ -34,39 +34,61 @@ void write_token(Isa isa, const ConstView& given, int64_t token, const View& cac
   }
 }
 
-}  // namespace
-
-void write_kv_cache(const Context& context, ConstView keys, ConstView values, View key_cache,
-                    View value_cache, ConstView slot_mapping) {
-  const Check check("write_kv_cache");
+void add_write(Planner& planner, const ConstView& keys, const ConstView& values,
+               const View& key_cache, const View& value_cache, const ConstView& slot_mapping) {
+  using ops::attention::Destinations;
+  const Check check = planner.check();
   ops::attention::check_caches(check, key_cache, value_cache);
   check.index_vector("slot_mapping", slot_mapping);
   const int64_t tokens = slot_mapping.size(0);
   check_tokens(check, "keys", keys, key_cache, tokens);
   check_tokens(check, "values", values, value_cache, tokens);
-  check_apart(check, {{"key_cache", key_cache}, {"value_cache", value_cache}},
-              {{"keys", keys}, {"values", values}, {"slot_mapping", slot_mapping}});
-  const Contiguous mapping(context, slot_mapping);
-  const IndexArray slots = mapping.indices();
-  const int64_t room = key_cache.size(0) * key_cache.size(1);
-  ops::attention::Destinations destinations;
-  for (int64_t t = 0; t < tokens; ++t) {
-    if (slots[t] == -1) continue;
-    check.that(below(slots[t], room), "slot_mapping[{}] is {}, but there are {} slots", t, slots[t],
-               room);
-    destinations.add(slots[t], t);
-  }
-  destinations.check_distinct(check, "slot");
+  const std::array given{contiguous_input(planner, planner.input(keys), 2),
+                         contiguous_input(planner, planner.input(values), 2)};
+  const std::array caches{planner.output(key_cache), planner.output(value_cache)};
+  const Array mapping = contiguous_input(planner, planner.input(slot_mapping));
 
-  const Contiguous key_rows(context, keys, 2);
-  const Contiguous value_rows(context, values, 2);
+  const int64_t room = key_cache.size(0) * key_cache.size(1);
+  planner.add_phase(
+      1, 1, tokens * static_cast<int64_t>(sizeof(Destinations::Entry)), [=](const Task& task) {
+        const IndexArray slots = indices_of(task.frame, mapping);
+        Destinations destinations(reinterpret_cast<Destinations::Entry*>(task.scratch));
+        for (int64_t t = 0; t < tokens; ++t) {
+          if (slots[t] == -1) continue;
+          check.that(below(slots[t], room), "slot_mapping[{}] is {}, but there are {} slots", t,
+                     slots[t], room);
+          destinations.add(slots[t], t);
+        }
+        destinations.check_distinct(check, "slot");
+      });
   const int64_t cost = 2 * (keys.bytes() + values.bytes()) / std::max<int64_t>(tokens, 1);
-  for_each_range(context, tokens, cost, [&](int64_t first, int64_t last) {
-    for (int64_t t = first; t < last; ++t) {
-      if (slots[t] == -1) continue;
-      write_token(context.isa(), key_rows, t, key_cache, slots[t]);
-      write_token(context.isa(), value_rows, t, value_cache, slots[t]);
-    }
+  planner.add_ranges(
+      tokens, cost, 0, [=, isa = planner.isa()](const Task& task, int64_t first, int64_t last) {
+        const IndexArray slots = indices_of(task.frame, mapping);
+        for (size_t i = 0; i < caches.size(); ++i) {
+          const View from = task.frame.view(given[i]), to = task.frame.view(caches[i]);
+          for (int64_t t = first; t < last; ++t) {
+            if (slots[t] != -1) write_token(isa, from, t, to, slots[t]);
+          }
+        }
+      });
+}
+
+}  // namespace
+
+void write_kv_cache(const Context& context, ConstView keys, ConstView values, View key_cache,
+                    View value_cache, ConstView slot_mapping) {
+  run_once(context, "write_kv_cache", [&](Planner& planner) {
+    add_write(planner, keys, values, key_cache, value_cache, slot_mapping);
+    check_apart(planner.check(), {{"key_cache", key_cache}, {"value_cache", value_cache}},
+                {{"keys", keys}, {"values", values}, {"slot_mapping", slot_mapping}});
+  });
+}
+
+Plan plan_write_kv_cache(const Context& context, ConstView keys, ConstView values, View key_cache,
+                         View value_cache, ConstView slot_mapping) {
+  return plan_of(context, "write_kv_cache", [&](Planner& planner) {
+    add_write(planner, keys, values, key_cache, value_cache, slot_mapping);
   });
 }
 

@@ -16,4 +16,8 @@ bool all_within(IndexArray values, int64_t begin, int64_t end, int64_t low, int6
 /// Whether `count` values start at zero or above and never decrease.
 bool ascending(const Context& context, IndexArray values, int64_t count);
 
+/// Whether the values from `begin` to `end`, both included, ascend, given that the first is not
+/// negative.
+bool ascend(IndexArray values, int64_t begin, int64_t end);
+
 }  // namespace opsmith

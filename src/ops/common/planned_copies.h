@@ -2,6 +2,7 @@
 
 // The counterparts of contiguous.h for plans: copies that are phases, into the workspace.
 
+#include "base/index_array.h"
 #include "runtime/planner.h"
 
 namespace opsmith {
@@ -16,9 +17,10 @@ Array contiguous_input(Planner& planner, const Array& array, int first_axis = 0)
 class PlannedOutput : public Array {
  public:
   PlannedOutput(Planner& planner, const Array& array, int first_axis = 0)
-      : Array(array.contiguous(first_axis) ? array
-                                           : planner.temporary(array.dtype(), array.shape())),
-        target_(array.contiguous(first_axis) ? Array() : array) {}
+      : Array(!array.present() || array.contiguous(first_axis)
+                  ? array
+                  : planner.temporary(array.dtype(), array.shape())),
+        target_(!array.present() || array.contiguous(first_axis) ? Array() : array) {}
 
   void commit(Planner& planner) const {
     if (target_.present()) add_copy(planner, *this, target_);
@@ -27,6 +29,11 @@ class PlannedOutput : public Array {
  private:
   Array target_;
 };
+
+/// For a contiguous array of int32 or int64.
+inline IndexArray indices_of(const Frame& frame, const Array& array) {
+  return {frame.at(array.place), array.dtype() == DType::int64};
+}
 
 /// The same memory under another shape. The array must be contiguous.
 inline Array reshaped(const Array& array, const Dims& shape) {

@@ -6,11 +6,14 @@
 #include <array>
 #include <bit>
 #include <cstdint>
+#include <numeric>
+#include <span>
 #include <utility>
-#include <vector>
 
 #include "base/arithmetic.h"
+#include "opsmith/memory.h"
 #include "runtime/tasks.h"
+#include "runtime/team.h"
 
 namespace opsmith {
 
@@ -56,38 +59,62 @@ void radix_sort(const Context& context, int workers, SortBuffers<Entry>& buffers
   if (buffers.count < 2) return;
   const int width = detail::digit_width(key_bits, buffers.count / workers);
   const int digits = 1 << width;
-  detail::DigitCounts own_counts;
-  std::vector<detail::DigitCounts> shared_counts(workers > 1 ? workers : 0);
-  detail::DigitCounts* counts = workers > 1 ? shared_counts.data() : &own_counts;
-  const auto slice = [&](int64_t part) {
-    return buffers.entries + part_start(buffers.count, workers, part);
+  const auto digit_at = [&](int shift) {
+    return [=](const Entry& entry) { return (key(entry) >> shift) & (digits - 1); };
   };
-
-  for (int shift = 0; shift < key_bits; shift += width) {
-    const auto digit = [=](const Entry& entry) { return (key(entry) >> shift) & (digits - 1); };
-    run_tasks(context, workers, workers, [&](int64_t part, int) {
-      detail::count_digits(slice(part), slice(part + 1), digit, digits, counts[part]);
-    });
-    uint32_t start = 0;
-    if (workers == 1) {
-      for (int d = 0; d < digits; ++d) start += std::exchange(own_counts[d], start);
-    } else {
-      for (int d = 0; d < digits; ++d) {
-        for (auto& part : shared_counts) start += std::exchange(part[d], start);
-      }
+  if (workers == 1) {
+    detail::DigitCounts counts;
+    for (int shift = 0; shift < key_bits;
+         shift += width, std::swap(buffers.entries, buffers.spare)) {
+      const Entry* end = buffers.entries + buffers.count;
+      detail::count_digits(buffers.entries, end, digit_at(shift), digits, counts);
+      std::exclusive_scan(counts.begin(), counts.begin() + digits, counts.begin(), 0U);
+      detail::scatter(buffers.entries, end, digit_at(shift), counts, buffers.spare);
     }
-    run_tasks(context, workers, workers, [&](int64_t part, int) {
-      detail::scatter(slice(part), slice(part + 1), digit, counts[part], buffers.spare);
-    });
-    std::swap(buffers.entries, buffers.spare);
+    return;
   }
+
+  // A slice's entries of a digit go after all those of lower digits, and after that digit's in
+  // earlier slices. The second of those sums has a term for each worker, so it is shared out by
+  // digits too.
+  const Buffer memory((workers + 1) * static_cast<int64_t>(sizeof(detail::DigitCounts)));
+  auto* counts = memory.data<detail::DigitCounts>();
+  detail::DigitCounts& totals = counts[workers];
+  const int per_range = std::min(digits, 64);
+  run_team(context, workers, [&](Member& member) {
+    Entry* from = buffers.entries;
+    Entry* to = buffers.spare;
+    const auto slice = [&](int64_t part) {
+      return from + part_start(buffers.count, workers, part);
+    };
+    for (int shift = 0; shift < key_bits; shift += width, std::swap(from, to)) {
+      member.run_phase(workers, workers, [&](int64_t part, int, bool) {
+        detail::count_digits(slice(part), slice(part + 1), digit_at(shift), digits, counts[part]);
+      });
+      member.run_phase(workers, digits / per_range, [&](int64_t range, int, bool) {
+        const std::span sums(totals.data() + range * per_range, per_range);
+        std::ranges::fill(sums, 0);
+        for (int part = 0; part < workers; ++part) {
+          uint32_t* own = counts[part].data() + range * per_range;
+          for (uint32_t& sum : sums) sum += std::exchange(*own++, sum);
+        }
+      });
+      member.run_phase(workers, workers, [&](int64_t part, int, bool) {
+        uint32_t start = 0;
+        for (int d = 0; d < digits; start += totals[d++]) counts[part][d] += start;
+        detail::scatter(slice(part), slice(part + 1), digit_at(shift), counts[part], to);
+      });
+    }
+  });
+  if (divide_up(key_bits, width) % 2 != 0) std::swap(buffers.entries, buffers.spare);
 }
 
-/// How many threads sorting `count` entries repays. Each adds counters that one thread must sum.
+/// How many threads sorting `count` entries repays. Each has counters of its own to clear and sum.
 inline int sort_workers_for(const Context& context, int64_t count) {
-  constexpr int64_t least_slice = 16384;
-  return static_cast<int>(
-      std::clamp<int64_t>(count / least_slice, 1, std::max(context.threads(), 1)));
+  constexpr int64_t least_entries = 32768;
+  constexpr int64_t least_slice = 2048;
+  if (count < least_entries) return 1;
+  return static_cast<int>(std::min<int64_t>(count / least_slice, std::max(context.threads(), 1)));
 }
 
 }  // namespace opsmith

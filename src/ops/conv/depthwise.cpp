@@ -104,15 +104,13 @@ class DepthwisePhase {
     sums_stride_ = round_up(4 * block_channels_, 2 * cache_line);
     slot_bytes_ =
         staged_ ? round_up(4 * words_.axis.inputs * block_channels_, cache_line) + cache_line : 0;
-    const auto take = [&](int64_t bytes) {
-      return std::exchange(scratch_bytes, scratch_bytes + round_up(bytes, cache_line));
-    };
-    take(8 * slots_);
-    taps_at_ = take(rows.taps * words_.axis.taps * static_cast<int64_t>(sizeof(DepthwiseTap)));
-    rows_at_ = take(8 * rows.taps);
-    scales_at_ = take(4 * finished_pixels);
-    sums_at_ = take(epilogue.fused() ? 0 : finished_pixels * sums_stride_);
-    slots_at_ = take(slots_ * slot_bytes_);
+    scratch.take(8 * slots_);
+    taps_at_ =
+        scratch.take(rows.taps * words_.axis.taps * static_cast<int64_t>(sizeof(DepthwiseTap)));
+    rows_at_ = scratch.take(8 * rows.taps);
+    scales_at_ = scratch.take(4 * finished_pixels);
+    sums_at_ = scratch.take(epilogue.fused() ? 0 : finished_pixels * sums_stride_);
+    slots_at_ = scratch.take(slots_ * slot_bytes_);
   }
 
   void run(const Task& task) const {
@@ -127,7 +125,7 @@ class DepthwisePhase {
 
   int workers = 1;
   int64_t tasks = 0;
-  int64_t scratch_bytes = 0;
+  ScratchLayout scratch;
 
  private:
   struct OutputRow {
@@ -272,7 +270,7 @@ void add_depthwise(Planner& planner, const DepthwiseCall& call,
     for (const Axis& columns : column_phases) {
       const auto& phase = planner.keep(std::make_shared<const DepthwisePhase>(
           planner.context(), call, kept, epilogue, rows, columns));
-      planner.add_phase(phase.workers, phase.tasks, phase.scratch_bytes,
+      planner.add_phase(phase.workers, phase.tasks, phase.scratch.bytes(),
                         [&phase](const Task& task) { phase.run(task); });
     }
   }

@@ -6,14 +6,16 @@
 #include "kernels/conv/kernels.h"
 #include "ops/common/bytes.h"
 #include "ops/common/checked_indices.h"
+#include "ops/common/planned_copies.h"
 #include "ops/conv/geometry.h"
 #include "ops/elementwise/operands.h"
 
 namespace opsmith {
 namespace {
 
-void pool(const Check& check, const Context& context, Pool kind, const ConstScaledView& x,
-          const ScaledView& out, const View& indices, const PoolOptions& pooling) {
+void add_pool(Planner& planner, Pool kind, const ConstScaledView& x, const ScaledView& out,
+              const View& indices, const PoolOptions& pooling) {
+  const Check check = planner.check();
   PoolRow settings{};
   settings.kind = kind;
   settings.from = ops::elementwise::checked_format(check, "x", x);
@@ -32,8 +34,9 @@ void pool(const Check& check, const Context& context, Pool kind, const ConstScal
              "an average takes no dilation");
   if (out.elements() == 0) return;
 
-  const Contiguous input(context, x);
-  const ContiguousOutput output(out), positions(indices);
+  const Place input = contiguous_input(planner, planner.input(x)).place;
+  const PlannedOutput output(planner, planner.output(out)),
+      positions(planner, planner.output(indices));
   const ops::conv::Axis rows = ops::conv::axis_of(window, 0, x.size(1), out.size(1));
   const ops::conv::Axis columns = ops::conv::axis_of(window, 1, x.size(2), out.size(2));
   const auto counted_before = [&](int axis) {
@@ -51,56 +54,72 @@ void pool(const Check& check, const Context& context, Pool kind, const ConstScal
   const int64_t pixel_bytes = row_bytes(x, 3);
   const int64_t line_bytes = row_bytes(x, 2);
   const int64_t row_elements = out.size(2) * out.size(3);
-  for_each_share(
-      context, out.size(0) * rows.outputs, row_elements * (rows.taps * columns.taps + 4),
-      [&](int64_t begin, int64_t end) {
+  const int64_t channels = x.size(3), rows_before = counted_before(0), counted_rows = counted(0);
+  planner.add_ranges(
+      out.size(0) * rows.outputs, row_elements * (rows.taps * columns.taps + 4), 0,
+      [=, result = output.place, found = positions.place,
+       kernel = conv_kernels(planner.isa()).pool](const Task& task, int64_t begin, int64_t end) {
         PoolRow row = settings;
         for (int64_t number = begin; number < end; ++number) {
           const int64_t top = rows.start(number % rows.outputs);
           const TapRange taps(top, rows.dilation, rows.taps, rows.inputs);
           const int64_t first = taps.count() > 0 ? top + taps.first * rows.dilation : 0;
-          row.factor =
-              scale / static_cast<float>(
-                          TapRange(top + counted_before(0), 1, rows.taps, counted(0)).count());
+          row.factor = scale / static_cast<float>(
+                                   TapRange(top + rows_before, 1, rows.taps, counted_rows).count());
           row.first_index = first * columns.inputs;
-          if (kind == Pool::argmax) row.indices = positions.as<uint32_t>() + number * row_elements;
-          conv_kernels(context.isa())
-              .pool({.input = input.as<std::byte>() +
-                              (number / rows.outputs * rows.inputs + first) * line_bytes,
-                     .tap_rows = taps.count(),
-                     .tap_row_step = rows.dilation * line_bytes,
-                     .column_step = pixel_bytes,
-                     .width = columns.inputs,
-                     .first_column = columns.start(0),
-                     .stride = columns.stride,
-                     .dilation = columns.dilation,
-                     .taps = columns.taps,
-                     .pixels = columns.outputs,
-                     .channels = x.size(3),
-                     .out = output.as<std::byte>() + number * columns.outputs * pixel_bytes,
-                     .out_step = pixel_bytes},
-                    row);
+          if (kind == Pool::argmax)
+            row.indices = task.frame.at<uint32_t>(found) + number * row_elements;
+          kernel({.input = task.frame.at(input) +
+                           (number / rows.outputs * rows.inputs + first) * line_bytes,
+                  .tap_rows = taps.count(),
+                  .tap_row_step = rows.dilation * line_bytes,
+                  .column_step = pixel_bytes,
+                  .width = columns.inputs,
+                  .first_column = columns.start(0),
+                  .stride = columns.stride,
+                  .dilation = columns.dilation,
+                  .taps = columns.taps,
+                  .pixels = columns.outputs,
+                  .channels = channels,
+                  .out = task.frame.at(result) + number * columns.outputs * pixel_bytes,
+                  .out_step = pixel_bytes},
+                 row);
         }
       });
-  output.commit(context);
-  positions.commit(context);
+  output.commit(planner);
+  positions.commit(planner);
 }
 
 }  // namespace
 
 void max_pool(const Context& context, ConstScaledView x, ScaledView out,
               const PoolOptions& pooling) {
-  pool(Check("max_pool"), context, Pool::max, x, out, {}, pooling);
+  run_once(context, "max_pool",
+           [&](Planner& planner) { add_pool(planner, Pool::max, x, out, {}, pooling); });
 }
 
-void argmax_pool(const Context& context, ConstScaledView x, ScaledView out, View indices,
-                 const PoolOptions& pooling) {
-  pool(Check("argmax_pool"), context, Pool::argmax, x, out, indices, pooling);
+Plan plan_max_pool(const Context& context, ConstScaledView x, ScaledView out,
+                   const PoolOptions& pooling) {
+  return plan_of(context, "max_pool",
+                 [&](Planner& planner) { add_pool(planner, Pool::max, x, out, {}, pooling); });
 }
 
 void average_pool(const Context& context, ConstScaledView x, ScaledView out,
                   const PoolOptions& pooling) {
-  pool(Check("average_pool"), context, Pool::average, x, out, {}, pooling);
+  run_once(context, "average_pool",
+           [&](Planner& planner) { add_pool(planner, Pool::average, x, out, {}, pooling); });
+}
+
+Plan plan_average_pool(const Context& context, ConstScaledView x, ScaledView out,
+                       const PoolOptions& pooling) {
+  return plan_of(context, "average_pool",
+                 [&](Planner& planner) { add_pool(planner, Pool::average, x, out, {}, pooling); });
+}
+
+void argmax_pool(const Context& context, ConstScaledView x, ScaledView out, View indices,
+                 const PoolOptions& pooling) {
+  run_once(context, "argmax_pool",
+           [&](Planner& planner) { add_pool(planner, Pool::argmax, x, out, indices, pooling); });
 }
 
 void unpool(const Context& context, ConstView x, ConstView indices, View out) {

@@ -3,7 +3,7 @@
 
 #include "kernels/conv/kernels.h"
 #include "ops/common/bytes.h"
-#include "ops/common/contiguous.h"
+#include "ops/common/planned_copies.h"
 #include "ops/elementwise/operands.h"
 #include "opsmith/conv.h"
 
@@ -26,11 +26,9 @@ std::vector<Between> sources(int64_t inputs, int64_t outputs, int64_t step, bool
   return found;
 }
 
-}  // namespace
-
-void resize_bilinear(const Context& context, ConstScaledView x, ScaledView out,
-                     bool align_corners) {
-  const Check check("resize_bilinear");
+void add_resize(Planner& planner, const ConstScaledView& x, const ScaledView& out,
+                bool align_corners) {
+  const Check check = planner.check();
   const RealFormat from = ops::elementwise::checked_format(check, "x", x);
   const RealFormat to = ops::elementwise::checked_format(check, "out", out);
   ops::elementwise::check_alike(check, "x", x, out);
@@ -41,23 +39,36 @@ void resize_bilinear(const Context& context, ConstScaledView x, ScaledView out,
   if (out.elements() == 0) return;
   check.that(x.elements() > 0, "an image must have pixels, got {} x {}", x.size(1), x.size(2));
 
-  const Contiguous input(context, x);
-  const ContiguousOutput output(out);
-  const auto rows = sources(x.size(1), out.size(1), row_bytes(x, 2), align_corners);
-  const auto columns = sources(x.size(2), out.size(2), row_bytes(x, 3), align_corners);
-  const int64_t image_bytes = row_bytes(x);
-  const int64_t line_bytes = row_bytes(out, 2);
-  for_each_share(
-      context, out.size(0) * out.size(1), out.size(2) * (8 * out.size(3) + 64),
-      [&](int64_t begin, int64_t end) {
-        for (int64_t number = begin; number < end; ++number) {
-          conv_kernels(context.isa())
-              .resize({from, to, input.as<std::byte>() + number / out.size(1) * image_bytes,
-                       rows[number % out.size(1)], columns.data(), out.size(2), x.size(3),
-                       output.as<std::byte>() + number * line_bytes, line_bytes / out.size(2)});
-        }
-      });
-  output.commit(context);
+  const Place input = contiguous_input(planner, planner.input(x)).place;
+  const PlannedOutput output(planner, planner.output(out));
+  const int64_t image_bytes = row_bytes(x), line_bytes = row_bytes(out, 2), channels = x.size(3);
+  planner.add_ranges(out.size(0) * out.size(1), out.size(2) * (8 * channels + 64), 0,
+                     [=, rows = sources(x.size(1), out.size(1), row_bytes(x, 2), align_corners),
+                      columns = sources(x.size(2), out.size(2), row_bytes(x, 3), align_corners),
+                      result = output.place, kernel = conv_kernels(planner.isa()).resize](
+                         const Task& task, int64_t begin, int64_t end) {
+                       const int64_t height = std::ssize(rows), width = std::ssize(columns);
+                       for (int64_t number = begin; number < end; ++number) {
+                         kernel({from, to, task.frame.at(input + number / height * image_bytes),
+                                 rows[number % height], columns.data(), width, channels,
+                                 task.frame.at(result + number * line_bytes), line_bytes / width});
+                       }
+                     });
+  output.commit(planner);
+}
+
+}  // namespace
+
+void resize_bilinear(const Context& context, ConstScaledView x, ScaledView out,
+                     bool align_corners) {
+  run_once(context, "resize_bilinear",
+           [&](Planner& planner) { add_resize(planner, x, out, align_corners); });
+}
+
+Plan plan_resize_bilinear(const Context& context, ConstScaledView x, ScaledView out,
+                          bool align_corners) {
+  return plan_of(context, "resize_bilinear",
+                 [&](Planner& planner) { add_resize(planner, x, out, align_corners); });
 }
 
 }  // namespace opsmith

@@ -57,18 +57,15 @@ class WinogradPhase {
     inputs_step_ = round_up(block_tiles * 4 * channels_together, cache_line) + cache_line;
     filters_step_ = channels_together * panel_bytes_ + cache_line;
     sums_step_ = round_up(block_tiles * panel_bytes_, cache_line) + cache_line;
-    const auto take = [&](int64_t bytes) {
-      return std::exchange(scratch_bytes, scratch_bytes + round_up(bytes, cache_line));
-    };
-    take(sizeof(int64_t));
-    zeros_at_ = take(4 * channels_);
-    decoded_at_ =
-        take(weights_.format == NumberFormat::float32 ? 0 : 9 * channels_together * panel_bytes_);
-    filters_at_ = take(winograd_inputs * filters_step_);
-    sums_at_ = take(positions * sums_step_);
-    outputs_at_ =
-        take(tile_side * tile_side * std::min(block_tiles, across_) * panel_bytes_ + cache_line);
-    inputs_at_ = take(divide_up(channels_, channels_together) * positions * inputs_step_);
+    scratch.take(sizeof(int64_t));
+    zeros_at_ = scratch.take(4 * channels_);
+    decoded_at_ = scratch.take(
+        weights_.format == NumberFormat::float32 ? 0 : 9 * channels_together * panel_bytes_);
+    filters_at_ = scratch.take(winograd_inputs * filters_step_);
+    sums_at_ = scratch.take(positions * sums_step_);
+    outputs_at_ = scratch.take(
+        tile_side * tile_side * std::min(block_tiles, across_) * panel_bytes_ + cache_line);
+    inputs_at_ = scratch.take(divide_up(channels_, channels_together) * positions * inputs_step_);
   }
 
   void run(const Task& task) const {
@@ -86,7 +83,7 @@ class WinogradPhase {
 
   int workers = 1;
   int64_t tasks = 0;
-  int64_t scratch_bytes = 0;
+  ScratchLayout scratch;
 
  private:
   /// They lie by chunk of channels, then by position, then by tile.
@@ -125,12 +122,12 @@ class WinogradPhase {
             1, weights_.traits().bytes_for(count) * weights_.width, 0};
   }
 
-  void multiply(std::byte* scratch, int64_t tiles, int64_t panel, int64_t channel) const {
+  void multiply(std::byte* memory, int64_t tiles, int64_t panel, int64_t channel) const {
     const int64_t count = std::min(channels_together, channels_ - channel);
     const float* taps[9];
     for (int64_t tap = 0; tap < 9; ++tap) {
       auto* buffer =
-          reinterpret_cast<float*>(scratch + decoded_at_ + tap * channels_together * panel_bytes_);
+          reinterpret_cast<float*>(memory + decoded_at_ + tap * channels_together * panel_bytes_);
       taps[tap] = weights_.floats(panel, tap * channels_ + channel, count, buffer);
     }
     const int64_t vectors =
@@ -138,16 +135,16 @@ class WinogradPhase {
     for (int64_t position = 0; position < positions; ++position) {
       if (position % winograd_inputs == 0)
         kernels_.winograd_filters(taps, position / winograd_inputs, count * weights_.width,
-                                  scratch + filters_at_, filters_step_);
+                                  memory + filters_at_, filters_step_);
       Tiles work{};
-      work.left = scratch + inputs_at_ +
-                  (channel / channels_together * positions + position) * inputs_step_;
+      work.left =
+          memory + inputs_at_ + (channel / channels_together * positions + position) * inputs_step_;
       work.left_stride = 4 * channels_together;
       work.left_ahead = inputs_step_;
       work.rows = tiles;
-      work.right = scratch + filters_at_ + position % winograd_inputs * filters_step_;
+      work.right = memory + filters_at_ + position % winograd_inputs * filters_step_;
       work.steps = count;
-      work.sums = scratch + sums_at_ + position * sums_step_;
+      work.sums = memory + sums_at_ + position * sums_step_;
       work.earlier = channel == 0 ? nullptr : work.sums;
       work.sums_stride = work.earlier_stride = panel_bytes_;
       // Each tap's next weights arrive during four positions.
@@ -239,7 +236,7 @@ void add_winograd(Planner& planner, const WinogradCall& call, const gemm::Finish
       planner.context(), call,
       gemm::Epilogue(planner.isa(), DType::float32, std::move(steps),
                      gemm::StepOperand::matrix(arrays.out))));
-  planner.add_phase(phase.workers, phase.tasks, phase.scratch_bytes,
+  planner.add_phase(phase.workers, phase.tasks, phase.scratch.bytes(),
                     [&phase, extreme](const Task& task) {
                       if (!extreme(task.frame)) phase.run(task);
                     });

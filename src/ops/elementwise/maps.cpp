@@ -9,8 +9,9 @@
 #include "base/loop_nest.h"
 #include "kernels/elementwise/kernels.h"
 #include "ops/common/contiguous.h"
+#include "ops/common/planned_copies.h"
+#include "ops/elementwise/maps.h"
 #include "ops/elementwise/operands.h"
-#include "runtime/tasks.h"
 
 namespace opsmith {
 namespace ops::elementwise {
@@ -24,6 +25,7 @@ struct Operand {
   std::string_view name;
   ConstView view;
   RealFormat format{};
+  Place place{};  ///< Null for one of the operator's own arguments.
 };
 
 Operand operand(const Check& check, std::string_view name, const ConstScaledView& view) {
@@ -37,75 +39,109 @@ Operand beside(const Check& check, std::string_view name, const ConstScaledView&
   return operand(check, name, view);
 }
 
-struct Map {
-  /// `cost` is that of an element. `repeats` says whether the kernel takes repeated strips.
-  void run(std::initializer_list<Operand> operands, int64_t cost, bool repeats,
-           FunctionRef<void(const MapRows&)> kernel) const {
-    const ConstView& out = operands.begin()->view;
-    const size_t count = operands.size();
-    check.writable("out", out);
-    std::array<ConstView, 4> views;
-    for (size_t i = 0; i < count; ++i)
-      views[i] = broadcast(check, operands.begin()[i].name, operands.begin()[i].view, out.shape());
-    if (out.elements() == 0) return;
+/// The loops over an output and up to three inputs, whose innermost runs along all of them.
+struct MapWalk {
+  /// Calls `kernel` on rows that cover elements [begin, end), in the order of the output's memory.
+  void for_each_rows(const Frame& frame, int64_t begin, int64_t end, MapRows mapping,
+                     FunctionRef<void(const MapRows&)> kernel) const {
+    const LoopNest::Loop inner = nest.loops[0], outer = nest.loops[1];
+    for (end = std::min(end, total); begin < end; begin += mapping.rows * mapping.count) {
+      const int64_t row = begin / inner.size;
+      const int64_t within = begin % inner.size;
+      mapping.count = std::min(inner.size - within, end - begin);
+      mapping.rows = mapping.count < inner.size
+                         ? 1
+                         : std::min((end - begin) / inner.size, outer.size - row % outer.size);
+      const auto offsets = nest.offsets(1, row);
+      for (size_t i = 0; i < count; ++i) {
+        (i == 0 ? mapping.out : mapping.in[i - 1]) = {
+            frame.at(places[i] + (offsets[i] + within * inner.strides[i])), outer.strides[i],
+            formats[i], inner.strides[i] == 0};
+      }
+      kernel(mapping);
+    }
+  }
 
-    // An operand that does not run along the output's innermost axis goes through a copy that does.
-    LoopNest nest(std::span(views.data(), count));
-    std::array<Buffer, 4> copies;
+  size_t count = 0;
+  int64_t total = 0;
+  LoopNest nest;
+  std::array<Place, 4> places{};
+  std::array<RealFormat, 4> formats{};
+};
+
+struct MapLoops : MapWalk {
+  /// Broadcasts the inputs. An operand that does not run along the output's innermost axis goes
+  /// through a copy that does.
+  MapLoops(Planner& planner, std::initializer_list<Operand> operands, bool repeats) {
+    const ConstView& out = operands.begin()->view;
+    planner.check().writable("out", out);
+    std::array<ConstView, 4> views;
+    for (const Operand& given : operands) {
+      views[count] = broadcast(planner.check(), given.name, given.view, out.shape());
+      places[count] = given.place
+                          ? given.place
+                          : (count == 0 ? planner.output(out) : planner.input(given.view)).place;
+      formats[count++] = given.format;
+    }
+    total = out.elements();
+    if (total == 0) return;
+    nest = LoopNest(std::span(views.data(), count));
     for (size_t i = 0; i < count && nest.rank > 0; ++i) {
       const int64_t step = nest.loops[0].strides[i];
       if (step == size_of(views[i].dtype()) || (step == 0 && repeats)) continue;
-      copies[i] = Buffer(views[i].bytes());
-      const View copy(copies[i].data(), views[i].dtype(), out.shape(),
-                      dense_strides(out.shape(), memory_order(out)));
-      if (i > 0) copy_elements(context, views[i], copy);
-      views[i] = copy;
+      const Array given(places[i], views[i]);
+      views[i] = ConstView(nullptr, given.dtype(), out.shape(),
+                           dense_strides(out.shape(), memory_order(out)));
+      places[i] = planner.reserve(given.bytes());
+      if (i == 0) {
+        written = {places[i], views[i]};
+        target = given;
+      } else {
+        add_copy(planner, given, {places[i], views[i]});
+      }
       nest = LoopNest(std::span(views.data(), count));
     }
-
-    const LoopNest::Loop inner = nest.loops[0], outer = nest.loops[1];
-    const int64_t total = out.elements();
-    for_each_share(context, divide_up(total, grain), grain * cost, [&](int64_t begin, int64_t end) {
-      MapRows mapping{{}, {}, 0, 0, clamp.min, clamp.max, alpha};
-      for (begin *= grain, end = std::min(end * grain, total); begin < end;
-           begin += mapping.rows * mapping.count) {
-        const int64_t row = begin / inner.size;
-        const int64_t within = begin % inner.size;
-        mapping.count = std::min(inner.size - within, end - begin);
-        mapping.rows = mapping.count < inner.size
-                           ? 1
-                           : std::min((end - begin) / inner.size, outer.size - row % outer.size);
-        const auto offsets = nest.offsets(1, row);
-        for (size_t i = 0; i < count; ++i) {
-          (i == 0 ? mapping.out : mapping.in[i - 1]) = {
-              const_cast<std::byte*>(views[i].as<std::byte>()) + offsets[i] +
-                  within * inner.strides[i],
-              outer.strides[i], operands.begin()[i].format, inner.strides[i] == 0};
-        }
-        kernel(mapping);
-      }
-    });
-    if (views[0].data() != out.data())
-      copy_elements(context, views[0],
-                    {const_cast<void*>(out.data()), out.dtype(), out.shape(), out.strides()});
   }
 
-  const Check& check;
-  const Context& context;
+  Array written;  ///< If these are present, the one is to be copied to the other last.
+  Array target;
+};
+
+struct Map {
+  /// The first operand is the output. `cost` is that of an element, and `repeats` says whether the
+  /// kernel takes repeated strips. The plan keeps a copy of `kernel(kernels, rows)`.
+  void add(std::initializer_list<Operand> operands, int64_t cost, bool repeats, auto kernel) const {
+    const MapLoops loops(planner, operands, repeats);
+    if (loops.total == 0) return;
+    planner.add_ranges(divide_up(loops.total, grain), grain * cost, 0,
+                       [loops = MapWalk(loops), kernel, clamp = clamp, alpha = alpha,
+                        kernels = &elementwise_kernels(planner.isa())](const Task& task,
+                                                                       int64_t begin, int64_t end) {
+                         loops.for_each_rows(task.frame, begin * grain, end * grain,
+                                             {{}, {}, 0, 0, clamp.min, clamp.max, alpha},
+                                             [&](const MapRows& rows) { kernel(*kernels, rows); });
+                       });
+    if (loops.target.present()) add_copy(planner, loops.written, loops.target);
+  }
+
+  Planner& planner;
   Clamp clamp{};
   float alpha = 1;
 };
 
-void look_up(const Check& check, const Context& context, const ConstView& x, const uint8_t* table,
-             const View& out) {
-  Map{check, context}.run({{"out", out}, {"x", x}}, 6, false, [&](const MapRows& m) {
-    elementwise_kernels(context.isa()).look_up(table, m);
-  });
+using ByteTable = std::array<uint8_t, 256>;
+
+void add_look_up(Planner& planner, const ConstView& x, const ByteTable& table,
+                 const ConstView& out) {
+  Map{planner}.add({{"out", out}, {"x", x}}, 6, false,
+                   [table](const ElementwiseKernels& kernels, const MapRows& m) {
+                     kernels.look_up(table.data(), m);
+                   });
 }
 
 /// The output's code for each of the input's. Always at the scalar level, so that all agree.
-std::array<uint8_t, 256> table_of(Unary function, const RealFormat& from, const RealFormat& to,
-                                  Clamp clamp, float alpha) {
+ByteTable table_of(Unary function, const RealFormat& from, const RealFormat& to, Clamp clamp,
+                   float alpha) {
   std::array<uint8_t, 256> codes;
   std::array<float, 256> values;
   std::iota(codes.begin(), codes.end(), 0);
@@ -140,14 +176,9 @@ ConstView as_pairs(const Check& check, const Context& context, std::string_view 
           Dims(std::span(view.shape().begin(), rank)), strides};
 }
 
-}  // namespace
-}  // namespace ops::elementwise
-
-using namespace ops::elementwise;
-
-void unary(const Context& context, Unary function, ConstScaledView x, ScaledView out,
-           const UnaryOptions& options) {
-  const Check check("unary");
+void add_unary(Planner& planner, Unary function, const ConstScaledView& x, const ScaledView& out,
+               const UnaryOptions& options) {
+  const Check check = planner.check();
   const Operand from = operand(check, "x", x), to = operand(check, "out", out);
   check_alike(check, "x", x, out);
   check.that(function <= Unary::floor, "there is no function number {}",
@@ -157,61 +188,131 @@ void unary(const Context& context, Unary function, ConstScaledView x, ScaledView
   if (from.format.coded()) {
     const auto table = table_of(function, from.format, to.format, clamp, options.alpha);
     if ((function != Unary::clamp && function != Unary::relu) || !from.format.same_as(to.format))
-      return look_up(check, context, x, table.data(), out);
+      return add_look_up(planner, x, table, out);
     const uint8_t flip = to.format.flip();
-    return Map{check, context}.run({to, from}, 2, false, [&](const MapRows& m) {
-      elementwise_kernels(context.isa())
-          .clamp_codes(table[flip] ^ flip, table[flip ^ 255] ^ flip, m);
-    });
+    return Map{planner}.add({to, from}, 2, false,
+                            [low = table[flip] ^ flip, high = table[flip ^ 255] ^ flip](
+                                const ElementwiseKernels& kernels, const MapRows& m) {
+                              kernels.clamp_codes(low, high, m);
+                            });
   }
   const bool slow = function == Unary::sqrt || function == Unary::rsqrt || function == Unary::elu ||
                     (function >= Unary::sigmoid && function <= Unary::tanh);
-  Map{check, context, clamp, options.alpha}.run(
+  Map{planner, clamp, options.alpha}.add(
       {to, from}, slow ? 16 : 6, false,
-      [&](const MapRows& m) { elementwise_kernels(context.isa()).unary(function, m); });
+      [=](const ElementwiseKernels& kernels, const MapRows& m) { kernels.unary(function, m); });
+}
+
+void add_binary(Planner& planner, Binary function, const ConstScaledView& a,
+                const ConstScaledView& b, const ScaledView& out, Clamp clamp) {
+  const Check check = planner.check();
+  check.that(function <= Binary::prelu, "there is no function number {}",
+             static_cast<int>(function));
+  check.bounds(clamp.min, clamp.max);
+  Map{planner, clamp}.add(
+      {operand(check, "out", out), beside(check, "a", a, out), beside(check, "b", b, out)}, 10,
+      true,
+      [=](const ElementwiseKernels& kernels, const MapRows& m) { kernels.binary(function, m); });
+}
+
+void add_multiply_add(Planner& planner, const ConstScaledView& x, const ConstScaledView& scale,
+                      const ConstScaledView& bias, const ScaledView& out, Clamp clamp) {
+  const Check check = planner.check();
+  check.bounds(clamp.min, clamp.max);
+  Map{planner, clamp}.add({operand(check, "out", out), beside(check, "x", x, out),
+                           beside(check, "scale", scale, out), beside(check, "bias", bias, out)},
+                          10, true, [](const ElementwiseKernels& kernels, const MapRows& m) {
+                            kernels.multiply_add(m);
+                          });
+}
+
+void add_convert(Planner& planner, const ConstScaledView& x, const ScaledView& out) {
+  const Operand to = operand(planner.check(), "out", out), from = operand(planner.check(), "x", x);
+  Map{planner}.add({to, from}, 6, false,
+                   [](const ElementwiseKernels& kernels, const MapRows& m) { kernels.convert(m); });
+}
+
+}  // namespace
+
+void add_conversion(Planner& planner, const Array& from, const Array& to,
+                    const RealFormat& format) {
+  Map{planner}.add({{"out", to, format, to.place}, {"x", from, {from.dtype()}, from.place}}, 6,
+                   false,
+                   [](const ElementwiseKernels& kernels, const MapRows& m) { kernels.convert(m); });
+}
+
+}  // namespace ops::elementwise
+
+void unary(const Context& context, Unary function, ConstScaledView x, ScaledView out,
+           const UnaryOptions& options) {
+  run_once(context, "unary", [&](Planner& planner) {
+    ops::elementwise::add_unary(planner, function, x, out, options);
+  });
+}
+
+Plan plan_unary(const Context& context, Unary function, ConstScaledView x, ScaledView out,
+                const UnaryOptions& options) {
+  return plan_of(context, "unary", [&](Planner& planner) {
+    ops::elementwise::add_unary(planner, function, x, out, options);
+  });
 }
 
 void binary(const Context& context, Binary function, ConstScaledView a, ConstScaledView b,
             ScaledView out, Clamp clamp) {
-  const Check check("binary");
-  check.that(function <= Binary::prelu, "there is no function number {}",
-             static_cast<int>(function));
-  check.bounds(clamp.min, clamp.max);
-  Map{check, context, clamp}.run(
-      {operand(check, "out", out), beside(check, "a", a, out), beside(check, "b", b, out)}, 10,
-      true, [&](const MapRows& m) { elementwise_kernels(context.isa()).binary(function, m); });
+  run_once(context, "binary", [&](Planner& planner) {
+    ops::elementwise::add_binary(planner, function, a, b, out, clamp);
+  });
+}
+
+Plan plan_binary(const Context& context, Binary function, ConstScaledView a, ConstScaledView b,
+                 ScaledView out, Clamp clamp) {
+  return plan_of(context, "binary", [&](Planner& planner) {
+    ops::elementwise::add_binary(planner, function, a, b, out, clamp);
+  });
 }
 
 void multiply_add(const Context& context, ConstScaledView x, ConstScaledView scale,
                   ConstScaledView bias, ScaledView out, Clamp clamp) {
-  const Check check("multiply_add");
-  check.bounds(clamp.min, clamp.max);
-  Map{check, context, clamp}.run(
-      {operand(check, "out", out), beside(check, "x", x, out), beside(check, "scale", scale, out),
-       beside(check, "bias", bias, out)},
-      10, true, [&](const MapRows& m) { elementwise_kernels(context.isa()).multiply_add(m); });
+  run_once(context, "multiply_add", [&](Planner& planner) {
+    ops::elementwise::add_multiply_add(planner, x, scale, bias, out, clamp);
+  });
+}
+
+Plan plan_multiply_add(const Context& context, ConstScaledView x, ConstScaledView scale,
+                       ConstScaledView bias, ScaledView out, Clamp clamp) {
+  return plan_of(context, "multiply_add", [&](Planner& planner) {
+    ops::elementwise::add_multiply_add(planner, x, scale, bias, out, clamp);
+  });
+}
+
+void convert(const Context& context, ConstScaledView x, ScaledView out) {
+  run_once(context, "convert",
+           [&](Planner& planner) { ops::elementwise::add_convert(planner, x, out); });
+}
+
+Plan plan_convert(const Context& context, ConstScaledView x, ScaledView out) {
+  return plan_of(context, "convert",
+                 [&](Planner& planner) { ops::elementwise::add_convert(planner, x, out); });
 }
 
 void complex_multiply(const Context& context, ConstView a, ConstView b, View out) {
-  const Check check("complex_multiply");
-  check_alike(check, "a", a, out);
-  check_alike(check, "b", b, out);
+  using ops::elementwise::as_pairs;
+  Planner planner(context, "complex_multiply");
+  const Check check = planner.check();
+  ops::elementwise::check_alike(check, "a", a, out);
+  ops::elementwise::check_alike(check, "b", b, out);
   check.writable("out", out);
   std::array<Contiguous, 3> copies;
   const RealFormat format{out.dtype()};
   const ConstView pairs = as_pairs(check, context, "out", out, copies[0]);
-  Map{check, context}.run(
+  ops::elementwise::Map{planner}.add(
       {{"out", pairs, format},
        {"a", as_pairs(check, context, "a", a, copies[1]), format},
        {"b", as_pairs(check, context, "b", b, copies[2]), format}},
-      24, true, [&](const MapRows& m) { elementwise_kernels(context.isa()).complex_multiply(m); });
+      24, true,
+      [](const ElementwiseKernels& kernels, const MapRows& m) { kernels.complex_multiply(m); });
+  planner.run_once();
   if (pairs.data() != out.data()) copy_elements(context, copies[0], out);
-}
-
-void convert(const Context& context, ConstScaledView x, ScaledView out) {
-  const Check check("convert");
-  Map{check, context}.run({operand(check, "out", out), operand(check, "x", x)}, 6, false,
-                          [&](const MapRows& m) { elementwise_kernels(context.isa()).convert(m); });
 }
 
 void look_up(const Context& context, ConstView x, ConstView table, View out) {
@@ -220,7 +321,10 @@ void look_up(const Context& context, ConstView x, ConstView table, View out) {
   check.that(size_of(x.dtype()) == 1 && size_of(table.dtype()) == 1,
              "x and table must have one-byte elements, got {} and {}", x.dtype(), table.dtype());
   check.dtype("out", out, table.dtype());
-  ops::elementwise::look_up(check, context, x, Contiguous(context, table).as<uint8_t>(), out);
+  ops::elementwise::ByteTable entries;
+  copy_elements(context, table, {entries.data(), table.dtype(), {256}});
+  run_once(context, "look_up",
+           [&](Planner& planner) { ops::elementwise::add_look_up(planner, x, entries, out); });
 }
 
 }  // namespace opsmith

@@ -2,6 +2,7 @@
 
 #include "base/loop_nest.h"
 #include "ops/common/contiguous.h"
+#include "ops/common/planned_copies.h"
 #include "ops/elementwise/operands.h"
 #include "opsmith/elementwise.h"
 
@@ -45,6 +46,15 @@ void copy(const Context& context, ConstView x, View out) {
   const Check check("copy");
   check_output(check, x, out);
   copy_elements(context, ops::elementwise::broadcast(check, "x", x, out.shape()), out);
+}
+
+Plan plan_copy(const Context& context, ConstView x, View out) {
+  return plan_of(context, "copy", [&](Planner& planner) {
+    check_output(planner.check(), x, out);
+    add_copy(planner,
+             planner.input(ops::elementwise::broadcast(planner.check(), "x", x, out.shape())),
+             planner.output(out));
+  });
 }
 
 void transpose(const Context& context, ConstView x, std::span<const int64_t> order, View out) {

@@ -2,16 +2,16 @@
 // depends on neither the threads nor the timing, and its error grows with the number of rounds.
 
 #include <algorithm>
+#include <array>
 #include <span>
 #include <utility>
-#include <vector>
 
 #include "base/arithmetic.h"
 #include "base/loop_nest.h"
 #include "kernels/elementwise/kernels.h"
-#include "ops/common/contiguous.h"
+#include "ops/common/planned_copies.h"
+#include "ops/elementwise/maps.h"
 #include "ops/elementwise/operands.h"
-#include "runtime/tasks.h"
 
 namespace opsmith {
 namespace ops::elementwise {
@@ -24,7 +24,7 @@ constexpr int64_t columns_together = 1024;
 
 /// Contiguous [outer, reduced, inner].
 struct Slab {
-  const std::byte* data;
+  Place data;
   RealFormat format;
   int64_t outer, reduced, inner;
 };
@@ -32,44 +32,49 @@ struct Slab {
 struct Result {
   Reduction reduction;
   ScaledView out;
-  Buffer partial{};
+  Place partial{};
 };
 
-/// Leaves [outer, chunks, inner] in each result, and returns the number of chunks.
-int64_t fold_chunks(const Context& context, const Slab& x, bool along_rows,
-                    std::span<Result> results) {
-  const ElementwiseKernels& kernels = elementwise_kernels(context.isa());
+/// Adds a phase that leaves [outer, chunks, inner] in each result, and returns the number of
+/// chunks.
+int64_t add_fold(Planner& planner, const Slab& x, bool along_rows, std::span<Result> results) {
   const int64_t length = along_rows ? row_chunk : column_chunk;
   const int64_t chunks = divide_up(x.reduced, length);
   const int64_t size = size_of(x.format.dtype);
   // Short rows are handed over several at a time.
   const int64_t rows = along_rows ? std::max<int64_t>(row_chunk / x.reduced, 1) : 1;
   const int64_t across = divide_up(x.inner, columns_together);
-  for (Result& result : results) result.partial = Buffer(4 * x.outer * chunks * x.inner);
+  std::array<std::pair<Reduction, Place>, 2> folds{};
+  for (size_t i = 0; i < results.size(); ++i) {
+    results[i].partial = planner.reserve(4 * x.outer * chunks * x.inner);
+    folds.at(i) = {results[i].reduction, results[i].partial};
+  }
   const int64_t cost =
       4 * rows * (std::min(length, x.reduced) * std::min(x.inner, columns_together) + 16);
-  for_each_share(
-      context, divide_up(x.outer, rows) * chunks * across, cost, [&](int64_t begin, int64_t end) {
-        for (int64_t number = begin; number < end; ++number) {
-          const int64_t outer = number / across / chunks * rows;
-          const int64_t chunk = number / across % chunks;
-          const int64_t column = number % across * columns_together;
-          const int64_t count = std::min(length, x.reduced - chunk * length);
-          const Strip strip{const_cast<std::byte*>(x.data) +
-                                ((outer * x.reduced + chunk * length) * x.inner + column) * size,
-                            (along_rows ? x.reduced : x.inner) * size, x.format};
-          for (const Result& result : results) {
-            float* out = result.partial.data<float>() + (outer * chunks + chunk) * x.inner + column;
-            if (along_rows) {
-              kernels.reduce_rows(result.reduction, strip, std::min(rows, x.outer - outer), count,
-                                  out, chunks);
-            } else {
-              kernels.reduce_columns(result.reduction, strip, count,
-                                     std::min(columns_together, x.inner - column), out);
-            }
-          }
+  const auto fold = [=, kernels = &elementwise_kernels(planner.isa())](const Task& task,
+                                                                       int64_t begin, int64_t end) {
+    for (int64_t number = begin; number < end; ++number) {
+      const int64_t outer = number / across / chunks * rows;
+      const int64_t chunk = number / across % chunks;
+      const int64_t column = number % across * columns_together;
+      const int64_t count = std::min(length, x.reduced - chunk * length);
+      const Strip strip{
+          task.frame.at(x.data + ((outer * x.reduced + chunk * length) * x.inner + column) * size),
+          (along_rows ? x.reduced : x.inner) * size, x.format};
+      for (const auto& [reduction, partial] : folds) {
+        if (!partial) continue;
+        float* out = task.frame.at<float>(partial) + (outer * chunks + chunk) * x.inner + column;
+        if (along_rows) {
+          kernels->reduce_rows(reduction, strip, std::min(rows, x.outer - outer), count, out,
+                               chunks);
+        } else {
+          kernels->reduce_columns(reduction, strip, count,
+                                  std::min(columns_together, x.inner - column), out);
         }
-      });
+      }
+    }
+  };
+  planner.add_ranges(divide_up(x.outer, rows) * chunks * across, cost, 0, fold);
   return chunks;
 }
 
@@ -101,8 +106,9 @@ ConstView without_repeats(const ConstView& view) {
   return {view.data(), view.dtype(), shape, view.strides()};
 }
 
-void reduce(const Check& check, const Context& context, const ConstScaledView& given,
-            std::span<Result> results, bool mean) {
+void add_reductions(Planner& planner, const ConstScaledView& given, std::span<Result> results,
+                    bool mean) {
+  const Check check = planner.check();
   RealFormat format = checked_format(check, "x", given);
   const Dims out_shape = results[0].out.shape();
   check.rank("out", results[0].out, given.rank());
@@ -124,7 +130,7 @@ void reduce(const Check& check, const Context& context, const ConstScaledView& g
     shape[axis] = 1;
   }
   const Dims order = reducing_order(x, shape);
-  Slab slab{nullptr, format, 1, 1, 1};
+  Slab slab{{}, format, 1, 1, 1};
   for (const int64_t position : order) {
     const int64_t size = x.size(static_cast<int>(position)),
                   kept = shape[static_cast<int>(position)];
@@ -137,43 +143,56 @@ void reduce(const Check& check, const Context& context, const ConstScaledView& g
   float factor = std::exchange(slab.format.scale, 1);
   if (results[0].reduction == Reduction::sum)
     factor = mean ? factor / static_cast<float>(slab.reduced) : factor * repeats;
-  const Contiguous input(context, permuted(x, order));
-  slab.data = input.as<std::byte>();
+  slab.data = contiguous_input(planner, planner.input(permuted(x, order))).place;
   const int64_t first_chunks =
-      slab.reduced == 0 ? 0 : fold_chunks(context, slab, slab.inner == 1, results);
+      slab.reduced == 0 ? 0 : add_fold(planner, slab, slab.inner == 1, results);
 
   for (Result& result : results) {
-    for (int64_t chunks = first_chunks; chunks > 1;) {
-      const Buffer earlier = std::move(result.partial);
-      chunks = fold_chunks(context, {earlier.data(), {}, slab.outer, chunks, slab.inner}, false,
-                           {&result, 1});
+    for (int64_t chunks = first_chunks; chunks > 1;)
+      chunks = add_fold(planner, {result.partial, {}, slab.outer, chunks, slab.inner}, false,
+                        {&result, 1});
+    if (first_chunks == 0) result.partial = planner.reserve(4 * shape.product());
+    if (first_chunks == 0 || factor != 1) {
+      planner.add_ranges(
+          shape.product(), 4, 0,
+          [=, partial = result.partial](const Task& task, int64_t begin, int64_t end) {
+            float* values = task.frame.at<float>(partial);
+            for (int64_t i = begin; i < end; ++i)
+              values[i] = (first_chunks == 0 ? 0 : values[i]) * factor;
+          });
     }
-    if (first_chunks == 0) {
-      result.partial = Buffer(4 * shape.product());
-      std::fill_n(result.partial.data<float>(), shape.product(), 0.0F);
-    }
-    const View out = permuted(result.out, order);
-    float* values = result.partial.data<float>();
-    if (factor != 1)
-      std::transform(values, values + shape.product(), values,
-                     [=](float value) { return value * factor; });
-    const Dims folded = permuted(ConstView(values, shape), order).shape();
-    convert(context, ConstView(values, folded), {out, result.out.quantization});
+    const Dims folded = permuted(ConstView(nullptr, DType::float32, shape), order).shape();
+    add_conversion(planner, {result.partial, DType::float32, folded},
+                   planner.output(permuted(result.out, order)),
+                   checked_format(check, "out", result.out));
   }
+}
+
+void add_reduce(Planner& planner, Reduction reduction, const ConstScaledView& x,
+                const ScaledView& out) {
+  const bool mean = reduction == Reduction::mean;
+  Result result{mean ? Reduction::sum : reduction, out};
+  add_reductions(planner, x, {&result, 1}, mean);
 }
 
 }  // namespace
 }  // namespace ops::elementwise
 
 void reduce(const Context& context, Reduction reduction, ConstScaledView x, ScaledView out) {
-  const bool mean = reduction == Reduction::mean;
-  ops::elementwise::Result result{mean ? Reduction::sum : reduction, out};
-  ops::elementwise::reduce(Check("reduce"), context, x, {&result, 1}, mean);
+  run_once(context, "reduce",
+           [&](Planner& planner) { ops::elementwise::add_reduce(planner, reduction, x, out); });
+}
+
+Plan plan_reduce(const Context& context, Reduction reduction, ConstScaledView x, ScaledView out) {
+  return plan_of(context, "reduce", [&](Planner& planner) {
+    ops::elementwise::add_reduce(planner, reduction, x, out);
+  });
 }
 
 void reduce_range(const Context& context, ConstScaledView x, ScaledView min, ScaledView max) {
   ops::elementwise::Result results[] = {{Reduction::min, min}, {Reduction::max, max}};
-  ops::elementwise::reduce(Check("reduce_range"), context, x, results, false);
+  run_once(context, "reduce_range",
+           [&](Planner& planner) { ops::elementwise::add_reductions(planner, x, results, false); });
 }
 
 }  // namespace opsmith

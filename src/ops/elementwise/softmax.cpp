@@ -1,13 +1,11 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <vector>
 
 #include "base/loop_nest.h"
 #include "kernels/elementwise/kernels.h"
-#include "ops/common/contiguous.h"
+#include "ops/common/planned_copies.h"
 #include "ops/elementwise/operands.h"
-#include "runtime/tasks.h"
 
 namespace opsmith {
 namespace {
@@ -48,10 +46,8 @@ void softmax_of_codes(const ElementwiseKernels& kernels, const Exponentials& tab
   }
 }
 
-}  // namespace
-
-void softmax(const Context& context, ConstScaledView x, ScaledView out, int axis) {
-  const Check check("softmax");
+void add_softmax(Planner& planner, const ConstScaledView& x, const ScaledView& out, int axis) {
+  const Check check = planner.check();
   const RealFormat from = ops::elementwise::checked_format(check, "x", x);
   const RealFormat to = ops::elementwise::checked_format(check, "out", out);
   ops::elementwise::check_alike(check, "x", x, out);
@@ -65,26 +61,37 @@ void softmax(const Context& context, ConstScaledView x, ScaledView out, int axis
     if (other != axis) order.push_back(other);
   }
   order.push_back(axis);
-  const Contiguous input(context, permuted(x, order));
-  const ContiguousOutput output(permuted(out, order));
+  const Place input = contiguous_input(planner, planner.input(permuted(x, order))).place;
+  const PlannedOutput output(planner, planner.output(permuted(out, order)));
   const int64_t count = x.size(axis);
   const int64_t stride = count * size_of(x.dtype());
-  const Exponentials table = from.coded() ? exponentials_of(from.scale) : Exponentials{};
-  for_each_share(context, x.elements() / count, 16 * count + 256, [&](int64_t begin, int64_t end) {
-    const Buffer terms = x.dtype() == DType::float32 ? Buffer() : Buffer(4 * count);
-    const MapRows rows{
-        {output.as<std::byte>() + begin * stride, stride, to},
-        {{const_cast<std::byte*>(input.as<std::byte>()) + begin * stride, stride, from}},
-        end - begin,
-        count,
-        0,
-        0,
-        0};
-    const ElementwiseKernels& kernels = elementwise_kernels(context.isa());
-    from.coded() ? softmax_of_codes(kernels, table, rows, terms.data<float>())
-                 : kernels.softmax(rows, terms.data<float>());
-  });
-  output.commit(context);
+  const auto table =
+      from.coded() ? std::make_shared<Exponentials>(exponentials_of(from.scale)) : nullptr;
+  planner.add_ranges(
+      x.elements() / count, 16 * count + 256, x.dtype() == DType::float32 ? 0 : 4 * count,
+      [=, result = output.place, kernels = &elementwise_kernels(planner.isa())](
+          const Task& task, int64_t begin, int64_t end) {
+        const MapRows rows{{task.frame.at(result + begin * stride), stride, to},
+                           {{task.frame.at(input + begin * stride), stride, from}},
+                           end - begin,
+                           count,
+                           0,
+                           0,
+                           0};
+        auto* terms = reinterpret_cast<float*>(task.scratch);
+        table ? softmax_of_codes(*kernels, *table, rows, terms) : kernels->softmax(rows, terms);
+      });
+  output.commit(planner);
+}
+
+}  // namespace
+
+void softmax(const Context& context, ConstScaledView x, ScaledView out, int axis) {
+  run_once(context, "softmax", [&](Planner& planner) { add_softmax(planner, x, out, axis); });
+}
+
+Plan plan_softmax(const Context& context, ConstScaledView x, ScaledView out, int axis) {
+  return plan_of(context, "softmax", [&](Planner& planner) { add_softmax(planner, x, out, axis); });
 }
 
 }  // namespace opsmith

@@ -88,10 +88,7 @@ void update(const char* name, const gpu::Stream& stream, std::span<const BatchGr
                    .gradient_dtype = gradients.front().gradient.dtype(),
                    .whole_packets = true,
                    .group_shift = trained_group_shift(tables),
-                   .optimizer = optimizer,
-                   .correction = adam_correction(optimizer, optimizer.step),
-                   .decays = options.global_decay.has_value(),
-                   .decay = options.global_decay.value_or(GlobalDecay()),
+                   .step = step_of(optimizer, options.global_decay),
                    .faults = call.faults()};
   int64_t listed = 0;
   for (size_t i = 0; i < gradients.size(); ++i) {
@@ -106,11 +103,9 @@ void update(const char* name, const gpu::Stream& stream, std::span<const BatchGr
   }
   if (ids > 0) sort_by_row(call, task.list);
 
-  constexpr const char* kernels[] = {"update_sgd", "update_adagrad", "update_rowwise_adagrad",
-                                     "update_adam"};
   call.launch("embedding", "sum_stretches", {task.stretch_sums.count << task.group_shift}, task);
-  call.launch("embedding", kernels[static_cast<int>(optimizer.kind)], {ids << task.group_shift},
-              task);
+  call.launch("embedding", format_text("update_{}", traits_of(optimizer.kind).name),
+              {ids << task.group_shift}, task);
   if (options.bounds_check == BoundsCheck::fatal)
     call.read_faults(ops::embedding::labels_of(shapes));
 }

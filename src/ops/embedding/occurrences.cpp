@@ -48,13 +48,15 @@ std::vector<ListTask> cut_for(int workers, std::span<const ListTask> segments) {
   int64_t cost = 0;
   for (const ListTask& segment : segments) cost += segment.from->batch.cost(segment.piece);
   std::vector<ListTask> tasks;
-  std::vector<Piece> pieces;
   for (auto [from, whole, slot] : segments) {
-    pieces.clear();
-    from->batch.cut(whole, task_cost_for(cost, workers), pieces);
-    for (const Piece& piece : pieces) {
+    const int64_t own = from->batch.cost(whole),
+                  parts = divide_up(own, task_cost_for(cost, workers));
+    for (int64_t part = 1, first = whole.first; part <= parts; ++part) {
+      const Piece piece{whole.segment, first,
+                        from->batch.bag_at_cost(whole, part_start(own, parts, part))};
       tasks.push_back({from, piece, slot});
       slot += from->batch.id_count(piece);
+      first = piece.last;
     }
   }
   return tasks;

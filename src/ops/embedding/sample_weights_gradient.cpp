@@ -25,17 +25,16 @@ void embedding_sample_weights_gradient(const Context& context,
 
   auto* result = out.as<float>();
   std::fill_n(result, batch.first_id(), 0.0F);
-  const int workers = workers_for(context, batch.cost());
+  const ops::embedding::BatchDivision division = batch.divide(context);
+  const int workers = division.workers;
   const int64_t scale_count = options.global_decay ? batch.id_count() : 0;
   Scratch scratch(ops::embedding::RowScratches::bytes(tables, workers) +
                   scale_count * static_cast<int64_t>(sizeof(float)));
   const ops::embedding::RowScratches row_scratches(tables, workers, scratch);
   auto* scales = scratch.take<float>(scale_count);
 
-  const auto pieces = batch.pieces(workers);
   const auto dot = embedding_kernels(context.isa()).dot;
-  run_tasks(context, workers, std::ssize(pieces), [&](int64_t task, int worker) {
-    const ops::embedding::Piece& piece = pieces[task];
+  batch.for_each_piece(context, division, [&](const ops::embedding::Piece& piece, int worker) {
     Bags bags = batch.bags(piece);
     if (options.pooling == Pooling::none ||
         (wanted.present() && wanted.indices()[piece.segment->feature] == 0)) {

@@ -46,33 +46,32 @@ void check_settings(const Check& check, const EmbeddingOptimizer& optimizer,
   check.that(optimizer.step >= 1, "step counts from 1, got {}", optimizer.step);
   check_max_gradient(check, optimizer.max_gradient);
 
-  const bool rowwise = optimizer.kind == OptimizerKind::rowwise_adagrad;
-  const bool adam = optimizer.kind == OptimizerKind::adam;
-  check.that(rowwise || (optimizer.max_norm == 0 && !options.global_decay),
-             "only row-wise Adagrad has max_norm and global decay");
-  check.that(adam || !optimizer.rowwise_bias_correction, "only Adam has rowwise_bias_correction");
-  check.that(optimizer.weight_decay == 0 || adam ||
-                 (rowwise && optimizer.weight_decay_mode != WeightDecayMode::none),
-             "weight_decay needs Adam, or row-wise Adagrad with a weight_decay_mode");
+  const OptimizerTraits& rule = traits_of(optimizer.kind);
+  check.that(rule.takes_max_norm || optimizer.max_norm == 0, "{} has no max_norm", rule.name);
+  check.that(rule.takes_global_decay || !options.global_decay, "{} has no global decay", rule.name);
+  check.that(rule.takes_rowwise_bias_correction || !optimizer.rowwise_bias_correction,
+             "{} has no rowwise_bias_correction", rule.name);
+  if (optimizer.weight_decay == 0) return;
+  check.that(rule.weight_decay != WeightDecay::none, "{} has no weight_decay", rule.name);
+  check.that(rule.weight_decay != WeightDecay::by_mode ||
+                 optimizer.weight_decay_mode != WeightDecayMode::none,
+             "the weight_decay of {} needs a weight_decay_mode", rule.name);
 }
 
 void check_state(const Check& check, const TableLabel& label, const EmbeddingTable& table,
                  const EmbeddingOptimizer& optimizer) {
-  const Dims& shape = table.weights.shape();
-  switch (optimizer.kind) {
-    case OptimizerKind::sgd:
-      return;
-    case OptimizerKind::adagrad:
-      return check_rows(check, "squares", label, table.squares, shape, {DType::float32});
-    case OptimizerKind::rowwise_adagrad:
-      return check_rows(check, "squares", label, table.squares, {shape[0]}, {DType::float32});
-    case OptimizerKind::adam:
-      check_rows(check, "squares", label, table.squares, shape, {DType::float32, DType::bfloat16});
-      check_rows(check, "momentum", label, table.momentum, shape,
-                 {DType::float32, DType::bfloat16});
-      if (optimizer.rowwise_bias_correction) check_row_steps(check, label, table);
-      return;
-  }
+  const OptimizerTraits& rule = traits_of(optimizer.kind);
+  const auto check_array = [&](std::string_view name, const View& view, const StateArray& array) {
+    if (array.shape == StateShape::none) return;
+    const Dims shape =
+        array.shape == StateShape::per_row ? Dims{table.weights.size(0)} : table.weights.shape();
+    if (rule.narrow_state)
+      return check_rows(check, name, label, view, shape, {DType::float32, DType::bfloat16});
+    check_rows(check, name, label, view, shape, {DType::float32});
+  };
+  check_array("squares", table.squares, rule.squares);
+  check_array("momentum", table.momentum, rule.momentum);
+  if (optimizer.rowwise_bias_correction) check_row_steps(check, label, table);
 }
 
 // Catches the likely kind of overlap, one array given twice, which two threads would race on.

@@ -9,6 +9,7 @@
 
 #include "base/check.h"
 #include "kernels/embedding/kernels.h"
+#include "ops/embedding/optimizers.h"
 #include "opsmith/embedding.h"
 #include "runtime/scratch.h"
 

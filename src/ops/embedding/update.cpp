@@ -3,21 +3,15 @@
 
 #include "base/prefetch.h"
 #include "base/search.h"
-#include "ops/embedding/occurrences.h"
+#include "ops/embedding/hot_rows.h"
 #include "opsmith/embedding.h"
 #include "runtime/scratch.h"
 #include "runtime/tasks.h"
+#include "runtime/team.h"
 
 namespace opsmith {
 namespace ops::embedding {
 namespace {
-
-/// Sorted occurrences [begin, end) of a table, covering whole rows.
-struct Slice {
-  int64_t table;
-  int64_t begin;
-  int64_t end;
-};
 
 int64_t occurrence_cost(const EmbeddingTable& table) {
   return 3 * table.weights.size(1) * static_cast<int64_t>(sizeof(float)) + cache_line;
@@ -26,26 +20,37 @@ int64_t occurrence_cost(const EmbeddingTable& table) {
 // Split by row, not by bag. Two bags can name the same row, and atomic adds would make the
 // rounding of its gradient depend on which thread arrived first.
 std::vector<Slice> cut_between_rows(Tables tables, std::span<const TableOccurrences> occurrences,
-                                    int workers) {
+                                    std::span<const Slice> hot, int workers) {
   int64_t cost = 0;
   for (size_t t = 0; t < tables.size(); ++t) {
     cost += occurrences[t].keys.count * occurrence_cost(tables[t]);
   }
   std::vector<Slice> slices;
-  for (int64_t t = 0; t < std::ssize(tables); ++t) {
-    const TableOccurrences& table = occurrences[t];
-    const int64_t count = table.keys.count;
+  const auto cut = [&](const Slice& cold) {
+    const TableOccurrences& table = occurrences[cold.table];
     const auto row = [&](int64_t i) { return table.keys.entries[i] >> table.source_bits; };
+    const int64_t count = cold.end - cold.begin;
     const int64_t parts =
-        divide_up(count * occurrence_cost(tables[t]), task_cost_for(cost, workers));
-    for (int64_t part = 1, begin = 0; begin < count; ++part) {
-      const int64_t goal = part_start(count, parts, part);
+        divide_up(count * occurrence_cost(tables[cold.table]), task_cost_for(cost, workers));
+    for (int64_t part = 1, begin = cold.begin; begin < cold.end; ++part) {
+      const int64_t goal = cold.begin + part_start(count, parts, part);
       if (goal <= begin) continue;
+      // No row here is hot, so the end of this one is near.
       const int64_t end =
-          first_position(goal, count, [&](int64_t i) { return row(i) != row(goal - 1); });
-      slices.push_back({t, begin, end});
+          row(goal - 1) != row(std::min(goal, cold.end - 1))
+              ? goal
+              : first_position(goal, std::min(goal + 2 * chunk_occurrences, cold.end),
+                               [&](int64_t i) { return row(i) != row(goal - 1); });
+      slices.push_back({cold.table, begin, end});
       begin = end;
     }
+  };
+  auto next_hot = hot.begin();
+  for (int64_t t = 0; t < std::ssize(tables); ++t) {
+    int64_t begin = 0;
+    for (; next_hot != hot.end() && next_hot->table == t; begin = next_hot++->end)
+      cut({t, begin, next_hot->begin});
+    cut({t, begin, occurrences[t].keys.count});
   }
   return slices;
 }
@@ -92,28 +97,45 @@ class SortedGradients {
   TableOccurrences& of_table(int64_t table) { return occurrences_[table]; }
 
   /// Sums each row's gradient, and updates that row of `tables` with it.
-  void apply(const Context& context, Tables tables, const EmbeddingOptimizer& optimizer,
-             const GlobalDecay* global_decay) const {
-    const auto slices = cut_between_rows(tables, occurrences_, workers_);
-    const auto update_rows = embedding_kernels(context.isa()).update;
-    run_tasks(context, workers_, std::ssize(slices), [&](int64_t task, int worker) {
-      const Slice& slice = slices[task];
+  void apply(const Context& context, Tables tables, const OptimizerStep& step) const {
+    std::vector<Slice> hot;
+    for (int64_t t = 0; t < std::ssize(tables); ++t) find_hot_rows(t, occurrences_[t], hot);
+    const ChunkSums chunks(tables, occurrences_, hot);
+    const auto slices = cut_between_rows(tables, occurrences_, hot, workers_);
+    const EmbeddingKernels& kernels = embedding_kernels(context.isa());
+    const auto occurrences_of = [&](const Slice& slice) {
       const TableOccurrences& sorted = occurrences_[slice.table];
-      const Occurrences own{.keys = sorted.keys.entries + slice.begin,
-                            .count = slice.end - slice.begin,
-                            .sources = sorted.sources,
-                            .source_bits = sorted.source_bits,
-                            .dtype = checked_.front().gradient.dtype(),
-                            .max_gradient = static_cast<float>(optimizer.max_gradient)};
-      uint64_t* run_ends = sorted.keys.spare + slice.begin;
-      update_rows({.table = trained_rows(tables[slice.table]),
-                   .occurrences = own,
-                   .run_ends = run_ends,
-                   .runs = find_run_ends(own, run_ends),
-                   .optimizer = &optimizer,
-                   .global_decay = global_decay,
-                   .rounding_key = table_key(optimizer.seed, slice.table, optimizer.step),
-                   .scratch = row_scratches_[worker]});
+      return Occurrences{.keys = sorted.keys.entries + slice.begin,
+                         .count = slice.end - slice.begin,
+                         .sources = sorted.sources,
+                         .source_bits = sorted.source_bits,
+                         .dtype = checked_.front().gradient.dtype(),
+                         .max_gradient = static_cast<float>(step.settings.max_gradient)};
+    };
+    const auto update_rows = [&](const Slice& slice, const Occurrences& own, int worker) {
+      uint64_t* run_ends = occurrences_[slice.table].keys.spare + slice.begin;
+      kernels.update(
+          {.table = trained_rows(tables[slice.table]),
+           .occurrences = own,
+           .run_ends = run_ends,
+           .runs = find_run_ends(own, run_ends),
+           .step = &step,
+           .rounding_key = table_key(step.settings.seed, slice.table, step.settings.step),
+           .scratch = row_scratches_[worker]});
+    };
+    run_team(context, workers_, [&](Member& member) {
+      member.run_phase(workers_, chunks.count(), [&](int64_t task, int, bool) {
+        const Slice& chunk = chunks.chunk(task);
+        kernels.sum_gradients(occurrences_of(chunk), tables[chunk.table].weights.size(1),
+                              chunks.sum(task));
+      });
+      member.run_phase(workers_, std::ssize(slices) + std::ssize(hot),
+                       [&](int64_t task, int worker, bool) {
+                         const int64_t number = task - std::ssize(slices);
+                         if (number < 0)
+                           return update_rows(slices[task], occurrences_of(slices[task]), worker);
+                         update_rows(hot[number], chunks.of_row(number), worker);
+                       });
     });
   }
 
@@ -136,7 +158,7 @@ void update(const Check& check, const Context& context, std::span<const BatchGra
   check_weights(check, tables, options);
   check_trainable(check, tables, optimizer, options);
   SortedGradients(check, context, gradients, tables, options)
-      .apply(context, tables, optimizer, options.global_decay ? &*options.global_decay : nullptr);
+      .apply(context, tables, step_of(optimizer, options.global_decay));
 }
 
 // Appends a table's distinct rows to `rows`, and makes each key name its row's place among them.
@@ -204,7 +226,7 @@ RowGradients embedding_row_gradients(const Context& context,
   }
   EmbeddingOptimizer adder = ops::embedding::gradient_adder;
   adder.max_gradient = gradient_options.max_gradient;
-  sorted.apply(context, sums, adder, nullptr);
+  sorted.apply(context, sums, ops::embedding::step_of(adder, {}));
   return result;
 }
 

@@ -42,15 +42,12 @@ struct ProductPhase {
     sums_stride = round_up(blocking.most_panels() * panel_bytes, cache_line) + cache_line;
     // The row after a block's sums is for the sums of its columns.
     half_bytes = (blocking.most_rows() + 1) * sums_stride;
-    const auto take = [&](int64_t bytes) {
-      return std::exchange(scratch_bytes, scratch_bytes + round_up(bytes, cache_line));
-    };
-    take(sizeof(PackedLeft));
-    ones_at = take(sums_columns ? 4 * blocking.most_steps() : 0);
-    panel_at =
-        take(few_rows ? 0 : 2 * round_up(blocking.most_steps(), 8) * panel_bytes + cache_line);
-    sums_at = take(half_bytes * (epilogue->gated() ? 2 : 1));
-    left_at = take(left->bytes(blocking.most_rows()));
+    scratch.take(sizeof(PackedLeft));
+    ones_at = scratch.take(sums_columns ? 4 * blocking.most_steps() : 0);
+    panel_at = scratch.take(
+        few_rows ? 0 : 2 * round_up(blocking.most_steps(), 8) * panel_bytes + cache_line);
+    sums_at = scratch.take(half_bytes * (epilogue->gated() ? 2 : 1));
+    left_at = scratch.take(left->bytes(blocking.most_rows()));
   }
 
   const Microkernel& kernel;
@@ -64,7 +61,8 @@ struct ProductPhase {
   std::shared_ptr<const Epilogue> epilogue;
   Blocking blocking;
   int64_t sums_stride = 0, half_bytes = 0;
-  int64_t ones_at = 0, panel_at = 0, sums_at = 0, left_at = 0, scratch_bytes = 0;
+  int64_t ones_at = 0, panel_at = 0, sums_at = 0, left_at = 0;
+  ScratchLayout scratch;
 };
 
 /// Multiplies a block's left rows by some columns of the right operand.
@@ -175,7 +173,7 @@ class BlockProduct {
     if (!last) tiles.left_ahead = panel % kernel_.rows * left_.stride + stretch.steps * word_;
     const int64_t vectors = divide_up(end - column, kernel_.lanes);
     if (phase_.sums_columns) sum_columns(tiles, vectors);
-    if (last && column < finished_end_) {
+    if (last && column >= first_ && column < finished_end_) {
       if (out_.data != nullptr) {
         tiles.sums = out_.data + (column - first_) * word_;
         tiles.sums_stride = out_.stride;
@@ -268,7 +266,7 @@ void run_task(const ProductPhase& phase, const Task& task) {
 
 void add_phase(Planner& planner, std::shared_ptr<const ProductPhase> phase) {
   const ProductPhase& kept = planner.keep(std::move(phase));
-  planner.add_phase(kept.blocking.workers(), kept.blocking.tasks(), kept.scratch_bytes,
+  planner.add_phase(kept.blocking.workers(), kept.blocking.tasks(), kept.scratch.bytes(),
                     [&kept](const Task& task) { run_task(kept, task); });
 }
 

@@ -1,11 +1,10 @@
 #include <algorithm>
 #include <cstring>
 
-#include "ops/embedding/batch.h"
+#include "ops/embedding/planned_lookup.h"
 #include "ops/serving/tables.h"
 #include "opsmith/store.h"
 #include "runtime/scratch.h"
-#include "runtime/tasks.h"
 
 namespace opsmith {
 namespace ops::serving {
@@ -38,39 +37,52 @@ void locate_rows(const Rows& table, const CachedRows& cache, IndexArray ids, int
   }
 }
 
-// Calls `use(piece, table, rows, bags)` on the threads, with ids that index `rows` directly.
-template <class Use>
+using UseRows = FunctionRef<void(const Rows&, const Bags&)>;
+
+/// Calls `use` while no row of the table can change, with ids that index its rows directly. Those
+/// go to `resolved`, which has room for the batch's, if the table is pruned or has a `cache`.
+void with_rows(const Check& check, Tables tables, int64_t number, Bags bags,
+               const CachedRows* cache, int64_t* resolved, UseRows use) {
+  const QuantizedTable& table = tables[number];
+  Rows rows = rows_of(table.rows);
+  rows.width = table.width;
+  const int64_t begin = bags.start(bags.first);
+  const int64_t end = bags.start(bags.last);
+  if (table.remapping.present()) {
+    remap_ids(check, {tables, number}, table, bags.ids, begin, end, resolved);
+    bags.ids = {resolved};
+  }
+  const bool cached = cache != nullptr && table.cached;
+  if (cached) {
+    locate_rows(rows, *cache, bags.ids, begin, end, resolved);
+    bags.ids = {resolved};
+    rows = rows_by_address(table.width);
+  }
+  const RangeLock::Reading reading(rows_lock(), cached ? AddressRange{} : addresses_of(table));
+  use(rows, bags);
+}
+
+bool any_pruned(Tables tables) {
+  return std::ranges::any_of(tables, [](const auto& table) { return table.remapping.present(); });
+}
+
+/// Calls `use(piece, rows, bags, scratch for pool_rows)` on the threads.
 void for_each_piece(const Check& check, const Context& context, Tables tables,
-                    const CheckedBatch& batch, const CachedRows& cache, const Use& use) {
+                    const CheckedBatch& batch, const CachedRows& cache,
+                    FunctionRef<void(const Piece&, const Rows&, const Bags&, std::byte*)> use) {
   check_mapped_files(tables);
   const bool caching = check_cache(check, tables, cache, batch.id_count());
-  const bool pruned =
-      std::ranges::any_of(tables, [](const auto& t) { return t.remapping.present(); });
-  const int64_t count = caching || pruned ? batch.id_count() : 0;
-  Scratch scratch(count * static_cast<int64_t>(sizeof(int64_t)));
+  const int64_t count = caching || any_pruned(tables) ? batch.id_count() : 0;
+  const embedding::BatchDivision division = batch.divide(context);
+  const int64_t bytes_each = pooling_bytes(tables);
+  Scratch scratch(division.workers * bytes_each + count * static_cast<int64_t>(sizeof(int64_t)));
+  std::byte* memory = scratch.take<std::byte>(division.workers * bytes_each);
   auto* resolved = scratch.take<int64_t>(count);
-
-  const int workers = workers_for(context, batch.cost());
-  const auto pieces = batch.pieces(workers);
-  run_tasks(context, workers, std::ssize(pieces), [&](int64_t task, int) {
-    const Piece& piece = pieces[task];
-    const QuantizedTable& table = tables[piece.segment->table];
-    Rows rows = rows_of(table.rows);
-    rows.width = table.width;
-    Bags bags = batch.bags(piece);
-    const int64_t begin = bags.start(bags.first);
-    const int64_t end = bags.start(bags.last);
-    if (table.remapping.present()) {
-      remap_ids(check, {tables, piece.segment->table}, table, bags.ids, begin, end, resolved);
-      bags.ids = {resolved};
-    }
-    if (caching && table.cached) {
-      locate_rows(rows, cache, bags.ids, begin, end, resolved);
-      bags.ids = {resolved};
-      rows = rows_by_address(table.width);
-    }
-    const std::shared_lock lock(rows_lock());
-    use(piece, table, rows, bags);
+  batch.for_each_piece(context, division, [&](const Piece& piece, int worker) {
+    with_rows(check, tables, piece.segment->table, batch.bags(piece), caching ? &cache : nullptr,
+              resolved, [&](const Rows& rows, const Bags& bags) {
+                use(piece, rows, bags, memory + worker * bytes_each);
+              });
   });
 }
 
@@ -97,11 +109,42 @@ BoundsReport quantized_embedding_forward(const Context& context,
   checked.prepare_output(check, out);
   ops::serving::for_each_piece(
       check, context, tables, checked, cache,
-      [&](const auto& piece, const QuantizedTable& table, const Rows& rows, const Bags& bags) {
-        ops::serving::pool_rows(context.isa(), rows, table.type, bags,
-                                checked.output_rows(piece, out));
+      [&](const auto& piece, const Rows& rows, const Bags& bags, std::byte* scratch) {
+        ops::serving::pool_rows(context.isa(), rows, tables[piece.segment->table].type, bags,
+                                checked.output_rows(piece, out), scratch);
       });
   return checked.report();
+}
+
+Plan plan_quantized_embedding_forward(const Context& context,
+                                      std::span<const QuantizedTable> tables,
+                                      const EmbeddingBatch& batch, View out,
+                                      const EmbeddingOptions& options) {
+  Planner planner(context, "quantized_embedding_forward");
+  const Check check = planner.check();
+  ops::embedding::Shapes shapes = ops::serving::checked_shapes(check, tables);
+  auto& kept =
+      planner.keep(std::make_shared<std::vector<QuantizedTable>>(tables.begin(), tables.end()));
+  const Place resolved =
+      planner.reserve(ops::serving::any_pruned(tables) ? 8 * batch.indices.elements() : 0);
+  planner.add_phase(1, 1, 0, [&kept](const Task&) { check_mapped_files(kept); });
+  const auto look_up = [&kept, check, resolved, isa = context.isa()](
+                           const Task& task, const ops::embedding::Piece& piece, const Bags& given,
+                           const Rows& result) {
+    const int64_t table = piece.segment->table;
+    ops::serving::with_rows(check, kept, table, given, nullptr, task.frame.at<int64_t>(resolved),
+                            [&](const Rows& rows, const Bags& bags) {
+                              ops::serving::pool_rows(isa, rows, kept[table].type, bags, result,
+                                                      task.scratch);
+                            });
+  };
+  const ops::embedding::BatchShape& shape = ops::embedding::add_lookup(
+      planner,
+      {std::move(shapes), batch, out, options, ops::embedding::Pruning::allowed,
+       ops::serving::pooling_bytes(tables)},
+      look_up);
+  for (size_t t = 0; t < kept.size(); ++t) kept[t].name = shape.tables[t].name;
+  return planner.plan();
 }
 
 void quantized_embedding_gather(const Context& context, std::span<const QuantizedTable> tables,
@@ -124,7 +167,7 @@ void quantized_embedding_gather(const Context& context, std::span<const Quantize
   for (int64_t i = 0; i < checked.first_id(); ++i) std::memset(copies.at(i), 0, bytes);
   ops::serving::for_each_piece(
       check, context, tables, checked, cache,
-      [&](const auto& piece, const QuantizedTable&, const Rows& rows, const Bags& bags) {
+      [&](const auto& piece, const Rows& rows, const Bags& bags, std::byte*) {
         const int64_t distance = prefetch_distance(bytes);
         for (int64_t i = piece.first; i < piece.last; ++i) {
           prefetch(rows.at(bags.ids[std::min(i + distance, piece.last - 1)]), bytes);

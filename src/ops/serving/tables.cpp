@@ -12,11 +12,25 @@
 
 namespace opsmith::ops::serving {
 
-ReadMostlyLock& rows_lock() {
-  static ReadMostlyLock lock;
+namespace {
+
+constexpr int64_t bags_together = 64;
+
+bool fills_bytes(const RowType& type, int64_t width) {
+  return width * bits_per_value(type.format) % 8 == 0;
+}
+
+}  // namespace
+
+RangeLock& rows_lock() {
+  static RangeLock lock;
   // A forked child must not inherit a half-written row, or a lock held by a thread that it lacks.
-  [[maybe_unused]] static const int registered = pthread_atfork(
-      [] { lock.lock_shared(); }, [] { lock.unlock_shared(); }, [] { std::construct_at(&lock); });
+  // So the thread that forks reads all of memory meanwhile.
+  alignas(RangeLock::Reading) thread_local std::byte held[sizeof(RangeLock::Reading)];
+  static constexpr auto reading = [] { return reinterpret_cast<RangeLock::Reading*>(held); };
+  [[maybe_unused]] static const int registered =
+      pthread_atfork([] { std::construct_at(reading(), lock, AddressRange{}); },
+                     [] { std::destroy_at(reading()); }, [] { std::construct_at(&lock); });
   return lock;
 }
 
@@ -77,25 +91,32 @@ bool check_cache(const Check& check, Tables tables, const CachedRows& cache, int
   return true;
 }
 
-void pool_rows(Isa isa, Rows table, const RowType& type, Bags bags, const Rows& out) {
+int64_t pooling_bytes(Tables tables) {
+  int64_t widest = 0;
+  for (const QuantizedTable& table : tables) {
+    if (!fills_bytes(table.type, table.width)) widest = std::max(widest, round_up(table.width, 16));
+  }
+  return 4 * bags_together * widest;
+}
+
+void pool_rows(Isa isa, Rows table, const RowType& type, Bags bags, const Rows& out,
+               std::byte* scratch) {
   const int bits = bits_per_value(type.format);
   if (bits > 8) {
     table.dtype = bits == 16 ? DType::float16 : DType::float32;
     return embedding_kernels(isa).pool(table, bags, out);
   }
   const auto pool = serving_kernels(isa).pool;
-  if (table.width * bits % 8 == 0) return pool(table, type, bags, out);
+  if (fills_bytes(type, table.width)) return pool(table, type, bags, out);
 
   // The kernel needs whole bytes, so it also sums the spare codes, which are then left behind.
-  constexpr int64_t block = 256;
   table.width = round_up(table.width, 8 / bits);
   const int64_t size = size_of(out.dtype);
   const int64_t first = bags.first;
   const int64_t last = bags.last;
-  const Buffer buffer(std::min(block, last - first) * table.width * size);
-  const Rows padded{buffer.data(), block, table.width, table.width * size, out.dtype};
+  const Rows padded{scratch, bags_together, table.width, table.width * size, out.dtype};
   for (; bags.first < last; bags.first = bags.last) {
-    bags.last = std::min(bags.first + block, last);
+    bags.last = std::min(bags.first + bags_together, last);
     pool(table, type, bags, padded);
     for (int64_t bag = bags.first; bag < bags.last; ++bag) {
       std::memcpy(out.at(bag - first), padded.at(bag - bags.first), out.width * size);

@@ -8,16 +8,25 @@
 #include "base/index_fault.h"
 #include "ops/embedding/tables.h"
 #include "opsmith/serving.h"
-#include "runtime/read_mostly_lock.h"
+#include "runtime/range_lock.h"
 
 namespace opsmith::ops::serving {
 
 using embedding::TableLabel;
 using Tables = std::span<const QuantizedTable>;
 
-/// Orders updates of tables in memory with the tasks that read them. There is one for the
-/// process, so that a table can be plain bytes, which anybody may own, copy or map.
-ReadMostlyLock& rows_lock();
+/// Orders updates of tables in memory with the tasks that read them. It goes by address, so a table
+/// can be plain bytes, which anybody may own, copy or map, and its update holds up no other table.
+RangeLock& rows_lock();
+
+inline AddressRange addresses_of(const std::byte* first, int64_t bytes) {
+  return {reinterpret_cast<uintptr_t>(first),
+          reinterpret_cast<uintptr_t>(first) + static_cast<uintptr_t>(bytes)};
+}
+inline AddressRange addresses_of(const QuantizedTable& table) {
+  const Rows rows = rows_of(table.rows);
+  return addresses_of(rows.data, rows.count == 0 ? 0 : (rows.count - 1) * rows.stride + rows.width);
+}
 
 void check_tables(const Check& check, Tables tables);
 /// Checks the tables. A shape's row count is the number of ids, pruned ones included.
@@ -47,7 +56,10 @@ inline int64_t checked_row(const Check& check, const TableLabel& label, int64_t 
 /// For rows that lie in several arrays: a table that is all of memory, so that an id is an address.
 inline Rows rows_by_address(int64_t width) { return {nullptr, INT64_MAX, width, 1, DType::uint8}; }
 
+/// The scratch memory that `pool_rows` needs for any of these tables.
+int64_t pooling_bytes(Tables tables);
 /// Pools rows of any type and width. `table.width` counts values.
-void pool_rows(Isa isa, Rows table, const RowType& type, Bags bags, const Rows& out);
+void pool_rows(Isa isa, Rows table, const RowType& type, Bags bags, const Rows& out,
+               std::byte* scratch);
 
 }  // namespace opsmith::ops::serving

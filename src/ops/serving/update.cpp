@@ -39,7 +39,7 @@ Buffer set_aside_sources(std::span<RowCopy> copies) {
 
   Buffer sources(bytes);
   std::byte* next = sources.data();
-  const std::shared_lock lock(rows_lock());
+  const RangeLock::Reading reading(rows_lock(), {begin, end});
   for (RowCopy& copy : copies) {
     copy.from = static_cast<std::byte*>(std::memcpy(next, copy.from, copy.bytes));
     next += copy.bytes;
@@ -54,7 +54,12 @@ void copy_rows(std::span<RowCopy> copies) {
   const Buffer sources = set_aside_sources(copies);
   for (int64_t first = 0; first < std::ssize(copies); first += block) {
     const int64_t last = std::min<int64_t>(first + block, std::ssize(copies));
-    const std::scoped_lock lock(rows_lock());
+    AddressRange written{UINTPTR_MAX, 0};
+    for (const RowCopy& copy : copies.subspan(first, last - first)) {
+      const AddressRange row = addresses_of(copy.to, copy.bytes);
+      written = {std::min(written.begin, row.begin), std::max(written.end, row.end)};
+    }
+    const RangeLock::Writing writing(rows_lock(), written);
     for (int64_t i = first; i < last; ++i) {
       const RowCopy& later = copies[std::min(i + distance, last - 1)];
       prefetch(later.to, later.bytes);
@@ -137,7 +142,7 @@ void quantized_embedding_assign(const Context& context, const QuantizedTable& ta
   // Lookups get a turn after each megabyte.
   const int64_t block = divide_up(1 << 20, to.width);
   for (int64_t first = 0; first < to.count; first += block) {
-    const std::scoped_lock lock(ops::serving::rows_lock());
+    const RangeLock::Writing writing(ops::serving::rows_lock(), ops::serving::addresses_of(table));
     for (int64_t r = first; r < std::min(first + block, to.count); ++r)
       std::memcpy(to.at(r), from.at(r), to.width);
   }

@@ -52,7 +52,7 @@ void check_convolution(const Context& context, DType dtype, const Convolution& c
 // Tiles have two, four or six pixels and up to a panel of outputs, and a group may end in a vector.
 TEST_P(ConvolutionSizes, Dense) {
   const SerialContext context(GetParam());
-  const int64_t panel = gemm_kernels(GetParam()).panel_columns;
+  const int64_t panel = float_kernels(GetParam()).float32.columns;
   for (const DType dtype : {DType::float32, DType::bfloat16, DType::int8}) {
     for (const Convolution& convolution :
          {Convolution{}, Convolution{square_window(3, 1, 1)},

@@ -23,9 +23,9 @@ DType part_type(DType dtype) {
 
 /// In elements of the right operand.
 int64_t panel_width(Isa isa, DType dtype) {
-  const GemmKernels& kernels = gemm_kernels(isa);
+  const FloatKernels& kernels = float_kernels(isa);
   const bool doubles = part_type(dtype) == DType::float64;
-  return (doubles ? kernels.double_panel_columns : kernels.panel_columns) / parts_of(dtype);
+  return (doubles ? kernels.float64 : kernels.float32).columns / parts_of(dtype);
 }
 
 /// A matrix of whole numbers, stored both by rows and by columns.
@@ -169,7 +169,8 @@ TEST_P(GemmSizes, ShallowProducts) {
 TEST_P(GemmSizes, DeepProducts) {
   for (const DType dtype : gemm_dtypes) {
     const int64_t panel = panel_width(GetParam(), dtype);
-    const int64_t stretch = stretch_steps / parts_of(dtype) * (dtype == DType::int8 ? 2 : 1);
+    const int64_t stretch = float_kernels(GetParam()).float32.stretch_steps / parts_of(dtype) *
+                            (dtype == DType::int8 ? 2 : 1);
     std::set<int64_t> depths = sizes(0, -1, {stretch, 2 * stretch});
     depths.insert(2 * stretch + 4);
     check_grid(GetParam(), dtype, {1, 2}, {3, panel, panel + 1}, depths);

@@ -42,7 +42,7 @@ void check_packed(Isa isa, NumberFormat format, int64_t group, bool offsets) {
   SCOPED_TRACE(testing::Message() << name_of(format) << " in groups of " << group << " "
                                   << offsets);
   const SerialContext context(isa);
-  const int64_t panel = gemm_kernels(isa).panel_columns;
+  const int64_t panel = float_kernels(isa).float32.columns;
   const bool takes_integers = is_integer(format) || format == NumberFormat::fp4_e2m1;
   Outputs out(DType::float32, most_rows * 3 * panel);
   // Depth is padded to 8, nibbles are summed in runs of 32, and a stretch has 256 to 1024 codes.
@@ -84,7 +84,7 @@ TEST_P(LinearSizes, PackedWeightsInEveryFormat) {
 
 TEST_P(LinearSizes, WeightsThatAreNotPacked) {
   const SerialContext context(GetParam());
-  const int64_t panel = gemm_kernels(GetParam()).panel_columns;
+  const int64_t panel = float_kernels(GetParam()).float32.columns;
   const std::set<int64_t> widths = sizes(1, 7, {panel, 2 * panel});
   Outputs out(DType::float32, most_rows * *widths.rbegin());
   for (const DType dtype : {DType::float32, DType::bfloat16, DType::int8}) {
@@ -107,7 +107,7 @@ TEST_P(LinearSizes, WeightsThatAreNotPacked) {
 
 TEST_P(LinearSizes, StaticLayers) {
   const SerialContext context(GetParam());
-  const int64_t panel = gemm_kernels(GetParam()).panel_columns;
+  const int64_t panel = float_kernels(GetParam()).float32.columns;
   const std::set<int64_t> widths = sizes(1, 5, {lanes_of(GetParam()), panel, 2 * panel});
   Outputs out(DType::int8, most_rows * *widths.rbegin());
   for (const int64_t k : {1, 3, 4, 5, 8, 9, 513}) {

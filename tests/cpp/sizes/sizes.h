@@ -23,7 +23,7 @@ inline std::set<int64_t> sizes(int64_t first, int64_t last, std::initializer_lis
   return all;
 }
 
-inline int64_t lanes_of(Isa isa) { return gemm_kernels(isa).lanes; }
+inline int64_t lanes_of(Isa isa) { return float_kernels(isa).float32.lanes; }
 
 /// Whole numbers from `-most` to `most`. Their sums are exact in any order, so a result must equal
 /// the oracle's.

@@ -114,14 +114,16 @@ BoundsReport DiskEmbeddings::forward(const Context& context, const EmbeddingBatc
   std::vector<int64_t> addresses = state_->keys_of(check, context, std::move(ids), runs);
   const Buffer copies = state_->source.fetch(context, addresses);
 
-  const int workers = workers_for(context, checked.cost());
-  const auto pieces = checked.pieces(workers);
-  run_tasks(context, workers, std::ssize(pieces), [&](int64_t task, int) {
-    const QuantizedTable& table = tables()[pieces[task].segment->table];
-    Bags bags = checked.bags(pieces[task]);
+  const ops::embedding::BatchDivision division = checked.divide(context);
+  const int64_t bytes_each = ops::serving::pooling_bytes(tables());
+  Scratch scratch(division.workers * bytes_each);
+  std::byte* memory = scratch.take<std::byte>(division.workers * bytes_each);
+  checked.for_each_piece(context, division, [&](const ops::embedding::Piece& piece, int worker) {
+    const QuantizedTable& table = tables()[piece.segment->table];
+    Bags bags = checked.bags(piece);
     bags.ids = {addresses.data()};
     ops::serving::pool_rows(context.isa(), ops::serving::rows_by_address(table.width), table.type,
-                            bags, checked.output_rows(pieces[task], out));
+                            bags, checked.output_rows(piece, out), memory + worker * bytes_each);
   });
   return checked.report();
 }

@@ -31,7 +31,7 @@ class TablesInMemory final : public ops::serving::SaveSource {
     ops::serving::check_mappings({&table, 1});
     const Rows rows = rows_of(chunk.remapping ? table.remapping : ConstView(table.rows));
     const int64_t bytes = rows.width * size_of(rows.dtype);
-    const std::shared_lock lock(ops::serving::rows_lock());
+    const RangeLock::Reading reading(ops::serving::rows_lock(), ops::serving::addresses_of(table));
     for (int64_t r = 0; r < chunk.count; ++r)
       std::memcpy(to + r * bytes, rows.at(chunk.first + r), bytes);
   }
