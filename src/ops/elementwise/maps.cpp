@@ -54,9 +54,10 @@ struct MapWalk {
                          : std::min((end - begin) / inner.size, outer.size - row % outer.size);
       const auto offsets = nest.offsets(1, row);
       for (size_t i = 0; i < count; ++i) {
-        (i == 0 ? mapping.out : mapping.in[i - 1]) = {
-            frame.at(places[i] + (offsets[i] + within * inner.strides[i])), outer.strides[i],
-            formats[i], inner.strides[i] == 0};
+        // GCC 12 miscompiles an assignment straight to the conditional expression.
+        Strip& strip = i == 0 ? mapping.out : mapping.in[i - 1];
+        strip = {frame.at(places[i] + (offsets[i] + within * inner.strides[i])), outer.strides[i],
+                 formats[i], inner.strides[i] == 0};
       }
       kernel(mapping);
     }

@@ -60,8 +60,8 @@ TEST_F(EmbeddingBounds, ARefusedUpdateChangesNothing) {
     embedding_update(context_, {passes.data(), 1}, {&table_, 1}, optimizer);
   };
   EXPECT_REFUSED(refused({.kind = OptimizerKind::adagrad}), "table 'user' needs squares");
-  EXPECT_REFUSED(refused({.max_norm = 1}), "only row-wise Adagrad has max_norm");
-  EXPECT_REFUSED(refused({.weight_decay = 1}), "weight_decay needs Adam");
+  EXPECT_REFUSED(refused({.max_norm = 1}), "sgd has no max_norm");
+  EXPECT_REFUSED(refused({.weight_decay = 1}), "sgd has no weight_decay");
   EXPECT_EQ(weights_, (std::vector<float>{1, 10, 100}));
 }
 
