@@ -30,17 +30,27 @@ class Handles {
     return tensor_over({&entry->number, {1}}, ScalarType::Long, entry);
   }
 
-  std::shared_ptr<State> operator[](const Tensor& handle) {
-    const Check check("opsmith");
-    const auto number = scalar_of<int64_t>(check, "handle", handle);
+  /// Null if the number names nothing.
+  std::shared_ptr<State> find(const Tensor& handle) {
+    const int64_t number = number_of(handle);
     const std::scoped_lock lock(mutex_);
     const auto found = entries_.find(number);
     const auto entry = found == entries_.end() ? nullptr : found->second.lock();
-    check.that(entry != nullptr, "handle {} is not {} in this process", number, what_);
-    return {entry, &entry->state};
+    return {entry, entry ? &entry->state : nullptr};
+  }
+
+  std::shared_ptr<State> operator[](const Tensor& handle) {
+    auto state = find(handle);
+    if (!state)
+      Check("opsmith").fail("handle {} is not {} in this process", number_of(handle), what_);
+    return state;
   }
 
  private:
+  static int64_t number_of(const Tensor& handle) {
+    return scalar_of<int64_t>(Check("opsmith"), "handle", handle);
+  }
+
   struct Entry {
     int64_t number;
     State state;

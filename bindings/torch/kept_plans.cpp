@@ -111,7 +111,9 @@ bool run_kept_plan(const OptionalTensor& plans, const LayerArguments& call,
   if (!plans || !call.bias.contiguous() || !call.packed.contiguous() ||
       call.packed.bytes() < packed_header_bytes)
     return false;
-  const std::optional<Plan> plan = all_kept_plans()[*plans]->plan_for(call, prepare);
+  // A tool that records calls may replay one after its layer is gone. Plans only save time.
+  const auto kept = all_kept_plans().find(*plans);
+  const std::optional<Plan> plan = kept ? kept->plan_for(call, prepare) : std::nullopt;
   if (!plan) return false;
   const int64_t bytes = plan->workspace_bytes();
   Scratch workspace(bytes);

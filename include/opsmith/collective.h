@@ -7,10 +7,12 @@
 // fails midway, as for lack of memory, but then part of the output may have been written. If a rank
 // dies or is late by more than the timeout, the others throw, and so does every later call.
 
+#include <array>
 #include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string_view>
 
 #include "opsmith/linear.h"
@@ -31,6 +33,37 @@ struct Compression {
   /// For int8: floats [n], positive and the same on all ranks.
   ConstView partial_scales{};
   ConstView sum_scales{};
+};
+
+/// The keywords of torch_npu's `npu_mm_all_reduce_base`. The formats of x1 and x2 and the layout of
+/// the scales choose one of the modes in docs/collective.md, and an argument that is foreign to
+/// that mode is refused. Scales of one byte are e8m0.
+struct MatmulAllReduceOptions {
+  /// What the elements hold, where their type does not say. An int32 x2 is int4.
+  std::optional<NumberFormat> x1_format{};
+  std::optional<NumberFormat> x2_format{};
+  ConstView bias{};  ///< [n].
+  ConstView x3{};    ///< Floats shaped like `out`, which are added last.
+  /// For floats times codes: x2 stands for (x2 + antiquant_offset) * antiquant_scale.
+  ConstView antiquant_scale{};
+  ConstView antiquant_offset{};
+  int64_t antiquant_group_size = 0;
+  /// For codes times codes: the scales of x2 and of x1.
+  ConstView dequant_scale{};
+  ConstView pertoken_scale{};
+  /// The rows of x1, columns of x2 and steps of k that share a scale. A zero is inferred.
+  std::array<int64_t, 3> group_sizes{};
+
+  /// These say how the partial products are compressed.
+  int64_t comm_quant_mode = 0;
+  ConstView comm_quant_scale_1{};
+  ConstView comm_quant_scale_2{};
+  /// False checks those three but sums in float32, for a caller that will use `compress_partial`.
+  bool compress = true;
+
+  /// For a packed x2: its layer's float bias [n], and whether that quantizes float inputs.
+  ConstView layer_bias{};
+  bool quantize_input = false;
 };
 
 /// One rank's end of a group. Ranks are processes or threads of one user.
@@ -68,6 +101,12 @@ class Communicator {
   void linear_all_reduce(const Context& context, const ConstScaledMatrix& x, ConstView weights,
                          View out, const LinearOptions& options = {},
                          const Compression& compression = {});
+
+  /// `linear_all_reduce` with its operands and scales laid out as Ascend's libraries have them.
+  /// `x1` is [..., k], and `out` is contiguous [..., n]. `x2` is [k, n], whose 4-bit codes may be
+  /// paired along either axis, or else packed weights.
+  void matmul_all_reduce(const Context& context, ConstView x1, ConstView x2, View out,
+                         const MatmulAllReduceOptions& options = {});
 
   /// In place of a call that this rank cannot make: the others' call throws with the reason.
   void refuse(std::string_view reason);

@@ -6,7 +6,6 @@
 #include <torch/csrc/stable/c/shim.h>
 #include <unistd.h>
 
-#include "formats/scaled_matrix.h"
 #include "gemm/layer_call.h"
 #include "handles.h"
 #include "registry.h"
@@ -80,24 +79,36 @@ Compression compression_of(const std::string& format, const OptionalTensor& part
   return {parse_number_format(format), view_of(partial_scales), view_of(sum_scales)};
 }
 
-void linear_all_reduce(const Tensor& handle, const Tensor& out, const Tensor& codes,
-                       const OptionalTensor& scales, const OptionalTensor& offsets,
-                       const std::string& format, const Ints& layout, const Tensor& weights,
-                       bool quantize_input, const OptionalTensor& bias,
-                       const OptionalTensor& residual, const OptionalTensor& inner_bias,
-                       const OptionalTensor& row_scales, const OptionalTensor& column_scales,
-                       const std::string& compression, const OptionalTensor& partial_scales,
-                       const OptionalTensor& sum_scales) {
-  communicators[handle]->linear_all_reduce(torch_context(),
-                                           matrix_of(codes, scales, offsets, format, layout),
-                                           view_of(weights), mutable_view_of(out),
-                                           {.bias = view_of(bias),
-                                            .residual = view_of(residual),
-                                            .quantize_input = quantize_input,
-                                            .inner_bias = view_of(inner_bias),
-                                            .row_scales = view_of(row_scales),
-                                            .column_scales = view_of(column_scales)},
-                                           compression_of(compression, partial_scales, sum_scales));
+void matmul_all_reduce(const Tensor& handle, const Tensor& out, const Tensor& x1, const Tensor& x2,
+                       const std::string& x1_format, const OptionalName& x2_format,
+                       const OptionalTensor& bias, const OptionalTensor& x3,
+                       const OptionalTensor& antiquant_scale,
+                       const OptionalTensor& antiquant_offset, int64_t antiquant_group_size,
+                       const OptionalTensor& dequant_scale, const OptionalTensor& pertoken_scale,
+                       const Ints& group_sizes, int64_t comm_quant_mode,
+                       const OptionalTensor& comm_quant_scale_1,
+                       const OptionalTensor& comm_quant_scale_2, const OptionalTensor& layer_bias,
+                       bool quantize_input, bool compress) {
+  Check("matmul_all_reduce")
+      .that(group_sizes.size() == 3, "group_sizes has three numbers, got {}", group_sizes.size());
+  communicators[handle]->matmul_all_reduce(
+      torch_context(), view_of(x1), view_of(x2), mutable_view_of(out),
+      {.x1_format = parse_number_format(x1_format),
+       .x2_format = x2_format ? std::optional(parse_number_format(*x2_format)) : std::nullopt,
+       .bias = view_of(bias),
+       .x3 = view_of(x3),
+       .antiquant_scale = view_of(antiquant_scale),
+       .antiquant_offset = view_of(antiquant_offset),
+       .antiquant_group_size = antiquant_group_size,
+       .dequant_scale = view_of(dequant_scale),
+       .pertoken_scale = view_of(pertoken_scale),
+       .group_sizes = {group_sizes[0], group_sizes[1], group_sizes[2]},
+       .comm_quant_mode = comm_quant_mode,
+       .comm_quant_scale_1 = view_of(comm_quant_scale_1),
+       .comm_quant_scale_2 = view_of(comm_quant_scale_2),
+       .compress = compress,
+       .layer_bias = view_of(layer_bias),
+       .quantize_input = quantize_input});
 }
 
 // The commonest call, with no Python around it. Just after a layer's weights have gone through the
@@ -148,12 +159,15 @@ const Family collective_family{
     bind<reduce_scatter>("_reduce_scatter(Tensor(a!) handle, Tensor(b!) out, Tensor input) -> ()"),
     bind<all_gather>("_all_gather(Tensor(a!) handle, Tensor(b!) out, Tensor input) -> ()"),
     bind<broadcast>("_broadcast(Tensor(a!) handle, Tensor(b!) data) -> ()"),
-    bind<linear_all_reduce>(
-        "_linear_all_reduce(Tensor(a!) handle, Tensor(b!) out, Tensor codes, Tensor? scales, "
-        "Tensor? offsets, str format, SymInt[] layout, Tensor weights, bool quantize_input, "
-        "Tensor? bias, Tensor? residual, Tensor? inner_bias, Tensor? row_scales, "
-        "Tensor? column_scales, str compression, Tensor? partial_scales, Tensor? sum_scales) -> "
-        "()"),
+    bind<matmul_all_reduce>(
+        "_matmul_all_reduce(Tensor(a!) handle, Tensor(b!) out, Tensor x1, Tensor x2, str "
+        "x1_format, "
+        "str? x2_format, Tensor? bias, Tensor? x3, Tensor? antiquant_scale, Tensor? "
+        "antiquant_offset, "
+        "int antiquant_group_size, Tensor? dequant_scale, Tensor? pertoken_scale, int[] "
+        "group_sizes, "
+        "int comm_quant_mode, Tensor? comm_quant_scale_1, Tensor? comm_quant_scale_2, "
+        "Tensor? layer_bias, bool quantize_input, bool compress=True) -> ()"),
     bind<layer_all_reduce>("_layer_all_reduce(Tensor(a!) handle, Tensor x, Tensor packed, int "
                            "out_features, bool quantize_input, Tensor? bias, Tensor? residual, "
                            "Tensor? row_scales, ScalarType? out_dtype) -> Tensor"),

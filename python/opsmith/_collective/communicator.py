@@ -16,7 +16,7 @@ from opsmith._ops.library import direct, ops
 _all_reduce = direct(ops._all_reduce.default)
 _reduce_scatter = direct(ops._reduce_scatter.default)
 _all_gather = direct(ops._all_gather.default)
-_linear_all_reduce = direct(ops._linear_all_reduce.default)
+_matmul_all_reduce = direct(ops._matmul_all_reduce.default)
 _MOST_AXES = 8
 
 
@@ -149,7 +149,7 @@ class Communicator:
 
     def _sum_products(self, term: Term, out: Tensor) -> None:
         if self._across is None:
-            _linear_all_reduce(self._handle, out, *term.arguments())
+            _matmul_all_reduce(self._handle, out, *term)
         else:
             self._across.sum_products(term, out)
 

@@ -151,11 +151,12 @@ class Hosts:
 
     def sum_products(self, term: Term, out: Tensor) -> None:
         partial = out.new_empty(out.shape, dtype=torch.float32)
+        rows = out.view(out.shape[:-1].numel(), out.size(-1))
         if term.compression[0] != "float32":
-            return self._sum_compressed(term, partial, out)
+            return self._sum_compressed(term, partial, rows)
         finish = self._sum_of_hosts(partial, out)
-        ops._linear_all_reduce(self.link.handle, partial, *term.arguments())
-        self._agree("matmul_all_reduce", out)
+        ops._matmul_all_reduce(self.link.handle, partial, *term)
+        self._agree("matmul_all_reduce", rows)
         return finish()
 
     def _sum_compressed(self, term: Term, partial: Tensor, out: Tensor) -> None:
@@ -169,9 +170,8 @@ class Hosts:
         terms = tiles.new_empty((len(ranks), *shares[rank].shape))
         # The host's other ranks may have made some other call, and be waiting there.
         _all_reduce(self.link.handle, out.new_empty(0))
-        plain = term._replace(compression=("float32", None, None))
-        ops._linear_all_reduce(self._alone.handle, partial, *plain.arguments())
-        ops._compress_partial(tiles, partial, *term.compression)
+        ops._matmul_all_reduce(self._alone.handle, partial, *term, compress=False)
+        ops._compress_partial(tiles, partial.view(out.shape), *term.compression)
         values = [None if each is None else each.tolist() for each in scales]
         digest = hashlib.sha256(repr(values).encode()).hexdigest()[:16]
         self._agree(f"matmul_all_reduce, sent as {format} with scales {digest},", out)

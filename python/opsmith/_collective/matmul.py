@@ -1,19 +1,19 @@
 """A matrix product fused with an all-reduce."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from opsmith._collective import modes, operands
+from opsmith._collective import dtypes
 from opsmith._collective.communicator import Communicator
+from opsmith._collective.dtypes import DTypeName
 from opsmith._collective.gradients import without_gradient
-from opsmith._collective.operands import DTypeName
 from opsmith._collective.term import Term
 from opsmith._ops.library import direct, ops
 from opsmith._weights.products import KERNEL_FLOATS
-from opsmith.formats import FractalNZ, ScaledMatrix
+from opsmith.formats import FractalNZ
 from opsmith.nn.quantized_linear import QuantizedLinear
 
 _layer_all_reduce = direct(ops._layer_all_reduce.default)
@@ -71,20 +71,25 @@ def matmul_all_reduce(
         if (floats and pertoken_scale is None) or (x1.dtype == torch.int8 and y_dtype):
             rest = (x2._parameters["bias"], None, pertoken_scale, y_dtype)
             return communicator._together(_sum_directly, communicator, x1, x2, *rest)
+    options = {
+        "bias": bias,
+        "x3": x3,
+        "antiquant_scale": antiquant_scale,
+        "antiquant_offset": antiquant_offset,
+        "dequant_scale": dequant_scale,
+        "pertoken_scale": pertoken_scale,
+        "comm_quant_scale_1": comm_quant_scale_1,
+        "comm_quant_scale_2": comm_quant_scale_2,
+    }
     call = _Call(
         x1,
         x2,
-        bias,
-        x3,
-        modes.Scales(
-            antiquant_scale,
-            antiquant_offset,
-            antiquant_group_size,
-            dequant_scale,
-            pertoken_scale,
-            group_sizes,
-        ),
-        (comm_quant_mode, comm_quant_scale_1, comm_quant_scale_2),
+        options,
+        {
+            "antiquant_group_size": antiquant_group_size,
+            "group_sizes": group_sizes or (0, 0, 0),
+            "comm_quant_mode": comm_quant_mode,
+        },
         {
             "x1": x1_dtype,
             "x2": x2_dtype,
@@ -99,14 +104,12 @@ def matmul_all_reduce(
 
 
 class _Call(NamedTuple):
-    """The arguments of `matmul_all_reduce`."""
+    """The arguments of `matmul_all_reduce`. The tensors and numbers go to the core as they are."""
 
     x1: Tensor
     x2: Tensor | FractalNZ | QuantizedLinear
-    bias: Tensor | None
-    x3: Tensor | None
-    scales: modes.Scales
-    compression: tuple[int, Tensor | None, Tensor | None]
+    tensors: dict[str, Any]
+    numbers: dict[str, Any]
     declared: dict[str, DTypeName]
     y_dtype: torch.dtype | None
     reduce_op: str
@@ -116,62 +119,55 @@ class _Call(NamedTuple):
 def _sum_in_any_mode(call: _Call, communicator: Communicator) -> Tensor:
     def compute() -> Tensor:
         term, y = _term_and_output(call)
-        communicator._sum_products(term, operands.as_rows(y))
+        communicator._sum_products(term, y)
         return y
 
-    given = {
-        "x1": call.x1,
-        "x2": _tensor_of(call.x2),
-        "bias": call.bias,
-        "x3": call.x3,
-        "antiquant_scale": call.scales.antiquant_scale,
-        "antiquant_offset": call.scales.antiquant_offset,
-        "dequant_scale": call.scales.dequant_scale,
-        "pertoken_scale": call.scales.pertoken_scale,
-        "comm_quant_scale_1": call.compression[1],
-        "comm_quant_scale_2": call.compression[2],
-    }
     try:
+        given = {"x1": call.x1, "x2": _tensor_of(call.x2), **call.tensors}
         return without_gradient(compute, _checked_tensors(given))
     except ValueError as error:
         raise ValueError(f"matmul_all_reduce: {error}") from None
 
 
 def _term_and_output(call: _Call) -> tuple[Term, Tensor]:
-    x1, x2, bias, x3, scales, compression, declared, y_dtype, reduce_op, comm_turn = call
+    x1, x2, tensors, numbers, declared, y_dtype, reduce_op, comm_turn = call
     if x1 is None or x2 is None:
         raise ValueError("x1 and x2 are needed")
+    if x1.dim() == 0:
+        raise ValueError("x1 needs at least one axis")
     if reduce_op != "sum" or comm_turn != 0:
         raise ValueError(
             f"reduce_op must be 'sum' and comm_turn 0, got {reduce_op!r} and {comm_turn}"
         )
-    operands.check_scale_format("dequant_scale", scales.dequant_scale, declared["dequant_scale"])
-    operands.check_scale_format("pertoken_scale", scales.pertoken_scale, declared["pertoken_scale"])
-    x = operands.activations(x1, declared["x1"])
-    weights: modes.Weights
-    if not isinstance(x2, QuantizedLinear):
-        weights = operands.weights(x2, declared["x2"], x.shape[1])
-    elif declared["x2"] is None:
-        weights = x2
+    for name in ("dequant_scale", "pertoken_scale"):
+        dtypes.check_scale_format(name, tensors[name], declared[name])
+    x1_format = dtypes.codes_format("x1", x1, declared["x1"])
+    if isinstance(x2, QuantizedLinear):
+        if declared["x2"] is not None:
+            raise ValueError("x2_dtype does not apply, because x2 is a layer with its own format")
+        term, n = _term_of_layer(x1, x1_format, x2, x2.bias), x2.out_features
     else:
-        raise ValueError("x2_dtype does not apply, because x2 is a layer, which knows its format")
-    n = modes.outputs_of(weights)
-    if bias is not None:
-        operands.require_shape("bias", bias, [n])
-    term = modes.term_of(x, x1.shape[:-1], weights, bias, scales)
-    if isinstance(x2, QuantizedLinear) and x2.bias is not None:
-        if bias is not None:
-            raise ValueError("x2 has a bias of its own, and another is given")
-        term = term._replace(bias=x2.bias)
-    y = x1.new_empty((*x1.shape[:-1], n), dtype=y_dtype or _default_dtype(x, scales.dequant_scale))
-    if x3 is not None and x3.dtype != y.dtype:
-        raise ValueError(f"x3 must be {y.dtype}, as the result is; got {x3.dtype}")
-    if y.dtype not in KERNEL_FLOATS:
-        raise ValueError(f"y_dtype must be float32, float16 or bfloat16, got {y.dtype}")
-    return term._replace(
-        residual=_residual_rows("x3", x3, y),
-        compression=modes.compression_of(term, n, *compression),
-    ), y
+        x2 = x2.to_matrix() if isinstance(x2, FractalNZ) else x2
+        if x2.dim() != 2:
+            raise ValueError(
+                f"x2 must be a matrix, or a formats.FractalNZ; got shape {list(x2.shape)}"
+            )
+        x2_format = dtypes.codes_format("x2", x2, declared["x2"])
+        term, n = (
+            Term(x1, x2, x1_format, x2_format),
+            dtypes.outputs_of(x2, x2_format, x1, x1_format),
+        )
+    y_dtype = y_dtype or dtypes.default_output(x1, x1_format, tensors["dequant_scale"])
+    if tensors["x3"] is not None and tensors["x3"].dtype != y_dtype:
+        raise ValueError(f"x3 must be {y_dtype}, as the result is; got {tensors['x3'].dtype}")
+    if y_dtype not in KERNEL_FLOATS:
+        raise ValueError(f"y_dtype must be float32, float16 or bfloat16, got {y_dtype}")
+    return term._replace(**tensors, **numbers), x1.new_empty((*x1.shape[:-1], n), dtype=y_dtype)
+
+
+def _term_of_layer(x: Tensor, format: str, layer: QuantizedLinear, bias: Tensor | None) -> Term:
+    quantize = layer.activations is not None
+    return Term(x, layer._packed_bytes(), format, layer_bias=bias, quantize_input=quantize)
 
 
 def sum_layers(
@@ -193,14 +189,13 @@ def _sum_layers_in_python(
                 f"x must be float32, float16 or bfloat16 rows, got {x.dtype} {list(x.shape)}"
             )
         y = x.new_empty((*x.shape[:-1], layer.out_features))
-        added = (layer.bias, _residual_rows("residual", residual, y))
-        term = Term(
-            operands.activations(x, None),
-            layer._packed_bytes(),
-            layer.activations is not None,
-            *(added if communicator.rank == 0 else (None, None)),
-        )
-        communicator._sum_products(term, operands.as_rows(y))
+        if residual is not None and residual.shape != y.shape:
+            raise ValueError(
+                f"residual must have shape {list(y.shape)}, got {list(residual.shape)}"
+            )
+        bias, added = (layer.bias, residual) if communicator.rank == 0 else (None, None)
+        term = _term_of_layer(x, dtypes.format_of("x", x, None), layer, bias)
+        communicator._sum_products(term._replace(x3=added), y)
         return y
 
     return without_gradient(compute, _checked_tensors({"x": x, "residual": residual}))
@@ -244,19 +239,3 @@ def _checked_tensors(given: dict[str, Tensor | None]) -> list[Tensor]:
         if not (isinstance(tensor, Tensor) and tensor.is_cpu and tensor.layout == torch.strided):
             raise ValueError(f"{name} must be a dense CPU tensor")
     return list(tensors.values())
-
-
-def _default_dtype(x: ScaledMatrix, dequant_scale: Tensor | None) -> torch.dtype:
-    if x.format in operands.FLOATS:
-        return x.codes.dtype
-    if x.format != "int8":
-        raise ValueError(f"x1 is {x.format}, so y_dtype is needed")
-    narrow = dequant_scale is not None and dequant_scale.dtype == torch.bfloat16
-    return torch.bfloat16 if narrow else torch.float16
-
-
-def _residual_rows(name: str, residual: Tensor | None, y: Tensor) -> Tensor | None:
-    if residual is None:
-        return None
-    operands.require_shape(name, residual, y.shape)
-    return operands.as_rows(residual)

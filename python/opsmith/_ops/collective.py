@@ -11,7 +11,7 @@ returns_nothing(
     "_reduce_scatter",
     "_all_gather",
     "_broadcast",
-    "_linear_all_reduce",
+    "_matmul_all_reduce",
     "_compress_partial",
     "_sum_compressed",
     "_expand_sum",

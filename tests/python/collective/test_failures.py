@@ -137,5 +137,5 @@ def test_a_parameter_is_summed_in_place_without_grad_mode():
 def test_a_packed_layer_takes_no_foreign_argument(foreign, integers):
     layer = QuantizedLinear.from_float(torch.nn.Linear(32, 4), "int8")
     x = torch.ones(2, 32, dtype=torch.int8 if integers else torch.float32)
-    with pytest.raises(ValueError, match=next(iter(foreign))):
+    with pytest.raises((RuntimeError, ValueError), match=next(iter(foreign))):
         opsmith.matmul_all_reduce(x, layer, ALONE, y_dtype=torch.float32, **foreign)

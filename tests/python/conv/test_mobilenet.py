@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.nn.functional import conv2d, hardsigmoid, hardswish, relu
 
-RECORDED = Path(__file__).parents[2] / "cpp/networks/mobilenet_probabilities.inc"
+RECORDED = Path(__file__).parents[2] / "cpp/conv/mobilenet_probabilities.inc"
 BLOCKS = [
     (3, 16, 16, 2, True, relu),
     (3, 72, 24, 2, False, relu),

@@ -38,7 +38,7 @@ PRIVATE = [
 _kept_open = []
 
 
-def training(n):
+def embedding(n):
     batch = random_bags([60, 50], n)
     scales = torch.rand(len(batch[0]), requires_grad=True)
     tables = {"a": (60, 20), "b": (50, 7)}
@@ -131,7 +131,7 @@ def sparse(n):
     ops.select_dim1_to_permute(lengths, offsets, order, n)
 
 
-def products(n):
+def gemm(n):
     x, weight = torch.randn(n, 72), torch.randn(40, 72)
     opsmith.gemm(x, weight.T, torch.randn(n, 40), beta=2)
     opsmith.gemm(x, weight.T)
@@ -148,7 +148,7 @@ def products(n):
     formats.convert_qs16_to_qs8((99 * x).short(), 1.0, 2.0)
 
 
-def paged_cache(n):
+def attention(n):
     keys, values = torch.randn(2, 2 * n + 1, 4, 2, 8).unbind()
     new, blocks = torch.randn(n, 2, 8), torch.arange(n)
     opsmith.block_copy(keys, values, blocks, blocks + n, blocks + 1)
@@ -157,11 +157,11 @@ def paged_cache(n):
     opsmith.paged_attention(new, keys, values, torch.arange(2 * n).view(n, 2), blocks % 8 + 1)
 
 
-def networks(n):
+def conv(n):
     x = torch.randn(n, 8, 5, 6).contiguous(memory_format=torch.channels_last)
-    conv = opsmith.nn.Conv2d.from_float(nn.Conv2d(8, 12, 3, padding=1), "int8")
+    layer = opsmith.nn.Conv2d.from_float(nn.Conv2d(8, 12, 3, padding=1), "int8")
     codes = f.quantize(x, 0.03, 1)
-    conv(x), conv.forward_static(codes, (0.05, 0))
+    layer(x), layer.forward_static(codes, (0.05, 0))
     opsmith.nn.SparseConv2d.from_float(nn.Conv2d(8, 4, 1))(x)
     f.max_unpool2d(*f.max_pool2d_with_indices(x, 2), (5, 6))
     f.max_pool2d(x, 2), f.avg_pool2d(x, 2), f.resize_bilinear(x, (7, 4))
@@ -173,7 +173,7 @@ def networks(n):
     f.look_up(codes.codes.view(torch.uint8), torch.randperm(256).byte())
 
 
-def signals(n):
+def signal(n):
     x = torch.randn(n, 60, dtype=torch.complex64)
     opsmith.fft.fft(x)
     ops.fft_in_place(x, [1], False, "ortho")
@@ -185,7 +185,7 @@ def signals(n):
     opsmith.random.Sobol.from_engine(torch.quasirandom.SobolEngine(9)).draw(n)
 
 
-def collectives(n):
+def collective(n):
     _kept_open.append(group := opsmith.Communicator())
     x = torch.randn(n, 8)
     group.all_reduce(x), group.all_gather(x), group.reduce_scatter(x)
@@ -207,6 +207,7 @@ class Recorder(TorchDispatchMode):
         if operator.namespace == "opsmith":
             names = [argument.name for argument in operator._schema.arguments]
             given = {**dict(zip(names, args, strict=False)), **(kwargs or {})}
+            given.pop("plans", None)
             self.calls.setdefault(operator._opname, Call(operator, copy_of(given)))
         return operator(*args, **(kwargs or {}))
 
@@ -224,15 +225,15 @@ def calls_of_size(n):
     with torch.random.fork_rng([]), Recorder() as recorder:
         torch.manual_seed(n)
         for scenario in (
-            training,
+            embedding,
             serving,
             packed_tables,
             sparse,
-            products,
-            paged_cache,
-            networks,
-            signals,
-            collectives,
+            gemm,
+            attention,
+            conv,
+            signal,
+            collective,
         ):
             scenario(n)
     # It is made of other operators, which are all that the recorder sees.
