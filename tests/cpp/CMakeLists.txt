@@ -16,6 +16,7 @@ target_include_directories(opsmith_test_objects PRIVATE .)
 target_compile_options(opsmith_test_objects PRIVATE -O1)
 target_link_libraries(opsmith_test_objects
   PUBLIC opsmith_internal opsmith_blas GTest::gtest_main OpenMP::OpenMP_CXX)
+target_link_options(opsmith_test_objects PUBLIC -Wl,--wrap=posix_memalign)
 foreach(isa IN LISTS OPSMITH_ISAS)
   opsmith_add_isa_objects(opsmith_probe_${isa} ${isa} simd/probe.cpp)
   list(APPEND probe_objects $<TARGET_OBJECTS:opsmith_probe_${isa}>)
@@ -45,8 +46,8 @@ target_compile_definitions(opsmith_test_objects PRIVATE
   OPSMITH_EMULATOR="$<TARGET_FILE:opsmith_emulator>")
 
 # A program of its own, so that ThreadSanitizer need not build the other tests, or meet OpenMP.
-add_executable(opsmith_thread_tests serving/threads.cpp)
-target_link_libraries(opsmith_thread_tests PRIVATE opsmith GTest::gtest_main)
+add_executable(opsmith_thread_tests runtime/threads.cpp serving/threads.cpp)
+target_link_libraries(opsmith_thread_tests PRIVATE opsmith_internal opsmith GTest::gtest_main)
 add_test(NAME threads COMMAND opsmith_thread_tests --gtest_brief=1)
 
 # Where AVX-512 cannot run, the generic bodies are tested at its width all the same: the scalar

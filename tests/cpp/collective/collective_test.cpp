@@ -51,6 +51,34 @@ TEST_P(Collective, SumsInRankOrderAndRoundsOnce) {
   }
 }
 
+TEST_P(Collective, AscendsLayoutsAreReadInCpp) {
+  Random random(1);
+  const int64_t m = 6, n = 10, k = 32;
+  const Array x1 = random.uniform(DType::float32, {2, 3, k}), out(DType::float32, Dims{2, 3, n});
+  // Neighbours along n share a byte, and each 16 steps of k have a scale.
+  const Array x2 = random.uniform(DType::uint8, {k, n / 2}, 0, 256);
+  const Array scales = random.uniform(DType::float32, {2, n});
+  const MatmulAllReduceOptions options{
+      .x2_format = NumberFormat::int4, .antiquant_scale = scales, .antiquant_group_size = 16};
+  on_ranks(2, [&](Communicator& communicator) {
+    const SerialContext context(GetParam());
+    const Array own = out.clone();
+    MatmulAllReduceOptions foreign = options;
+    if (communicator.rank() == 1) foreign.dequant_scale = scales;
+    EXPECT_REFUSED(communicator.matmul_all_reduce(context, x1, x2, own, foreign),
+                   "dequant_scale does not apply");
+    communicator.matmul_all_reduce(context, x1, x2, own, options);
+    for (int64_t i = 0; i < m * n; ++i) {
+      double sum = 0;
+      for (int64_t l = 0, j = i % n; l < k; ++l) {
+        const int code = x2.as<uint8_t>()[(l * n + j) / 2] >> (4 * (j % 2)) & 15;
+        sum += x1.get(i / n * k + l) * ((code ^ 8) - 8) * scales.get(l / 16 * n + j);
+      }
+      ASSERT_NEAR(own.get(i), 2 * sum, 1e-4);
+    }
+  });
+}
+
 TEST_P(Collective, AFusedProductIsTheSumOfTheLocalOnes) {
   for (uint64_t seed = 0; seed < 8; ++seed) {
     Random shared(seed);

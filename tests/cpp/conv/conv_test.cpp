@@ -1,6 +1,7 @@
 #include "opsmith/conv.h"
 
 #include "conv/windows.h"
+#include "gemm/stored.h"
 #include "support/images.h"
 
 namespace opsmith::test {
@@ -91,6 +92,78 @@ TEST_P(Convolutions, MatchAPlainLoopOnAnyNumberOfThreads) {
           i, x.coded ? sum * x.quantization.scale * scales.get(i % n) : std::min(sum, 20.0),
           2e-6 * static_cast<double>(k)));
     }
+  }
+}
+
+/// A float32 layer with as much padding as keeps the size, and its results in float64.
+struct DenseLayer {
+  DenseLayer(Random& random, const Context& context, const Dims& image, int64_t outputs,
+             int64_t dilation)
+      : convolution{
+            {{3, 3}, {1, 1}, {dilation, dilation}, {dilation, dilation}, {dilation, dilation}}},
+        x(random.uniform(DType::float32, image)),
+        weights(random.uniform(DType::float32, {outputs, 9 * image[3]})),
+        packed(packed_of(context, {weights})),
+        shape(convolution_shape(image, outputs, convolution)) {}
+
+  std::vector<double> exact() const {
+    const int64_t n = shape[3], inputs = x.size(3);
+    const std::vector<double> image = x.values(), filters = weights.values();
+    std::vector<double> sums(shape.product());
+    for_each_tap(
+        x.shape(), shape, convolution.window, false, [&](int64_t to, int64_t from, int64_t tap) {
+          for (int64_t o = 0; o < n; ++o) {
+            for (int64_t c = 0; c < inputs; ++c)
+              sums[to * n + o] += image[from * inputs + c] * filters[(o * 9 + tap) * inputs + c];
+          }
+        });
+    return sums;
+  }
+
+  Array result(const Context& context, bool winograd) const {
+    Array out(DType::float32, shape);
+    convolve(context, x, packed, out, convolution, {.winograd = winograd});
+    return out;
+  }
+
+  Convolution convolution;
+  Array x, weights, packed;
+  Dims shape;
+};
+
+TEST_P(Convolutions, WinogradIsWithinItsStatedError) {
+  Random random(5);
+  for (const Dims& image : {Dims{1, 16, 16, 64}, Dims{2, 13, 19, 72}, Dims{3, 7, 8, 136}}) {
+    const DenseLayer layer(random, context_, image, random.integer(60, 75), 1);
+    const Array fast = layer.result(SerialContext(GetParam()), true);
+    ASSERT_FALSE(fast.same_bits(layer.result(context_, false))) << "Winograd was not chosen";
+    ASSERT_TRUE(fast.same_bits(layer.result(BackwardsContext(5, GetParam()), true)));
+    const std::vector<double> exact = layer.exact();
+    const double largest = std::ranges::max(exact, {}, [](double x) { return std::abs(x); });
+    for (int64_t i = 0; i < fast.elements(); ++i)
+      ASSERT_NEAR(fast.get(i), exact[i], 1e-5 * std::abs(largest)) << i;
+  }
+}
+
+// A transform would spread such a value to outputs whose windows do not hold it.
+TEST_P(Convolutions, WinogradLeavesExtremeInputsToTheDirectMethod) {
+  Random random(6);
+  const DenseLayer layer(random, context_, {1, 16, 16, 64}, 64, 1);
+  for (const double extreme : {double{NAN}, double{INFINITY}, -1e37}) {
+    layer.x.set(64 * (16 * 5 + 5), extreme);
+    EXPECT_TRUE(layer.result(context_, true).same_bits(layer.result(context_, false))) << extreme;
+  }
+}
+
+TEST_P(Convolutions, TapsThatLieInThePaddingAreSkipped) {
+  Random random(7);
+  for (const int64_t dilation : {5, 11, 12, 36}) {
+    const DenseLayer layer(random, context_, {2, 12, 17, 150}, 21, dilation);
+    const Array out = layer.result(context_, true);
+    ASSERT_TRUE(out.same_bits(layer.result(BackwardsContext(7, GetParam()), true)));
+    const std::vector<double> exact = layer.exact();
+    for (int64_t i = 0; i < out.elements(); ++i)
+      ASSERT_NEAR(out.get(i), exact[i], 1e-4) << dilation;
   }
 }
 

@@ -48,6 +48,31 @@ TEST_P(EmbeddingProperty, RowGradientsMatchFloat64) {
   }
 }
 
+// Rows 0 and 2 occur thousands of times, so their gradients are summed in chunks.
+TEST_P(EmbeddingProperty, HotRowsAreSummedExactlyOnce) {
+  Random random(1);
+  const int64_t count = 9000, width = 37;
+  std::vector<int64_t> ids(count);
+  for (int64_t& id : ids) id = random.one_in(5) ? random.integer(3, 40) : random.pick({0, 0, 2});
+  const Array indices(DType::int64, ids);
+  const Array offsets(DType::int64, offsets_of(std::vector<int64_t>(count, 1)));
+  // Sums of small integers are exact in any order.
+  const Array gradient(DType::float32, Dims{count, width});
+  std::vector<double> expected(41 * width);
+  for (int64_t i = 0; i < count * width; ++i) {
+    gradient.set(i, static_cast<double>(random.integer(-9, 9)));
+    expected[ids[i / width] * width + i % width] -= gradient.get(i);
+  }
+  const BatchGradient pass{{indices, offsets}, gradient};
+  for (const int threads : {1, 3, 64}) {
+    const Array weights = random.uniform(DType::float32, {41, width}, 0, 0);
+    const EmbeddingTable table{weights};
+    embedding_update(BackwardsContext(threads, GetParam()), {&pass, 1}, {&table, 1},
+                     {.learning_rate = 1});
+    ASSERT_HOLDS(weights, expected) << threads << " threads";
+  }
+}
+
 TEST_P(EmbeddingProperty, BitsDoNotDependOnThreads) {
   for (int seed = 0; seed < 16; ++seed) {
     Random random(seed);

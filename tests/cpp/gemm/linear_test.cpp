@@ -14,7 +14,7 @@ using enum NumberFormat;
 
 TEST_P(Linear, MatchesFloat64InEveryFormatAndGivesItsWeightsBack) {
   for_each_trial(GetParam(), [](Random& random, const Context& context, int64_t size) {
-    const auto format = static_cast<NumberFormat>(random.integer(0, static_cast<int>(fp4_e2m1)));
+    const auto format = static_cast<NumberFormat>(random.integer(0, static_cast<int>(int7)));
     const int64_t m = size > 100 ? 50 : random.one_in(3) ? 1 : size;
     const int64_t n = size > 100 ? 300 : random.integer(1, 70);
     const int64_t k = random.one_in(3) ? random.integer(250, 1100) : random.integer(1, 80);
@@ -76,6 +76,53 @@ TEST_P(Linear, StaticLayersGiveThePlainFormulasBytes) {
                 std::clamp(scaled + static_cast<float>(given.output_zero_point), -128.0F, 127.0F));
     }
   });
+}
+
+// Narrow weights take kernels that add products in 16 bits. The extreme codes, all of one sign, are
+// what would saturate those if a range were misjudged.
+TEST_P(Linear, IntegerProductsAreExactAtTheEdgeOfEveryRange) {
+  Random random(5);
+  const int64_t n = 37, k = 1030;
+  for (const int extreme : {7, -8, 8, -9, 15, 16, 63, -63, 64, -64, 65, -65, 127, -128}) {
+    for (const int64_t m : {1, 2, 13}) {
+      for (const double input : {-128, 127}) {
+        const Array codes = random.uniform(DType::int8, {n, k}, -3, 3), x(DType::int8, {m, k});
+        for (int64_t i = 0; i < k; ++i) codes.set((n - 2) * k + i, extreme);
+        for (int64_t i = 0; i < m * k; ++i) x.set(i, input);
+        const Array out(DType::float32, {m, n});
+        linear(context_, {x, int8}, packed_of(context_, {codes, int8}), out);
+        for (int64_t i = 0; i < m * n; ++i) {
+          double sum = 0;
+          for (int64_t l = 0; l < k; ++l) sum += input * codes.get(i % n * k + l);
+          ASSERT_EQ(out.get(i), static_cast<float>(sum)) << extreme << " times " << input;
+        }
+      }
+    }
+  }
+}
+
+TEST_P(Linear, Int7CodesStayWithin63) {
+  const Stored weights(int7, 9, 300, 0, DType::float32, false);
+  quantize(context_, Random(6).uniform(DType::float32, {9, 300}), weights.matrix);
+  const auto [least, most] = std::ranges::minmax(std::span(weights.codes.as<int8_t>(), 9 * 300));
+  EXPECT_EQ(least, -63);
+  EXPECT_EQ(most, 63);
+}
+
+// bfloat16 times bfloat16 has a kernel of its own where the CPU has the instruction.
+TEST_P(Linear, BFloat16PairsMatchFloat64) {
+  Random random(7);
+  for (const int64_t k : {1, 2, 63, 700}) {
+    const int64_t m = 31, n = 70;
+    const Array x = random.uniform(DType::bfloat16, {m, k}),
+                weights = random.uniform(DType::bfloat16, {n, k}), out(DType::float32, {m, n});
+    linear(context_, {x, bfloat16}, packed_of(context_, {weights, bfloat16}), out);
+    for (int64_t i = 0; i < m * n; ++i) {
+      double exact = 0;
+      for (int64_t l = 0; l < k; ++l) exact += x.get(i / n * k + l) * weights.get(i % n * k + l);
+      ASSERT_NEAR(out.get(i), exact, 0x1p-22 * static_cast<double>(k)) << k << " at " << i;
+    }
+  }
 }
 
 TEST_P(Linear, RefusesBytesThatAreNotItsOwn) {

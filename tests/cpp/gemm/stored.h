@@ -3,14 +3,13 @@
 #include <vector>
 
 #include "base/arithmetic.h"
+#include "formats/table.h"
 #include "opsmith/linear.h"
 #include "support/testing.h"
 
 namespace opsmith::test {
 
-inline bool is_integer(NumberFormat format) {
-  return format >= NumberFormat::int8 && format <= NumberFormat::uint4;
-}
+inline bool is_integer(NumberFormat format) { return traits_of(format).is_integer(); }
 
 /// The arrays of a scaled matrix.
 struct Stored {

@@ -52,7 +52,7 @@ TEST(RadixSort, IsStableAtAnyWidthAndThreadCount) {
   Random random(1);
   for (int trial = 0; trial < 100; ++trial) {
     const auto bits = static_cast<int>(random.integer(0, 62));
-    const auto workers = static_cast<int>(random.integer(1, 5));
+    const auto workers = static_cast<int>(random.pick({1, 2, 3, 5, 40}));
     std::vector<Entry> entries(random.pick({0, 1, 2, 7, 300, 5000}));
     const int64_t keys = random.one_in(2) ? 5 : int64_t{1} << bits;
     for (int64_t i = 0; i < std::ssize(entries); ++i) {
@@ -62,7 +62,7 @@ TEST(RadixSort, IsStableAtAnyWidthAndThreadCount) {
     std::ranges::sort(expected);
     auto spare = entries;
     SortBuffers<Entry> buffers{entries.data(), spare.data(), std::ssize(entries)};
-    radix_sort(OpenMpContext(workers), workers, buffers, bits,
+    radix_sort(BackwardsContext(workers, Isa::scalar), workers, buffers, bits,
                [](const Entry& entry) { return entry.first; });
     ASSERT_TRUE(std::equal(expected.begin(), expected.end(), buffers.entries)) << trial;
   }

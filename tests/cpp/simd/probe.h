@@ -88,7 +88,15 @@ struct ProbeOf {
       put_bits(V::add_half_pairs(x, V::add_byte_pairs(V::splat_bits(0), small, high),
                                  V::splat_bits(0x10001)));
     }
-    put_bits(V::bit_or(x, y), V::add_bits(x, y), V::running_sum(low), V::splat_last(low));
+    const auto narrow = V::bit_and(high, V::splat_bits(0x3f3f3f3f));
+    if constexpr (requires { V::add_small_quads(x, low, narrow); }) {
+      put_bits(V::add_small_quads(x, low, narrow));
+    } else {
+      put_bits(V::add_half_pairs(x, V::add_byte_pairs(V::splat_bits(0), low, narrow),
+                                 V::splat_bits(0x10001)));
+    }
+    put_bits(V::mul_bits(low, high), V::bit_or(x, y), V::add_bits(x, y), V::running_sum(low),
+             V::splat_last(low));
     V::store_bits(reinterpret_cast<uint32_t*>(out + V::lanes() * written++), high);
     V::store_interleaved(reinterpret_cast<uint32_t*>(out + V::lanes() * written), x, y, z, low);
     return written + 4;
