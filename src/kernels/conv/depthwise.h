@@ -9,6 +9,24 @@
 
 namespace opsmith::OPSMITH_TARGET {
 
+/// A tile jumps between pixels and rows in a way that the CPU's own prefetchers do not follow. So it
+/// asks for what the tile below it will be the first to touch.
+template <class V, int height, int vectors>
+OPSMITH_INLINE void prefetch_next_row(const DepthwiseLine& line, const std::byte* const* pixels,
+                                      TileRows rows, int64_t channel) {
+  for (int64_t at = 4 * channel; at < 4 * (channel + vectors * V::lanes()); at += 64) {
+    for (int64_t i = 0; i < line.upcoming_count; ++i) {
+      simd::unrolled<height>([&](auto r) OPSMITH_INLINE_LAMBDA {
+        __builtin_prefetch(pixels[r] + line.upcoming[i] + at, 0, 2);
+      });
+    }
+    if (line.upcoming_out == nullptr) continue;
+    simd::unrolled<height>([&](auto r) OPSMITH_INLINE_LAMBDA {
+      __builtin_prefetch(line.upcoming_out + rows[r] * line.epilogue->out_stride + at, 0, 2);
+    });
+  }
+}
+
 /// `height` pixels from number `first` on, across the channels. They share each vector of weights.
 template <class V, bool integers, int height, int most_vectors>
 void depthwise_pixels(const DepthwiseLine& line, int64_t first) {
@@ -30,15 +48,26 @@ void depthwise_pixels(const DepthwiseLine& line, int64_t first) {
               V::load(reinterpret_cast<const float*>(input) + vector * V::lanes(), rest...);
           const auto w = V::load(reinterpret_cast<const float*>(weights) + vector * V::lanes());
           if constexpr (integers)
-            return V::as_float(V::add_half_pairs(V::as_bits(sum), V::as_bits(x), V::as_bits(w)));
+            return V::add_half_pairs(sum, V::as_bits(x), V::as_bits(w));
           else
             return V::fma(x, w, sum);
         };
         const auto store = [&](int number, auto sum) OPSMITH_INLINE_LAMBDA {
           auto* to =
               reinterpret_cast<float*>(line.sums + rows[number / vectors] * line.sums_stride);
-          V::store(to + channel + number % vectors * V::lanes(), sum);
+          to += channel + number % vectors * V::lanes();
+          if constexpr (integers)
+            V::store(to, V::as_float(sum));
+          else
+            V::store(to, sum);
         };
+        const auto zero = [](int) OPSMITH_INLINE_LAMBDA {
+          if constexpr (integers)
+            return V::splat_bits(0);
+          else
+            return V::splat(0.0F);
+        };
+        if constexpr (!integers) prefetch_next_row<V, height, vectors>(line, pixels, rows, channel);
         [&](auto... sums) OPSMITH_INLINE_LAMBDA {
           const std::byte* weights = line.weights + 4 * channel;
           for (const DepthwiseTap* tap = taps; tap != taps_end; ++tap) {
@@ -49,10 +78,10 @@ void depthwise_pixels(const DepthwiseLine& line, int64_t first) {
           if (line.epilogue == nullptr)
             (store(i, sums), ...);
           else if constexpr (integers)
-            finisher.integers(numbers, V::as_bits(sums)...);
+            finisher.integers(numbers, sums...);
           else
             finisher.floats(numbers, sums...);
-        }((void(i), V::splat(0.0F))...);
+        }(zero(i)...);
       });
 }
 

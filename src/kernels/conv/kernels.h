@@ -63,6 +63,10 @@ struct DepthwiseLine {
   const FusedEpilogue* epilogue;
   std::byte* sums;
   int64_t sums_stride;
+  /// What to prefetch: inputs at these offsets from each pixel, and a line like the epilogue's own.
+  const int64_t* upcoming = nullptr;
+  int64_t upcoming_count = 0;
+  const std::byte* upcoming_out = nullptr;
 };
 
 /// Turns a row of 8-bit pixels into `words` rows of `channels` words. Word j holds the codes of

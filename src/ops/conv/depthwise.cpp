@@ -1,6 +1,7 @@
 #include "ops/conv/depthwise.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <numeric>
 #include <utility>
@@ -89,8 +90,9 @@ class DepthwisePhase {
     const int64_t channels = x_.size(3), all_rows = x_.size(0) * rows.outputs;
     workers = workers_for(context,
                           all_rows * columns.outputs * channels * (rows.taps * columns.taps + 4));
-    // Each task stages the rows at its edges again, so few rows are shared out by channels instead.
-    int64_t blocks = all_rows < 8 * int64_t{workers} ? workers : 1;
+    // Workers that divided a pixel's channels would prefetch each other's outputs, which on two
+    // cores halved the speed. So they do that only when there are too few rows to go round.
+    int64_t blocks = divide_up(workers, std::max<int64_t>(all_rows / 2, 1));
     if (staged_)
       blocks = std::max(
           blocks, divide_up(4 * slots_ * words_.axis.inputs * channels, cache_sizes().second / 4));
@@ -186,6 +188,15 @@ class DepthwisePhase {
                                filter_.tap_bytes};
         }
       }
+      // The next row of outputs is the first to read the inputs of its last taps.
+      std::array<int64_t, 4> upcoming{};
+      int64_t upcoming_count = 0;
+      const int64_t row_bytes = words_.pixel_count * word_step;
+      for (int64_t r = 0; !staged_ && count > 0 && r < std::min<int64_t>(rows_.stride, 2); ++r) {
+        for (int64_t c = 0; c < std::min<int64_t>(line.stride, 2); ++c)
+          upcoming[upcoming_count++] =
+              taps[count - 1].input + (rows_.stride - r) * row_bytes - c * word_step;
+      }
       const int64_t first_pixel =
           (out.image * out_[1] + rows_.first_output + out.row * rows_.output_step) * out_[2] +
           line.first_output;
@@ -202,7 +213,9 @@ class DepthwisePhase {
                            .tap_count = count,
                            .epilogue = nullptr,
                            .sums = task.scratch + sums_at_,
-                           .sums_stride = sums_stride_};
+                           .sums_stride = sums_stride_,
+                           .upcoming = upcoming.data(),
+                           .upcoming_count = upcoming_count};
         multiply(task.frame, work,
                  {0, first_pixel + done * line.output_step, line.output_step, out.channel},
                  {nullptr, nullptr, scales, nullptr});
@@ -217,6 +230,8 @@ class DepthwisePhase {
     if (epilogue_.fused()) {
       const FusedEpilogue fused = epilogue_.bind_fused(frame, position, summaries);
       work.epilogue = &fused;
+      work.upcoming_out =
+          fused.out + rows_.output_step * out_[2] * (fused.out_stride / position.row_step);
       return kernel(work);
     }
     kernel(work);
