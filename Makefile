@@ -12,7 +12,7 @@ INSTALL_NEWEST := $(subst $(VENV)/bin/python,$(NEWEST)/bin/python,$(INSTALL))
 
 CXX_FILES = $(shell find include src bindings tests examples -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: build demo test test-full test-bindings test-baseline test-cross test-sanitizers test-threads test-newest test-packs packs fuzz fuzz-indices fuzz-cases bench lint format clean configure-tests build-tests test-large
+.PHONY: build demo test test-full test-bindings test-baseline test-cross test-sanitizers test-threads test-newest test-packs packs fuzz fuzz-indices fuzz-cases bench bench-many-cores lint format clean configure-tests build-tests test-large
 
 $(VENV)/ready: requirements/common.txt requirements/dev.txt requirements/dev-torchrec.txt
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
@@ -30,6 +30,10 @@ demo: build
 
 bench: build
 	$(VENV)/bin/opsmith bench
+
+bench-many-cores: configure-tests
+	$(VENV)/bin/cmake --build $(BUILD) --target opsmith_many_cores
+	$(BUILD)/tests/cpp/opsmith_many_cores
 
 configure-tests: build
 	$(VENV)/bin/cmake -S . -B $(BUILD) -DOPSMITH_BUILD_TESTS=ON --log-level=WARNING

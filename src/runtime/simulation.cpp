@@ -18,12 +18,34 @@ double seconds_of(FunctionRef<void()> work) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-struct SimulatedWorker {
-  double clock = 0;
-  int64_t next = 0;  ///< The tasks of its share that nobody has taken are [next, end).
-  int64_t end = 0;
-  bool has_run = false;
-};
+/// How long a team would take over tasks of these lengths. As in a real one, a worker takes its own
+/// share first, and then helps the next that has any left.
+double longest_path(int workers, const std::vector<double>& seconds) {
+  struct Worker {
+    double clock;
+    int64_t
+        first;  ///< Its share is the tasks [first, end), and nobody has taken those from `next`.
+    int64_t next;
+    int64_t end;
+    const Worker* helped;
+  };
+  const int64_t tasks = std::ssize(seconds);
+  std::vector<Worker> team(workers);
+  for (int i = 0; i < workers; ++i) {
+    const int64_t first = part_start(tasks, workers, i);
+    team[i] = {0, first, first, part_start(tasks, workers, i + 1), &team[i]};
+  }
+  for (int64_t done = 0; done < tasks; ++done) {
+    // The worker whose clock is earliest is the one that would ask for a task next.
+    const auto worker = std::ranges::min_element(team, {}, &Worker::clock);
+    auto owner = worker;
+    while (owner->next == owner->end) owner = owner + 1 == team.end() ? team.begin() : owner + 1;
+    // A helper starts on another share with nothing packed or cached, as its owner did.
+    const bool cold = std::exchange(worker->helped, &*owner) != &*owner;
+    worker->clock += std::max(seconds[owner->next++], cold ? seconds[owner->first] : 0);
+  }
+  return std::ranges::max(team, {}, &Worker::clock).clock;
+}
 
 }  // namespace
 
@@ -43,36 +65,26 @@ void SimulatedContext::parallel_for(int count, FunctionRef<void(int)> body) cons
     run_phase(count, count, [&](int64_t task, int, bool) { body(static_cast<int>(task)); });
 }
 
-// As in a real team, a worker takes its own share first and then helps the next that has any left.
-// The worker whose clock is earliest is the one that would ask for a task next.
+// Each worker's tasks are timed one after another, so that they find in the caches what they would
+// on a core of their own.
 void SimulatedContext::run_phase(int workers, int64_t tasks, TaskBody body) const {
   std::exception_ptr fault;
-  int64_t faulty_task = tasks;
   totals_.in_phases += seconds_of([&] {
-    std::vector<SimulatedWorker> team(workers);
-    for (int i = 0; i < workers; ++i) {
-      team[i].next = part_start(tasks, workers, i);
-      team[i].end = part_start(tasks, workers, i + 1);
+    std::vector<double> seconds(tasks);
+    for (int worker = 0; worker < workers; ++worker) {
+      const int64_t first = part_start(tasks, workers, worker);
+      for (int64_t task = first; task < part_start(tasks, workers, worker + 1); ++task) {
+        seconds[task] = seconds_of([&] {
+          try {
+            body(task, worker, task == first);
+          } catch (...) {
+            if (!fault) fault = std::current_exception();
+          }
+        });
+        totals_.in_tasks += seconds[task];
+      }
     }
-    for (int64_t done = 0; done < tasks; ++done) {
-      const auto worker = std::ranges::min_element(team, {}, &SimulatedWorker::clock);
-      auto owner = worker;
-      while (owner->next == owner->end) owner = owner + 1 == team.end() ? team.begin() : owner + 1;
-      const int64_t task = owner->next++;
-      const double seconds = seconds_of([&] {
-        try {
-          body(task, static_cast<int>(worker - team.begin()),
-               !std::exchange(worker->has_run, true));
-        } catch (...) {
-          if (task < faulty_task) fault = std::current_exception();
-          faulty_task = std::min(faulty_task, task);
-        }
-      });
-      // A clock that did not tick would give every task to one worker.
-      worker->clock += std::max(seconds, 1e-9);
-      totals_.in_tasks += seconds;
-    }
-    totals_.longest_path += std::ranges::max(team, {}, &SimulatedWorker::clock).clock;
+    totals_.longest_path += longest_path(workers, seconds);
   });
   if (workers > 1) totals_.longest_path += phase_seconds;
   ++totals_.phases;

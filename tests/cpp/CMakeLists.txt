@@ -81,6 +81,9 @@ if(CMAKE_CXX_FLAGS MATCHES "fuzzer-no-link")
   target_link_libraries(opsmith_fuzzer PRIVATE opsmith -fsanitize=fuzzer)
 endif()
 
+add_executable(opsmith_many_cores EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/examples/many_cores.cpp)
+target_link_libraries(opsmith_many_cores PRIVATE opsmith)
+
 # So that the examples are linted with everything else.
 file(GLOB example_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/examples/*.cpp)
 add_library(opsmith_examples OBJECT EXCLUDE_FROM_ALL ${example_sources})

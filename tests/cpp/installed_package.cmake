@@ -11,3 +11,4 @@ run(${CMAKE_COMMAND} -S ${EXAMPLES} -B ${work}/build -DCMAKE_PREFIX_PATH=${work}
 run(${CMAKE_COMMAND} --build ${work}/build)
 run(${work}/build/train_embeddings)
 run(${work}/build/serve_embeddings)
+run(${work}/build/planned_layers)

@@ -9,8 +9,8 @@
 
 namespace opsmith::OPSMITH_TARGET {
 
-/// A tile jumps between pixels and rows in a way that the CPU's own prefetchers do not follow. So it
-/// asks for what the tile below it will be the first to touch.
+/// A tile jumps between pixels and rows in a way that the CPU's own prefetchers do not follow. So
+/// it asks for what the tile below it will be the first to touch.
 template <class V, int height, int vectors>
 OPSMITH_INLINE void prefetch_next_row(const DepthwiseLine& line, const std::byte* const* pixels,
                                       TileRows rows, int64_t channel) {

@@ -64,6 +64,8 @@ class Attention {
         (keys_.size(3) + values_.size(3)) * (keys_.size(2) * size_of(keys_.dtype()) + heads_ / 2);
     workers_ = workers_for(planner.context(), most_tokens * token_cost);
     tasks_ = workers_ == 1 ? 1 : std::min(tasks_each * workers_, most_parts_ * keys_.size(2));
+    // With as many tasks each, a worker finds its share among its own when there are few parts.
+    if (tasks_ > workers_) tasks_ -= tasks_ % workers_;
   }
 
   void add_phases(Planner& planner) const {

@@ -9,6 +9,7 @@
 #include <numeric>
 #include <span>
 #include <utility>
+#include <vector>
 
 #include "base/arithmetic.h"
 #include "opsmith/memory.h"
@@ -51,62 +52,130 @@ void scatter(const Entry* first, const Entry* last, Digit digit, DigitCounts& st
 
 }  // namespace detail
 
-/// Sorts by the low `key_bits` bits of `key(entry)`, on `workers` threads. Each thread counts and
-/// moves an equal slice, so the time does not depend on how skewed the keys are.
+/// Sorts by the low `key_bits` bits of `key(entry)`, on the calling thread.
+template <class Entry, class Key>
+void radix_sort(SortBuffers<Entry>& buffers, int key_bits, Key key) {
+  if (buffers.count < 2) return;
+  const int width = detail::digit_width(key_bits, buffers.count);
+  const int digits = 1 << width;
+  detail::DigitCounts counts;
+  for (int shift = 0; shift < key_bits; shift += width, std::swap(buffers.entries, buffers.spare)) {
+    const auto digit = [=](const Entry& entry) { return (key(entry) >> shift) & (digits - 1); };
+    const Entry* end = buffers.entries + buffers.count;
+    detail::count_digits(buffers.entries, end, digit, digits, counts);
+    std::exclusive_scan(counts.begin(), counts.begin() + digits, counts.begin(), 0U);
+    detail::scatter(buffers.entries, end, digit, counts, buffers.spare);
+  }
+}
+
+/// Sorts that a team shares, all in the same phases. Each is cut into equal slices, which one task
+/// counts and moves, so the time does not depend on how skewed the keys are.
+template <class Entry, class Key>
+class SharedSorts {
+ public:
+  /// `buffers` is at once given the order that its two arrays will have after `run`.
+  void add(SortBuffers<Entry>& buffers, int key_bits, Key key, int64_t slices) {
+    const int width = detail::digit_width(key_bits, buffers.count / slices);
+    const auto passes = static_cast<int>(divide_up(key_bits, width));
+    const size_t sort = sorts_.size();
+    sorts_.push_back(
+        {buffers, key, width, passes, slices, std::ssize(slices_) + std::ssize(sorts_)});
+    for (int64_t slice = 0; slice < slices; ++slice) slices_.push_back({sort, slice});
+    for (int64_t digit = 0; digit < 1 << width; digit += digits_together)
+      ranges_.push_back({sort, digit});
+    passes_ = std::max(passes_, passes);
+    if (passes % 2 != 0) std::swap(buffers.entries, buffers.spare);
+  }
+
+  /// Call it once, between the last `add` and `run`.
+  void allocate() {
+    if (sorts_.empty()) return;
+    counts_ = Buffer(
+        static_cast<int64_t>((slices_.size() + sorts_.size()) * sizeof(detail::DigitCounts)));
+  }
+
+  /// A slice's entries of a digit go after all those of lower digits, and after that digit's in
+  /// earlier slices. The second of those sums has a term for each slice, so it is shared out too.
+  void run(Member& member, int workers) const {
+    for (int pass = 0; pass < passes_; ++pass) {
+      const auto run_phase = [&](const std::vector<Part>& parts, auto step) {
+        member.run_phase(workers, std::ssize(parts), [&](int64_t task, int, bool) {
+          const Sort& sort = sorts_[parts[task].sort];
+          if (pass < sort.passes)
+            (sort.*step)(pass, parts[task].position,
+                         counts_.data<detail::DigitCounts>() + sort.first_counts);
+        });
+      };
+      run_phase(slices_, &Sort::count);
+      run_phase(ranges_, &Sort::sum_slices);
+      run_phase(slices_, &Sort::move);
+    }
+  }
+
+ private:
+  static constexpr int64_t digits_together = 128;
+
+  /// Its steps take the counts of each slice, which are followed by their totals.
+  struct Sort {
+    void count(int pass, int64_t slice, detail::DigitCounts* counts) const {
+      detail::count_digits(start(pass, slice), start(pass, slice + 1), digit(pass), 1 << width,
+                           counts[slice]);
+    }
+    void sum_slices(int /*pass*/, int64_t first, detail::DigitCounts* counts) const {
+      const std::span sums(counts[slices].data() + first,
+                           std::min<int64_t>(digits_together, 1 << width));
+      std::ranges::fill(sums, 0);
+      for (int64_t slice = 0; slice < slices; ++slice) {
+        uint32_t* own = counts[slice].data() + first;
+        for (uint32_t& sum : sums) sum += std::exchange(*own++, sum);
+      }
+    }
+    void move(int pass, int64_t slice, detail::DigitCounts* counts) const {
+      uint32_t lower = 0;
+      for (int d = 0; d < 1 << width; lower += counts[slices][d++]) counts[slice][d] += lower;
+      detail::scatter(start(pass, slice), start(pass, slice + 1), digit(pass), counts[slice],
+                      pass % 2 == 0 ? buffers.spare : buffers.entries);
+    }
+
+    const Entry* start(int pass, int64_t slice) const {
+      return (pass % 2 == 0 ? buffers.entries : buffers.spare) +
+             part_start(buffers.count, slices, slice);
+    }
+    auto digit(int pass) const {
+      return [own = key, shift = pass * width, mask = (1 << width) - 1](const Entry& entry) {
+        return (own(entry) >> shift) & mask;
+      };
+    }
+
+    SortBuffers<Entry> buffers;
+    Key key;
+    int width;
+    int passes;
+    int64_t slices;
+    int64_t first_counts;
+  };
+  /// A slice of a sort, or its digits from this one on.
+  struct Part {
+    size_t sort;
+    int64_t position;
+  };
+
+  std::vector<Sort> sorts_;
+  std::vector<Part> slices_;
+  std::vector<Part> ranges_;
+  int passes_ = 0;
+  Buffer counts_;
+};
+
+/// One sort, on `workers` threads.
 template <class Entry, class Key>
 void radix_sort(const Context& context, int workers, SortBuffers<Entry>& buffers, int key_bits,
                 Key key) {
-  if (buffers.count < 2) return;
-  const int width = detail::digit_width(key_bits, buffers.count / workers);
-  const int digits = 1 << width;
-  const auto digit_at = [&](int shift) {
-    return [=](const Entry& entry) { return (key(entry) >> shift) & (digits - 1); };
-  };
-  if (workers == 1) {
-    detail::DigitCounts counts;
-    for (int shift = 0; shift < key_bits;
-         shift += width, std::swap(buffers.entries, buffers.spare)) {
-      const Entry* end = buffers.entries + buffers.count;
-      detail::count_digits(buffers.entries, end, digit_at(shift), digits, counts);
-      std::exclusive_scan(counts.begin(), counts.begin() + digits, counts.begin(), 0U);
-      detail::scatter(buffers.entries, end, digit_at(shift), counts, buffers.spare);
-    }
-    return;
-  }
-
-  // A slice's entries of a digit go after all those of lower digits, and after that digit's in
-  // earlier slices. The second of those sums has a term for each worker, so it is shared out by
-  // digits too.
-  const Buffer memory((workers + 1) * static_cast<int64_t>(sizeof(detail::DigitCounts)));
-  auto* counts = memory.data<detail::DigitCounts>();
-  detail::DigitCounts& totals = counts[workers];
-  const int per_range = std::min(digits, 64);
-  run_team(context, workers, [&](Member& member) {
-    Entry* from = buffers.entries;
-    Entry* to = buffers.spare;
-    const auto slice = [&](int64_t part) {
-      return from + part_start(buffers.count, workers, part);
-    };
-    for (int shift = 0; shift < key_bits; shift += width, std::swap(from, to)) {
-      member.run_phase(workers, workers, [&](int64_t part, int, bool) {
-        detail::count_digits(slice(part), slice(part + 1), digit_at(shift), digits, counts[part]);
-      });
-      member.run_phase(workers, digits / per_range, [&](int64_t range, int, bool) {
-        const std::span sums(totals.data() + range * per_range, per_range);
-        std::ranges::fill(sums, 0);
-        for (int part = 0; part < workers; ++part) {
-          uint32_t* own = counts[part].data() + range * per_range;
-          for (uint32_t& sum : sums) sum += std::exchange(*own++, sum);
-        }
-      });
-      member.run_phase(workers, workers, [&](int64_t part, int, bool) {
-        uint32_t start = 0;
-        for (int d = 0; d < digits; start += totals[d++]) counts[part][d] += start;
-        detail::scatter(slice(part), slice(part + 1), digit_at(shift), counts[part], to);
-      });
-    }
-  });
-  if (divide_up(key_bits, width) % 2 != 0) std::swap(buffers.entries, buffers.spare);
+  if (workers == 1 || buffers.count < 2) return radix_sort(buffers, key_bits, key);
+  SharedSorts<Entry, Key> sorts;
+  sorts.add(buffers, key_bits, key, workers);
+  sorts.allocate();
+  run_team(context, workers, [&](Member& member) { sorts.run(member, workers); });
 }
 
 /// How many threads sorting `count` entries repays. Each has counters of its own to clear and sum.

@@ -5,10 +5,12 @@
 
 #include "base/prefetch.h"
 #include "base/search.h"
+#include "runtime/tasks.h"
 
 namespace opsmith::ops::embedding {
+namespace {
 
-void find_hot_rows(int64_t table, const TableOccurrences& sorted, std::vector<Slice>& hot) {
+void append_hot_rows(int64_t table, const TableOccurrences& sorted, std::vector<Slice>& hot) {
   const auto row = [&](int64_t i) { return sorted.keys.entries[i] >> sorted.source_bits; };
   // A hot row covers two consecutive multiples of a chunk's length.
   for (int64_t i = 0; i + chunk_occurrences < sorted.keys.count; i += chunk_occurrences) {
@@ -20,6 +22,21 @@ void find_hot_rows(int64_t table, const TableOccurrences& sorted, std::vector<Sl
     if (end - begin > 2 * chunk_occurrences) hot.push_back({table, begin, end});
     i = (end - 1) / chunk_occurrences * chunk_occurrences;
   }
+}
+
+}  // namespace
+
+std::vector<Slice> find_hot_rows(const Context& context, std::span<const TableOccurrences> sorted) {
+  int64_t probes = 0;
+  for (const TableOccurrences& table : sorted) probes += table.keys.count / chunk_occurrences;
+  if (probes == 0) return {};
+  // Each probe misses the cache, which takes as long as reading a few kilobytes in order.
+  std::vector<std::vector<Slice>> by_table(sorted.size());
+  run_tasks(context, workers_for(context, probes * 2048), std::ssize(sorted),
+            [&](int64_t t, int) { append_hot_rows(t, sorted[t], by_table[t]); });
+  std::vector<Slice> hot;
+  for (const auto& rows : by_table) hot.insert(hot.end(), rows.begin(), rows.end());
+  return hot;
 }
 
 ChunkSums::ChunkSums(Tables tables, std::span<const TableOccurrences> sorted,

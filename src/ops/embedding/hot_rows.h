@@ -21,8 +21,8 @@ struct Slice {
   int64_t end;
 };
 
-/// Appends the rows of a table that have more than two chunks of occurrences, in order.
-void find_hot_rows(int64_t table, const TableOccurrences& sorted, std::vector<Slice>& hot);
+/// The rows that have more than two chunks of occurrences, in order.
+std::vector<Slice> find_hot_rows(const Context& context, std::span<const TableOccurrences> sorted);
 
 /// The sums of the hot rows' chunks.
 class ChunkSums {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <limits>
+#include <utility>
 
 #include "base/search.h"
 #include "runtime/tasks.h"
@@ -44,41 +45,31 @@ void list_occurrences(const ListTask& task, int64_t rows, const TableOccurrences
   }
 }
 
-std::vector<ListTask> cut_for(int workers, std::span<const ListTask> segments) {
-  int64_t cost = 0;
-  for (const ListTask& segment : segments) cost += segment.from->batch.cost(segment.piece);
-  std::vector<ListTask> tasks;
-  for (auto [from, whole, slot] : segments) {
-    const int64_t own = from->batch.cost(whole),
-                  parts = divide_up(own, task_cost_for(cost, workers));
-    for (int64_t part = 1, first = whole.first; part <= parts; ++part) {
-      const Piece piece{whole.segment, first,
-                        from->batch.bag_at_cost(whole, part_start(own, parts, part))};
-      tasks.push_back({from, piece, slot});
-      slot += from->batch.id_count(piece);
-      first = piece.last;
-    }
+/// Appends tasks of about equal cost that cover a segment's.
+void cut(const ListTask& segment, int64_t parts, std::vector<ListTask>& tasks) {
+  const CheckedBatch& batch = segment.from->batch;
+  const int64_t cost = batch.cost(segment.piece);
+  for (int64_t part = 1, first = segment.piece.first, slot = segment.first_slot; part <= parts;
+       ++part) {
+    const Piece piece{segment.piece.segment, first,
+                      batch.bag_at_cost(segment.piece, part_start(cost, parts, part))};
+    tasks.push_back({segment.from, piece, slot});
+    slot += batch.id_count(piece);
+    first = piece.last;
   }
-  return tasks;
 }
 
-/// `segments` has a task for each segment that reads the table.
-void list_table(const Context& context, std::span<const ListTask> segments, int64_t rows,
-                const TableOccurrences& table) {
-  const int workers = workers_for(context, table.keys.count * 2 * bytes_per_occurrence);
-  std::vector<ListTask> parts;
-  if (workers > 1) parts = cut_for(workers, segments);
-  const std::span<const ListTask> tasks = workers > 1 ? parts : segments;
-  run_tasks(context, workers, std::ssize(tasks),
-            [&](int64_t task, int) { list_occurrences(tasks[task], rows, table); });
-}
+struct RowOfKey {
+  uint64_t operator()(uint64_t key) const { return key >> source_bits; }
+  int source_bits;
+};
 
-void sort_table(const Context& context, int64_t rows, TableOccurrences& table) {
-  const auto row = [bits = table.source_bits](uint64_t key) { return key >> bits; };
-  radix_sort(context, sort_workers_for(context, table.keys.count), table.keys, table.row_bits, row);
-  table.keys.count = first_position(0, table.keys.count, [&](int64_t i) {
-    return row(table.keys.entries[i]) == static_cast<uint64_t>(rows);
-  });
+/// How many slices the workers should share a table's sort in, or 1 if it is one task.
+int64_t slices_for(const Context& context, int64_t count, int64_t total, int workers) {
+  // A few slices for each worker even out tables whose shares are not whole numbers of workers.
+  return count * workers <= total ? 1
+                                  : std::min<int64_t>({divide_up(4 * count * workers, total),
+                                                       workers, sort_workers_for(context, count)});
 }
 
 void allocate(const Check& check, const TableLabel& label, int64_t rows, Scratch& scratch,
@@ -111,18 +102,59 @@ std::vector<TableOccurrences> sort_occurrences(const Check& check, const Context
   }
   const auto table_of = [](const ListTask& task) { return task.piece.segment->table; };
   std::ranges::sort(segments, {}, table_of);
-  std::vector<int64_t> costs;
-  costs.reserve(tables.size());
-  for (int64_t t = 0; t < std::ssize(tables); ++t) {
+  int64_t total = 0;
+  for (const TableOccurrences& table : occurrences) total += table.keys.count;
+  const int workers = workers_for(context, total * 2 * bytes_per_occurrence);
+
+  // One task lists and sorts a small table, so its keys never leave that core's cache. Larger ones
+  // are listed in parts, and then sorted together.
+  std::vector<int64_t> small_tables;
+  std::vector<ListTask> parts;
+  SharedSorts<uint64_t, RowOfKey> sorts;
+  const auto segments_of = [&](int64_t t) {
+    return std::ranges::equal_range(segments, t, {}, table_of);
+  };
+  for (int64_t t = 0; t < std::ssize(tables); ++t)
     allocate(check, {tables, t}, tables[t].weights.size(0), scratch, occurrences[t]);
-    costs.push_back(occurrences[t].keys.count * bytes_per_occurrence);
+  const std::vector<TableOccurrences> unsorted = occurrences;
+  for (int64_t t = 0; t < std::ssize(tables); ++t) {
+    TableOccurrences& table = occurrences[t];
+    const int64_t slices = slices_for(context, table.keys.count, total, workers);
+    if (slices == 1) {
+      small_tables.push_back(t);
+      continue;
+    }
+    for (const ListTask& segment : segments_of(t))
+      cut(segment,
+          divide_up(slices * segment.from->batch.id_count(segment.piece), table.keys.count), parts);
+    sorts.add(table.keys, table.row_bits, {table.source_bits}, slices);
   }
-  // One job lists and sorts a table, so the keys of a small one never leave that core's cache.
-  for_each_job(context, costs, [&](const Context& threads, int64_t t) {
-    const int64_t rows = tables[t].weights.size(0);
-    list_table(threads, std::ranges::equal_range(segments, t, {}, table_of), rows, occurrences[t]);
-    sort_table(threads, rows, occurrences[t]);
+  sorts.allocate();
+
+  const auto list = [&](const ListTask& task) {
+    list_occurrences(task, tables[table_of(task)].weights.size(0), unsorted[table_of(task)]);
+  };
+  run_team(context, workers, [&](Member& member) {
+    member.run_phase(workers, std::ssize(parts) + std::ssize(small_tables),
+                     [&](int64_t task, int, bool) {
+                       if (task < std::ssize(parts)) return list(parts[task]);
+                       const int64_t t = small_tables[task - std::ssize(parts)];
+                       std::ranges::for_each(segments_of(t), list);
+                       radix_sort(occurrences[t].keys, occurrences[t].row_bits,
+                                  RowOfKey{occurrences[t].source_bits});
+                     });
+    sorts.run(member, workers);
   });
+
+  for (int64_t t = 0; t < std::ssize(tables); ++t) {
+    SortBuffers<uint64_t>& keys = occurrences[t].keys;
+    const auto is_skipped = [&](int64_t i) {
+      return std::cmp_equal(keys.entries[i] >> occurrences[t].source_bits,
+                            tables[t].weights.size(0));
+    };
+    if (keys.count > 0 && is_skipped(keys.count - 1))
+      keys.count = first_position(0, keys.count, is_skipped);
+  }
   return occurrences;
 }
 

@@ -17,33 +17,38 @@ int64_t occurrence_cost(const EmbeddingTable& table) {
   return 3 * table.weights.size(1) * static_cast<int64_t>(sizeof(float)) + cache_line;
 }
 
-// Split by row, not by bag. Two bags can name the same row, and atomic adds would make the
-// rounding of its gradient depend on which thread arrived first.
-std::vector<Slice> cut_between_rows(Tables tables, std::span<const TableOccurrences> occurrences,
-                                    std::span<const Slice> hot, int workers) {
+/// One of the equal parts of a stretch of occurrences that has no hot row.
+struct ColdPart {
+  Slice whole;
+  int64_t number;
+  int64_t parts;
+
+  // Split by row, not by bag. Two bags can name the same row, and atomic adds would make the
+  // rounding of its gradient depend on which thread arrived first.
+  Slice between_rows(const TableOccurrences& table) const {
+    const auto row = [&](int64_t i) { return table.keys.entries[i] >> table.source_bits; };
+    const auto start = [&](int64_t part) {
+      const int64_t goal = whole.begin + part_start(whole.end - whole.begin, parts, part);
+      if (goal == whole.begin || goal == whole.end || row(goal) != row(goal - 1)) return goal;
+      // No row here is hot, so the end of this one is near.
+      return first_position(goal, std::min(goal + 2 * chunk_occurrences, whole.end),
+                            [&](int64_t i) { return row(i) != row(goal); });
+    };
+    return {whole.table, start(number), start(number + 1)};
+  }
+};
+
+std::vector<ColdPart> cut_around(Tables tables, std::span<const TableOccurrences> occurrences,
+                                 std::span<const Slice> hot, int workers) {
   int64_t cost = 0;
   for (size_t t = 0; t < tables.size(); ++t) {
     cost += occurrences[t].keys.count * occurrence_cost(tables[t]);
   }
-  std::vector<Slice> slices;
+  std::vector<ColdPart> slices;
   const auto cut = [&](const Slice& cold) {
-    const TableOccurrences& table = occurrences[cold.table];
-    const auto row = [&](int64_t i) { return table.keys.entries[i] >> table.source_bits; };
-    const int64_t count = cold.end - cold.begin;
-    const int64_t parts =
-        divide_up(count * occurrence_cost(tables[cold.table]), task_cost_for(cost, workers));
-    for (int64_t part = 1, begin = cold.begin; begin < cold.end; ++part) {
-      const int64_t goal = cold.begin + part_start(count, parts, part);
-      if (goal <= begin) continue;
-      // No row here is hot, so the end of this one is near.
-      const int64_t end =
-          row(goal - 1) != row(std::min(goal, cold.end - 1))
-              ? goal
-              : first_position(goal, std::min(goal + 2 * chunk_occurrences, cold.end),
-                               [&](int64_t i) { return row(i) != row(goal - 1); });
-      slices.push_back({cold.table, begin, end});
-      begin = end;
-    }
+    const int64_t parts = divide_up((cold.end - cold.begin) * occurrence_cost(tables[cold.table]),
+                                    task_cost_for(cost, workers));
+    for (int64_t part = 0; part < parts; ++part) slices.push_back({cold, part, parts});
   };
   auto next_hot = hot.begin();
   for (int64_t t = 0; t < std::ssize(tables); ++t) {
@@ -98,10 +103,9 @@ class SortedGradients {
 
   /// Sums each row's gradient, and updates that row of `tables` with it.
   void apply(const Context& context, Tables tables, const OptimizerStep& step) const {
-    std::vector<Slice> hot;
-    for (int64_t t = 0; t < std::ssize(tables); ++t) find_hot_rows(t, occurrences_[t], hot);
+    const std::vector<Slice> hot = find_hot_rows(context, occurrences_);
     const ChunkSums chunks(tables, occurrences_, hot);
-    const auto slices = cut_between_rows(tables, occurrences_, hot, workers_);
+    const auto slices = cut_around(tables, occurrences_, hot, workers_);
     const EmbeddingKernels& kernels = embedding_kernels(context.isa());
     const auto occurrences_of = [&](const Slice& slice) {
       const TableOccurrences& sorted = occurrences_[slice.table];
@@ -129,13 +133,13 @@ class SortedGradients {
         kernels.sum_gradients(occurrences_of(chunk), tables[chunk.table].weights.size(1),
                               chunks.sum(task));
       });
-      member.run_phase(workers_, std::ssize(slices) + std::ssize(hot),
-                       [&](int64_t task, int worker, bool) {
-                         const int64_t number = task - std::ssize(slices);
-                         if (number < 0)
-                           return update_rows(slices[task], occurrences_of(slices[task]), worker);
-                         update_rows(hot[number], chunks.of_row(number), worker);
-                       });
+      member.run_phase(
+          workers_, std::ssize(slices) + std::ssize(hot), [&](int64_t task, int worker, bool) {
+            const int64_t number = task - std::ssize(slices);
+            if (number >= 0) return update_rows(hot[number], chunks.of_row(number), worker);
+            const Slice own = slices[task].between_rows(occurrences_[slices[task].whole.table]);
+            if (own.begin < own.end) update_rows(own, occurrences_of(own), worker);
+          });
     });
   }
 

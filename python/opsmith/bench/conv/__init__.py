@@ -156,7 +156,7 @@ def run(settings: harness.Settings) -> list[Table]:
             "int8 x XNNPACK": "Convolution, int8 / XNNPACK",
         },
     )
-    sparse = Table("1x1 convolutions with 85% zeros, channels first. Target: faster than dense.")
+    sparse = Table("1x1 convolutions with 85% zeros, channels first.")
     dilated = Table("3x3 with dilation 36, from 2048 channels to 256.")
     pointwise = [x for layers in NETWORKS.values() for x in layers if x.size == x.stride == 1]
     with torch.inference_mode():
