@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "handles.h"
-#include "runtime/scratch.h"
+#include "runtime/schedule.h"
 
 namespace opsmith::bindings {
 namespace {
@@ -115,10 +115,8 @@ bool run_kept_plan(const OptionalTensor& plans, const LayerArguments& call,
   const auto kept = all_kept_plans().find(*plans);
   const std::optional<Plan> plan = kept ? kept->plan_for(call, prepare) : std::nullopt;
   if (!plan) return false;
-  const int64_t bytes = plan->workspace_bytes();
-  Scratch workspace(bytes);
-  plan->run(torch_context(), {call.x.data(), call.residual.data()}, {call.out.data()},
-            {workspace.take<std::byte>(bytes), static_cast<size_t>(bytes)});
+  run_in_scratch(torch_context(), plan->schedule(), {call.x.data(), call.residual.data()},
+                 {call.out.data()});
   return true;
 }
 

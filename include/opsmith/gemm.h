@@ -20,6 +20,8 @@ struct GemmOptions {
   bool conjugate_b = false;
   /// `a` and `b` are int32, and each element is four int8 that follow one another along k.
   bool int8x4 = false;
+
+  bool operator==(const GemmOptions&) const = default;
 };
 
 /// d = alpha * a * b + beta * c, for a [m, k], b [k, n], and c and d [m, n]. Each may also have a

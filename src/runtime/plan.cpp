@@ -6,6 +6,7 @@
 #include "base/check.h"
 #include "base/prefetch.h"
 #include "runtime/schedule.h"
+#include "runtime/scratch.h"
 #include "runtime/team.h"
 
 namespace opsmith {
@@ -68,6 +69,14 @@ void run_schedule(const Context& context, const Schedule& schedule, const Inputs
   const Frame frame(inputs, outputs, workspace);
   run_team(context, schedule.workers,
            [&](Member& member) { run_phases(member, schedule, frame, workspace, schedule); });
+}
+
+void run_in_scratch(const Context& context, const Schedule& schedule, const Inputs& inputs,
+                    const Outputs& outputs) {
+  if (schedule.workspace_bytes() == 0)
+    return run_schedule(context, schedule, inputs, outputs, nullptr);
+  Scratch workspace(schedule.workspace_bytes());
+  run_schedule(context, schedule, inputs, outputs, workspace.take<std::byte>(0));
 }
 
 Plan::Plan() : schedule_(std::make_shared<Schedule>()) {}

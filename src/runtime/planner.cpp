@@ -1,7 +1,6 @@
 #include "runtime/planner.h"
 
 #include "base/prefetch.h"
-#include "runtime/scratch.h"
 
 namespace opsmith {
 
@@ -55,11 +54,6 @@ void Planner::add_phases_if(const std::function<bool(const Frame&)>& condition,
 
 Plan Planner::plan() { return Plan(std::make_shared<Schedule>(std::move(schedule_))); }
 
-void Planner::run_once() const {
-  if (schedule_.workspace_bytes() == 0)
-    return run_schedule(context_, schedule_, inputs_, outputs_, nullptr);
-  Scratch workspace(schedule_.workspace_bytes());
-  run_schedule(context_, schedule_, inputs_, outputs_, workspace.take<std::byte>(0));
-}
+void Planner::run_once() const { run_in_scratch(context_, schedule_, inputs_, outputs_); }
 
 }  // namespace opsmith

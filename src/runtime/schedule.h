@@ -98,5 +98,8 @@ struct Schedule {
 
 void run_schedule(const Context& context, const Schedule& schedule, const Inputs& inputs,
                   const Outputs& outputs, std::byte* workspace);
+/// The same, in the workspace that the calling thread keeps between calls.
+void run_in_scratch(const Context& context, const Schedule& schedule, const Inputs& inputs,
+                    const Outputs& outputs);
 
 }  // namespace opsmith

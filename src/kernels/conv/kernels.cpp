@@ -1,6 +1,7 @@
 #include "simd/target.h"
 
 #include "kernels/conv/depthwise.h"
+#include "kernels/conv/gather_taps.h"
 #include "kernels/conv/kernels.h"
 #include "kernels/conv/pool.h"
 #include "kernels/conv/winograd.h"
@@ -70,6 +71,7 @@ void multiply_sparse(const SparseTile& given) {
 }  // namespace
 
 constinit const ConvKernels conv_kernels_table{
+    .gather_taps = gather_taps<Vector>,
     .depthwise_floats = depthwise<Vector, false>,
     .depthwise_halves = depthwise<Vector, true>,
     .pair_pixels = pair_pixels<Vector>,

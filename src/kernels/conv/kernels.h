@@ -86,6 +86,24 @@ struct PixelPairs {
   uint32_t* to;
 };
 
+/// One row of the windows of some neighbouring outputs. Tap t of pixel p is `bytes` of column
+/// `first + p * stride + t * dilation`, or of `zero` if there is no such column. A pixel's taps go
+/// next to each other.
+struct TapRow {
+  const std::byte* inputs;
+  int64_t columns;
+  int64_t pixel_bytes;
+  int64_t first;
+  int64_t stride;
+  int64_t dilation;
+  int64_t pixels;
+  int64_t taps;
+  int64_t bytes;
+  uint8_t zero;
+  std::byte* to;
+  int64_t to_stride;
+};
+
 /// The sides of a tile of Winograd's algorithm.
 inline constexpr int winograd_inputs = 6;
 inline constexpr int winograd_outputs = 4;
@@ -145,6 +163,7 @@ struct SparseTile {
 };
 
 struct ConvKernels {
+  void (*gather_taps)(const TapRow& row);
   void (*depthwise_floats)(const DepthwiseLine& line);
   void (*depthwise_halves)(const DepthwiseLine& line);
   void (*pair_pixels)(const PixelPairs& row);

@@ -225,17 +225,27 @@ void finish(const EpilogueStep* steps, int64_t count, const SumsBlock& given) {
 template <class V>
 void finish_fused(const FusedEpilogue& epilogue, const Rows& given, int64_t row, int64_t column) {
   const Rows sums = given;
-  for (int64_t r = 0; r < sums.count; ++r) {
-    for_each_tile_across<V, 1, 4>(
-        epilogue, {row + r, row + r}, column, sums.width,
-        [&]<int... i>(auto finisher, int64_t first, std::integer_sequence<int, i...> numbers,
-                      auto...) OPSMITH_INLINE_LAMBDA {
-          const float* from = sums.at<float>(r) + first;
-          if (sums.dtype == DType::int32)
-            return finisher.integers(numbers, V::as_bits(V::load(from + i * V::lanes()))...);
-          finisher.scaled(numbers, V::load(from + i * V::lanes())...);
-        });
-  }
+  const auto finish_in_tiles = [&]<int height, int most_vectors>() OPSMITH_INLINE_LAMBDA {
+    for (int64_t first_row = 0; first_row < sums.count; first_row += height) {
+      const TileRows rows{first_row, sums.count - 1};
+      for_each_tile_across<V, height, most_vectors>(
+          epilogue, {row + rows.first, row + rows.last}, column, sums.width,
+          [&]<int... i>(auto finisher, int64_t first, std::integer_sequence<int, i...> numbers,
+                        auto...) OPSMITH_INLINE_LAMBDA {
+            constexpr int vectors = sizeof...(i) / height;
+            const auto load = [&](int number) OPSMITH_INLINE_LAMBDA {
+              return V::load(sums.at<float>(rows[number / vectors]) + first +
+                             number % vectors * V::lanes());
+            };
+            if (sums.dtype == DType::int32)
+              return finisher.integers(numbers, V::as_bits(load(i))...);
+            finisher.scaled(numbers, load(i)...);
+          });
+    }
+  };
+  // The narrow groups of a convolution spread the epilogue's branches over several rows instead.
+  if (sums.width < 2 * V::lanes()) return finish_in_tiles.template operator()<4, 1>();
+  finish_in_tiles.template operator()<1, 4>();
 }
 
 }  // namespace opsmith::OPSMITH_TARGET

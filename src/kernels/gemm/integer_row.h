@@ -19,11 +19,16 @@ struct ByteRowDecoder {
   static constexpr int steps = Step::words == Words::halves ? 2 : 1;
   static constexpr float unit = 1;
 
+  // Masking is cheaper than extending a sign, so a code is read as the high byte of its half. A run
+  // has at most 256 codes, whose sums still fit when they are 256 times too large.
   OPSMITH_INLINE static auto add(auto sums, const std::byte* left, auto word, int which) {
-    return Step::add(sums, Step::left(left), steps == 2 ? halves_of<V>(word, which) : word);
+    if constexpr (steps == 2)
+      word = V::bit_and(which == 0 ? V::shift_left(word, 8) : word, V::splat_bits(0xff00ff00));
+    return Step::add(sums, Step::left(left), word);
   }
   OPSMITH_INLINE static auto total(auto first, auto second) {
-    return steps == 2 ? V::add_bits(first, second) : first;
+    if constexpr (steps == 1) return first;
+    return V::add_bits(V::shift_right_signed(first, 8), V::shift_right_signed(second, 8));
   }
 };
 
@@ -50,7 +55,8 @@ struct NibbleRowDecoder {
 };
 
 template <class V, class Decoder, int... vector>
-void multiply_row_with(const IntegerRow row, std::integer_sequence<int, vector...> /*vectors*/) {
+[[gnu::noinline]] void multiply_row_with(const IntegerRow row,
+                                         std::integer_sequence<int, vector...> /*vectors*/) {
   const StoredPanel& panel = row.right;
   const bool scaled = panel.scales.scales != nullptr;
   const uint32_t* words = panel.words;

@@ -52,7 +52,10 @@ struct Layer {
                  "an 8-bit input needs int8 or uint8 weights, got {}", name_of(weights.format));
       gemm::check_exact_in_int32(check, weights);
     }
-    if (convolution.groups == weights.n &&
+    // A group with several outputs reads a copy of its channel for each. With as many as fill a
+    // vector, it is better off as a product.
+    const int64_t groups = convolution.groups;
+    if ((groups == weights.n || (groups > 1 && weights.n / groups < 8)) &&
         convolution.window.size[0] * convolution.window.size[1] == weights.k)
       depthwise = std::make_shared<DepthwiseFilter>(weights, convolution, integers);
   }
@@ -96,7 +99,7 @@ void add_convolution(Planner& planner, const Layer& layer, const ConstView& give
   }
   const Convolution& convolution = layer.convolution;
   const auto add_as_product = [&] {
-    Windows windows = windows_of(x, meaning, out.shape(), convolution);
+    Windows windows = windows_of(planner.isa(), x, meaning, out.shape(), convolution);
     gemm::add_packed_product(planner,
                              {.weights = layer.weights,
                               .source = std::move(windows.source),
@@ -109,10 +112,11 @@ void add_convolution(Planner& planner, const Layer& layer, const ConstView& give
                              *layer.finishing, arrays);
   };
   if (layer.depthwise) {
-    add_depthwise(planner,
-                  {x, meaning, layer.integers ? layer.weights.column_scales() : nullptr,
-                   out.shape(), convolution},
-                  layer.depthwise, *layer.finishing, arrays);
+    add_depthwise(
+        planner,
+        {repeat_channels(planner, x, out.size(3) / x.size(3)), meaning,
+         layer.integers ? layer.weights.column_scales() : nullptr, out.shape(), convolution},
+        layer.depthwise, *layer.finishing, arrays);
   } else if (layer.may_use_winograd && winograd_pays(x, out.shape(), convolution)) {
     add_winograd(planner, {x, layer.weights, out.shape(), convolution.window}, *layer.finishing,
                  arrays, add_as_product);

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/prefetch.h"
+#include "base/unaligned.h"
 #include "kernels/conv/kernels.h"
 #include "runtime/cpu.h"
 
@@ -267,6 +268,27 @@ DepthwiseFilter::DepthwiseFilter(const gemm::PackedWeights& weights, const Convo
       tap_bytes(round_up(4 * weights.panels * weights.width, cache_line) + cache_line),
       words(convolution.window.size[0] * words_across * tap_bytes) {
   integers ? pair_codes(weights, convolution.window.size[1], *this) : copy_floats(weights, *this);
+}
+
+Array repeat_channels(Planner& planner, const Array& x, int64_t times) {
+  if (times == 1) return x;
+  const Array repeated =
+      planner.temporary(x.dtype(), {x.size(0), x.size(1), x.size(2), x.size(3) * times});
+  const auto add_for = [&]<class T>(T) {
+    planner.add_ranges(
+        x.elements(), 8 * times, 0,
+        [times, from = x.place, to = repeated.place](const Task& task, int64_t begin, int64_t end) {
+          const std::byte* const values = task.frame.at(from);
+          T* const copies = task.frame.at<T>(to);
+          for (int64_t i = begin; i < end; ++i) {
+            const T value = read_unaligned<T>(values + i * sizeof(T));
+            for (int64_t copy = 0; copy < times; ++copy) copies[i * times + copy] = value;
+          }
+        });
+  };
+  const int64_t size = size_of(x.dtype());
+  size == 1 ? add_for(uint8_t{}) : size == 2 ? add_for(uint16_t{}) : add_for(uint32_t{});
+  return repeated;
 }
 
 void add_depthwise(Planner& planner, const DepthwiseCall& call,

@@ -39,4 +39,7 @@ void add_depthwise(Planner& planner, const DepthwiseCall& call,
                    std::shared_ptr<const DepthwiseFilter> filter, const gemm::Finishing& finishing,
                    const gemm::LayerArrays& arrays);
 
+/// Contiguous images in which each channel of `x` comes `times` times in a row.
+Array repeat_channels(Planner& planner, const Array& x, int64_t times);
+
 }  // namespace opsmith::ops::conv

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/arithmetic.h"
+#include "kernels/conv/kernels.h"
 
 namespace opsmith::ops::conv {
 namespace {
@@ -13,56 +14,13 @@ namespace {
 constexpr int64_t pixels_for_weights = 12;
 constexpr size_t most_rectangles = 256;
 
-/// Equally spaced pieces of memory, and where they go.
-struct Pieces {
-  const std::byte* from;
-  int64_t from_step;
-  std::byte* to;
-  int64_t to_step;
-  int64_t bytes;
-  int64_t count;
-};
-
-/// The last move of a piece overlaps the one before it, so that nothing outside the piece is read.
-template <int64_t size>
-void copy_in_moves(Pieces pieces) {
-  const int64_t last = pieces.bytes - size;
-  for (; pieces.count > 0;
-       --pieces.count, pieces.from += pieces.from_step, pieces.to += pieces.to_step) {
-    std::memcpy(pieces.to, pieces.from, size);
-    if (size == 16 && last > 16) {
-      std::memcpy(pieces.to + 16, pieces.from + 16, size);
-      if (last > 32) std::memcpy(pieces.to + last - 16, pieces.from + last - 16, size);
-    }
-    std::memcpy(pieces.to + last, pieces.from + last, size);
-  }
-}
-
-void copy_pieces(const Pieces& pieces) {
-  if (pieces.bytes > 64) {
-    for (int64_t i = 0; i < pieces.count; ++i)
-      std::memcpy(pieces.to + i * pieces.to_step, pieces.from + i * pieces.from_step, pieces.bytes);
-  } else if (pieces.bytes >= 16) {
-    copy_in_moves<16>(pieces);
-  } else if (pieces.bytes >= 8) {
-    copy_in_moves<8>(pieces);
-  } else if (pieces.bytes >= 4) {
-    copy_in_moves<4>(pieces);
-  } else if (pieces.bytes >= 2) {
-    copy_in_moves<2>(pieces);
-  } else {
-    copy_in_moves<1>(pieces);
-  }
-}
-
 /// A rectangle of outputs, and where each of its taps lies in a left row.
 struct Rectangle {
   Axis rows;
   Axis columns;
   std::vector<gemm::DepthRange> ranges{};
   std::vector<int64_t> places{};  ///< In elements, by tap row and then tap column.
-  std::vector<Interval>
-      inside{};  ///< For each tap column, the outputs for which it is in the image.
+  Interval inside{};              ///< The columns of outputs whose taps are all in the image.
   int64_t width = 0;
 
   int64_t pixels() const { return rows.outputs * columns.outputs; }
@@ -87,14 +45,16 @@ void place_taps(Rectangle& rectangle, int64_t filter_width, int64_t channels, in
     const int64_t count = std::min(round_up(k + channels, 8), depth) - range.first;
     rectangle.width += count - std::exchange(range.count, count);
   }
-  for (int64_t c = 0; c < columns.taps; ++c) rectangle.inside.push_back(columns.outputs_inside(c));
+  if (columns.taps > 0)
+    rectangle.inside = columns.outputs_inside(0).within(columns.outputs_inside(columns.taps - 1));
 }
 
 class WindowSource final : public gemm::RowSource {
  public:
-  WindowSource(const Array& x, const gemm::CodeMeaning& meaning, int64_t groups,
+  WindowSource(Isa isa, const Array& x, const gemm::CodeMeaning& meaning, int64_t groups,
                std::vector<Rectangle> rectangles)
       : RowSource(x.dtype(), std::ranges::max_element(rectangles, {}, &Rectangle::width)->width),
+        kernels_(conv_kernels(isa)),
         x_(x.place),
         zero_point_(meaning.zero_point),
         zero_points_(meaning.zero_points.place),
@@ -143,49 +103,46 @@ class WindowSource final : public gemm::RowSource {
 
   void gather_line(const Rectangle& rectangle, const Line& line) const {
     const auto& [rows, columns] = std::tie(rectangle.rows, rectangle.columns);
-    const auto target = [&](int64_t pixel, int64_t place) {
-      return line.to + (pixel - line.pixels.first) * line.stride + place * size_;
-    };
-    const auto fill = [&](Interval pixels, int64_t place, int64_t bytes) {
-      for (int64_t pixel = pixels.first; pixel < pixels.end; ++pixel)
-        std::memset(target(pixel, place), line.zero, bytes);
-    };
-    if (rectangle.width * size_ > rows.taps * columns.taps * tap_bytes_)
-      fill(line.pixels, 0, rectangle.width * size_);
-    if (columns.taps == 0) return;
+    for (int64_t pixel = 0; rectangle.width * size_ > rows.taps * columns.taps * tap_bytes_ &&
+                            pixel < line.pixels.end - line.pixels.first;
+         ++pixel)
+      std::memset(line.to + pixel * line.stride, line.zero, rectangle.width * size_);
 
-    // Where all of a row's taps are neighbours in both the image and the filter, they are one
-    // piece.
-    const bool joined =
-        tap_bytes_ == pixel_bytes_ && columns.dilation == 1 && columns.tap_step == 1;
+    // A transposed filter's taps are not neighbours in a left row, so they go one at a time. Taps
+    // that are neighbours in the image too go as one, wherever all of them are inside it.
+    const int64_t together = columns.tap_step == 1 ? columns.taps : 1;
+    const bool joined = together > 1 && tap_bytes_ == pixel_bytes_ && columns.dilation == 1;
     const Interval whole =
-        joined ? line.pixels.within(rectangle.inside.front()).within(rectangle.inside.back())
-               : Interval{line.pixels.end, line.pixels.end};
+        joined ? line.pixels.within(rectangle.inside) : Interval{line.pixels.end, line.pixels.end};
     for (int64_t r = 0; r < rows.taps; ++r) {
-      const int64_t* places = &rectangle.places[r * columns.taps];
       const int64_t row = line.top + r * rows.dilation;
-      const bool row_inside = below(row, rows.inputs);
-      const auto copy = [&](Interval pixels, int64_t tap, int64_t bytes) {
+      const bool inside = below(row, rows.inputs);
+      const auto gather = [&](Interval pixels, int64_t tap, int64_t taps, int64_t bytes) {
         if (pixels.empty()) return;
-        if (!row_inside) return fill(pixels, places[tap], bytes);
-        const int64_t column = columns.start(pixels.first) + tap * columns.dilation;
-        copy_pieces({line.image + (row * columns.inputs + column) * pixel_bytes_,
-                     columns.stride * pixel_bytes_, target(pixels.first, places[tap]), line.stride,
-                     bytes, pixels.end - pixels.first});
+        kernels_.gather_taps(
+            {.inputs = line.image + (inside ? row * columns.inputs * pixel_bytes_ : 0),
+             .columns = inside ? columns.inputs : 0,
+             .pixel_bytes = pixel_bytes_,
+             .first = columns.start(pixels.first) + tap * columns.dilation,
+             .stride = columns.stride,
+             .dilation = columns.dilation,
+             .pixels = pixels.end - pixels.first,
+             .taps = taps,
+             .bytes = bytes,
+             .zero = static_cast<uint8_t>(line.zero),
+             .to = line.to + (pixels.first - line.pixels.first) * line.stride +
+                   rectangle.places[r * columns.taps + tap] * size_,
+             .to_stride = line.stride});
       };
-      copy(whole, 0, columns.taps * tap_bytes_);
-      for (const Interval edge :
-           {Interval{line.pixels.first, whole.first}, Interval{whole.end, line.pixels.end}}) {
-        for (int64_t c = 0; c < columns.taps && !edge.empty(); ++c) {
-          const Interval inside = edge.within(rectangle.inside[c]);
-          fill({edge.first, inside.first}, places[c], tap_bytes_);
-          copy(inside, c, tap_bytes_);
-          fill({inside.end, edge.end}, places[c], tap_bytes_);
-        }
+      for (int64_t tap = 0; tap < columns.taps; tap += together) {
+        gather({line.pixels.first, whole.first}, tap, together, tap_bytes_);
+        gather(whole, tap, 1, together * tap_bytes_);
+        gather({whole.end, line.pixels.end}, tap, together, tap_bytes_);
       }
     }
   }
 
+  const ConvKernels& kernels_;
   Place x_;
   int32_t zero_point_;
   Place zero_points_;
@@ -225,7 +182,7 @@ void add_rectangles(const Axis& rows, const Axis& columns, int64_t images,
 
 }  // namespace
 
-Windows windows_of(const Array& x, const gemm::CodeMeaning& meaning, const Dims& out,
+Windows windows_of(Isa isa, const Array& x, const gemm::CodeMeaning& meaning, const Dims& out,
                    const Convolution& convolution) {
   const Window& window = convolution.window;
   const int64_t images = x.size(0), channels = x.size(3) / convolution.groups;
@@ -261,8 +218,9 @@ Windows windows_of(const Array& x, const gemm::CodeMeaning& meaning, const Dims&
     parts.push_back({images * rectangle.pixels(), rectangle.ranges, map});
   }
   if (rectangles.size() == 1 && rectangles[0].width == depth) parts.clear();
-  return {std::make_shared<WindowSource>(x, meaning, convolution.groups, std::move(rectangles)),
-          std::move(parts)};
+  return {
+      std::make_shared<WindowSource>(isa, x, meaning, convolution.groups, std::move(rectangles)),
+      std::move(parts)};
 }
 
 }  // namespace opsmith::ops::conv

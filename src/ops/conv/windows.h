@@ -21,7 +21,7 @@ struct Windows {
 };
 
 /// `x` is contiguous. Outside the image, a window of codes holds their zero point.
-Windows windows_of(const Array& x, const gemm::CodeMeaning& meaning, const Dims& out,
+Windows windows_of(Isa isa, const Array& x, const gemm::CodeMeaning& meaning, const Dims& out,
                    const Convolution& convolution);
 
 }  // namespace opsmith::ops::conv

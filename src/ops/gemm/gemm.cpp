@@ -1,5 +1,7 @@
 #include "opsmith/gemm.h"
 
+#include <array>
+#include <memory>
 #include <utility>
 #include <vector>
 
@@ -56,6 +58,43 @@ void add_gemm(Planner& planner, const GemmOperands& operands, GemmOptions option
   out.commit(planner);
 }
 
+/// A thread's last few plans. Planning takes as long as a product of 24 x 24 matrices, and other
+/// cores find a plan that they have run before in their caches.
+class RecentPlans {
+ public:
+  Plan plan_for(const Context& context, const GemmOperands& operands, const GemmOptions& options) {
+    for (const Entry& entry : entries_) {
+      if (entry.threads == context.threads() && entry.isa == context.isa() &&
+          same_layouts(entry.operands, operands) && entry.options == options)
+        return entry.plan;
+    }
+    Planner planner(context, "gemm");
+    add_gemm(planner, operands, options);
+    Entry& oldest = entries_[added_++ % entries_.size()];
+    oldest = {context.threads(), context.isa(), operands, options, planner.plan()};
+    return oldest.plan;
+  }
+
+ private:
+  struct Entry {
+    int threads = -1;
+    Isa isa{};
+    GemmOperands operands;
+    GemmOptions options;
+    Plan plan;
+  };
+
+  static bool same_layouts(const GemmOperands& x, const GemmOperands& y) {
+    const auto same = [](const auto& a, const auto& b) {
+      return a.shape() == b.shape() && a.strides() == b.strides() && a.dtype() == b.dtype();
+    };
+    return same(x.a, y.a) && same(x.b, y.b) && same(x.c, y.c) && same(x.d, y.d);
+  }
+
+  std::array<Entry, 8> entries_;
+  size_t added_ = 0;
+};
+
 void multiply_once(const Context& context, const GemmOperands& operands,
                    const GemmOptions& options) {
   const auto& [a, b, c, d] = operands;
@@ -64,9 +103,10 @@ void multiply_once(const Context& context, const GemmOperands& operands,
       c.data() == d.data() && c.strides() == d.strides() && c.shape() == d.shape() &&
       c.dtype() == d.dtype())
     return;
-  Planner planner(context, "gemm");
-  add_gemm(planner, operands, options);
-  planner.run_once();
+  // It is on the heap because a shared library has little room for each thread's own variables.
+  thread_local const auto recent = std::make_unique<RecentPlans>();
+  run_in_scratch(context, recent->plan_for(context, operands, options).schedule(),
+                 {a.data(), b.data(), c.data()}, {d.data()});
 }
 
 }  // namespace

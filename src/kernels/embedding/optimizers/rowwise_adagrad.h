@@ -20,10 +20,31 @@ class RowwiseAdagrad {
         eps_(static_cast<float>(step.settings.eps)),
         l2_(decay_in_mode(step.settings, WeightDecayMode::l2)),
         decoupled_(decay_in_mode(step.settings, WeightDecayMode::decoupled)),
-        max_norm_(static_cast<float>(step.settings.max_norm)) {}
+        max_norm_(static_cast<float>(step.settings.max_norm)),
+        regularised_(global_decay_ != nullptr || l2_ != 0 || decoupled_ != 0 || max_norm_ > 0) {}
 
   template <class Row>
   OPSMITH_INLINE void apply(Row& row) const {
+    using V = typename Row::Vector;
+    if (regularised_) return apply_regularised(row);
+    const float rate = next_rate(row, row.sum_of_squares([](const auto& at) OPSMITH_INLINE_LAMBDA {
+      return at.gradient();
+    }));
+    row.for_each([&](const auto& at) OPSMITH_INLINE_LAMBDA {
+      at.set_weights(V::fma(at.gradient(), V::splat(-rate), at.weights()));
+    });
+  }
+
+ private:
+  /// Adds the mean of a gradient's squares to the row's state, and returns the row's rate.
+  OPSMITH_INLINE float next_rate(auto& row, float sum) const {
+    const float squares = row.row_squares() + sum / static_cast<float>(row.width());
+    row.set_row_squares(squares);
+    return rate_ / (sqrtf(squares) + eps_);
+  }
+
+  template <class Row>
+  OPSMITH_INLINE void apply_regularised(Row& row) const {
     using V = typename Row::Vector;
     float missed_decay = 1;
     if (global_decay_ != nullptr) {
@@ -34,10 +55,7 @@ class RowwiseAdagrad {
       return l2_ == 0 ? at.gradient()
                       : V::fma(at.weights(), V::splat(l2_ * missed_decay), at.gradient());
     });
-    const float squares = row.row_squares() + sum / static_cast<float>(row.width());
-    row.set_row_squares(squares);
-
-    const float row_rate = rate_ / (sqrtf(squares) + eps_);
+    const float row_rate = next_rate(row, sum);
     const float keep = missed_decay * (1 - row_rate * l2_ - rate_ * decoupled_);
     const auto updated = [&](const auto& at) OPSMITH_INLINE_LAMBDA {
       return V::fma(at.gradient(), V::splat(-row_rate), V::mul(at.weights(), V::splat(keep)));
@@ -50,7 +68,6 @@ class RowwiseAdagrad {
     });
   }
 
- private:
   OPSMITH_INLINE static float decay_in_mode(const EmbeddingOptimizer& settings,
                                             WeightDecayMode mode) {
     return settings.weight_decay_mode == mode ? static_cast<float>(settings.weight_decay) : 0;
@@ -62,6 +79,7 @@ class RowwiseAdagrad {
   float l2_;
   float decoupled_;
   float max_norm_;
+  bool regularised_;
 };
 
 }  // namespace opsmith::optimizers
