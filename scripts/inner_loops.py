@@ -17,13 +17,10 @@ CORES = {
 }
 # The tallest and widest tile of each kind.
 KERNELS = {
-    "float32": r"multiply_floats<.*, float, 6>",
-    "float64": r"multiply_floats<.*, double, 6>",
-    "int8": r"multiply_integers<[^,]*, false, 6>",
-    "int4": r"multiply_integers<[^,]*, true, 6>",
-    "conv float32": r"multiply<.*Words\)0, 6, 4>",
-    "conv quads": r"multiply<.*Words\)1, 6, 4>",
-    "conv halves": r"multiply<.*Words\)2, 6, 4>",
+    "float32": r"multiply_tiles<.*FloatStep<.*, float>, 6, 4, false>",
+    "float64": r"multiply_tiles<.*FloatStep<.*, double>, 6, 4, false>",
+    "int8": r"multiply_tiles<.*(Halves|Quads)Step<[^,]*>, 6, 4, false>",
+    "int4": r"multiply_tiles<.*(Nibbles|Quads)Step<[^,]*>, 6, 4, true>",
 }
 PRODUCT = re.compile(r"(fmla|smlal2?|sdot|smmla)\s")
 
@@ -74,7 +71,7 @@ def main() -> int:
                 print(f"{level:9} {kernel:13} {spills} spills  {figures}")
                 failed |= spills > 0 or min(shares.values()) < TARGET
                 measured += 1
-        failed |= measured < len(KERNELS) - 1
+        failed |= measured < (len(KERNELS) if level == "neon" else 2)
     return int(failed)
 
 

@@ -1,4 +1,4 @@
-"""`opsmith bench kv_cache`: block copy beside memcpy, and decode attention beside plain reads."""
+"""`opsmith bench attention`: block copy beside memcpy, and decode attention beside plain reads."""
 
 import concurrent.futures
 import ctypes

@@ -1,4 +1,4 @@
-"""`opsmith bench fft`: batched transforms beside MKL and pocketfft, and the mel filterbank."""
+"""`opsmith bench signal`: batched transforms beside MKL and pocketfft, and the mel filterbank."""
 
 import itertools
 
