@@ -54,6 +54,18 @@ target_include_directories(opsmith_baseline SYSTEM PRIVATE ${json_include_direct
 opsmith_compile_by_folder(opsmith_baseline openmp_context.cpp)
 
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS src/kernels/*.cpp)
+# Reading a level's intrinsics takes a second, so its kernels are compiled as three units of about
+# equal size. The FFT, which has flags of its own, stays apart.
+foreach(source IN LISTS kernel_sources)
+  if(source MATCHES "/kernels/(gemm|conv)/[^/]+$")
+    set(unit gemm_and_conv)
+  elseif(source MATCHES "/kernels/(embedding|serving)/[^/]+$")
+    set(unit embedding_and_serving)
+  else()
+    set(unit others)
+  endif()
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${unit})
+endforeach()
 add_library(opsmith STATIC $<TARGET_OBJECTS:opsmith_baseline>)
 add_library(opsmith::opsmith ALIAS opsmith)
 foreach(isa IN LISTS OPSMITH_ISAS)

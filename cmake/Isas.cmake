@@ -90,6 +90,7 @@ function(opsmith_add_isa_objects target isa)
   # Butterflies are written with operators, and no result of theirs has to match another level's.
   set_source_files_properties(${PROJECT_SOURCE_DIR}/src/kernels/signal/fft/kernels.cpp
     PROPERTIES COMPILE_OPTIONS "-ffp-contract=fast;${fft_flags}")
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   target_compile_definitions(${target} PRIVATE
     OPSMITH_TARGET=${isa}
     OPSMITH_TARGET_HEADER="simd/${OPSMITH_${isa}_HEADER}"

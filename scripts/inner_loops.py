@@ -58,9 +58,7 @@ def cycles(loop: list[str], core: str) -> int:
 def main() -> int:
     failed = False
     for level, cores in CORES.items():
-        found = list(
-            functions(Path(sys.argv[1], f"CMakeFiles/opsmith_{level}.dir/src/kernels/gemm"))
-        )
+        found = list(functions(Path(sys.argv[1], f"CMakeFiles/opsmith_{level}.dir/Unity")))
         measured = 0
         for kernel, pattern in KERNELS.items():
             for loop in (inner_loop(body) for name, body in found if re.search(pattern, name)):

@@ -34,8 +34,9 @@ struct Portable {
   /// Loads float, Float16 or BFloat16 elements as floats.
   template <class T>
   OPSMITH_INLINE static Float load(const T* from, int64_t count = width) {
-    return make<float>(
-        [&](int i) { return i < count ? to_float(read_unaligned<T>(from + i)) : 0.0F; });
+    return make<float>([&](int i) OPSMITH_INLINE_LAMBDA {
+      return i < count ? to_float(read_unaligned<T>(from + i)) : 0.0F;
+    });
   }
   /// Stores as float, Float16 or BFloat16, rounding to nearest even.
   template <class T>
@@ -54,7 +55,8 @@ struct Portable {
     }
   }
   OPSMITH_INLINE static Bits load_bits(const uint32_t* from) {
-    return make<uint32_t>([&](int i) { return read_unaligned<uint32_t>(from + i); });
+    return make<uint32_t>([&](int i)
+                              OPSMITH_INLINE_LAMBDA { return read_unaligned<uint32_t>(from + i); });
   }
   OPSMITH_INLINE static void store_bits(uint32_t* to, Bits a) {
     for (int i = 0; i < width; ++i) to[i] = a.lane[i];
@@ -65,7 +67,7 @@ struct Portable {
   template <int bits>
   OPSMITH_INLINE static Bits load_codes(const uint8_t* bytes, int64_t first,
                                         int64_t count = width) {
-    return make<uint32_t>([&](int i) {
+    return make<uint32_t>([&](int i) OPSMITH_INLINE_LAMBDA {
       const int64_t bit = (first + i) * bits;
       return i < count ? (bytes[bit >> 3] >> (bit & 7)) & ((1 << bits) - 1) : 0;
     });
@@ -81,7 +83,9 @@ struct Portable {
   }
   /// Lane i is 256 * bytes[j] + bytes[j ^ 1], for j = first + i. `first` is a multiple of lanes().
   OPSMITH_INLINE static Bits load_byte_pairs(const uint8_t* bytes, int64_t first) {
-    return make<uint32_t>([&](int i) { return 256U * bytes[first + i] + bytes[(first + i) ^ 1]; });
+    return make<uint32_t>([&](int i) OPSMITH_INLINE_LAMBDA {
+      return 256U * bytes[first + i] + bytes[(first + i) ^ 1];
+    });
   }
   /// Stores a[0], b[0], c[0], d[0], a[1], and so on.
   OPSMITH_INLINE static void store_interleaved(uint32_t* to, Bits a, Bits b, Bits c, Bits d) {
@@ -100,44 +104,48 @@ struct Portable {
   }
   OPSMITH_INLINE static Float splat(Float16 value) { return splat(to_float(value)); }
   OPSMITH_INLINE static Float sub(Float a, Float b) {
-    return make<float>([&](int i) { return a.lane[i] - b.lane[i]; });
+    return make<float>([&](int i) OPSMITH_INLINE_LAMBDA { return a.lane[i] - b.lane[i]; });
   }
   /// Both give `b` if either is a NaN, or if they are equal.
   OPSMITH_INLINE static Float min(Float a, Float b) {
-    return make<float>([&](int i) { return a.lane[i] < b.lane[i] ? a.lane[i] : b.lane[i]; });
+    return make<float>(
+        [&](int i) OPSMITH_INLINE_LAMBDA { return a.lane[i] < b.lane[i] ? a.lane[i] : b.lane[i]; });
   }
   OPSMITH_INLINE static Float max(Float a, Float b) {
-    return make<float>([&](int i) { return a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]; });
+    return make<float>(
+        [&](int i) OPSMITH_INLINE_LAMBDA { return a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]; });
   }
   /// The first `count` lanes of `a`, and the others of `b`.
   OPSMITH_INLINE static Float first_from(Float a, int64_t count, Float b) {
-    return make<float>([&](int i) { return i < count ? a.lane[i] : b.lane[i]; });
+    return make<float>([&](int i)
+                           OPSMITH_INLINE_LAMBDA { return i < count ? a.lane[i] : b.lane[i]; });
   }
   OPSMITH_INLINE static Float add(Float a, Float b) {
-    return make<float>([&](int i) { return a.lane[i] + b.lane[i]; });
+    return make<float>([&](int i) OPSMITH_INLINE_LAMBDA { return a.lane[i] + b.lane[i]; });
   }
   OPSMITH_INLINE static Float mul(Float a, Float b) {
-    return make<float>([&](int i) { return a.lane[i] * b.lane[i]; });
+    return make<float>([&](int i) OPSMITH_INLINE_LAMBDA { return a.lane[i] * b.lane[i]; });
   }
   OPSMITH_INLINE static Float div(Float a, Float b) {
-    return make<float>([&](int i) { return a.lane[i] / b.lane[i]; });
+    return make<float>([&](int i) OPSMITH_INLINE_LAMBDA { return a.lane[i] / b.lane[i]; });
   }
   OPSMITH_INLINE static Float sqrt(Float a) {
-    return make<float>([&](int i) { return __builtin_sqrtf(a.lane[i]); });
+    return make<float>([&](int i) OPSMITH_INLINE_LAMBDA { return __builtin_sqrtf(a.lane[i]); });
   }
   /// a * b + c. It rounds once where the level has the instruction, and twice here.
   OPSMITH_INLINE static Float fma(Float a, Float b, Float c) { return add(mul(a, b), c); }
   /// A NaN in `a` stays.
   OPSMITH_INLINE static Float clamp(Float a, Float low, Float high) {
-    return make<float>([&](int i) {
+    return make<float>([&](int i) OPSMITH_INLINE_LAMBDA {
       const float raised = a.lane[i] < low.lane[i] ? low.lane[i] : a.lane[i];
       return raised > high.lane[i] ? high.lane[i] : raised;
     });
   }
   /// `then` where a < b, and `otherwise` elsewhere, as where either is a NaN.
   OPSMITH_INLINE static Float if_less(Float a, Float b, Float then, Float otherwise) {
-    return make<float>(
-        [&](int i) { return a.lane[i] < b.lane[i] ? then.lane[i] : otherwise.lane[i]; });
+    return make<float>([&](int i) OPSMITH_INLINE_LAMBDA {
+      return a.lane[i] < b.lane[i] ? then.lane[i] : otherwise.lane[i];
+    });
   }
   template <Toward direction>
   OPSMITH_INLINE static Float whole(Float a) {
@@ -171,7 +179,8 @@ struct Portable {
   OPSMITH_INLINE static Float as_float(Bits a) { return __builtin_bit_cast(Float, a); }
   /// The values, taken as signed, as floats.
   OPSMITH_INLINE static Float convert(Bits a) {
-    return make<float>([&](int i) { return static_cast<int32_t>(a.lane[i]); });
+    return make<float>([&](int i)
+                           OPSMITH_INLINE_LAMBDA { return static_cast<int32_t>(a.lane[i]); });
   }
   /// The nearest signed integers, with ties to even. Magnitudes are below 2^22.
   OPSMITH_INLINE static Bits round(Float a) {
@@ -180,26 +189,27 @@ struct Portable {
   }
   /// Toward zero, for values that int32 holds.
   OPSMITH_INLINE static Bits truncate(Float a) {
-    return make<uint32_t>([&](int i) { return static_cast<int32_t>(a.lane[i]); });
+    return make<uint32_t>([&](int i)
+                              OPSMITH_INLINE_LAMBDA { return static_cast<int32_t>(a.lane[i]); });
   }
   OPSMITH_INLINE static Bits shift_left(Bits a, int count) {
-    return make<uint32_t>([&](int i) { return a.lane[i] << count; });
+    return make<uint32_t>([&](int i) OPSMITH_INLINE_LAMBDA { return a.lane[i] << count; });
   }
   OPSMITH_INLINE static Bits bit_and(Bits a, Bits b) {
-    return make<uint32_t>([&](int i) { return a.lane[i] & b.lane[i]; });
+    return make<uint32_t>([&](int i) OPSMITH_INLINE_LAMBDA { return a.lane[i] & b.lane[i]; });
   }
   OPSMITH_INLINE static Bits bit_xor(Bits a, Bits b) {
-    return make<uint32_t>([&](int i) { return a.lane[i] ^ b.lane[i]; });
+    return make<uint32_t>([&](int i) OPSMITH_INLINE_LAMBDA { return a.lane[i] ^ b.lane[i]; });
   }
   OPSMITH_INLINE static Bits bit_or(Bits a, Bits b) {
-    return make<uint32_t>([&](int i) { return a.lane[i] | b.lane[i]; });
+    return make<uint32_t>([&](int i) OPSMITH_INLINE_LAMBDA { return a.lane[i] | b.lane[i]; });
   }
   OPSMITH_INLINE static Bits add_bits(Bits a, Bits b) {
-    return make<uint32_t>([&](int i) { return a.lane[i] + b.lane[i]; });
+    return make<uint32_t>([&](int i) OPSMITH_INLINE_LAMBDA { return a.lane[i] + b.lane[i]; });
   }
   /// The low halves of the products.
   OPSMITH_INLINE static Bits mul_bits(Bits a, Bits b) {
-    return make<uint32_t>([&](int i) { return a.lane[i] * b.lane[i]; });
+    return make<uint32_t>([&](int i) OPSMITH_INLINE_LAMBDA { return a.lane[i] * b.lane[i]; });
   }
   /// Lane i is the sum of lanes 0 to i.
   OPSMITH_INLINE static Bits running_sum(Bits a) {
@@ -208,47 +218,54 @@ struct Portable {
   }
   OPSMITH_INLINE static Bits splat_last(Bits a) { return splat_bits(a.lane[width - 1]); }
   OPSMITH_INLINE static Bits sub_bits(Bits a, Bits b) {
-    return make<uint32_t>([&](int i) { return a.lane[i] - b.lane[i]; });
+    return make<uint32_t>([&](int i) OPSMITH_INLINE_LAMBDA { return a.lane[i] - b.lane[i]; });
   }
   OPSMITH_INLINE static Bits max_bits(Bits a, Bits b) {
-    return make<uint32_t>([&](int i) { return a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]; });
+    return make<uint32_t>(
+        [&](int i) OPSMITH_INLINE_LAMBDA { return a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]; });
   }
   OPSMITH_INLINE static Bits shift_right(Bits a, int count) {
-    return make<uint32_t>([&](int i) { return a.lane[i] >> count; });
+    return make<uint32_t>([&](int i) OPSMITH_INLINE_LAMBDA { return a.lane[i] >> count; });
   }
   /// Both halves of the 64-bit products of `a` with `factor`.
   OPSMITH_INLINE static void mul_wide(Bits a, uint32_t factor, Bits& high, Bits& low) {
-    high = make<uint32_t>([&](int i) { return uint64_t{a.lane[i]} * factor >> 32; });
-    low = make<uint32_t>([&](int i) { return a.lane[i] * factor; });
+    high = make<uint32_t>([&](int i)
+                              OPSMITH_INLINE_LAMBDA { return uint64_t{a.lane[i]} * factor >> 32; });
+    low = make<uint32_t>([&](int i) OPSMITH_INLINE_LAMBDA { return a.lane[i] * factor; });
   }
   OPSMITH_INLINE static Bits shift_right_signed(Bits a, int count) {
-    return make<uint32_t>([&](int i) { return static_cast<int32_t>(a.lane[i]) >> count; });
+    return make<uint32_t>(
+        [&](int i) OPSMITH_INLINE_LAMBDA { return static_cast<int32_t>(a.lane[i]) >> count; });
   }
   OPSMITH_INLINE static Float look_up(const float* table, Bits index) {
-    return make<float>([&](int i) { return table[index.lane[i]]; });
+    return make<float>([&](int i) OPSMITH_INLINE_LAMBDA { return table[index.lane[i]]; });
   }
 
   // The same bits as 16-bit halves and as bytes.
 
   OPSMITH_INLINE static Bits shift_halves_right_signed(Bits a, int count) {
-    return make_halves([&](int h) { return half(a, h) >> count; });
+    return make_halves([&](int h) OPSMITH_INLINE_LAMBDA { return half(a, h) >> count; });
   }
   /// The first (`which` is 0) or second lanes() halves, read as Float16.
   template <int which>
   OPSMITH_INLINE static Float widen_halves(Bits a) {
-    return make<float>([&](int i) {
+    return make<float>([&](int i) OPSMITH_INLINE_LAMBDA {
       return to_float(Float16{static_cast<uint16_t>(half(a, which * width + i))});
     });
   }
   /// For each byte, `table[byte % 16]`, or zero if its top bit is set.
   OPSMITH_INLINE static Bits look_up_bytes(const uint8_t* table, Bits index) {
-    const auto entry = [&](int b) { return byte(index, b) < 128 ? table[byte(index, b) % 16] : 0; };
-    return make_halves([&](int h) { return entry(2 * h) | entry(2 * h + 1) << 8; });
+    const auto entry = [&](int b) OPSMITH_INLINE_LAMBDA {
+      return byte(index, b) < 128 ? table[byte(index, b) % 16] : 0;
+    };
+    return make_halves([&](int h)
+                           OPSMITH_INLINE_LAMBDA { return entry(2 * h) | entry(2 * h + 1) << 8; });
   }
   /// Adds to each half the products of its two unsigned bytes of `u` with its two signed bytes of
   /// `s`. The two products must sum to an int16; adding that wraps.
   OPSMITH_INLINE static Bits add_byte_pairs(Bits sums, Bits u, Bits s) {
-    return make_halves([&](int h) { return half(sums, h) + byte_pair(u, s, h); });
+    return make_halves([&](int h)
+                           OPSMITH_INLINE_LAMBDA { return half(sums, h) + byte_pair(u, s, h); });
   }
   /// The same where the bytes of `u` are below 128.
   OPSMITH_INLINE static Bits add_nibble_pairs(Bits sums, Bits u, Bits s) {
@@ -256,17 +273,21 @@ struct Portable {
   }
   /// Adds to each lane the products of its two signed halves of `a` and `b`.
   OPSMITH_INLINE static Bits add_half_pairs(Bits sums, Bits a, Bits b) {
-    const auto product = [&](int h) { return static_cast<uint32_t>(half(a, h) * half(b, h)); };
-    return make<uint32_t>(
-        [&](int i) { return sums.lane[i] + product(2 * i) + product(2 * i + 1); });
+    const auto product = [&](int h) OPSMITH_INLINE_LAMBDA {
+      return static_cast<uint32_t>(half(a, h) * half(b, h));
+    };
+    return make<uint32_t>([&](int i) OPSMITH_INLINE_LAMBDA {
+      return sums.lane[i] + product(2 * i) + product(2 * i + 1);
+    });
   }
   /// Sixteen lanes stand in for VNNI.
   static constexpr Quads quads = width == 16 ? Quads::mixed : Quads::none;
   /// Adds to each lane the products of its four bytes of `u` and signed bytes of `s`. Those of `u`
   /// are unsigned or signed as `quads` says, and with `none` a level need not have this.
   OPSMITH_INLINE static Bits add_byte_quads(Bits sums, Bits u, Bits s) {
-    return make<uint32_t>(
-        [&](int i) { return sums.lane[i] + byte_pair(u, s, 2 * i) + byte_pair(u, s, 2 * i + 1); });
+    return make<uint32_t>([&](int i) OPSMITH_INLINE_LAMBDA {
+      return sums.lane[i] + byte_pair(u, s, 2 * i) + byte_pair(u, s, 2 * i + 1);
+    });
   }
   /// The same for unsigned `u`, and bytes of `s` from -64 to 64, so that two products fit in int16.
   /// A level has this only if it is faster than `add_half_pairs`.
@@ -339,13 +360,15 @@ struct Portable {
   }
   template <class Half>
   OPSMITH_INLINE static Bits make_halves(const Half& value) {
-    return make<uint32_t>([&](int i) {
+    return make<uint32_t>([&](int i) OPSMITH_INLINE_LAMBDA {
       return (value(2 * i) & 0xffffU) | static_cast<uint32_t>(value(2 * i + 1)) << 16;
     });
   }
 
   template <class T, class Lane>
   OPSMITH_INLINE static Lanes<T> make(const Lane& lane) {
+    // Without a loop, the compiler keeps a single lane out of memory from its first pass on.
+    if constexpr (width == 1) return {static_cast<T>(lane(0))};
     Lanes<T> result;
     for (int i = 0; i < width; ++i) result.lane[i] = static_cast<T>(lane(i));
     return result;

@@ -10,7 +10,7 @@ namespace {
 
 // Each kind of weights gets the fastest step that the level has and that is exact for it.
 template <class V>
-constexpr IntegerKernels table_of() {
+constexpr IntegerKernels integer_table() {
   constexpr bool quads = simd::has_quads<V>;
   using Bytes = std::conditional_t<quads, QuadsStep<V>, HalvesStep<V>>;
   using Small = std::conditional_t<!quads && simd::has_small_quads<V>, SmallQuadsStep<V>, Bytes>;
@@ -36,6 +36,6 @@ constexpr IntegerKernels table_of() {
 
 }  // namespace
 
-constinit const IntegerKernels integer_kernels_table = table_of<Vector>();
+constinit const IntegerKernels integer_kernels_table = integer_table<Vector>();
 
 }  // namespace opsmith::OPSMITH_TARGET

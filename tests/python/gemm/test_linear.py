@@ -28,7 +28,9 @@ FORMATS = [
     "mxfp8",
     "mxfp4",
 ]
-MODES = [(name, None) for name in FORMATS] + [(name, "int8") for name in ("int8", "int7", "int4", "mxfp4")]
+MODES = [(name, None) for name in FORMATS] + [
+    (name, "int8") for name in ("int8", "int7", "int4", "mxfp4")
+]
 FLOATS = st.sampled_from([torch.float, torch.half, torch.bfloat16])
 ROWS = st.sampled_from([0, 1, 1, 2, 7, 16, 300])
 GROUPS = st.sampled_from([None, 8, 32, 96, 128, 2048, (None, None), (16, 128)])
