@@ -37,7 +37,7 @@ void dot(const Rows& table, const Bags& bags, const Rows& gradient, float max_gr
       for (int64_t i = begin; i < end; ++i) {
         terms.prefetch_ahead(i, 0, width);
         out[i] = 0;
-        terms.visit(i, [&](const auto& load, auto scale) {
+        terms.visit(i, 0, [&](const auto& load, auto scale) {
           out[i] =
               bag_scale *
               simd::sum_of_products<V>(

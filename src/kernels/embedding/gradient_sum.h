@@ -20,11 +20,11 @@ struct GradientTerms {
              columns * sizeof(Element));
   }
   template <class Add>
-  OPSMITH_INLINE void visit(int64_t i, const Add& add) const {
-    const Element* values = row(i);
+  OPSMITH_INLINE void visit(int64_t i, int64_t column, const Add& add) const {
+    const Element* values = row(i) + column;
     const float limit = occurrences.max_gradient;
-    const auto load = [&](int64_t column, auto... count) OPSMITH_INLINE_LAMBDA {
-      const auto value = V::load(values + column, count...);
+    const auto load = [&](int64_t offset, auto... count) OPSMITH_INLINE_LAMBDA {
+      const auto value = V::load(values + offset, count...);
       return clip ? V::clamp(value, V::splat(-limit), V::splat(limit)) : value;
     };
     add(load, V::splat(occurrences.source(i).scale));

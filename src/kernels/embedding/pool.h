@@ -37,11 +37,11 @@ class BagTerms {
              Decoder::header_bytes + Decoder::bytes(columns));
   }
   template <class Add>
-  OPSMITH_INLINE void visit(int64_t i, const Add& add) const {
+  OPSMITH_INLINE void visit(int64_t i, int64_t column, const Add& add) const {
     const int64_t row = row_of(ids_[i], table_.count);
     if (row == no_row) return;
     const std::byte* header = table_.at(row);
-    decoder_.open(header, header + Decoder::header_bytes,
+    decoder_.open(header, header + Decoder::header_bytes + Decoder::bytes(column),
                   [&](const auto& load)
                       OPSMITH_INLINE_LAMBDA { add(load, V::splat(scales_ ? scales_[i] : 1.0F)); });
   }

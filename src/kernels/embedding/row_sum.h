@@ -36,8 +36,9 @@ OPSMITH_INLINE auto with_last_tile(int64_t width, const Body& body) {
 /// Sums terms [begin, end) over the columns from `column` up to `end_column`, which `vectors` hold.
 /// With no vectors, they are a whole row that is narrower than one.
 ///
-/// Unless term i is skipped, `terms.visit(i, add)` calls `add(load, scale)`, where
-/// `load(column, count...)` gives a vector of its row. `terms.prefetch_ahead(i, column, columns)`
+/// Unless term i is skipped, `terms.visit(i, column, add)` calls `add(load, scale)`, where
+/// `load(offset, count...)` gives a vector of its row, that far from `column`. The offsets are then
+/// constants, which take no registers. `terms.prefetch_ahead(i, column, columns)`
 /// prefetches that part of a later term. Then `finish(for_each)` runs, and `for_each(store)` calls
 /// `store(sum, column, count...)` for each vector.
 template <class V, int vectors>
@@ -46,21 +47,20 @@ OPSMITH_INLINE void sum_tile(const auto& terms, int64_t begin, int64_t end, int6
   const auto sum = [&]<int... index>(std::integer_sequence<int, index...>,
                                      auto... count) OPSMITH_INLINE_LAMBDA {
     // The last vector overlaps its neighbour instead of being masked: both store the same sums.
-    const auto column_of = [&](int i) OPSMITH_INLINE_LAMBDA {
-      return vectors == 0       ? 0
-             : i == vectors - 1 ? end_column - V::lanes()
-                                : column + i * V::lanes();
+    const auto offset_of = [&](int i) OPSMITH_INLINE_LAMBDA {
+      return vectors > 0 && i == vectors - 1 ? end_column - column - V::lanes() : i * V::lanes();
     };
     // The sums are a parameter pack because scalable vectors cannot form an array.
     [&](auto... sums) OPSMITH_INLINE_LAMBDA {
       for (int64_t i = begin; i < end; ++i) {
         terms.prefetch_ahead(i, column, sizeof...(index) * V::lanes());
-        terms.visit(i, [&](const auto& load, auto scale) OPSMITH_INLINE_LAMBDA {
-          ((sums = V::fma(load(column_of(index), count...), scale, sums)), ...);
+        terms.visit(i, column, [&](const auto& load, auto scale) OPSMITH_INLINE_LAMBDA {
+          ((sums = V::fma(load(offset_of(index), count...), scale, sums)), ...);
         });
       }
-      finish([&](const auto& store)
-                 OPSMITH_INLINE_LAMBDA { (store(sums, column_of(index), count...), ...); });
+      finish([&](const auto& store) OPSMITH_INLINE_LAMBDA {
+        (store(sums, column + offset_of(index), count...), ...);
+      });
     }((void(index), V::splat(0.0F))...);
   };
   if constexpr (vectors == 0)
