@@ -96,8 +96,8 @@ class Communicator {
   void broadcast(const Context& context, View data, int root);
 
   /// The sum over ranks of `linear`, rounded once. Ranks agree on m, n and the type of `out`, and
-  /// may differ in all else. Each rank's bias and residual are part of its term. There is no clamp.
-  /// `weights` is packed, or a matrix [n, k] as `linear_unpacked` takes.
+  /// may differ in all else. Each rank's bias and residual are part of its term. There is no clamp,
+  /// activation or gate. `weights` is packed, or a matrix [n, k] as `linear_unpacked` takes.
   void linear_all_reduce(const Context& context, const ConstScaledMatrix& x, ConstView weights,
                          View out, const LinearOptions& options = {},
                          const Compression& compression = {});

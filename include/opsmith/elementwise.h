@@ -1,9 +1,9 @@
 #pragma once
 
 // What goes between a network's products. Arithmetic is float32, rounded once to the output, and
-// docs/conv.md gives each approximation's error. Unless a function says otherwise, its operands
-// are floats of one type, or else all are 8-bit codes. Any strides work.
-// No result depends on the number of threads, and no 8-bit one on the instruction set.
+// docs/elementwise.md gives each approximation's error. Unless a function says otherwise, its
+// operands are floats of one type, or else all are 8-bit codes. Any strides work. No result depends
+// on the number of threads, and no 8-bit one on the instruction set.
 
 #include <cstdint>
 #include <limits>

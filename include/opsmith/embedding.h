@@ -122,7 +122,7 @@ BoundsReport embedding_forward(const Context& context, std::span<const Embedding
 /// See plan.h. Inputs: indices, offsets, per_sample_weights. Output: out. The plan borrows the
 /// tables. It serves any batch with as many bags and at most as many ids as this one: a run reads
 /// the ids up to its last offset, and without pooling writes that many rows. A bad id or offset
-/// always throws, and there is no global decay, and no padding row in a pooled lookup.
+/// throws. Planning refuses any other `bounds_check`, global decay, and a pooled padding row.
 Plan plan_embedding_forward(const Context& context, std::span<const EmbeddingTable> tables,
                             const EmbeddingBatch& batch, View out,
                             const EmbeddingOptions& options = {});

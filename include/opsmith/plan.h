@@ -34,6 +34,9 @@ class Plan {
   /// A plan that does nothing.
   Plan();
   explicit Plan(std::shared_ptr<const Schedule> schedule);
+  // Moving copies too, so that no plan is ever left without a schedule.
+  Plan(const Plan&) = default;
+  Plan& operator=(const Plan&) = default;
 
   int64_t workspace_bytes() const;
 

@@ -113,8 +113,8 @@ def linear(
     """
     added = [t for t in (bias, residual) if t is not None]
     if torch.is_grad_enabled() and any(t.requires_grad for t in (x, weight, *added)):
-        rows = x.reshape(x.shape[:-1].numel(), x.size(-1))
-        y = gemm(rows.float(), weight.float().T).view(*x.shape[:-1], len(weight))
+        rows = x.unsqueeze(0).flatten(0, -2)
+        y = gemm(rows.float(), weight.float().T).view(*x.shape[:-1], weight.size(0))
         y = y if bias is None else y + bias
         return finished(y, residual, clamp, out_dtype or x.dtype, activation, gated)
     result: Tensor = _linear(x, weight, bias, residual, *clamp, out_dtype, activation, gated)

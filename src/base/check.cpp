@@ -55,6 +55,10 @@ void Check::contiguous_rows(std::string_view name, const ConstView& view) const 
        view.strides());
 }
 
+void Check::has_address(std::string_view name, const ConstView& view) const {
+  that(view.data() != nullptr || view.elements() == 0, "the address of {} is null", name);
+}
+
 void Check::writable(std::string_view name, const ConstView& view) const {
   if (view.elements() == 0 || view.contiguous()) return;
   // Each axis has to step over all that the finer ones span.

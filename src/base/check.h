@@ -47,6 +47,8 @@ class Check {
   void rank(std::string_view name, const ConstView& view, int rank) const;
   void shape(std::string_view name, const ConstView& view, const Dims& shape) const;
   void dtype(std::string_view name, const ConstView& view, DType dtype) const;
+  /// An array that is read now, or is borrowed, has an address.
+  void has_address(std::string_view name, const ConstView& view) const;
   void kernel_float(std::string_view name, const ConstView& view) const;
   void index_dtype(std::string_view name, const ConstView& view) const;
   /// One dimension of int32 or int64.

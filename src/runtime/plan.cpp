@@ -12,13 +12,16 @@
 namespace opsmith {
 namespace {
 
-void check_addresses(const Schedule& schedule, const Inputs& inputs, const Outputs& outputs) {
+/// `call` is its number in a list of calls, or negative.
+void check_addresses(const Schedule& schedule, const Inputs& inputs, const Outputs& outputs,
+                     int64_t call = -1) {
   const auto check_all = [&](std::string_view kind, const auto& addresses, int first_base) {
     for (size_t i = 0; i < addresses.size(); ++i) {
       const bool needed = (schedule.needed_bases >> (first_base + i) & 1) != 0;
+      if (!needed || addresses[i] != nullptr) continue;
       Check(schedule.operator_name)
-          .that(!needed || addresses[i] != nullptr, "the plan needs {} {}, but its address is null",
-                kind, i);
+          .fail("{} needs {} {}, but its address is null",
+                call < 0 ? "the plan" : format_text("call {}", call), kind, i);
     }
   };
   check_all("input", inputs, Place::first_input);
@@ -73,6 +76,7 @@ void run_schedule(const Context& context, const Schedule& schedule, const Inputs
 
 void run_in_scratch(const Context& context, const Schedule& schedule, const Inputs& inputs,
                     const Outputs& outputs) {
+  check_addresses(schedule, inputs, outputs);
   if (schedule.workspace_bytes() == 0)
     return run_schedule(context, schedule, inputs, outputs, nullptr);
   Scratch workspace(schedule.workspace_bytes());
@@ -100,7 +104,7 @@ void run_together(const Context& context, std::span<const PlannedCall> calls,
   const Schedule layout = common_layout(calls);
   check_workspace(Check("run_together"), workspace, layout.workspace_bytes());
   for (const PlannedCall& call : calls)
-    check_addresses(call.plan.schedule(), call.inputs, call.outputs);
+    check_addresses(call.plan.schedule(), call.inputs, call.outputs, &call - calls.data());
   run_team(context, layout.workers, [&](Member& member) {
     for (const PlannedCall& call : calls) {
       run_phases(member, call.plan.schedule(), Frame(call.inputs, call.outputs, workspace.data()),

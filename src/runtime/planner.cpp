@@ -8,14 +8,25 @@ Planner::Planner(const Context& context, std::string_view operator_name) : conte
   schedule_.operator_name = operator_name;
 }
 
+void Planner::check_sizes(const ConstView& view) const {
+  for (const int64_t size : view.shape())
+    check().that(size >= 0, "a plan is for fixed sizes, and none is negative; got shape {}",
+                 view.shape());
+}
+
 Array Planner::input(const ConstView& view) {
+  if (view.elements() > 0) schedule_.needed_bases |= 1U << (Place::first_input + input_count_);
+  return optional_input(view);
+}
+
+Array Planner::optional_input(const ConstView& view) {
+  check_sizes(view);
   inputs_.at(input_count_) = view.data();
-  const int base = Place::first_input + input_count_++;
-  if (view.elements() > 0) schedule_.needed_bases |= 1U << base;
-  return {{base}, view};
+  return {{Place::first_input + input_count_++}, view};
 }
 
 Array Planner::output(const ConstView& view) {
+  check_sizes(view);
   outputs_.at(output_count_) = const_cast<void*>(view.data());
   const int base = Place::first_output + output_count_++;
   if (view.elements() > 0) schedule_.needed_bases |= 1U << base;

@@ -27,6 +27,8 @@ class Planner {
 
   /// Each of these takes the next position among a run's addresses, even if the view is absent.
   Array input(const ConstView& view);
+  /// An input of which a run may read nothing, so that its tasks must check its address.
+  Array optional_input(const ConstView& view);
   Array output(const ConstView& view);
 
   /// Room in the workspace that all the workers share. It is aligned to a cache line.
@@ -66,6 +68,8 @@ class Planner {
   void run_once() const;
 
  private:
+  void check_sizes(const ConstView& view) const;
+
   const Context& context_;
   Schedule schedule_;
   Inputs inputs_{};

@@ -87,13 +87,16 @@ def test_the_serving_benchmark_checks_and_times_every_type(capsys):
 
 def test_the_gemm_benchmark_checks_and_times_every_format(capsys, monkeypatch):
     pytest.importorskip("threadpoolctl")
-    from opsmith.bench.gemm import layers, squares
+    from opsmith.bench.gemm import integers, layers, rotation, squares
 
     monkeypatch.setattr(layers, "SHAPES", {"tiny": (256, 64)})
-    monkeypatch.setattr(layers, "_ROTATED_BYTES", 1 << 16)
+    for module in (layers, rotation):
+        monkeypatch.setattr(module, "ROTATED_BYTES", 1 << 16)
+    monkeypatch.setattr(integers, "SHAPES", ((9, 64, 32),))
     monkeypatch.setattr(squares, "_SIZES", (16,))
-    assert main(["bench", "gemm", "--only", "complex64", "tiny", "--seconds", "0", "--json"]) == 0
-    assert [len(t["rows"]) for t in json.loads(capsys.readouterr().out)["tables"]] == [1, 13, 24]
+    chosen = ("complex64", "tiny", "integers")
+    assert main(["bench", "gemm", "--only", *chosen, "--seconds", "0", "--json"]) == 0
+    assert [len(t["rows"]) for t in json.loads(capsys.readouterr().out)["tables"]] == [1, 13, 24, 1]
 
 
 def test_the_network_benchmarks_check_and_time_every_operator(capsys, monkeypatch):
@@ -103,19 +106,19 @@ def test_the_network_benchmarks_check_and_time_every_operator(capsys, monkeypatc
     monkeypatch.setattr(conv, "NETWORKS", {"tiny": layers})
     monkeypatch.setattr(elementwise, "_SHAPES", {"tiny": (1, 8, 6, 6)})
     monkeypatch.setattr(elementwise, "_ROTATED_BYTES", 0)
-    for family, rows in [("conv", [4, 2]), ("elementwise", [97])]:
+    for family, rows in [("conv", [4, 2, 2]), ("elementwise", [97])]:
         assert main(["bench", family, "--seconds", "0", "--json"]) == 0
         assert [len(t["rows"]) for t in json.loads(capsys.readouterr().out)["tables"]] == rows
 
 
 def test_the_signal_benchmarks_check_and_time_every_kind(capsys, monkeypatch):
-    from opsmith.bench import fft, random
+    from opsmith.bench import random, signal
 
-    monkeypatch.setattr(fft, "_LENGTHS", (64, 101))
-    monkeypatch.setattr(fft, "_POINTS", 512)
+    monkeypatch.setattr(signal, "_LENGTHS", (64, 101))
+    monkeypatch.setattr(signal, "_POINTS", 512)
     monkeypatch.setattr(harness, "others_asleep", contextlib.nullcontext)
     monkeypatch.setattr(random, "_COUNT", 4096)
-    for family, rows in [("fft", [9, 1]), ("random", [15])]:
+    for family, rows in [("signal", [9, 1]), ("fft", [9, 1]), ("random", [15])]:
         assert main(["bench", family, "--seconds", "0", "--json"]) == 0
         assert [len(t["rows"]) for t in json.loads(capsys.readouterr().out)["tables"]] == rows
 

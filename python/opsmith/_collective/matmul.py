@@ -237,5 +237,6 @@ def _checked_tensors(given: dict[str, Tensor | None]) -> list[Tensor]:
     tensors = {name: tensor for name, tensor in given.items() if tensor is not None}
     for name, tensor in tensors.items():
         if not (isinstance(tensor, Tensor) and tensor.is_cpu and tensor.layout == torch.strided):
-            raise ValueError(f"{name} must be a dense CPU tensor")
+            others = ", a formats.FractalNZ or an nn.QuantizedLinear" if name == "x2" else ""
+            raise ValueError(f"{name} must be a dense CPU tensor{others}")
     return list(tensors.values())

@@ -129,37 +129,10 @@ class ConvLayer(PackedLayer):
             packed, plans, bias, quantize, tracked = plain
             x = input.to(autocast_dtype(input.dtype)) if is_autocasting() else input
             window = window_of(self.kernel_size, self.stride, self.dilation, self.padding)
-            outputs, groups, (low, high) = self.out_channels, self.groups, clamp
+            layer = (packed, bias, self.out_channels, window, self.groups, more, quantize)
             if not tracked:
-                return _convolve(
-                    x,
-                    packed,
-                    bias,
-                    outputs,
-                    window,
-                    groups,
-                    more,
-                    quantize,
-                    residual,
-                    low,
-                    high,
-                    activation,
-                    plans,
-                )
-            arguments = (
-                packed,
-                bias,
-                outputs,
-                window,
-                groups,
-                more,
-                quantize,
-                None,
-                None,
-                None,
-                None,
-                plans,
-            )
+                return _convolve(x, *layer, residual, *clamp, activation, plans)
+            arguments = (*layer, None, None, None, None, plans)
             out = cast(Tensor, _WithInputGradient.apply(x, self._parameters["weight"], arguments))
             return finished(out, residual, clamp, out.dtype, activation)
         weight, bias = self.weight, self.bias

@@ -77,28 +77,15 @@ class LinearLayer(PackedLayer):
         if plain := self._plain_call(input, residual):
             packed, plans, bias, quantize, tracked = plain
             dtype = out_dtype or (autocast_dtype(None) if is_autocasting() else None)
-            outputs, (low, high) = self.out_features, clamp
+            low, high = clamp
             # The dispatcher takes longer to fill in a default than to convert an argument.
+            arguments = (packed, self.out_features, bias, quantize, residual, low, high, dtype)
             if not tracked:
-                return _linear(
-                    input,
-                    packed,
-                    outputs,
-                    bias,
-                    quantize,
-                    residual,
-                    low,
-                    high,
-                    dtype,
-                    activation,
-                    gated,
-                    plans,
-                )
+                return _linear(input, *arguments, activation, gated, plans)
             if low is None and high is None and activation is None and not gated:
                 weight: Any = self._parameters["weight"]
-                arguments = (packed, outputs, bias, quantize, residual, None, None, dtype)
-                rest = (None, False, plans)
-                return cast(Tensor, _WithInputGradient.apply(input, weight, arguments + rest))
+                plain_steps = (*arguments, None, False, plans)
+                return cast(Tensor, _WithInputGradient.apply(input, weight, plain_steps))
         if isinstance(input, ScaledMatrix):
             return self._forward_codes(
                 input, residual, clamp, out_dtype or torch.float32, activation, gated

@@ -29,7 +29,7 @@ void widen_range(const void* values, DType dtype, int64_t count, float& low, flo
 template <class V>
 void encode_bytes(const void* values, DType dtype, int64_t count,
                   const DynamicQuantization& quantization, uint8_t flip, std::byte* codes) {
-  if (quantization.scale != quantization.scale) {
+  if (__builtin_isnan(quantization.scale)) {
     __builtin_memset(codes, flip, count);
     return;
   }

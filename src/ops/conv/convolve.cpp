@@ -19,7 +19,7 @@ struct Layer {
       : weights(check, context.isa(), packed),
         convolution(settings),
         integers(options.quantize_input),
-        may_use_winograd(options.winograd) {
+        may_use_winograd(options.winograd && weights.suits_winograd) {
     if (options.bias.present()) check.kernel_float("bias", options.bias);
     prepare_weights(check);
     finishing = std::make_shared<gemm::Finishing>(check, context, weights.n,

@@ -5,6 +5,8 @@
 #include <utility>
 
 #include "base/index_fault.h"
+#include "base/loop_nest.h"
+#include "ops/common/contiguous.h"
 #include "ops/common/index_scan.h"
 #include "ops/common/planned_copies.h"
 
@@ -16,12 +18,30 @@ class RunChecks {
   RunChecks(Planner& planner, const BatchShape& shape, const EmbeddingBatch& batch, Pruning pruning)
       : check_(planner.check()),
         shape_(shape),
-        ids_(contiguous_input(planner, planner.input(batch.indices))),
+        given_ids_(planner.optional_input(batch.indices)),
         offsets_(contiguous_input(planner, planner.input(batch.offsets))),
-        sample_weights_(contiguous_input(
-            planner, planner.input(shape.pooling == Pooling::none ? ConstView()
-                                                                  : batch.per_sample_weights))),
+        given_weights_(planner.optional_input(
+            shape.pooling == Pooling::none ? ConstView() : batch.per_sample_weights)),
+        ids_(room_for(planner, given_ids_)),
+        sample_weights_(room_for(planner, given_weights_)),
         least_id_(pruning == Pruning::allowed ? no_row : 0) {}
+
+  /// Adds the phases that copy strided ids and weights. They follow the check of the offsets, since
+  /// a run's arrays may end at its last offset.
+  void add_copies(Planner& planner) const {
+    for (const auto& [from, to] :
+         {std::pair(given_ids_, ids_), std::pair(given_weights_, sample_weights_)}) {
+      if (from.contiguous()) continue;
+      planner.add_ranges(from.size(0), 16, 0,
+                         [this, from, to, serial = SerialContext(planner.isa())](
+                             const Task& task, int64_t begin, int64_t end) {
+                           end = std::min(end, id_count(task.frame));
+                           if (begin >= end) return;
+                           copy_elements(serial, sliced(task.frame.view(from), 0, begin, end),
+                                         sliced(task.frame.view(to), 0, begin, end));
+                         });
+    }
+  }
 
   BatchView batch(const Frame& frame) const {
     return {shape_, indices_of(frame, ids_), indices_of(frame, offsets_),
@@ -31,6 +51,10 @@ class RunChecks {
   /// Entries [begin, end), and that each is no less than the one before.
   void check_offsets(const Frame& frame, int64_t begin, int64_t end) const {
     const IndexArray offsets = indices_of(frame, offsets_);
+    if (begin == 0 && id_count(frame) > 0) {
+      check_.has_address("indices", frame.view(given_ids_));
+      check_.has_address("per_sample_weights", frame.view(given_weights_));
+    }
     const int64_t room = ids_.size(0), before = std::max<int64_t>(begin - 1, 0);
     if (offsets[before] >= 0 && ascend(offsets, before, end - 1) && offsets[end - 1] <= room)
       return;
@@ -56,9 +80,17 @@ class RunChecks {
   }
 
  private:
+  static Array room_for(Planner& planner, const Array& given) {
+    return given.contiguous() ? given : planner.temporary(given.dtype(), given.shape());
+  }
+  int64_t id_count(const Frame& frame) const {
+    return indices_of(frame, offsets_)[offsets_.size(0) - 1];
+  }
+
   Check check_;
   const BatchShape& shape_;
-  Array ids_, offsets_, sample_weights_;
+  Array given_ids_, offsets_, given_weights_;
+  Array ids_, sample_weights_;  ///< These two are contiguous.
   int64_t least_id_;
 };
 
@@ -84,6 +116,7 @@ const BatchShape& add_lookup(Planner& planner, PlannedLookup lookup, PieceLookup
                      [&checks](const Task& task, int64_t begin, int64_t end) {
                        checks.check_offsets(task.frame, begin, end);
                      });
+  checks.add_copies(planner);
   // The ids of a run are not known yet, so they are taken as spread evenly over the segments.
   int64_t cost = 0;
   for (const Segment& segment : shape.layout.segments)

@@ -20,6 +20,7 @@ void check_rows(const Check& check, std::string_view name, const TableLabel& tab
       allowed += format_text(allowed.empty() ? "{}" : " or {}", dtype);
     check.fail("{} of {} must be {}, got {}", name, table, allowed, view.dtype());
   }
+  check.has_address(name, view);
   const Rows rows = rows_of(view);
   check.that(view.contiguous(1) && (rows.count <= 1 || view.stride(0) >= rows.width),
              "{} of {} must have contiguous rows that do not overlap, got strides {}", name, table,

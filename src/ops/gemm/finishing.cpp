@@ -100,6 +100,7 @@ Finishing::Finishing(const Check& check, const Context& context, const PackedWei
   column_scales_ = scales;
   if (!bias.present()) return;
   check.shape("bias", bias, {outputs_});
+  check.has_address("bias", bias);
   if (bias.dtype() == DType::float32) {
     auto* rounded = buffers_.emplace_back(4 * outputs_).data<int32_t>();
     round_to_units_of_sums(check, bias, weights, quantization.input_scale, rounded);
@@ -115,6 +116,7 @@ const void* Finishing::hold(const Check& check, const Context& context, std::str
                             const ConstView& vector, Lifetime lifetime) {
   if (!vector.present()) return nullptr;
   check.shape(name, vector, {outputs_});
+  check.has_address(name, vector);
   const bool wide = size_of(vector.dtype()) == 4;
   if (wide && vector.contiguous() && lifetime == Lifetime::one_call) return vector.data();
   void* copy = buffers_.emplace_back(4 * outputs_).data();

@@ -25,7 +25,8 @@ struct WeightsDescription {
   uint8_t lanes;
   bool through_table;  ///< Some code is one that the format's decoder would misread.
   bool small_codes;    ///< Every packed integer is from -64 to 64.
-  uint8_t unused;
+  /// They may be 3x3 filters, and no value is so large that Winograd's transforms could overflow.
+  bool suits_winograd;
   int32_t zero_point;
   int64_t n;
   int64_t k;

@@ -9,6 +9,7 @@
 #include "base/loop_nest.h"
 #include "base/overlap.h"
 #include "base/unaligned.h"
+#include "kernels/formats/kernels.h"
 #include "ops/formats/scaled_matrix.h"
 #include "ops/gemm/packed_product.h"
 #include "runtime/tasks.h"
@@ -270,6 +271,25 @@ class RowUnpacker {
   Buffer offsets_;
 };
 
+/// Whether every value is finite and below 2^30.
+bool all_moderate(const Context& context, const PackedWeights& weights) {
+  constexpr int64_t piece = 64;
+  return all_ranges(context, weights.panels, 4 * weights.depth * weights.width,
+                    [&](int64_t first, int64_t last) {
+                      const Buffer decoded(4 * piece * weights.width);
+                      float low = 0, high = 0;
+                      for (int64_t panel = first; panel < last; ++panel) {
+                        for (int64_t k = 0; k < weights.k && high - low < 0x1p30F; k += piece) {
+                          const int64_t count = std::min(piece, weights.k - k);
+                          format_kernels(weights.isa)
+                              .widen_range(weights.floats(panel, k, count, decoded.data<float>()),
+                                           DType::float32, count * weights.width, low, high);
+                        }
+                      }
+                      return high - low < 0x1p30F;
+                    });
+}
+
 }  // namespace
 }  // namespace ops::gemm
 
@@ -309,6 +329,8 @@ void pack_weights(const Context& context, const ConstScaledMatrix& weights, View
         }
       });
   if (layout.takes_integers()) ops::gemm::sum_columns(context, packed);
+  description.suits_winograd =
+      layout.k % 72 == 0 && ops::gemm::all_moderate(context, {check, context.isa(), packed});
   description.digest =
       ops::gemm::digest_of(context, data + layout.scales_at, layout.bytes - layout.scales_at);
   write_unaligned(data, description);

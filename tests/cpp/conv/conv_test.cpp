@@ -155,6 +155,16 @@ TEST_P(Convolutions, WinogradLeavesExtremeInputsToTheDirectMethod) {
   }
 }
 
+TEST_P(Convolutions, WinogradLeavesExtremeWeightsToTheDirectMethod) {
+  Random random(6);
+  DenseLayer layer(random, context_, {1, 16, 16, 64}, 64, 1);
+  for (const double extreme : {double{INFINITY}, 1e21}) {
+    layer.weights.set(63 * 9 * 64 + 70, extreme);
+    layer.packed = packed_of(context_, {layer.weights});
+    EXPECT_TRUE(layer.result(context_, true).same_bits(layer.result(context_, false))) << extreme;
+  }
+}
+
 TEST_P(Convolutions, TapsThatLieInThePaddingAreSkipped) {
   Random random(7);
   for (const int64_t dilation : {5, 11, 12, 36}) {

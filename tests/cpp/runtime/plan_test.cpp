@@ -57,7 +57,7 @@ TEST_P(Plans, OfLinearLayers) {
     Random random(seed);
     const auto format =
         static_cast<NumberFormat>(seed % (static_cast<int>(NumberFormat::int7) + 1));
-    const int64_t m = random.pick({0, 1, 3, 70}), n = 2 * random.pick({1, 17, 150});
+    const int64_t m = random.pick({0, 1, 3, 70}), n = random.pick({2, 34, 300});
     const int64_t k = random.pick({5, 96, 700});
     const Stored weights(format, n, k, random.pick({0, 32}), DType::float32,
                          is_integer(format) && random.one_in(2));
@@ -299,6 +299,45 @@ TEST_P(Plans, OfLookupsServeAnyShorterBags) {
           "50");
     }
   }
+}
+
+// The arrays end at an unreadable page, long before the planned number of ids.
+TEST_P(Plans, OfLookupsReadOnlyTheIdsOfTheirRun) {
+  const Array weights(DType::float32, std::vector{1, 2, 3}), out(DType::float32, Dims{2, 1});
+  const EmbeddingTable table{{weights.as<float>(), {3, 1}}};
+  const Array ids(DType::int32, std::vector{2, 9, 1}),
+      scales(DType::float32, std::vector{10, 9, 100});
+  const Array offsets(DType::int64, std::vector{0, 1, 2});
+  const Plan plan = plan_embedding_forward(
+      context_, {&table, 1},
+      {{nullptr, DType::int32, {5000}, {2}}, offsets, {nullptr, DType::float32, {5000}, {2}}}, out);
+  const Buffer workspace(plan.workspace_bytes());
+  plan.run(context_, {ids.data(), offsets.data(), scales.data()}, {out.data()}, workspace);
+  ASSERT_HOLDS(out, (std::vector{30, 200}));
+  EXPECT_REFUSED(plan.run(context_, {ids.data(), offsets.data()}, {out.data()}, workspace),
+                 "per_sample_weights is null");
+  const Array empty_bags(DType::int64, std::vector{0, 0, 0});
+  plan.run(context_, {nullptr, empty_bags.data()}, {out.data()}, workspace);
+  ASSERT_HOLDS(out, (std::vector{0, 0}));
+}
+
+TEST(Plan, RefusesNegativeSizesAndMissingConstants) {
+  const SerialContext context;
+  const Array weights = Random(0).uniform(DType::float32, {8, 8}),
+              packed = packed_of(context, {weights});
+  const View unknown(nullptr, DType::float32, {-1, 8}),
+      image(nullptr, DType::float32, {-1, 2, 2, 8});
+  EXPECT_REFUSED(PreparedLinear(context, packed).plan(context, ConstView(unknown), unknown),
+                 "negative");
+  EXPECT_REFUSED(plan_gemm(context, unknown, weights, {}, unknown), "negative");
+  EXPECT_REFUSED(plan_unary(context, Unary::abs, unknown, unknown), "negative");
+  EXPECT_REFUSED(PreparedConvolution(context, packed, {}).plan(context, image, image), "negative");
+  EXPECT_REFUSED(PreparedLinear(context, packed, {.bias = {nullptr, DType::float32, {8}}}),
+                 "bias is null");
+  EXPECT_REFUSED(linear(context, {layout_of(weights)}, packed, weights), "address is null");
+  const EmbeddingTable table{layout_of(weights)};
+  const ConstView ids(nullptr, DType::int64, {9});
+  EXPECT_REFUSED(plan_embedding_forward(context, {&table, 1}, {ids, ids}, weights), "is null");
 }
 
 TEST_P(Plans, RunTogetherAsTheyDoApart) {

@@ -101,13 +101,29 @@ def test_a_recorded_program_keeps_the_steps_and_outlives_the_plans(record):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"activation": "relu"}, "clamp"), ({"gated": True}, "even number of outputs")],
+    [
+        ({"activation": "relu"}, "clamp"),
+        ({"gated": True}, "even number of outputs"),
+        ({"clamp": (1, 0)}, "min"),
+        ({"residual": torch.ones(3), "activation": "silu"}, "residual must have shape"),
+    ],
 )
 @pytest.mark.parametrize("tracked", [False, True])
 def test_bad_steps_name_the_cause(options, message, tracked):
     layer = QuantizedLinear.from_float(nn.Linear(4, 3), "int8")
     with pytest.raises((RuntimeError, ValueError), match=message):
         layer(torch.ones(1, 4, requires_grad=tracked), **options)
+
+
+def test_an_unpacked_layer_that_trains_exports_for_any_batch():
+    class Layer(nn.Linear):
+        def forward(self, x):
+            return opsmith.linear(x, self.weight, self.bias, activation="tanh")
+
+    layer, x = Layer(8, 4), torch.randn(5, 3, 8)
+    shapes = ({0: torch.export.Dim("batch")},)
+    program = torch.export.export(layer, (x[:2],), dynamic_shapes=shapes).module()
+    torch.testing.assert_close(program(x), functional.linear(x, layer.weight, layer.bias).tanh())
 
 
 def test_a_kept_plan_never_goes_stale():

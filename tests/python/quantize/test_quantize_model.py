@@ -272,7 +272,7 @@ def test_a_calibrated_model_is_saved_and_copied():
 @pytest.mark.parametrize(
     ("model", "weights", "samples", "message"),
     [
-        (Tangled().eval(), "int4", [images()], "needs 'int8' weights"),
+        (Tangled().eval(), "int4", [images()], "needs 'int8' or 'int7' weights"),
         (Tangled(), "int8", [images()], "eval mode"),
         (Tangled().eval(), "int8", [], "no samples"),
         (Tangled().eval(), "int8", [images(), images() * torch.nan], "sample 1 holds a NaN"),

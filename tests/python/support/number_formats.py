@@ -13,6 +13,7 @@ ML_DTYPES = {
     "fp4_e2m1": ml_dtypes.float4_e2m1fn,
     "e8m0": ml_dtypes.float8_e8m0fnu,
     "int8": np.int8,
+    "int7": np.int8,
     "uint8": np.uint8,
     "int4": ml_dtypes.int4,
     "uint4": ml_dtypes.uint4,
