@@ -36,7 +36,8 @@ def finished(
     low, high = clamp
     if low is not None and high is not None and not low <= high:
         raise ValueError(f"a clamp's min must be at most its max, got {low} and {high}")
-    checks_sizes = not is_tracing()
+    # TorchScript's tracer makes each size a tensor, and would warn of the comparisons below.
+    checks_sizes = torch.compiler.is_compiling() or not is_tracing()
     if activation not in _FUNCTIONS:
         raise ValueError(
             f"an activation must be one of {list(_FUNCTIONS)}; got {activation!r}. ReLU is a clamp"

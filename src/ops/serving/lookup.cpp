@@ -123,6 +123,10 @@ Plan plan_quantized_embedding_forward(const Context& context,
   Planner planner(context, "quantized_embedding_forward");
   const Check check = planner.check();
   ops::embedding::Shapes shapes = ops::serving::checked_shapes(check, tables);
+  for (const QuantizedTable& table : tables) {
+    check.has_address("a table", table.rows);
+    check.has_address("a remapping", table.remapping);
+  }
   auto& kept =
       planner.keep(std::make_shared<std::vector<QuantizedTable>>(tables.begin(), tables.end()));
   const Place resolved =

@@ -313,12 +313,12 @@ TEST_P(Plans, OfLookupsReadOnlyTheIdsOfTheirRun) {
       {{nullptr, DType::int32, {5000}, {2}}, offsets, {nullptr, DType::float32, {5000}, {2}}}, out);
   const Buffer workspace(plan.workspace_bytes());
   plan.run(context_, {ids.data(), offsets.data(), scales.data()}, {out.data()}, workspace);
-  ASSERT_HOLDS(out, (std::vector{30, 200}));
+  EXPECT_EQ(out.values(), (std::vector{30.0, 200.0}));
   EXPECT_REFUSED(plan.run(context_, {ids.data(), offsets.data()}, {out.data()}, workspace),
                  "per_sample_weights is null");
   const Array empty_bags(DType::int64, std::vector{0, 0, 0});
   plan.run(context_, {nullptr, empty_bags.data()}, {out.data()}, workspace);
-  ASSERT_HOLDS(out, (std::vector{0, 0}));
+  EXPECT_EQ(out.values(), (std::vector{0.0, 0.0}));
 }
 
 TEST(Plan, RefusesNegativeSizesAndMissingConstants) {
