@@ -79,7 +79,8 @@ def _integer_race(k: int, n: int, m: int, vnni: bool) -> _Race:
 
 
 def _races(source: torch.nn.Linear, x: Tensor) -> Iterator[_Race]:
-    m, vnni = len(x), "vnni" in opsmith.info()["isa"]
+    m, isa = len(x), opsmith.info()["isa"]
+    vnni = isa in ("avxvnni", "avx512vnni", "avx512bf16")
     for name in ("float32", "bfloat16", "float16"):
         layers, given = Layers(source, name), x.to(getattr(torch, name))
         weight = source.weight.to(given.dtype)
@@ -87,6 +88,8 @@ def _races(source: torch.nn.Linear, x: Tensor) -> Iterator[_Race]:
             "F.linear", functools.partial(functional.linear, given), weight, layers.first(given)
         )
         targets = (1.8 if m == 16 else None, None) if name == "float32" else (3.0, 0.85)
+        if (name, isa) == ("bfloat16", "avx512bf16"):  # Here PyTorch has a kernel for it too.
+            targets = (1.0, 0.85)
         yield _Race(name, layers.call(given), *peer, *targets)
     yield _integer_race(source.in_features, source.out_features, m, vnni)
     for name in ("int8 + qd8", "int4 + qd8"):

@@ -43,12 +43,22 @@ def _case(name: str, size: int, seconds: float) -> Row:
         "size": size,
         **{f"{who} GFLOP/s": operations / each / 1e9 for who, each in rates},
         "x the faster": min(times[1:]) / times[0],
-        "target": 1.0 if size < 256 else 0.9 if size >= 512 else None,
+        "target": 1.0 if size < 256 else 0.95,
     }
 
 
+def _title() -> str:
+    """OpenBLAS chooses kernels by the CPU's model, and gives one that it does not know slow ones."""
+    libraries = threadpoolctl.threadpool_info()
+    chosen = sorted({each["architecture"] for each in libraries if "architecture" in each})
+    return (
+        f"Square products. OpenBLAS runs its kernels for {' and '.join(chosen) or 'no CPU'}; "
+        "with AVX-512, OPENBLAS_CORETYPE=SkylakeX makes sure of its fastest."
+    )
+
+
 def run(names: Sequence[str], settings: harness.Settings) -> Table:
-    table = Table("Square products.", charted={"x the faster": "Square products / MKL or OpenBLAS"})
+    table = Table(_title(), charted={"x the faster": "Square products / MKL or OpenBLAS"})
     with threadpoolctl.threadpool_limits(settings.threads, "blas"):
         for name in names:
             harness.progress(f"squares, {name}")
