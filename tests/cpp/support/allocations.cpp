@@ -13,7 +13,9 @@ thread_local int64_t allocations = 0;
 
 // NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming)
 extern "C" int __real_posix_memalign(void** memory, size_t alignment, size_t bytes);
-extern "C" int __wrap_posix_memalign(void** memory, size_t alignment, size_t bytes) {
+// The linker refuses a hidden wrapper when a shared library also calls the function.
+extern "C" [[gnu::visibility("default")]] int __wrap_posix_memalign(void** memory, size_t alignment,
+                                                                    size_t bytes) {
   ++allocations;
   return __real_posix_memalign(memory, alignment, bytes);
 }
