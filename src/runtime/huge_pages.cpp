@@ -26,7 +26,7 @@ void advise([[maybe_unused]] std::span<std::byte> pages, [[maybe_unused]] Advice
 std::span<std::byte> whole_huge_pages(void* data, int64_t bytes) {
   auto space = static_cast<size_t>(bytes);
   if (std::align(huge_page, huge_page, data, space) == nullptr) return {};
-  return {static_cast<std::byte*>(data), space / huge_page * huge_page};
+  return {static_cast<std::byte*>(data), space - space % size_t{huge_page}};
 }
 
 /// Whose memory lies behind this process's addresses, as /proc/self/pagemap tells it.

@@ -51,9 +51,9 @@ bool no_code(const Context& context, const Rows& codes, const auto& test) {
 /// Notes in the header what the codes allow, so that no result depends on what a format is called.
 void survey_codes(const Context& context, const Rows& codes, WeightsDescription& description) {
   const FormatTraits& format = traits_of(description.format);
-  if (const auto [a, b, c] = format.misread_codes; a != 0) {
-    description.through_table = !no_code(context, codes, [a = a, b = b, c = c](uint8_t code) {
-      return (code == a) | (code == b) | (code == c);
+  if (const auto misread = format.misread_codes; misread[0] != 0) {
+    description.through_table = !no_code(context, codes, [misread](uint8_t code) {
+      return (code == misread[0]) | (code == misread[1]) | (code == misread[2]);
     });
   }
   if (format.largest_integer == 0) return;
