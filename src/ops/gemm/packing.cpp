@@ -53,7 +53,7 @@ void survey_codes(const Context& context, const Rows& codes, WeightsDescription&
   const FormatTraits& format = traits_of(description.format);
   if (const auto misread = format.misread_codes; misread[0] != 0) {
     description.through_table = !no_code(context, codes, [misread](uint8_t code) {
-      return (code == misread[0]) | (code == misread[1]) | (code == misread[2]);
+      return int{code == misread[0]} | int{code == misread[1]} | int{code == misread[2]};
     });
   }
   if (format.largest_integer == 0) return;
