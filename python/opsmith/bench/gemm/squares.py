@@ -48,7 +48,7 @@ def _case(name: str, size: int, seconds: float) -> Row:
 
 
 def _title() -> str:
-    """OpenBLAS chooses kernels by the CPU's model, and gives one that it does not know slow ones."""
+    """OpenBLAS chooses its kernels by the CPU's model, so an unknown model may get slow ones."""
     libraries = threadpoolctl.threadpool_info()
     chosen = sorted({each["architecture"] for each in libraries if "architecture" in each})
     return (
