@@ -123,6 +123,7 @@ Plan plan_quantized_embedding_forward(const Context& context,
   Planner planner(context, "quantized_embedding_forward");
   const Check check = planner.check();
   ops::embedding::Shapes shapes = ops::serving::checked_shapes(check, tables);
+  // `checked_shapes` cannot check these, because it also serves tables whose rows are on disk.
   for (const QuantizedTable& table : tables) {
     check.has_address("a table", table.rows);
     check.has_address("a remapping", table.remapping);

@@ -338,6 +338,12 @@ TEST(Plan, RefusesNegativeSizesAndMissingConstants) {
   const EmbeddingTable table{layout_of(weights)};
   const ConstView ids(nullptr, DType::int64, {9});
   EXPECT_REFUSED(plan_embedding_forward(context, {&table, 1}, {ids, ids}, weights), "is null");
+  const Array rows(DType::uint8, {8, bytes_per_row(RowType{}.format, 8)});
+  const QuantizedTable no_rows{layout_of(rows), 8}, no_remapping{rows, 8, {}, ids};
+  EXPECT_REFUSED(plan_quantized_embedding_forward(context, {&no_rows, 1}, {ids, ids}, weights),
+                 "a table is null");
+  EXPECT_REFUSED(plan_quantized_embedding_forward(context, {&no_remapping, 1}, {ids, ids}, weights),
+                 "a remapping is null");
 }
 
 TEST_P(Plans, RunTogetherAsTheyDoApart) {
