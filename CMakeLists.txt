@@ -5,7 +5,7 @@ project(opsmith VERSION ${version} LANGUAGES CXX)
 
 option(OPSMITH_BUILD_TORCH "Build the PyTorch operators" OFF)
 option(OPSMITH_BUILD_TESTS "Build the C++ tests and examples" OFF)
-option(OPSMITH_WITH_JSON "Use nlohmann/json, which saving and opening embeddings needs" ON)
+option(OPSMITH_WITH_JSON "Use nlohmann/json, which files of embeddings and programs need" ON)
 option(OPSMITH_WERROR "Treat warnings as errors" OFF)
 set(OPSMITH_LEVELS "" CACHE STRING "Build only these levels, such as avx2, beside scalar. Empty means all")
 
@@ -42,9 +42,12 @@ target_compile_options(opsmith_internal INTERFACE
   $<$<BOOL:${OPSMITH_WERROR}>:-Werror>)
 
 file(GLOB_RECURSE baseline_sources CONFIGURE_DEPENDS
-  src/base/*.cpp src/runtime/*.cpp src/formats/*.cpp src/ops/*.cpp)
+  src/base/*.cpp src/runtime/*.cpp src/formats/*.cpp src/ops/*.cpp src/graph/*.cpp)
 list(FILTER baseline_sources EXCLUDE REGEX "/store/format_unavailable.cpp$")
-if(NOT OPSMITH_WITH_JSON)
+if(OPSMITH_WITH_JSON)
+  list(FILTER baseline_sources EXCLUDE REGEX "/graph/file/unavailable.cpp$")
+else()
+  list(FILTER baseline_sources EXCLUDE REGEX "/graph/file/(graph_text|program_file).cpp$")
   list(TRANSFORM baseline_sources REPLACE "/store/format.cpp$" "/store/format_unavailable.cpp")
 endif()
 add_library(opsmith_baseline OBJECT ${baseline_sources})

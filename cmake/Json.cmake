@@ -1,5 +1,5 @@
 # Sets json_include_directory to nlohmann/json's headers: the system's, the copy that pip installs
-# as a build requirement, or a download. Only one private source file includes them.
+# as a build requirement, or a download. No public header includes them.
 
 find_path(json_include_directory nlohmann/json.hpp PATH_SUFFIXES nlohmann_json/include NO_CACHE)
 if(NOT json_include_directory)

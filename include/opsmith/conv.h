@@ -25,6 +25,8 @@ struct Window {
   std::array<int64_t, 2> dilation{1, 1};
   std::array<int64_t, 2> padding_before{0, 0};
   std::array<int64_t, 2> padding_after{0, 0};
+
+  bool operator==(const Window&) const = default;
 };
 
 struct Convolution {
@@ -50,11 +52,13 @@ struct ConvolutionOptions {
   /// Lets a float32 3x3 layer use Winograd's algorithm where that is faster. docs/conv.md gives its
   /// error, which is relative to the largest values among an output's neighbours.
   bool winograd = true;
+  CodedArrays coded{};
 };
 
 /// `x` and `out` are float32, float16 or bfloat16, and sums are float32. The weights are what
 /// `pack_weights` makes, in any format, of the filters [out channels, height, width, channels in a
-/// group] taken as one row each.
+/// group] taken as one row each. Sequences [batch, length, channels] are convolved as images of
+/// height 1.
 void convolve(const Context& context, ConstView x, ConstView packed_weights, View out,
               const Convolution& convolution, const ConvolutionOptions& options = {});
 

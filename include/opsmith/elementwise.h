@@ -36,12 +36,19 @@ enum class Unary : uint8_t {
   trunc,
   ceil,
   floor,
+  gelu,       ///< By the error function.
+  gelu_tanh,  ///< By its approximation with tanh.
+  exp,
+  log,
+  erf,
 };
 
 /// A NaN passes it.
 struct Clamp {
   float min = -std::numeric_limits<float>::infinity();
   float max = std::numeric_limits<float>::infinity();
+
+  bool operator==(const Clamp&) const = default;
 };
 
 struct UnaryOptions {
@@ -61,6 +68,7 @@ enum class Binary : uint8_t {
   maximum,
   squared_difference,
   prelu,  ///< a, or a * b where a is negative.
+  pow,
 };
 
 /// An operand of one element may be of any of the types.
@@ -93,6 +101,27 @@ void reduce_range(const Context& context, ConstScaledView x, ScaledView min, Sca
 /// `out` may be `x`. 8-bit codes go through a table of exponentials.
 void softmax(const Context& context, ConstScaledView x, ScaledView out, int axis = -1);
 
+enum class Norm : uint8_t {
+  layer,  ///< Gives each row of the last axis a mean of 0 and a variance of 1.
+  rms,    ///< Divides each row by the root of its mean square.
+  /// For [batch, ..., channels]. It is a layer norm over each image's pixels and a group of its
+  /// channels together.
+  group,
+};
+
+struct NormOptions {
+  ConstView weight{};  ///< Floats of any type, one for each entry of the last axis.
+  ConstView bias{};
+  ConstView residual{};  ///< Like `x`, to which it is added first.
+  View sum{};            ///< It gets x + residual, which a transformer's next block adds to.
+  float epsilon = 1e-5F;
+  int64_t groups = 1;
+};
+
+/// For floats. `out` and `sum` may each be `x` or the residual.
+void normalize(const Context& context, Norm kind, ConstView x, View out,
+               const NormOptions& options = {});
+
 // Moving elements of any type. An output must not overlap an input.
 
 /// `x` broadcasts, so one element fills `out`. A slice is a copy from a view.
@@ -107,6 +136,11 @@ enum class Shuffle : uint8_t { channels, depth_to_space, space_to_depth };
 /// For images [batch, height, width, channels]. `factor` is the groups, or the side of a block.
 Dims shuffled_shape(Shuffle kind, const Dims& images, int64_t factor);
 void shuffle(const Context& context, Shuffle kind, ConstView x, int64_t factor, View out);
+
+/// out[i, j, k] = x[i, indices[i, j, k], k], for an axis of 1. All three have one rank, and `indices`
+/// and the other axes of `x` broadcast to `out`, so indices [n, 1] pick n rows of a matrix. They are
+/// int32 or int64, and all are checked before anything is written.
+void gather(const Context& context, ConstView x, int axis, ConstView indices, View out);
 
 /// Puts `x` at position `before` in `out`, and the one element of `value` everywhere else.
 void pad(const Context& context, ConstView x, const Dims& before, ConstView value, View out);
@@ -124,6 +158,10 @@ Plan plan_multiply_add(const Context& context, ConstScaledView x, ConstScaledVie
 Plan plan_convert(const Context& context, ConstScaledView x, ScaledView out);
 Plan plan_reduce(const Context& context, Reduction reduction, ConstScaledView x, ScaledView out);
 Plan plan_softmax(const Context& context, ConstScaledView x, ScaledView out, int axis = -1);
+/// Inputs: x, residual, weight, bias. Outputs: out, sum.
+Plan plan_normalize(const Context& context, Norm kind, ConstView x, View out,
+                    const NormOptions& options = {});
+Plan plan_gather(const Context& context, ConstView x, int axis, ConstView indices, View out);
 Plan plan_copy(const Context& context, ConstView x, View out);
 
 }  // namespace opsmith

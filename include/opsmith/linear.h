@@ -6,10 +6,12 @@
 #include <cstdint>
 #include <limits>
 #include <memory>
+#include <optional>
 
 #include "opsmith/activation.h"
 #include "opsmith/number_formats.h"
 #include "opsmith/plan.h"
+#include "opsmith/scaled_view.h"
 
 namespace opsmith {
 
@@ -33,6 +35,16 @@ void unpack_weights(const Context& context, ConstView packed, const ScaledMatrix
 /// float32, float16 or bfloat16 with contiguous rows.
 void gather_weights(const Context& context, ConstView packed, ConstView rows, View out);
 
+/// Says which of a layer's arrays are int8 or uint8 codes instead of floats, and what they stand
+/// for. The layer's other options keep their meaning in real numbers.
+struct CodedArrays {
+  /// It needs 8-bit weights with no offsets and at most a scale per row. If `out` is codes too,
+  /// a float bias may be rounded to the units of the int32 sums.
+  std::optional<Quantization> x{};
+  std::optional<Quantization> residual{};
+  std::optional<Quantization> out{};
+};
+
 struct LinearOptions {
   /// [n]. Floats are added to the scaled sums. int32, for integer products, is added before.
   ConstView bias{};
@@ -51,6 +63,7 @@ struct LinearOptions {
   /// Makes `out` [m, n / 2]: the activation of the first half of the outputs, times the second
   /// half, as in SwiGLU. The residual is then added to that product.
   bool gated = false;
+  CodedArrays coded{};  ///< It needs packed weights, and excludes `inner_bias` and the scales.
 };
 
 /// `x` is [m, k] in any format, and `out` [m, n] is float32, float16 or bfloat16 with contiguous

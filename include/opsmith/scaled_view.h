@@ -12,6 +12,8 @@ namespace opsmith {
 struct Quantization {
   float scale = 1;
   int64_t zero_point = 0;
+
+  bool operator==(const Quantization&) const = default;
 };
 
 /// Real numbers: float32, float16 or bfloat16, or 8-bit codes with their quantization.

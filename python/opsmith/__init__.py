@@ -20,6 +20,8 @@ from opsmith import (
 from opsmith._attention import block_copy, copy_blocks, paged_attention, write_kv_cache
 from opsmith._collective.communicator import Communicator
 from opsmith._collective.matmul import matmul_all_reduce
+from opsmith._compile.frontend import compile
+from opsmith._compile.program import Profile, Program, load
 from opsmith._gemm import gemm, gemm_batch, linear
 from opsmith._info import Info, info
 from opsmith._quantize import quantize_
@@ -29,11 +31,14 @@ __version__ = version("opsmith")
 __all__ = [
     "Communicator",
     "Info",
+    "Profile",
+    "Program",
     "QuantizationReport",
     "__version__",
     "_ops",
     "audio",
     "block_copy",
+    "compile",
     "copy_blocks",
     "fbgemm",
     "fft",
@@ -44,6 +49,7 @@ __all__ = [
     "gpu",
     "info",
     "linear",
+    "load",
     "matmul_all_reduce",
     "nn",
     "optim",

@@ -12,16 +12,14 @@ from torch._compile import _disable_dynamo
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.graph import Node
+from torch.utils import _pytree
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-__all__ = ["tree_leaves", "tree_map_only"]
+__all__ = ["tree_leaves", "tree_map", "tree_map_only"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _C: Any = torch._C
-
-native_pad = _C._nn.pad
-"""What a trace records for `torch.nn.functional.pad`."""
 
 # Operators and the dispatcher.
 
@@ -218,6 +216,116 @@ class KernelFunction(torch.autograd.function._SingleLevelFunction):
     def record(cls: Any, *arguments: Any) -> Any:
         with enable_single_level_autograd_function():
             return cls.apply(*arguments)
+
+
+# Containers that `torch.export` can see into.
+
+
+def taken_apart(container: Any) -> tuple[Any, list[Any]] | None:
+    """What else is needed to make it again, and its members. None if it is no container."""
+    node = _pytree.SUPPORTED_NODES.get(type(container))
+    if node is None:
+        return None
+    members, context = node.flatten_fn(container)
+    return context, list(members)
+
+
+def container_types() -> list[type]:
+    return [kind for kind in _pytree.SUPPORTED_NODES if isinstance(kind, type)]
+
+
+def put_together(kind: type, context: Any, members: list[Any]) -> Any:
+    return _pytree.SUPPORTED_NODES[kind].unflatten_fn(members, context)
+
+
+# Exporting. These import slow modules, so they do that only when they are called.
+
+
+def decompositions_of(operators: Sequence[Any]) -> dict[Any, Any]:
+    from torch._decomp import get_decompositions
+
+    return dict(get_decompositions(operators))
+
+
+def keeping_sizes_of_one_symbolic(keep: bool) -> AbstractContextManager[Any]:
+    """Otherwise export takes a size of 1 in an example for a constant."""
+    from torch.fx.experimental import _config
+
+    context: AbstractContextManager[Any] = cast(Any, _config).patch(backed_size_oblivious=keep)
+    return context
+
+
+def dynamic_shapes_by_tensor(
+    model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any
+) -> dict[int, Any]:
+    """What `dynamic_shapes` says of each tensor among the arguments, by the tensor's `id`."""
+    from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
+
+    found: dict[int, Any] = {}
+    if isinstance(dynamic_shapes, dict | tuple | list):
+        named: Any = dict(_combine_args(model, args, kwargs))
+        tree = named if isinstance(dynamic_shapes, dict) else type(dynamic_shapes)(named.values())
+        _tree_map_with_path(lambda _, x, spec: found.update({id(x): spec}), tree, dynamic_shapes)
+    return found
+
+
+def _environment_of(examples: Sequence[Any]) -> Any:
+    sizes = (n for x in examples for n in (x.shape if isinstance(x, torch.Tensor) else [x]))
+    return next((n.node.shape_env for n in sizes if isinstance(n, torch.SymInt)), None)
+
+
+def range_of(symbol: Any, examples: Sequence[Any]) -> tuple[int, int | None]:
+    """The values of a symbol for which a trace of these examples holds. None is no bound."""
+    bounds = _environment_of(examples).var_to_range[symbol]
+    return max(int(bounds.lower), 0), int(bounds.upper) if bounds.upper < 2**62 else None
+
+
+def guards_on(examples: Sequence[Any], symbols: set[Any]) -> list[Any]:
+    """What else the trace took for granted of these symbols, given that none is below 2."""
+    from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+    if (environment := _environment_of(examples)) is None:
+        return []
+    known = {symbol: environment.var_to_range[symbol] for symbol in symbols}
+    ranges = {s: ValueRanges(max(r.lower, min(r.upper, 2)), r.upper) for s, r in known.items()}
+    guards = dict.fromkeys(environment.replace(guard.expr) for guard in environment.guards)
+    return [
+        guard
+        for guard in guards
+        if guard.free_symbols
+        and guard.free_symbols <= symbols
+        and not bound_sympy(guard, ranges).lower
+    ]
+
+
+def is_a_models_own(placeholder: torch.fx.Node) -> bool:
+    """Whether an input of a graph from `torch.compile` is a parameter or a buffer."""
+    marked = placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    return bool(marked) or isinstance(placeholder.meta["example_value"], torch.nn.Parameter)
+
+
+def members_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dictionaries that hold a module's own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
+@contextmanager
+def called_as(module: torch.nn.Module, function: Callable[..., Any]) -> Iterator[None]:
+    """A context in which calling the module calls the function, and runs none of its hooks."""
+    before = vars(module).get("_compiled_call_impl")
+    vars(module)["_compiled_call_impl"] = function
+    try:
+        yield
+    finally:
+        vars(module)["_compiled_call_impl"] = before
+
+
+def without_call_hooks(module: torch.nn.Module) -> Any:
+    twin = shallow_copy(module)
+    for name in ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"):
+        vars(twin)[name] = type(vars(module)[name])()
+    vars(twin)["_compiled_call_impl"] = None
+    return twin
 
 
 # Others.

@@ -5,7 +5,7 @@ import json
 import sys
 from collections.abc import Sequence
 
-from opsmith import bench, cases, gpu, info
+from opsmith import bench, cases, gpu, info, load
 
 
 def _print_info(arguments: argparse.Namespace) -> None:
@@ -28,6 +28,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     info_parser = commands.add_parser("info", help="show the version and the kernels in use")
     info_parser.add_argument("--json", action="store_true", help="print JSON")
     info_parser.set_defaults(run=_print_info)
+    inspect_parser = commands.add_parser("inspect", help="show a saved program's inputs and nodes")
+    inspect_parser.add_argument("file")
+    inspect_parser.set_defaults(run=lambda given: print(load(given.file).describe(), end=""))
     bench.add_arguments(commands.add_parser("bench", help="measure speed beside other libraries"))
     cases.add_arguments(commands.add_parser("cases", help="run a file of ATB's operator cases"))
     arguments = parser.parse_args(argv)

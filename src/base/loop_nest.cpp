@@ -27,7 +27,8 @@ Dims dense_strides(const Dims& shape, const Dims& order) {
   return strides;
 }
 
-LoopNest::LoopNest(std::span<const ConstView> views) {
+template <int most_views>
+BasicLoopNest<most_views>::BasicLoopNest(std::span<const ConstView> views) {
   const Dims order = memory_order(views[0]);
   for (int position = order.rank() - 1; position >= 0; --position) {
     const auto axis = static_cast<int>(order[position]);
@@ -46,13 +47,15 @@ LoopNest::LoopNest(std::span<const ConstView> views) {
   }
 }
 
-int64_t LoopNest::turns(int first) const {
+template <int most_views>
+int64_t BasicLoopNest<most_views>::turns(int first) const {
   int64_t product = 1;
   for (int i = first; i < rank; ++i) product *= loops[i].size;
   return product;
 }
 
-LoopNest::Offsets LoopNest::offsets(int first, int64_t turn) const {
+template <int most_views>
+auto BasicLoopNest<most_views>::offsets(int first, int64_t turn) const -> Offsets {
   Offsets sums{};
   for (int i = first; i < rank; turn /= loops[i++].size) {
     for (size_t v = 0; v < sums.size(); ++v) sums[v] += turn % loops[i].size * loops[i].strides[v];
@@ -60,10 +63,14 @@ LoopNest::Offsets LoopNest::offsets(int first, int64_t turn) const {
   return sums;
 }
 
-void LoopNest::drop_innermost() {
+template <int most_views>
+void BasicLoopNest<most_views>::drop_innermost() {
   std::shift_left(loops.begin(), loops.end(), 1);
   loops.back() = {};
   --rank;
 }
+
+template struct BasicLoopNest<4>;
+template struct BasicLoopNest<8>;
 
 }  // namespace opsmith

@@ -8,17 +8,18 @@
 
 namespace opsmith {
 
-/// The fewest loops that visit up to four views of one shape, innermost first, in the order of the
-/// first view's memory. Loops past `rank` have one turn.
-struct LoopNest {
-  using Offsets = std::array<int64_t, 4>;  ///< In bytes, for each view.
+/// The fewest loops that visit some views of one shape, innermost first, in the order of the
+/// first view's memory. Loops past `rank` have one turn. `most_views` is 4 or 8.
+template <int most_views>
+struct BasicLoopNest {
+  using Offsets = std::array<int64_t, most_views>;  ///< In bytes, for each view.
   struct Loop {
     int64_t size = 1;
     Offsets strides{};
   };
 
-  LoopNest() = default;
-  explicit LoopNest(std::span<const ConstView> views);
+  BasicLoopNest() = default;
+  explicit BasicLoopNest(std::span<const ConstView> views);
 
   /// Of the loops from `first` on, together.
   int64_t turns(int first) const;
@@ -28,6 +29,7 @@ struct LoopNest {
   std::array<Loop, max_rank> loops;
   int rank = 0;
 };
+using LoopNest = BasicLoopNest<4>;
 
 /// The view with its axes in another order: axis i is `order[i]` of the old.
 template <class Void>

@@ -48,7 +48,7 @@ Unary unary_named(const Check& check, std::string_view name) {
                         {"round", round},
                         {"trunc", trunc},
                         {"ceil", ceil},
-                        {"floor", floor}});
+                        {"floor", floor}, {"gelu", gelu}, {"gelu_tanh", gelu_tanh}, {"exp", exp}, {"log", log}, {"erf", erf}});
 }
 
 Binary binary_named(const Check& check, std::string_view name) {
@@ -61,7 +61,7 @@ Binary binary_named(const Check& check, std::string_view name) {
                          {"minimum", minimum},
                          {"maximum", maximum},
                          {"squared_difference", squared_difference},
-                         {"prelu", prelu}});
+                         {"prelu", prelu}, {"pow", pow}});
 }
 
 Tensor apply_unary(const Tensor& x, const std::string& function, double alpha,
@@ -193,6 +193,43 @@ Tensor apply_softmax(const Tensor& x, int64_t axis, const OptionalFloats& quanti
   return out;
 }
 
+/// The second result is x + residual, or empty if there is none.
+std::tuple<Tensor, Tensor> normalized(const Tensor& x, const std::string& kind,
+                                      const OptionalTensor& weight, const OptionalTensor& bias,
+                                      const OptionalTensor& residual, double epsilon,
+                                      int64_t groups) {
+  const Check check("normalize");
+  const auto norm = choose<Norm>(check, "kind", kind,
+                                 {{"layer", Norm::layer}, {"rms", Norm::rms}, {"group", Norm::group}});
+  const ConstView input = view_of(x);
+  if (residual) check.shape("residual", view_of(residual), input.shape());
+  Tensor out = new_result(check, {input}, x);
+  Tensor sum = residual ? new_result(check, {input}, x) : new_tensor({0}, x);
+  // PyTorch has a group norm's channels second, and the core has them last.
+  Dims order;
+  for (int axis = 0; axis < input.rank(); ++axis)
+    order.push_back(norm != Norm::group || axis == 0 ? axis : axis + 1 < input.rank() ? axis + 1 : 1);
+  normalize(torch_context(), norm, permuted(input, order), permuted(mutable_view_of(out), order),
+            {view_of(weight), view_of(bias), permuted(view_of(residual), order),
+             residual ? permuted(mutable_view_of(sum), order) : View(), static_cast<float>(epsilon),
+             groups});
+  return {out, sum};
+}
+
+Tensor gathered_along(const Tensor& x, int64_t given_axis, const Tensor& indices) {
+  const Check check("gather");
+  const ConstView input = view_of(x), where = view_of(indices);
+  const int axis = ops::elementwise::checked_axis(check, given_axis, input.rank());
+  check.rank("indices", where, input.rank());
+  Dims shape = where.shape();
+  for (int other = 0; other < input.rank(); ++other) {
+    if (other != axis && shape[other] == 1) shape[other] = input.size(other);
+  }
+  Tensor out = new_tensor(shape, x);
+  gather(torch_context(), input, axis, where, mutable_view_of(out));
+  return out;
+}
+
 void copy_into(const Tensor& x, const Tensor& out) {
   Check("copy").that(same_dtype(x, out), "x and out must have one dtype");
   copy(torch_context(), view_of(x), mutable_view_of(out));
@@ -250,6 +287,9 @@ const Family elementwise_family{
     bind<reduced_range>(
         "reduce_range(Tensor x, int[] axes, bool keep_axes=False) -> (Tensor, Tensor)"),
     bind<apply_softmax>("softmax(Tensor x, int axis=-1, float[]? quantization=None) -> Tensor"),
+    bind<normalized>("normalize(Tensor x, str kind, Tensor? weight, Tensor? bias, Tensor? residual, "
+                     "float epsilon, int groups=1) -> (Tensor, Tensor)"),
+    bind<gathered_along>("gather(Tensor x, int axis, Tensor indices) -> Tensor"),
     bind<copy_into>("copy_into(Tensor x, Tensor(a!) out) -> ()"),
     bind<shuffled>("shuffle(Tensor x, str kind, int factor) -> Tensor"),
     bind<padded>("pad(Tensor x, SymInt[] before, SymInt[] after, Tensor value) -> Tensor"),

@@ -6,34 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opsmith import _contract
-from opsmith._ops.library import (
-    fake,
-    library,
-    ops,
-    returns_nothing,
-)
+from opsmith._ops.library import fake, returns_nothing
 
 returns_nothing("copy_into")
-
-# Codes carry no history, so this ties a calibrated model's result to an input. Having no
-# derivative, it makes autograd raise instead of leaving the model out.
-library.define("_calibrated_model(Tensor result, Tensor input) -> Tensor")
-library.impl("_calibrated_model", lambda result, _: result.clone(), "CompositeExplicitAutograd")
-_contract.enforce(library, ops._calibrated_model.default, differentiable=True)
-
-
-def _calibrated_codes(x: Tensor, scale: float, zero_point: int) -> Any:
-    """No code stands for a NaN, so a model's result would look sound. The check is part of the
-    operator, because a trace drops any step whose result is not read."""
-    if x.numel() and x.amax().isnan():
-        raise RuntimeError("a calibrated model met a NaN, which 8-bit codes cannot hold")
-    return ops.convert.default(x, torch.int8, (1, 0, scale, zero_point))
-
-
-library.define("_calibrated_codes(Tensor x, float scale, int zero_point) -> Tensor")
-library.impl("_calibrated_codes", _calibrated_codes, "CPU")
-fake("_calibrated_codes")(lambda x, *_: _result(x, dtype=torch.int8))
 
 
 def _laid_out_like(x: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -84,6 +59,17 @@ def _reduced(x: Tensor, kind: str, axes: Sequence[int], keep_axes: bool = False,
 @fake("reduce_range")
 def _range(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     return _reduced(x, "min", *rest), _reduced(x, "max", *rest)
+
+
+@fake("normalize")
+def _normalized(x: Tensor, _: str, __: Any, ___: Any, residual: Any, *____: Any) -> tuple[Tensor, Tensor]:
+    return _result(x), x.new_empty(0) if residual is None else _result(x)
+
+
+@fake("gather")
+def _gathered(x: Tensor, axis: int, indices: Tensor) -> Tensor:
+    others = [1 if i == axis % x.dim() else size for i, size in enumerate(x.shape)]
+    return x.new_empty(torch.broadcast_shapes(others, indices.shape))
 
 
 @fake("pad")

@@ -6,14 +6,16 @@ from typing import TypeVar
 
 from torch import nn
 
-from opsmith._quantize import buffers, dataflow, folding, int8_forward
-from opsmith._quantize import calibration as calibrating
+from opsmith._compile.samples import Sample, calls_of
+from opsmith._quantize import buffers, calibrated, dataflow, folding, released_pickles
 from opsmith._quantize.plan import Decision, decide
 from opsmith._quantize.released_folds import FoldsOfOtherCheckpoints
 from opsmith._quantize.request import Override, Request
-from opsmith._quantize.surgery import Surgery
+from opsmith._quantize.surgery import Surgery, undone_on_failure
 from opsmith._weights.layout import Activations
 from opsmith.formats import Block
+
+released_pickles.register()
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -27,7 +29,7 @@ def quantize_(
     offsets: bool | None = None,
     skip: str | Iterable[str] = (),
     overrides: Mapping[str, Override] | None = None,
-    calibration: Iterable[calibrating.Sample] | None = None,
+    calibration: Iterable[Sample] | None = None,
 ) -> Model:
     """Quantizes the weights of linear layers, attention, experts, 2-D convolutions and token
     embeddings, in place. `quantization_report` then says what each became.
@@ -43,11 +45,12 @@ def quantize_(
             default it is chosen for each layer, and so is `offsets`.
         skip: Names of layers to keep in float, which may have wildcards, such as "*.gate".
         overrides: By such names, a format, a dictionary of the options above, or None for float.
-        calibration: Sample inputs, each a tensor or a tuple of arguments. They fix the range of
-            each activation, so that a model with int8 weights stays int8 between its layers.
+        calibration: Sample inputs, each a tensor, a tuple of arguments or a dictionary of them.
+            They fix the range of each activation, so that a model with int8 weights stays int8
+            between its layers. Its `forward` then runs as a program, like `compile`'s.
     """
-    calibrated = calibration is not None
-    request = Request(weights, activations, group_size, offsets, skip, overrides, calibrated)
+    fixed = calibration is not None
+    request = Request(weights, activations, group_size, offsets, skip, overrides, fixed)
     carry_out(model, request, decide(model, request), calibration)
     return model
 
@@ -56,29 +59,26 @@ def carry_out(
     model: nn.Module,
     request: Request,
     decisions: Sequence[Decision],
-    calibration: Iterable[calibrating.Sample] | None = None,
+    calibration: Iterable[Sample] | None = None,
 ) -> None:
     names = {module: name for name, module in model.named_modules()}
     chosen = [d.sites[0] for d in decisions if d.layout is not None and len(d.sites) == 1]
     traced = dataflow.foldable_norms(model, {site.module for site in chosen})
-    norms = folding.provable(model, traced, forward_is_traced=request.calibrated)
-    observed = None if calibration is None else calibrating.observe(model, calibration)
+    norms = folding.provable(model, traced)
+    calls = None if calibration is None else calibrated.checked(model, calls_of(calibration))
     surgery = Surgery(model, request, decisions, norms)
-    forward = observed and int8_forward.build(model, observed, surgery.twins)
     unproved = {conv: norm for conv, norm in traced.items() if conv not in norms}
-    all_folded = None
-    if observed and unproved:
-        all_folded = int8_forward.build(
-            model, observed, {n: nn.Identity() for n in unproved.values()}
-        )
     derived = [names[site.module] for site in chosen if site.parameter is None]
 
-    surgery.commit()
-    if forward:
-        forward.install(model)
+    if calls is None:
+        surgery.commit()
+    else:
+        with undone_on_failure(model):
+            surgery.commit()
+            calibrated.calibrate(model, calls)
     if unproved:
         pairs = {names[conv]: names[norm] for conv, norm in unproved.items()}
-        model.register_load_state_dict_pre_hook(FoldsOfOtherCheckpoints(pairs, all_folded))
+        model.register_load_state_dict_pre_hook(FoldsOfOtherCheckpoints(pairs))
     buffers.rebuild_unsaved(model)
     if "transformers.modeling_utils" in sys.modules:
         from opsmith._transformers import saving

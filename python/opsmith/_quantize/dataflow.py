@@ -11,14 +11,6 @@ from opsmith._quantize.references import preserved
 from opsmith._torch_private import has_call_hooks
 from opsmith.nn.quantized_linear import is_conv1d
 
-# Traced through, so that a module and its function give one kind of node.
-_THIN_MODULES = (
-    nn.AdaptiveAvgPool2d, nn.AvgPool2d, nn.ChannelShuffle, nn.Dropout, nn.Dropout2d, nn.ELU,
-    nn.Flatten, nn.Hardsigmoid, nn.Hardswish, nn.Hardtanh, nn.Identity, nn.LeakyReLU, nn.MaxPool2d,
-    nn.PixelShuffle, nn.PixelUnshuffle, nn.ReLU, nn.ReLU6, nn.Sigmoid, nn.SiLU, nn.Tanh,
-    nn.Upsample, nn.ZeroPad2d,
-)  # fmt: skip
-
 
 def is_convolution(layer: nn.Module) -> bool:
     return type(layer) in (nn.Conv2d, nn.ConvTranspose2d) and layer.padding_mode == "zeros"
@@ -38,14 +30,15 @@ class _Tracer(fx.Tracer):
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         if has_call_hooks(m) or is_conv1d(m) or type(m).__module__.startswith("opsmith."):
             return True
-        return type(m) not in _THIN_MODULES and super().is_leaf_module(m, module_qualified_name)
+        # An identity is traced through, so that it does not part a convolution from its norm.
+        return type(m) is not nn.Identity and super().is_leaf_module(m, module_qualified_name)
 
 
-def trace(model: nn.Module, arguments: int | None = None) -> fx.GraphModule:
-    """With so many arguments, or else those with no default. It shares the model's layers."""
+def _trace(model: nn.Module) -> fx.GraphModule:
+    """With the arguments that have no default. It shares the model's layers."""
     parameters = list(inspect.signature(model.forward).parameters.values())
     needed = sum(p.default is p.empty and p.kind is not p.VAR_KEYWORD for p in parameters)
-    count = max(needed, 1) if arguments is None else arguments
+    count = max(needed, 1)
     inputs = [parameters[i].name if i < len(parameters) else f"input_{i}" for i in range(count)]
     # Tracing leaves its constants on the model, and whatever the model stores as it runs.
     with preserved(model):
@@ -55,7 +48,7 @@ def trace(model: nn.Module, arguments: int | None = None) -> fx.GraphModule:
 def _traceable_parts(module: nn.Module) -> Iterator[fx.GraphModule]:
     if any(type(inner) is nn.BatchNorm2d for inner in module.modules() if inner is not module):
         try:
-            yield trace(module)
+            yield _trace(module)
         except Exception:  # Any code may run, and fail in its own way on a symbolic input.
             for child in module.children():
                 yield from _traceable_parts(child)
@@ -94,13 +87,3 @@ def foldable_norms(
             for module in (conv, norm)
         )
     }
-
-
-def works_in_place(root: nn.Module, node: fx.Node) -> bool:
-    """Whether the node is known to write its result over its first input."""
-    if node.op == "call_module":
-        return bool(getattr(root.get_submodule(str(node.target)), "inplace", False))
-    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
-    return bool(node.kwargs.get("inplace")) or (
-        str(name).endswith("_") and not str(name).endswith("__")
-    )

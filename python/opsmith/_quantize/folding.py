@@ -34,17 +34,14 @@ _COLLECTIONS = (ast.Tuple, ast.List, ast.Starred, ast.IfExp, ast.BoolOp)
 
 
 def provable(
-    model: nn.Module, pairs: Mapping[nn.Module, nn.BatchNorm2d], *, forward_is_traced: bool = False
+    model: nn.Module, pairs: Mapping[nn.Module, nn.BatchNorm2d]
 ) -> dict[nn.Module, nn.BatchNorm2d]:
-    """Those of the pairs, of a convolution and its norm, that are safe to fold.
-
-    With `forward_is_traced`, the trace that found the pairs replaces the model's `forward`.
-    """
+    """Those of the pairs, of a convolution and its norm, that are safe to fold."""
     if not pairs:
         return {}
     layers = {*pairs, *pairs.values()}
     exposed = {inner for module in Held(model).modules for inner in module.modules()}
-    joined, only_forward = set(), set(layers)
+    joined: set[tuple[nn.Module, nn.Module]] = set()
     for module in model.modules():
         if module in layers or layers.isdisjoint(module.modules()):
             continue
@@ -54,9 +51,7 @@ def provable(
             if _runs_in_order(module):
                 # What becomes of the last layer's result depends on the uses of the whole.
                 exposed |= _strays(children, pairs) - ({_source_layer(module)} & pairs.keys())
-        for name, function in _methods_of(type(module)):
-            if name != "forward":
-                only_forward -= set(module.modules())
+        for function in _methods_of(type(module)):
             if (tree := _source_of(function)) is None:
                 exposed |= set(module.modules())
             else:
@@ -66,8 +61,7 @@ def provable(
     return {
         conv: norm
         for conv, norm in pairs.items()
-        if ((conv, norm) in joined and not exposed & {conv, norm})
-        or (forward_is_traced and {conv, norm} <= only_forward)
+        if (conv, norm) in joined and not exposed & {conv, norm}
     }
 
 
@@ -89,7 +83,7 @@ def _strays(sequence: list[nn.Module], pairs: Mapping[nn.Module, nn.Module]) -> 
     return set(sequence) - adjacent
 
 
-def _methods_of(kind: type) -> Iterator[tuple[str, Any]]:
+def _methods_of(kind: type) -> Iterator[Any]:
     """Those that a model's author wrote, and not the frameworks below it."""
     for base in kind.__mro__[:-1]:
         if re.match(r"torch\.nn\.|(abc|typing)$|transformers\.(?!models\.)", base.__module__):
@@ -98,7 +92,7 @@ def _methods_of(kind: type) -> Iterator[tuple[str, Any]]:
             function = member.fget if isinstance(member, property) else member
             is_method = callable(function) and not isinstance(function, type | staticmethod)
             if is_method and not _SETUP.search(name):
-                yield name, function
+                yield function
 
 
 @functools.cache

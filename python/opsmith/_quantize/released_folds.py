@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from opsmith._quantize.int8_forward import Int8Forward
+from opsmith._quantize.calibrated import CalibratedForward
 from opsmith._weights import checkpoint
 from opsmith._weights.products import has_codes
 from opsmith.nn._packed import frozen_copy
@@ -17,10 +17,9 @@ class FoldsOfOtherCheckpoints:
     """A hook for loading. Version 0.1.0 folded some batch norms that cannot be proved safe to fold,
     and its checkpoints lack them. Such a checkpoint makes the model fold them too."""
 
-    def __init__(self, pairs: Mapping[str, str], forward: Int8Forward | None) -> None:
-        """`pairs` has the name of each convolution's norm. For a calibrated model, `forward` is the
-        one that has all those norms folded."""
-        self.pairs, self.forward = pairs, forward
+    def __init__(self, pairs: Mapping[str, str]) -> None:
+        """`pairs` has the name of each convolution's norm."""
+        self.pairs = pairs
 
     def __call__(self, model: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
         folded = {
@@ -30,8 +29,6 @@ class FoldsOfOtherCheckpoints:
             and checkpoint.may_be_folded(state, f"{prefix}{name}.")
             and has_codes(model.get_submodule(name).weight)
         }
-        if self.forward is not None and folded != self.pairs:
-            return
         for name, norm in folded.items():
             layer: Any = model.get_submodule(name)
             model.set_submodule(norm, nn.Identity().eval())
@@ -39,5 +36,5 @@ class FoldsOfOtherCheckpoints:
             contents, note = layer.weight._contents, checkpoint.notes_of(layer)["weight"]
             contents.layout = dataclasses.replace(contents.layout, folded=True)
             note.released = note.released and dataclasses.replace(note.released, folded=True)
-        if self.forward is not None:
-            self.forward.install(model)
+        if folded and isinstance(forward := vars(model).get("forward"), CalibratedForward):
+            forward.forget_traces()

@@ -3,7 +3,8 @@
 import copy
 import dataclasses
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -147,6 +148,21 @@ class Surgery:
             twin._parameters["bias"] = frozen_copy(bias)
         else:
             self._tied_biases.append(bias)
+
+
+@contextmanager
+def undone_on_failure(model: nn.Module) -> Iterator[None]:
+    """Gives every module its class and members back, if the block raises."""
+    modules = {module: private.shallow_copy(module) for module in model.modules()}
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    try:
+        yield
+    except BaseException:
+        for module, before in modules.items():
+            private.overwrite(module, before)
+        for parameter in trained:
+            parameter.requires_grad_()
+        raise
 
 
 def _class_for(layer: nn.Module) -> type:

@@ -23,10 +23,10 @@ _RULES: dict[Any, Callable[..., Any]] = {}
 """Each gives None if it does not apply."""
 
 
-def _rule(*operators: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def register(rule: Callable[..., Any]) -> Callable[..., Any]:
-        _RULES.update(dict.fromkeys(operators, rule))
-        return rule
+def rule(*operators: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        _RULES.update(dict.fromkeys(operators, function))
+        return function
 
     return register
 
@@ -36,7 +36,7 @@ def plain(arguments: Any) -> Any:
 
 
 def _call(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if (rule := _RULES.get(operator)) and (result := rule(*args, **kwargs)) is not None:
+    if (found := _RULES.get(operator)) and (result := found(*args, **kwargs)) is not None:
         return result
     if operator in portable.TWINS:
         return with_packed_bytes(operator, args, kwargs)
@@ -73,12 +73,12 @@ def _view(weight: QuantizedWeight, geometry: Geometry) -> QuantizedWeight:
         return QuantizedWeight(weight._contents, weight.dtype, geometry)
 
 
-@_rule(aten.detach.default, aten.alias.default)
+@rule(aten.detach.default, aten.alias.default)
 def _same(weight: QuantizedWeight) -> Tensor:
     return _view(weight, weight._geometry)
 
 
-@_rule(aten.t.default)
+@rule(aten.t.default)
 def _transposed(weight: QuantizedWeight) -> Tensor:
     return _view(weight, weight._geometry.transposed())
 
@@ -100,7 +100,7 @@ def _views(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     )
 
 
-@_rule(aten._to_copy.default, aten.clone.default)
+@rule(aten._to_copy.default, aten.clone.default)
 def _copy(
     weight: QuantizedWeight,
     *,
@@ -124,7 +124,7 @@ def _copy(
     return None
 
 
-@_rule(aten.empty_like.default)
+@rule(aten.empty_like.default)
 def _empty_like(weight: QuantizedWeight, **options: Any) -> Tensor:
     # `to_empty` must leave a weight that still waits for its checkpoint as it is.
     if not weight._contents.tensors and (same := _copy(weight, **options)) is not None:
@@ -139,7 +139,7 @@ def _empty_like(weight: QuantizedWeight, **options: Any) -> Tensor:
 # Products and lookups.
 
 
-@_rule(aten.mm.default)
+@rule(aten.mm.default)
 def multiply(left: Any, right: Any, bias: Any = None) -> Tensor | None:
     if type(right) is QuantizedWeight:
         return products.linear(left, right, right._geometry.transposed(), bias)
@@ -149,14 +149,14 @@ def multiply(left: Any, right: Any, bias: Any = None) -> Tensor | None:
     return None
 
 
-@_rule(aten.addmm.default)
+@rule(aten.addmm.default)
 def multiply_and_add(
     bias: Any, left: Any, right: Any, *, beta: Any = 1, alpha: Any = 1
 ) -> Tensor | None:
     return multiply(left, right, bias) if beta == 1 and alpha == 1 else None
 
 
-@_rule(aten.bmm.default)
+@rule(aten.bmm.default)
 def _multiply_batches(left: Any, right: Any) -> Tensor | None:
     if type(right) is not QuantizedWeight or type(left) is QuantizedWeight:
         return None
@@ -171,7 +171,7 @@ def _multiply_batches(left: Any, right: Any) -> Tensor | None:
     return None if out is None else out.view(batches, rows, stack.size[1])
 
 
-@_rule(aten._grouped_mm.default)
+@rule(aten._grouped_mm.default)
 def _multiply_groups(
     left: Any, right: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None
 ) -> Tensor | None:
@@ -180,24 +180,24 @@ def _multiply_groups(
     return products.linear_by_groups(left, right, right._geometry.transposed(), offs)
 
 
-@_rule(aten.embedding.default)
+@rule(aten.embedding.default)
 def _embedding(weight: Any, indices: Tensor, *_: Any) -> Tensor | None:
     return products.embedding(weight, indices) if weight.dim() == 2 else None
 
 
-@_rule(aten.index_select.default)
+@rule(aten.index_select.default)
 def _index_select(weight: Any, dim: int, index: Tensor) -> Tensor | None:
     return products.embedding(weight, index) if dim == 0 and index.dim() == 1 else None
 
 
-@_rule(aten.index.Tensor)
+@rule(aten.index.Tensor)
 def _index(weight: Any, indices: Sequence[Tensor | None]) -> Tensor | None:
     if len(indices) != 1 or (index := indices[0]) is None or index.dtype != torch.int64:
         return None
     return products.embedding(weight, torch.where(index < 0, index + len(weight), index))
 
 
-@_rule(aten.convolution.default)
+@rule(aten.convolution.default)
 def _convolution(
     x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, *rest: Any
 ) -> Tensor | None:
@@ -209,7 +209,7 @@ def _convolution(
 # Writes.
 
 
-@_rule(aten.copy_.default)
+@rule(aten.copy_.default)
 def _copy_codes(target: Any, source: Any, non_blocking: bool = False) -> Tensor | None:
     if not (products.has_codes(source) and type(target) is QuantizedWeight):
         return None

@@ -73,9 +73,12 @@ def _binary(name: str) -> _Binary:
 
 abs = _unary("abs")
 ceil = _unary("ceil")
+erf = _unary("erf")
+exp = _unary("exp")
 floor = _unary("floor")
 hardsigmoid = _unary("hardsigmoid")
 hardswish = _unary("hardswish")
+log = _unary("log")
 neg = _unary("neg")
 relu = _unary("relu")
 round = _unary("round")
@@ -92,6 +95,7 @@ div = _binary("div")
 maximum = _binary("maximum")
 minimum = _binary("minimum")
 mul = _binary("mul")
+pow = _binary("pow")
 prelu = _binary("prelu")
 squared_difference = _binary("squared_difference")
 sub = _binary("sub")
@@ -105,6 +109,12 @@ def clamp(
 
 def leaky_relu(x: Real, negative_slope: float = 0.01, *, output: Output = None) -> Real:
     return apply(_UNARY, x, output, "leaky_relu", negative_slope, None, None)
+
+
+def gelu(x: Real, approximate: str = "none", *, output: Output = None) -> Real:
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f"approximate must be 'none' or 'tanh', got {approximate!r}")
+    return apply(_UNARY, x, output, "gelu" if approximate == "none" else "gelu_tanh", 1, None, None)
 
 
 def elu(x: Real, alpha: float = 1, *, output: Output = None) -> Real:

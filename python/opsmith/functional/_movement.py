@@ -9,6 +9,7 @@ from opsmith._ops.library import direct, ops
 from opsmith.functional._operands import Quantized, Real, move, quantize
 
 _COPY_INTO = direct(ops.copy_into.default)
+_GATHER = direct(ops.gather.default)
 _PAD = direct(ops.pad.default)
 _SHUFFLE = direct(ops.shuffle.default)
 
@@ -17,6 +18,12 @@ def copy_(out: Tensor, x: Tensor) -> Tensor:
     """`x` broadcasts, so one element fills `out`."""
     _COPY_INTO(x, out)
     return out
+
+
+def gather(x: Real, dim: int, index: Tensor) -> Real:
+    """As `torch.take_along_dim`, so the other axes broadcast: `index[:, None]` picks whole rows of a
+    matrix. A negative index is refused."""
+    return move(x, lambda elements: _GATHER(elements, dim, index))
 
 
 def _contiguous(x: Tensor) -> Tensor:

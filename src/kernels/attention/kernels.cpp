@@ -2,6 +2,8 @@
 
 #include "kernels/attention/attention.h"
 #include "kernels/attention/kernels.h"
+#include "kernels/attention/rotary.h"
+#include "kernels/attention/scores.h"
 
 namespace opsmith::OPSMITH_TARGET {
 namespace {
@@ -36,6 +38,9 @@ constinit const AttentionKernels attention_kernels_table{
     .score = score<Vector>,
     .exponentiate = exponentiate<Vector>,
     .add_values = add_values<Vector>,
+    .weigh_scores = weigh_scores<Vector>,
+    .scale_rows = scale_rows<Vector>,
+    .rotate_row = rotate_row<Vector>,
 };
 
 }  // namespace opsmith::OPSMITH_TARGET

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "base/rows.h"
 #include "kernels/dispatch.h"
 #include "opsmith/dtype.h"
 
@@ -30,7 +31,33 @@ struct CachedTokens {
   DType dtype;
 };
 
-/// `scores` is [query heads, part_tokens].
+/// The scores of some queries against a block of keys, and what is known of those queries so far.
+struct ScoreBlock {
+  float* scores;   ///< They become weights. Each row has room for whole vectors.
+  int64_t stride;  ///< In floats.
+  int64_t rows;
+  int64_t keys;
+  int64_t first_seen;  ///< Row r sees at most the first `first_seen + r` keys.
+  float scale;
+  const std::byte* mask = nullptr;  ///< Rows of bool or of float32.
+  int64_t mask_stride = 0;
+  bool mask_is_bool = false;
+  float* largest;    ///< Each row's largest score, which its weights are relative to.
+  float* totals;     ///< The sum of each row's weights.
+  float* shrinkage;  ///< It gets the factor by which each row's earlier weights have shrunk.
+};
+
+struct RotaryRow {
+  const float* x;
+  const float* cos;
+  const float* sin;
+  float* out;  ///< It may be `x`.
+  int64_t pairs;
+  bool interleaved;
+  bool by_column;  ///< Whether `cos` and `sin` have an entry for each column, or else each pair.
+};
+
+/// Where `scores` is a plain pointer, it is [query heads, part_tokens].
 struct AttentionKernels {
   /// memcpy that writes past the caches, and prefetches `next`. A thread's last call passes null.
   void (*stream_bytes)(const std::byte* from, int64_t bytes, std::byte* to, const std::byte* next);
@@ -40,6 +67,11 @@ struct AttentionKernels {
   void (*exponentiate)(float* scores, int64_t count, float& greatest, float& total);
   /// Adds the weighted values to `sums` [query heads, width].
   void (*add_values)(const CachedTokens& values, const float* scores, float* sums);
+
+  void (*weigh_scores)(const ScoreBlock& block);
+  /// Multiplies each row by its factor. Whole vectors are read, and the stride is in floats.
+  void (*scale_rows)(const float* from, int64_t from_stride, const float* factors, const Rows& to);
+  void (*rotate_row)(const RotaryRow& row);
 };
 
 OPSMITH_DISPATCH(AttentionKernels, attention_kernels)

@@ -4,6 +4,7 @@
 
 #include "kernels/elementwise/kernels.h"
 #include "simd/activations.h"
+#include "simd/transcendental.h"
 
 namespace opsmith::OPSMITH_TARGET {
 
@@ -44,6 +45,11 @@ OPSMITH_INLINE void with_function(Unary function, float min, float max, float al
       OPSMITH_FUNCTION(ceil, (X x), V::template whole<Toward::above>(x));
       OPSMITH_FUNCTION(floor, (X x), V::template whole<Toward::below>(x));
       OPSMITH_FUNCTION(tanh, (X x), simd::tanh<V>(x));
+      OPSMITH_FUNCTION(gelu, (X x), simd::gelu<V>(x));
+      OPSMITH_FUNCTION(gelu_tanh, (X x), simd::gelu_tanh<V>(x));
+      OPSMITH_FUNCTION(exp, (X x), simd::exp<V>(x));
+      OPSMITH_FUNCTION(log, (X x), simd::log<V>(x));
+      OPSMITH_FUNCTION(erf, (X x), simd::erf<V>(x));
   }
 }
 
@@ -60,6 +66,7 @@ OPSMITH_INLINE void with_function(Binary function, const auto& use) {
     OPSMITH_FUNCTION(maximum, (X a, X b), simd::max_or_nan<V>(a, b));
     OPSMITH_FUNCTION(squared_difference, (X a, X b), V::mul(V::sub(a, b), V::sub(a, b)));
     OPSMITH_FUNCTION(prelu, (X a, X b), scaled_if_negative<V>(a, b));
+    OPSMITH_FUNCTION(pow, (X a, X b), simd::pow<V>(a, b));
   }
 }
 

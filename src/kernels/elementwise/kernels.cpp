@@ -2,6 +2,7 @@
 
 #include "kernels/elementwise/kernels.h"
 #include "kernels/elementwise/maps.h"
+#include "kernels/elementwise/norms.h"
 #include "kernels/elementwise/reductions.h"
 
 namespace opsmith::OPSMITH_TARGET {
@@ -17,6 +18,9 @@ constinit const ElementwiseKernels elementwise_kernels_table{
     .reduce_rows = reduce_rows<Vector>,
     .reduce_columns = reduce_columns<Vector>,
     .softmax = softmax<Vector>,
+    .normalize_row = normalize_row<Vector>,
+    .column_moments = column_moments<Vector>,
+    .normalize_columns = normalize_columns<Vector>,
 };
 
 }  // namespace opsmith::OPSMITH_TARGET

@@ -29,6 +29,19 @@ struct MapRows {
   float alpha;
 };
 
+/// One row of a layer or RMS norm. A null pointer leaves its step out.
+struct NormRow {
+  const float* x;
+  const float* residual;
+  const float* weight;
+  const float* bias;
+  float* sum;  ///< Where x + residual goes, if there is a residual.
+  float* out;
+  int64_t count;
+  float epsilon;
+  bool centres;
+};
+
 struct ElementwiseKernels {
   /// For floats of one type.
   void (*unary)(Unary function, const MapRows& mapping);
@@ -50,6 +63,13 @@ struct ElementwiseKernels {
                          float* out);
   /// For floats of one type. `buffer` has room for a row, unless they are float32.
   void (*softmax)(const MapRows& mapping, float* buffer);
+
+  void (*normalize_row)(const NormRow& row);
+  /// For rows with no gaps: each column's mean, and the sum of its squares about that.
+  void (*column_moments)(const float* x, int64_t rows, int64_t count, float* means, float* squares);
+  /// out = (x - centre) * factor + bias, where `terms` has a row of each of those three.
+  void (*normalize_columns)(const float* x, int64_t rows, int64_t count, const float* terms,
+                            float* out);
 };
 
 OPSMITH_DISPATCH(ElementwiseKernels, elementwise_kernels)

@@ -103,6 +103,17 @@ OPSMITH_INLINE void apply_to_floats(const EpilogueStep step, const SumsBlock blo
                         at(reinterpret_cast<const T*>(step.operand + r * step.row_stride)), sum);
         });
       });
+    case StepKind::add_codes:
+      // This is never one fused multiply-add, so that codes are the same on every level.
+      return pass.visit([&](int64_t r, int64_t c, auto sum, auto... rest) OPSMITH_INLINE_LAMBDA {
+        const uint32_t flip = step.dtype == DType::int8 ? 128 : 0;
+        const auto codes = V::template load_codes<8>(
+            reinterpret_cast<const uint8_t*>(step.operand + r * step.row_stride) + c, 0, rest...);
+        const auto steps = V::sub_bits(V::bit_xor(codes, V::splat_bits(flip)),
+                                       V::splat_bits(step.zero_point + flip));
+        V::store(pass.sums.template at<float>(r) + c,
+                 V::add(sum, V::mul(V::convert(steps), V::splat(factor))));
+      });
     case StepKind::activate:
     case StepKind::gate:
       simd::with_activation<V>(step.activation, [&](auto function) OPSMITH_INLINE_LAMBDA {

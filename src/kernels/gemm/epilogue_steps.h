@@ -23,6 +23,7 @@ enum class StepKind : uint8_t {
   scale_columns,         ///< s *= operand[c].
   add_columns,           ///< s += operand[c].
   add_matrix,            ///< s += factor * operand[r][c].
+  add_codes,             ///< s += factor * (operand[r][c] - zero_point), for 8-bit codes.
   activate,              ///< s = activation(s).
   gate,                  ///< s = activation(s) * the sum in the other half of the columns.
   clamp,                 ///< To [min, max]. A NaN stays.
@@ -72,8 +73,11 @@ struct FusedEpilogue {
   const float* left_scales;
   const float* column_scales;
   const float* bias;
-  const std::byte* residual;  ///< float32.
+  const std::byte* residual;  ///< float32, or else uint8 codes.
   int64_t residual_stride;
+  bool coded_residual;  ///< Only integer sums can take one.
+  int32_t residual_zero_point;
+  float residual_scale;
   bool clamps;
   float min;
   float max;

@@ -66,6 +66,14 @@ struct TileFinisher {
     return V::load(first);
   }
 
+  OPSMITH_INLINE auto residual_codes(int number) const {
+    const auto* first =
+        reinterpret_cast<const uint8_t*>(e.residual + rows[number / vectors] * e.residual_stride) +
+        column + number % vectors * V::lanes();
+    if constexpr (partial) return V::template load_codes<8>(first, 0, rest);
+    return V::template load_codes<8>(first, 0);
+  }
+
   template <bool has_scales, bool may_give_codes, int... i>
   OPSMITH_INLINE void rest_of(std::integer_sequence<int, i...> /*numbers*/, auto... sums) const {
     if constexpr (has_scales) {
@@ -75,8 +83,13 @@ struct TileFinisher {
     }
     if (e.bias != nullptr) ((sums = V::add(sums, at(e.bias, i))), ...);
     // Every residual is loaded before anything is stored, because the output may be the residual.
-    if (e.residual != nullptr)
+    if (may_give_codes && e.coded_residual) {
+      const auto scale = V::splat(e.residual_scale);
+      const auto zero = V::splat_bits(e.residual_zero_point);
+      ((sums = V::add(sums, V::mul(V::convert(V::sub_bits(residual_codes(i), zero)), scale))), ...);
+    } else if (e.residual != nullptr) {
       ((sums = V::add(sums, at(e.residual + rows[i / vectors] * e.residual_stride, i))), ...);
+    }
     if (e.clamps) {
       const auto low = V::splat(e.min), high = V::splat(e.max);
       ((sums = V::clamp(sums, low, high)), ...);

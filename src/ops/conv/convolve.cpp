@@ -18,7 +18,7 @@ struct Layer {
         const Convolution& settings, const ConvolutionOptions& options, gemm::Lifetime lifetime)
       : weights(check, context.isa(), packed),
         convolution(settings),
-        integers(options.quantize_input),
+        integers(options.quantize_input || options.coded.x),
         may_use_winograd(options.winograd && weights.suits_winograd) {
     if (options.bias.present()) check.kernel_float("bias", options.bias);
     prepare_weights(check);
@@ -26,8 +26,8 @@ struct Layer {
                                                   LinearOptions{.bias = options.bias,
                                                                 .min = options.min,
                                                                 .max = options.max,
-                                                                .activation = options.activation},
-                                                  lifetime);
+                                                                .activation = options.activation, .coded = options.coded},
+                                                  lifetime, &weights);
   }
 
   Layer(const Check& check, const Context& context, const ConstView& packed, const ConstView& bias,
@@ -74,13 +74,24 @@ void check_operands(const Check& check, const Layer& layer, const ConstView& x,
              groups, height, width, layer.weights.k);
   check.shape("out", out, shape);
   check.writable("out", out);
-  if (!layer.finishing->quantization()) check.kernel_float("x", x);
+  if (!layer.finishing->input_zero_point()) check.kernel_float("x", x);
   if (residual.present()) check.shape("residual", residual, shape);
   layer.finishing->check_types(check, x.dtype(), out, residual, layer.integers);
 }
 
+/// A sequence as an image of height 1.
+ConstView as_image(const ConstView& view) {
+  if (view.rank() != 3) return view;
+  return {view.data(),
+          view.dtype(),
+          {view.size(0), 1, view.size(1), view.size(2)},
+          {view.stride(0), view.size(1) * view.stride(1), view.stride(1), view.stride(2)}};
+}
+
 void add_convolution(Planner& planner, const Layer& layer, const ConstView& given,
                      const ConstView& out, const ConstView& residual) {
+  if (given.rank() == 3 && out.rank() == 3)
+    return add_convolution(planner, layer, as_image(given), as_image(out), as_image(residual));
   check_operands(planner.check(), layer, given, out, residual);
   if (out.elements() == 0) return;
   Array x = contiguous_input(planner, planner.input(given));
@@ -90,8 +101,8 @@ void add_convolution(Planner& planner, const Layer& layer, const ConstView& give
   const gemm::LayerArrays arrays{reshaped(output, pixels), reshaped(addend, pixels)};
 
   gemm::CodeMeaning meaning;
-  if (const auto& quantization = layer.finishing->quantization()) {
-    meaning.zero_point = static_cast<int32_t>(quantization->input_zero_point);
+  if (const auto zero_point = layer.finishing->input_zero_point()) {
+    meaning.zero_point = *zero_point;
   } else if (layer.integers) {
     const QuantizedImages quantized = add_quantization(planner, x);
     x = quantized.codes;

@@ -55,12 +55,15 @@ bool Epilogue::matches_fused() {
                                      StepKind::scale_columns,
                                      StepKind::add_columns,
                                      StepKind::add_matrix,
+ StepKind::add_codes,
                                      StepKind::clamp};
   size_t next = 0;
   for (int slot = 0; slot < slots; ++slot) {
     const auto& [step, operand] = steps_[next];
-    const bool fits = step.kind == kinds[slot] && step.factor[0] == 1 && step.factor[1] == 0 &&
-                      operand.dtype == DType::float32;
+    const bool fits = step.kind == kinds[slot] && step.factor[1] == 0 &&
+                      (slot == coded_residual
+                           ? operand.dtype == DType::uint8 && sums_ == DType::int32
+                           : operand.dtype == DType::float32 && step.factor[0] == 1);
     step_in_slot_[slot] = static_cast<int8_t>(fits ? next++ : -1);
   }
   const bool integers = sums_ == DType::int32;
@@ -84,6 +87,7 @@ FusedEpilogue Epilogue::bind_fused(const Frame& frame, const OutputPosition& pos
     return has(slot) ? address_of(frame, in(slot).operand, position) : nullptr;
   };
   const Rows out = output(frame, position);
+  const Slot added = has(coded_residual) ? coded_residual : residual;
   return {
       .left_zero_points = has(zero_points) ? summaries.left_zero_points : nullptr,
       .column_sums = summaries.column_sums,
@@ -91,8 +95,11 @@ FusedEpilogue Epilogue::bind_fused(const Frame& frame, const OutputPosition& pos
       .left_scales = has(left_scales) ? summaries.left_scales : nullptr,
       .column_scales = static_cast<const float*>(operand(column_scales)),
       .bias = static_cast<const float*>(operand(bias)),
-      .residual = static_cast<const std::byte*>(operand(residual)),
-      .residual_stride = has(residual) ? in(residual).operand.row_stride * position.row_step : 0,
+      .residual = static_cast<const std::byte*>(operand(added)),
+      .residual_stride = has(added) ? in(added).operand.row_stride * position.row_step : 0,
+      .coded_residual = has(coded_residual),
+      .residual_zero_point = has(added) ? in(added).step.zero_point : 0,
+      .residual_scale = has(added) ? static_cast<float>(in(added).step.factor[0]) : 0,
       .clamps = has(clamp),
       .min = has(clamp) ? in(clamp).step.min : 0,
       .max = has(clamp) ? in(clamp).step.max : 0,

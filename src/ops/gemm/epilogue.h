@@ -73,6 +73,7 @@ class Epilogue {
     column_scales,
     bias,
     residual,
+    coded_residual,
     clamp,
     slots
   };

@@ -66,12 +66,13 @@ void check_exact_in_int32(const Check& check, const PackedWeights& weights) {
 }
 
 Finishing::Finishing(const Check& check, const Context& context, int64_t outputs,
-                     const LinearOptions& options, Lifetime lifetime)
+                     const LinearOptions& options, Lifetime lifetime, const PackedWeights* weights)
     : outputs_(outputs),
       activation_(options.activation),
       gated_(options.gated),
       min_(options.min),
-      max_(options.max) {
+      max_(options.max),
+      coded_(options.coded) {
   check.bounds(options.min, options.max);
   check.that(activation_ <= Activation::tanh, "there is no activation number {}",
              static_cast<int>(activation_));
@@ -89,6 +90,55 @@ Finishing::Finishing(const Check& check, const Context& context, int64_t outputs
   } else {
     bias_ = floats("bias", options.bias);
   }
+  if (!coded_.x && !coded_.residual && !coded_.out) return;
+  check.that(weights != nullptr && weights->n == outputs && inner_bias_ == nullptr &&
+                 column_scales_ == nullptr && !options.quantize_input,
+             "coded arrays need packed weights, and exclude inner_bias, column_scales and "
+             "quantize_input");
+  prepare_codes(check, *weights);
+}
+
+void Finishing::prepare_codes(const Check& check, const PackedWeights& weights) {
+  for (const auto& quantization : {coded_.x, coded_.residual, coded_.out}) {
+    const float scale = quantization.value_or(Quantization{}).scale;
+    check.that(scale > 0 && std::isnormal(scale), "a scale must be positive and normal, got {}",
+               scale);
+  }
+  if (!coded_.x) return;
+  check_exact_in_int32(check, weights);
+  if (coded_.out && activation_ == Activation::none && !gated_) unit_ = coded_.out->scale;
+  auto* scales = buffers_.emplace_back(4 * outputs_).data<float>();
+  for (int64_t n = 0; n < outputs_; ++n)
+    scales[n] = coded_.x->scale * weights.column_scales()[n] / unit_;
+  column_scales_ = scales;
+  if (bias_ == nullptr) return;
+
+  // An integer bias costs nothing, because it joins the term for the input's zero point. But its
+  // units must be finer than the output's, and yet large enough for it to fit.
+  const auto* bias = static_cast<const float*>(bias_);
+  const auto in_units = [&](int64_t n) {
+    return bias[n] == 0 ? 0 : bias[n] / (double{coded_.x->scale} * weights.column_scales()[n]);
+  };
+  const double room = INT32_MAX - 255.0 * 255 * static_cast<double>(weights.k);
+  const float step = coded_.out ? coded_.out->scale : 0;
+  bool fits = true;
+  for (int64_t n = 0; n < outputs_; ++n)
+    fits = fits && std::abs(in_units(n)) <= room && std::abs(scales[n]) * unit_ < step;
+  const Buffer& changed = buffers_.emplace_back(4 * outputs_);
+  for (int64_t n = 0; n < outputs_; ++n) {
+    if (fits)
+      changed.data<int32_t>()[n] = static_cast<int32_t>(std::nearbyint(in_units(n)));
+    else
+      changed.data<float>()[n] = bias[n] / unit_;
+  }
+  bias_ = fits ? nullptr : changed.data();
+  if (fits) integer_bias_ = changed.data<uint32_t>();
+}
+
+std::optional<int32_t> Finishing::input_zero_point() const {
+  if (quantization_) return static_cast<int32_t>(quantization_->input_zero_point);
+  if (coded_.x) return static_cast<int32_t>(coded_.x->zero_point);
+  return {};
 }
 
 Finishing::Finishing(const Check& check, const Context& context, const PackedWeights& weights,
@@ -133,8 +183,13 @@ const void* Finishing::hold(const Check& check, const Context& context, std::str
 void Finishing::check_types(const Check& check, DType x, const ConstView& out,
                             const ConstView& residual, bool integer_sums) const {
   if (!quantization_) {
-    check.kernel_float("out", out);
-    if (residual.present()) check.kernel_float("residual", residual);
+    const auto check_kind = [&](std::string_view name, const ConstView& view, const auto& coded) {
+      coded ? check.code(name, view.dtype(), "a zero point", coded->zero_point)
+            : check.kernel_float(name, view);
+    };
+    if (coded_.x) check.code("x", x, "a zero point", coded_.x->zero_point);
+    check_kind("out", out, coded_.out);
+    if (residual.present()) check_kind("residual", residual, coded_.residual);
     check.that(
         integer_bias_ == nullptr || integer_sums,
         "bias must be float32, float16 or bfloat16, got int32, which only sums in int32 can take");
@@ -168,20 +223,39 @@ void Finishing::append_steps(Planner& planner, SumsMeaning sums, const LayerArra
 
   if (sums.integers) steps.push_back({{StepKind::to_floats}});
   if (sums.left_scales) steps.push_back({{StepKind::scale_by_left}});
-  add_if_given(StepKind::scale_columns, sums.weight_scales);
+  if (!coded_.x) add_if_given(StepKind::scale_columns, sums.weight_scales);
   add_if_given(StepKind::add_columns, inner_bias_);
   if (arrays.row_scales.present())
     steps.push_back({{StepKind::scale_rows}, StepOperand::by_row(arrays.row_scales)});
   add_if_given(StepKind::scale_columns, column_scales_);
   add_if_given(StepKind::add_columns, bias_);
   if (gated_) steps.push_back({{StepKind::gate, activation_}});
-  if (arrays.residual.present())
-    steps.push_back({{StepKind::add_matrix}, StepOperand::matrix(arrays.residual)});
+  if (arrays.residual.present()) {
+    const auto [scale, zero_point] = coded_.residual.value_or(Quantization{});
+    steps.push_back({{.kind = coded_.residual ? StepKind::add_codes : StepKind::add_matrix,
+                      .zero_point = static_cast<int32_t>(zero_point),
+                      .factor = {scale / unit_, 0}},
+                     StepOperand::matrix(arrays.residual)});
+  }
   if (!gated_ && activation_ != Activation::none)
     steps.push_back({{StepKind::activate, activation_}});
+  if (coded_.out) return append_rounding(*coded_.out, arrays.out.dtype(), steps);
   if (min_ != LinearOptions{}.min || max_ != LinearOptions{}.max)
     steps.push_back({{.kind = StepKind::clamp, .min = min_, .max = max_}});
   steps.push_back({{StepKind::store}});
+}
+
+void Finishing::append_rounding(Quantization quantization, DType out,
+                                std::vector<PlannedStep>& steps) const {
+  const float inverse = 1 / quantization.scale;
+  if (unit_ != quantization.scale)
+    steps.push_back({{.kind = StepKind::scale, .factor = {inverse, 0}}});
+  const auto zero = static_cast<int32_t>(quantization.zero_point);
+  const auto least = static_cast<float>((out == DType::int8 ? -128 : 0) - zero);
+  steps.push_back({{.kind = StepKind::clamp,
+                    .min = std::clamp(min_ * inverse, least, least + 255),
+                    .max = std::clamp(max_ * inverse, least, least + 255)}});
+  steps.push_back({{.kind = StepKind::round_to_codes, .zero_point = zero}});
 }
 
 void Finishing::append_requantization(DType out, std::vector<PlannedStep>& steps) const {

@@ -34,10 +34,10 @@ enum class Lifetime : uint8_t { kept, one_call };
 
 class Finishing : public std::enable_shared_from_this<Finishing> {
  public:
-  /// For floats out. `outputs` is the number of the weights' rows. The options' residual and row
-  /// scales belong to a run, and are not looked at.
+  /// `outputs` is the number of the weights' rows. The options' residual and row scales belong to a
+  /// run, and are not looked at. Coded arrays need the weights.
   Finishing(const Check& check, const Context& context, int64_t outputs,
-            const LinearOptions& options, Lifetime lifetime);
+            const LinearOptions& options, Lifetime lifetime, const PackedWeights* weights = nullptr);
   /// From 8 bits to 8 bits. The input's zero point is left to the product.
   Finishing(const Check& check, const Context& context, const PackedWeights& weights,
             const ConstView& bias, const StaticQuantization& quantization);
@@ -46,6 +46,8 @@ class Finishing : public std::enable_shared_from_this<Finishing> {
   /// The columns of `out`: half the outputs, if they are gated.
   int64_t columns() const { return gated_ ? outputs_ / 2 : outputs_; }
   const std::optional<StaticQuantization>& quantization() const { return quantization_; }
+  /// Present if the input is plain codes, whose scale is part of the steps.
+  std::optional<int32_t> input_zero_point() const;
 
   /// Checks the types of a call's input and output, and that the options suit its kind of sums.
   void check_types(const Check& check, DType x, const ConstView& out, const ConstView& residual,
@@ -59,6 +61,8 @@ class Finishing : public std::enable_shared_from_this<Finishing> {
   /// Returns contiguous float32 or int32, which lives as long as this object.
   const void* hold(const Check& check, const Context& context, std::string_view name,
                    const ConstView& vector, Lifetime lifetime);
+  void prepare_codes(const Check& check, const PackedWeights& weights);
+  void append_rounding(Quantization quantization, DType out, std::vector<PlannedStep>& steps) const;
   void append_requantization(DType out, std::vector<PlannedStep>& steps) const;
 
   int64_t outputs_;
@@ -72,6 +76,10 @@ class Finishing : public std::enable_shared_from_this<Finishing> {
   float min_ = LinearOptions{}.min;
   float max_ = LinearOptions{}.max;
   std::optional<StaticQuantization> quantization_;
+  CodedArrays coded_;
+  /// Where no activation is in the way, the scales and the bias already divide by the output's
+  /// scale, and this is that scale. Otherwise it is 1.
+  float unit_ = 1;
 };
 
 /// Checks that int32 holds a product with these weights, whatever the input's zero point.

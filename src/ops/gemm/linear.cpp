@@ -68,6 +68,7 @@ LayerArrays checked_arrays(Planner& planner, const Layer& layer, const LayerCall
   if (call.row_scales.present()) {
     check.shape("row_scales", call.row_scales, {shape[0]});
     check.kernel_float("row_scales", call.row_scales);
+    check.that(!layer.finishing->input_zero_point(), "coded arrays exclude row_scales");
   }
   return {given.out, contiguous_input(planner, given.residual, 1), given.row_scales};
 }
@@ -85,8 +86,8 @@ void add_packed_layer(Planner& planner, const Layer& layer, const PackedWeights&
   const bool bytes =
       format.is_integer() && format.bits == 8 && shape.column_blocks <= 1 && !x.offsets.present();
   const bool integers = layer.quantize_input || (bytes && weights.takes_integers());
-  const auto& quantization = layer.finishing->quantization();
-  check.that(!quantization || (bytes && !x.scales.present() && call.x.zero_point == 0),
+  const std::optional<int32_t> fixed_zero_point = layer.finishing->input_zero_point();
+  check.that(!fixed_zero_point || (bytes && !x.scales.present() && call.x.zero_point == 0),
              "x must be int8 or uint8 with no scales or zero point of its own, got {}",
              format.name);
   const LayerArrays arrays =
@@ -109,8 +110,7 @@ void add_packed_layer(Planner& planner, const Layer& layer, const PackedWeights&
   } else {
     source = std::make_shared<DecodedSource>(shape, call.x, x, first_row);
   }
-  const auto zero_point =
-      static_cast<int32_t>(quantization ? quantization->input_zero_point : call.x.zero_point);
+  const auto zero_point = fixed_zero_point.value_or(static_cast<int32_t>(call.x.zero_point));
   add_packed_product(planner,
                      {.weights = weights,
                       .source = std::move(source),
@@ -171,7 +171,7 @@ Layer::Layer(const Check& check, const Context& context, const ConstView& given,
     outputs = outputs.value_or(packed.emplace(check, context.isa(), given).n);
     first_output = first;
   }
-  finishing = std::make_shared<Finishing>(check, context, *outputs, options, lifetime);
+  finishing = std::make_shared<Finishing>(check, context, *outputs, options, lifetime, packed ? &*packed : nullptr);
 }
 
 Layer::Layer(const Check& check, const Context& context, const ConstView& given,

@@ -1,14 +1,13 @@
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <cstring>
 
 #include "base/arithmetic.h"
 #include "base/half.h"
-#include "base/hash.h"
 #include "base/loop_nest.h"
 #include "base/overlap.h"
 #include "base/unaligned.h"
+#include "ops/common/digest.h"
 #include "kernels/formats/kernels.h"
 #include "ops/formats/scaled_matrix.h"
 #include "ops/gemm/packed_product.h"
@@ -62,18 +61,6 @@ void survey_codes(const Context& context, const Rows& codes, WeightsDescription&
       format.largest_integer <= 64 || no_code(context, codes, [=](uint8_t code) {
         return static_cast<uint8_t>(code + raise) > 128;
       });
-}
-
-/// Each word counts with its position, and their sum does not depend on the order of adding.
-uint64_t digest_of(const Context& context, const std::byte* data, int64_t bytes) {
-  std::atomic<uint64_t> digest = 0;
-  for_each_range(context, bytes / 8, 16, [&](int64_t first, int64_t last) {
-    uint64_t sum = 0;
-    for (int64_t i = first; i < last; ++i)
-      sum += mix64(read_unaligned<uint64_t>(data + 8 * i) ^ i * 0x9e3779b97f4a7c15);
-    digest += sum;
-  });
-  return digest;
 }
 
 /// Where each byte of a row goes in a panel, and what it becomes.
@@ -332,7 +319,7 @@ void pack_weights(const Context& context, const ConstScaledMatrix& weights, View
   description.suits_winograd =
       layout.k % 72 == 0 && ops::gemm::all_moderate(context, {check, context.isa(), packed});
   description.digest =
-      ops::gemm::digest_of(context, data + layout.scales_at, layout.bytes - layout.scales_at);
+      digest_of(context, data + layout.scales_at, layout.bytes - layout.scales_at);
   write_unaligned(data, description);
 }
 

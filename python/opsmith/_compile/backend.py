@@ -1,0 +1,89 @@
+"""`torch.compile(model, backend="opsmith")`. The package's entry points name this module."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from opsmith import _torch_private as private
+from opsmith._compile import partition, tracing
+from opsmith._compile.following import Following, Traces, compiling
+from opsmith._compile.lowered import Lowered
+from opsmith._compile.progress import progress
+from opsmith._ops.graph import run_program
+
+
+class _WithWeights(nn.Module):
+    """The compiler hands a model's weights over as arguments. Here they are the module's own."""
+
+    def __init__(self, graph: fx.GraphModule, weights: dict[str, Tensor], count: int) -> None:
+        super().__init__()
+        self.inner, self.names = graph, [f"weight{i}" for i in range(count)]
+        for name, weight in weights.items():
+            self.register_buffer(name, weight.detach())
+
+    def forward(self, *inputs: Any) -> Any:
+        given = iter(inputs)
+        return self.inner(*(getattr(self, n) if hasattr(self, n) else next(given) for n in self.names))
+
+
+class _CompiledGraph:
+    """One of the compiler's graphs. Its guards have checked the shapes and types. Modules of one
+    class share a graph, so each set of weights has a program of its own."""
+
+    def __init__(self, graph: fx.GraphModule) -> None:
+        self._graph = graph
+        nodes = graph.graph.find_nodes(op="placeholder")
+        self._examples = [node.meta["example_value"] for node in nodes]
+        self._weights = [i for i, node in enumerate(nodes) if private.is_a_models_own(node)]
+        self._traces = Traces()
+        self._programs: Any = WeakIdKeyDictionary()
+
+    def _split(self, arguments: Sequence[Any]) -> tuple[dict[str, Tensor], list[Any]]:
+        weights = {f"weight{i}": arguments[i] for i in self._weights}
+        return weights, [x for i, x in enumerate(arguments) if f"weight{i}" not in weights]
+
+    def _lower(self, arguments: Sequence[Any]) -> Lowered:
+        def dynamic(example: Any) -> Any:
+            if isinstance(example, Tensor):
+                return [dynamic(size) for size in example.shape]
+            return torch.export.Dim.AUTO if isinstance(example, torch.SymInt) else None
+
+        weights, inputs = self._split(arguments)
+        shapes = (tuple(map(dynamic, self._split(self._examples)[1])),) if inputs else None
+        model = _WithWeights(self._graph, weights, len(arguments))
+        try:
+            with progress() as stage:
+                stage("tracing the model")
+                traced = tracing.trace(model, inputs, {}, shapes, tries_size_one=False)
+        except tracing.ChangesItsStateError as error:
+            # What the model writes to is an input like any other.
+            self._weights = [i for i in self._weights if f"weight{i}" != error.name]
+            if len(self._weights) == len(weights):
+                raise
+            return self._lower(arguments)
+        return partition.lower(traced, tracing.tensors_of(model))
+
+    def __call__(self, *arguments: Any) -> Any:
+        with compiling:
+            found = self._traces.find(self._split(arguments)[1], {})
+            lowered = found[0] if found else self._traces.add(self._lower(arguments))
+            weights, given = self._split(arguments)
+            inputs = found[1] if found else lowered.signature.flatten(given, {})
+            tensors = weights | lowered.constants
+            programs = self._programs.setdefault(next(iter(weights.values()), self), {})
+            program = programs.get(id(lowered))
+            if program is None or program.lowered is not lowered:
+                program = programs[id(lowered)] = Following(lowered, tensors)
+            handles = program.handles_for(tensors, None)
+        # A weight that wants a gradient makes a backward pass raise, instead of passing it by.
+        trained = (x for x in weights.values() if x.requires_grad and torch.is_grad_enabled())
+        anchor = next(trained, None)
+        assert handles is not None, "the compiler's guards have checked the weights' types"
+        return lowered.run(lambda i, x: run_program(handles[i], x, anchor), tensors, inputs)
+
+
+def backend(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+    return _CompiledGraph(graph)

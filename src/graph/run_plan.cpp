@@ -1,0 +1,218 @@
+#include "graph/run_plan.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/loop_nest.h"
+#include "graph/arena.h"
+#include "graph/compiled.h"
+#include "graph/names.h"
+#include "graph/nodes/nodes.h"
+#include "graph/symbols.h"
+#include "graph/types.h"
+#include "runtime/schedule.h"
+
+namespace opsmith::graph {
+namespace {
+
+constexpr int32_t output_position = std::tuple_size_v<Inputs>;
+
+/// Strides along axes of one element say nothing.
+bool lie_alike(const Slot& a, const Slot& b) {
+  if (a.shape() != b.shape() || a.offset != b.offset || a.layout.dtype() != b.layout.dtype())
+    return false;
+  for (int axis = 0; axis < a.rank(); ++axis) {
+    if (a.shape()[axis] > 1 && a.layout.stride(axis) != b.layout.stride(axis)) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+void RunPlan::bind(std::span<const ConstView> inputs, std::span<const View> outputs,
+                   std::byte* memory) {
+  for (Storage& storage : storages_) {
+    if (storage.kind == Storage::input) storage.address = inputs[storage.position].data();
+    if (storage.kind == Storage::output) storage.address = outputs[storage.position].data();
+    if (storage.kind == Storage::arena) storage.address = memory + storage.position;
+  }
+  for (const Reference& reference : references_) {
+    auto* address = reinterpret_cast<void*>(
+        reinterpret_cast<uintptr_t>(storages_[reference.storage].address) + reference.offset);
+    PlannedCall& call = calls[reference.call];
+    // An address that has not changed is left alone, so the other cores keep their copies of it.
+    if (reference.position == output_position) {
+      if (call.outputs[0] != address) call.outputs[0] = address;
+    } else if (call.inputs[reference.position] != address) {
+      call.inputs[reference.position] = address;
+    }
+  }
+}
+
+ConstView RunPlan::view_of(const Slot& slot) const {
+  return {static_cast<const std::byte*>(storages_[slot.storage].address) + slot.offset,
+          slot.layout.dtype(), slot.shape(), slot.layout.strides()};
+}
+
+Slot RunBuilder::external(Storage storage, const ConstView& view) {
+  plan_.storages_.push_back(storage);
+  return {.layout = {nullptr, view.dtype(), view.shape(), view.strides()},
+          .storage = static_cast<int32_t>(plan_.storages_.size()) - 1};
+}
+
+Slot RunBuilder::allocate(DType dtype, const Dims& shape, const Dims& order,
+                          std::optional<Quantization> codes) {
+  const ConstView view(nullptr, codes ? DType::uint8 : dtype, shape, dense_strides(shape, order));
+  Slot slot = external({.kind = Storage::arena, .bytes = view.bytes()}, view);
+  slot.codes = codes;
+  return slot;
+}
+
+Slot RunBuilder::allocate_over(std::span<const Slot> operands, std::span<const size_t> candidates,
+                               DType dtype, const Dims& shape, const Dims& order,
+                               std::optional<Quantization> codes) {
+  Slot fresh = allocate(dtype, shape, order, codes);
+  for (const size_t candidate : candidates) {
+    const Slot& old = operands[candidate];
+    if (!compiled_.rewrites.reuse_memory || !old.present() || !lie_alike(old, fresh)) continue;
+    const Storage& storage = plan_.storages_[old.storage];
+    const auto is_another_view = [&](const Slot& other) {
+      return other.storage == old.storage && std::ranges::none_of(candidates, [&](size_t each) {
+               return &operands[each] == &other && lie_alike(other, old);
+             });
+    };
+    if (storage.kind != Storage::arena || storage.last_reader > current_ ||
+        std::ranges::any_of(operands, is_another_view))
+      continue;
+    fresh.storage = old.storage;
+    break;
+  }
+  return fresh;
+}
+
+void RunBuilder::call(Plan plan, std::span<const Slot> inputs, const Slot& out) {
+  if (plan.schedule().phases.empty()) return;
+  const auto number = static_cast<int32_t>(plan_.calls.size());
+  plan_.calls.push_back({std::move(plan)});
+  const auto refer = [&](const Slot& slot, int32_t position) {
+    if (!slot.present()) return;
+    plan_.references_.push_back({number, position, slot.storage, slot.offset});
+    Storage& storage = plan_.storages_[slot.storage];
+    if (storage.first_call < 0) storage.first_call = number;
+    storage.last_call = number;
+  };
+  for (const Slot& slot : inputs) refer(slot, static_cast<int32_t>(&slot - inputs.data()));
+  refer(out, output_position);
+}
+
+void RunBuilder::copy(const Slot& from, const Slot& to) {
+  call(plan_copy(context_, from.layout, to.scaled()), {from}, to);
+}
+
+Slot RunBuilder::copied(const Slot& x, const Dims& order) {
+  const Slot result = allocate(x.layout.dtype(), x.shape(), order, x.codes);
+  copy(x, result);
+  return result;
+}
+
+Slot RunBuilder::contiguous(const Slot& x) {
+  return x.layout.contiguous() ? x : copied(x, natural_order(x.rank()));
+}
+
+Slot RunBuilder::reshaped(const Slot& x, const Dims& shape) {
+  if (const auto view = x.reshaped(shape)) return *view;
+  return reshaped(contiguous(x), shape);
+}
+
+Slot RunBuilder::slot_of_node(Value value, std::span<const Slot> slots, const Shape& sizes,
+                              const ValueType& type) {
+  const Node& node = compiled_.graph.node(value);
+  if (node.op == Op::constant) {
+    const ConstView& array = node.constant->array;
+    return array.present() ? external({Storage::constant, array.data()}, array) : Slot();
+  }
+  NodeCall call{.builder = *this,
+                .value = value,
+                .node = node,
+                .shape = fixed_shape(type.shape).value_or(Dims()),
+                .dtype = type.dtype,
+                .codes = type.codes};
+  Check("memory").that(call.shape.product() * size_of(type.dtype) <= most_bytes_,
+                       "shape {} takes more than the {} bytes allowed", call.shape, most_bytes_);
+  for (const Value input : node.inputs) call.inputs.push_back(input == no_value ? Slot() : slots[input]);
+  for (const Size& size : sizes) call.sizes.push_back(size.constant().value_or(0));
+  return plan_node(call);
+}
+
+// A result that already lies as the caller wants it is made in the caller's memory.
+void RunBuilder::give_out(int64_t position, Slot slot) {
+  slot = as_floats(*this, slot);
+  plan_.output_shapes.push_back(slot.shape());
+  Storage& storage = plan_.storages_[slot.storage];
+  if (storage.kind == Storage::arena && slot.layout.contiguous() && slot.offset == 0 &&
+      storage.bytes == slot.layout.bytes()) {
+    storage.kind = Storage::output;
+    storage.position = position;
+    return;
+  }
+  copy(slot, external({.kind = Storage::output, .position = position},
+                      {nullptr, slot.layout.dtype(), slot.shape()}));
+}
+
+void RunBuilder::place_storages() {
+  std::vector<Storage*> used;
+  for (Storage& storage : plan_.storages_) {
+    if (storage.kind == Storage::arena && storage.first_call >= 0) used.push_back(&storage);
+  }
+  std::ranges::stable_sort(used, {}, &Storage::first_call);
+  std::vector<Lifetime> lifetimes;
+  lifetimes.reserve(used.size());
+  for (const Storage* storage : used) {
+    lifetimes.push_back({storage->bytes, storage->first_call,
+                         compiled_.rewrites.reuse_memory ? storage->last_call : INT64_MAX});
+  }
+  plan_.arena_bytes = place_in_arena(lifetimes);
+  for (size_t i = 0; i < used.size(); ++i) used[i]->position = lifetimes[i].offset;
+  plan_.workspace_bytes = workspace_bytes(plan_.calls);
+  Check("program").that(plan_.bytes() <= most_bytes_,
+                        "these inputs need {} bytes of memory, and {} are allowed", plan_.bytes(),
+                        most_bytes_);
+}
+
+RunPlan RunBuilder::build(std::span<const ConstView> inputs) {
+  const Graph& graph = compiled_.graph;
+  const SymbolValues symbols(graph, inputs);
+  std::vector<ValueType> types;
+  std::vector<Slot> slots;
+  int64_t next_input = 0;
+  for (const Node& node : graph.nodes()) {
+    try {
+      Shape sizes;
+      for (const Size& size : node.sizes) sizes.emplace_back(symbols.evaluate(size));
+      types.push_back(type_of(Check("its shapes"), node, sizes, types));
+      if (node.op == Op::input) {
+        slots.push_back(
+            external({.kind = Storage::input, .position = next_input}, inputs[next_input]));
+        ++next_input;
+      } else {
+        slots.push_back(slot_of_node(current_, slots, sizes, types.back()));
+      }
+    } catch (const Error& error) {
+      Check("program").fail("at {}: {}", label_of(node, current_), error.what());
+    }
+    if (slots.back().present()) {
+      Value& last_reader = plan_.storages_[slots.back().storage].last_reader;
+      last_reader = std::max(last_reader, compiled_.last_readers[current_]);
+    }
+    plan_.call_ends.push_back(std::ssize(plan_.calls));
+    ++current_;
+  }
+  for (const GraphOutput& output : graph.outputs())
+    give_out(&output - graph.outputs().data(), slots[output.value]);
+  plan_.call_ends.push_back(std::ssize(plan_.calls));
+  for (const Observed& observed : compiled_.observed) plan_.observed.push_back(slots[observed.value]);
+  place_storages();
+  return std::move(plan_);
+}
+
+}  // namespace opsmith::graph

@@ -1,0 +1,107 @@
+#pragma once
+
+// A program for one shape of its inputs: the operators' plans in order, and where their arrays lie.
+
+#include <cstdint>
+#include <initializer_list>
+#include <span>
+#include <vector>
+
+#include "graph/slot.h"
+#include "opsmith/graph.h"
+#include "opsmith/plan.h"
+
+namespace opsmith::graph {
+
+struct Compiled;
+
+/// Memory that slots refer to.
+struct Storage {
+  enum Kind : uint8_t { constant, input, output, arena };
+
+  Kind kind;
+  const void* address = nullptr;  ///< Of a constant.
+  int64_t position = 0;           ///< Among the inputs or the outputs, or in the arena's bytes.
+  int64_t bytes = 0;
+  Value last_reader = no_value;
+  int64_t first_call = -1, last_call = -1;
+};
+
+class RunPlan {
+ public:
+  /// Sets the calls' addresses. `memory` has `bytes()`.
+  void bind(std::span<const ConstView> inputs, std::span<const View> outputs, std::byte* memory);
+  /// For after `bind`.
+  ConstView view_of(const Slot& slot) const;
+
+  int64_t bytes() const { return arena_bytes + workspace_bytes; }
+
+  std::vector<PlannedCall> calls;
+  /// For each node, and then for the copies to the outputs: the end of its calls.
+  std::vector<int64_t> call_ends;
+  std::vector<Slot> observed;  ///< As in `Compiled`.
+  std::vector<Dims> output_shapes;
+  int64_t arena_bytes = 0, workspace_bytes = 0;
+
+ private:
+  friend class RunBuilder;
+
+  /// An address among a call's inputs or, past those, its output.
+  struct Reference {
+    int32_t call;
+    int32_t position;
+    int32_t storage;
+    int64_t offset;
+  };
+
+  std::vector<Storage> storages_;
+  std::vector<Reference> references_;
+};
+
+/// What planning a node has to work with.
+class RunBuilder {
+ public:
+  RunBuilder(const Context& context, const Compiled& compiled, int64_t most_bytes)
+      : context_(context), compiled_(compiled), most_bytes_(most_bytes) {}
+
+  /// Checks the inputs, and plans every node.
+  RunPlan build(std::span<const ConstView> inputs);
+
+  const Context& context() const { return context_; }
+  const Compiled& compiled() const { return compiled_; }
+
+  /// New memory with no gaps, whose axes lie in this order, outermost first.
+  Slot allocate(DType dtype, const Dims& shape, const Dims& order,
+                std::optional<Quantization> codes = {});
+  /// The same, but it takes over the memory of `operands[candidate]` if that lies just so, no later
+  /// node reads it, and no other operand is another view of it. Writing where the caches already
+  /// hold the lines saves fetching them.
+  Slot allocate_over(std::span<const Slot> operands, std::span<const size_t> candidates, DType dtype,
+                     const Dims& shape, const Dims& order, std::optional<Quantization> codes = {});
+  void call(Plan plan, std::span<const Slot> inputs, const Slot& out);
+  void call(Plan plan, std::initializer_list<Slot> inputs, const Slot& out) {
+    call(std::move(plan), std::span(inputs), out);
+  }
+
+  /// `from` broadcasts.
+  void copy(const Slot& from, const Slot& to);
+  Slot copied(const Slot& x, const Dims& order);
+  /// These two give a view if they can, and otherwise a copy.
+  Slot contiguous(const Slot& x);
+  Slot reshaped(const Slot& x, const Dims& shape);
+
+ private:
+  Slot external(Storage storage, const ConstView& view);
+  Slot slot_of_node(Value value, std::span<const Slot> slots, const Shape& sizes,
+                    const ValueType& type);
+  void give_out(int64_t position, Slot slot);
+  void place_storages();
+
+  const Context& context_;
+  const Compiled& compiled_;
+  int64_t most_bytes_;
+  Value current_ = 0;
+  RunPlan plan_;
+};
+
+}  // namespace opsmith::graph
