@@ -45,6 +45,9 @@ enum class Op : uint8_t {
   /// x, indices, values. It is x with the values put at the indices along `axis`, in order, as by
   /// `torch.scatter`. With `accumulates` they are added.
   scatter,
+  /// x, of bool. It gives x, and fails the run with `message` unless all of it is true. It runs even
+  /// if nothing reads it.
+  check,
 
   // These also take float64, integers and bool.
   map,     ///< Up to seven values, which broadcast, and go through `steps`. The last is the result.
@@ -190,6 +193,7 @@ struct Node {
   Fold fold = Fold::sum;
   bool accumulates = false;
   bool descending = false;
+  std::string message{};
 
   Window window{};
   int64_t groups = 1;

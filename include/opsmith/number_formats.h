@@ -83,6 +83,17 @@ enum class ColumnImportance : uint8_t {
 void quantize_weights(const Context& context, ConstView values, const ScaledMatrix& out,
                       ColumnImportance importance);
 
+/// `quantize` for the filters [outputs, taps * channels] of a convolution that multiplies integers.
+/// `out` is int8 or int7, with a float32 scale for each row and no offsets.
+/// - Neighbouring pixels are alike, and activations share a mean. So a few weights are rounded the
+///   other way, until the errors of each channel's taps, and of each row, add up to about zero.
+/// - Unless there is one channel, int8 scales are just large enough that two neighbouring codes add
+///   up to at most 128, which makes the product as fast as int7's.
+void quantize_filters(const Context& context, ConstView values, int64_t taps,
+                      const ScaledMatrix& out);
+/// Whether `out` is described as that needs.
+bool suits_quantize_filters(const ConstScaledMatrix& out);
+
 /// `out` [rows, columns] is float32, float16 or bfloat16, with contiguous rows.
 void dequantize(const Context& context, const ConstScaledMatrix& matrix, View out);
 

@@ -1,6 +1,7 @@
 """PyTorch's private names that opsmith uses, so that a new release is checked in one place."""
 
 import functools
+import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -247,14 +248,6 @@ def decompositions_of(operators: Sequence[Any]) -> dict[Any, Any]:
     return dict(get_decompositions(operators))
 
 
-def keeping_sizes_of_one_symbolic(keep: bool) -> AbstractContextManager[Any]:
-    """Otherwise export takes a size of 1 in an example for a constant."""
-    from torch.fx.experimental import _config
-
-    context: AbstractContextManager[Any] = cast(Any, _config).patch(backed_size_oblivious=keep)
-    return context
-
-
 def dynamic_shapes_by_tensor(
     model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any
 ) -> dict[int, Any]:
@@ -280,22 +273,26 @@ def range_of(symbol: Any, examples: Sequence[Any]) -> tuple[int, int | None]:
     return max(int(bounds.lower), 0), int(bounds.upper) if bounds.upper < 2**62 else None
 
 
-def guards_on(examples: Sequence[Any], symbols: set[Any]) -> list[Any]:
-    """What else the trace took for granted of these symbols, given that none is below 2."""
-    from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+def _concerns_only_layout(guard: Any) -> bool:
+    """Whether PyTorch asked this to choose strides. Its question is most often if a size is 1."""
+    place, condition = guard.sloc.framework_loc, guard.expr
+    if not getattr(place, "filename", "").startswith(os.path.dirname(torch.__file__) + os.sep):
+        return False
+    return (
+        "_prims_common" in place.filename
+        or place.name == "conv"
+        or place.name.startswith("_reshape_view_helper")
+        or (getattr(condition, "rel_op", "") in ("!=", ">") and condition.rhs == 1)
+    )
 
+
+def guards_on(examples: Sequence[Any], symbols: set[Any]) -> list[Any]:
+    """What the trace's values took for granted of these symbols, beside their ranges."""
     if (environment := _environment_of(examples)) is None:
         return []
-    known = {symbol: environment.var_to_range[symbol] for symbol in symbols}
-    ranges = {s: ValueRanges(max(r.lower, min(r.upper, 2)), r.upper) for s, r in known.items()}
-    guards = dict.fromkeys(environment.replace(guard.expr) for guard in environment.guards)
-    return [
-        guard
-        for guard in guards
-        if guard.free_symbols
-        and guard.free_symbols <= symbols
-        and not bound_sympy(guard, ranges).lower
-    ]
+    kept = (guard.expr for guard in environment.guards if not _concerns_only_layout(guard))
+    guards = dict.fromkeys(map(environment.replace, kept))
+    return [guard for guard in guards if guard.free_symbols and guard.free_symbols <= symbols]
 
 
 def is_a_models_own(placeholder: torch.fx.Node) -> bool:

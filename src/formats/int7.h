@@ -9,7 +9,7 @@ namespace opsmith::formats {
 
 /// int8 whose codes stay within 63. Two of their products with bytes then fit in int16, which makes
 /// a product a third faster on x86 without VNNI. Packing checks the codes themselves, so int8
-/// weights in that range gain as much, and a code outside it is still multiplied exactly.
+/// weights whose pairs are as small gain as much, and any others are still multiplied exactly.
 struct Int7Format {
   static constexpr FormatTraits traits = [] {
     FormatTraits narrowed = Int8Format::traits;

@@ -4,7 +4,7 @@ namespace opsmith {
 namespace graph {
 
 std::span<const std::string_view> names_of(Op) {
-  static constexpr std::string_view names[] = {"input", "constant", "size", "arange", "reshape", "permute", "slice", "expand", "concat", "pad", "gather", "scatter", "map", "reduce", "scan", "sort", "matmul", "lookup", "linear", "convolution", "max_pool", "average_pool", "resize", "softmax", "normalize", "attention", "rotary"};
+  static constexpr std::string_view names[] = {"input", "constant", "size", "arange", "reshape", "permute", "slice", "expand", "concat", "pad", "gather", "scatter", "check", "map", "reduce", "scan", "sort", "matmul", "lookup", "linear", "convolution", "max_pool", "average_pool", "resize", "softmax", "normalize", "attention", "rotary"};
   static_assert(std::size(names) == static_cast<size_t>(Op::rotary) + 1);
   return names;
 }
@@ -39,6 +39,11 @@ std::string text_of(const Shape& shape) {
   return "[" + text + "]";
 }
 
+std::string printable(std::string text) {
+  std::ranges::replace_if(text, [](unsigned char c) { return c < ' ' || c == 127; }, '?');
+  return text;
+}
+
 std::string summary_of(const Node& node) {
   std::string text;
   const auto add = [&](bool present, std::string_view part) {
@@ -59,7 +64,7 @@ std::string summary_of(const Node& node) {
 
 std::string label_of(const Node& node, Value value) {
   return node.name.empty() ? format_text("{}, node {}", name_of(node.op), value)
-                           : format_text("{} '{}'", name_of(node.op), node.name);
+                           : format_text("{} '{}'", name_of(node.op), printable(node.name));
 }
 
 }  // namespace graph

@@ -39,6 +39,8 @@ Enum parse_name(std::string_view name) {
 
 /// As in "[batch, 384]".
 std::string text_of(const Shape& shape);
+/// Names come from files, and a terminal would obey a control character in one.
+std::string printable(std::string text);
 /// The operator, with what has been fused into it, as in "linear + residual + gelu".
 std::string summary_of(const Node& node);
 /// For an error: as in "linear 'head'", or "linear, node 12".

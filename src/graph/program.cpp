@@ -20,12 +20,6 @@ std::string type_text(const ValueType& type) {
                      graph::text_of(type.shape));
 }
 
-/// Names come from files, and a terminal would obey a control character in one.
-std::string printable(std::string text) {
-  std::ranges::replace_if(text, [](unsigned char c) { return c < ' ' || c == 127; }, '?');
-  return text;
-}
-
 std::string line_of(const Graph& graph, Value value) {
   const Node& node = graph.node(value);
   std::string operands;

@@ -56,6 +56,9 @@ class TypeRules {
         return gather();
       case Op::scatter:
         return scatter();
+      case Op::check:
+        takes(1, 1);
+        return {DType::boolean, typed(0, DType::boolean, 0, max_rank)};
       case Op::map:
         return map();
       case Op::reduce:

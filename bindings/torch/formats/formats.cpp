@@ -10,10 +10,13 @@
 namespace opsmith::bindings {
 namespace {
 
+/// `taps` is not zero for the filters of a convolution that multiplies integers.
 void quantize_into(const Tensor& values, const Tensor& codes, const OptionalTensor& scales,
                    const OptionalTensor& offsets, const std::string& format, const Ints& layout,
-                   bool saturate, const std::optional<std::string>& importance) {
+                   bool saturate, const std::optional<std::string>& importance, int64_t taps) {
   const ScaledMatrix out = mutable_matrix_of(codes, scales, offsets, format, layout);
+  if (taps != 0 && suits_quantize_filters(out))
+    return quantize_filters(torch_context(), view_of(values), taps, out);
   if (!importance) return quantize(torch_context(), view_of(values), out, saturate);
   quantize_weights(
       torch_context(), view_of(values), out,
@@ -82,7 +85,7 @@ auto number_formats() {
 const Family formats_family{
     bind<quantize_into>(
         "quantize_into(Tensor values, Tensor(a!) codes, Tensor(b!)? scales, Tensor(c!)? offsets, "
-        "str format, SymInt[] layout, bool saturate=True, str? importance=None) -> ()"),
+        "str format, SymInt[] layout, bool saturate=True, str? importance=None, int taps=0) -> ()"),
     bind<dequantized>("dequantize(Tensor codes, Tensor? scales, Tensor? offsets, str format, "
                       "SymInt[] layout, ScalarType dtype) -> Tensor"),
     bind<quantized_rows>("quantize_rows_dynamically(Tensor values) -> (Tensor, Tensor, Tensor)"),

@@ -12,6 +12,7 @@ from opsmith._compile import partition, tracing
 from opsmith._compile.following import Following, Traces, compiling
 from opsmith._compile.lowered import Lowered
 from opsmith._compile.progress import progress
+from opsmith._compile.traced import tensors_of
 from opsmith._ops.graph import run_program
 
 
@@ -64,7 +65,7 @@ class _CompiledGraph:
             if len(self._weights) == len(weights):
                 raise
             return self._lower(arguments)
-        return partition.lower(traced, tracing.tensors_of(model))
+        return partition.lower(traced, tensors_of(model))
 
     def __call__(self, *arguments: Any) -> Any:
         with compiling:

@@ -73,6 +73,8 @@ class Builder:
     ) -> None:
         """`formats` has, by name, the layouts that weights have or are to get."""
         self.nodes: list[dict[str, Any]] = []
+        self.requirements: dict[Any, int | str] = {}
+        """Conditions on the sizes, each with its text."""
         self.write_size = SizeWriter(name_of_symbol)
         self._formats = formats
         self.result: Any = None
@@ -116,6 +118,10 @@ class Builder:
         return Value(
             len(self.nodes) - 1, dtype, tuple(map(sizes.plain, shape)), is_constant, weight
         )
+
+    def require(self, condition: Any) -> None:
+        if sizes.is_symbolic(condition):
+            self.requirements[condition] = self.write_size(condition)
 
     def text(self, **rest: Any) -> str:
         return json.dumps({"nodes": self.nodes, **rest}, allow_nan=False)

@@ -45,6 +45,7 @@ def compile(
         without: The names of rewrites to leave out, for finding a fault. docs/programs.md has them.
     """
     from opsmith._compile import partition, tracing
+    from opsmith._compile.traced import tensors_of
 
     if not isinstance(model, nn.Module):
         raise TypeError(f"compile takes a torch.nn.Module, got {type(model).__name__}")
@@ -62,7 +63,7 @@ def compile(
         else:
             traced = tracing.trace(model, args, kwargs, dynamic_shapes)
         stage("lowering its operators")
-        tensors = tracing.tensors_of(model)
+        tensors = tensors_of(model)
         lowered = partition.lower(traced, tensors, formats)
         tensors |= lowered.constants
         if calibration is not None:

@@ -64,7 +64,7 @@ class Part:
     def __post_init__(self) -> None:
         self._graph = json.loads(self.text)
         self._inputs = [node for node in self._graph.pop("nodes") if node["op"] == "input"]
-        self.input_kinds = [(getattr(torch, n["dtype"]), len(n["sizes"])) for n in self._inputs]
+        self._input_dtypes = [getattr(torch, node["dtype"]) for node in self._inputs]
 
     @staticmethod
     def layout_of(tensor: Any) -> Layout | None:
@@ -113,8 +113,16 @@ class Part:
                     found[name] = (count - offset) // (at_one - offset)
         return found
 
+    def may_accept(self, inputs: Sequence[Tensor]) -> bool:
+        """Whether the types and the fixed sizes suit it. PyTorch's compiler can follow this much."""
+        return self._input_dtypes == [x.dtype for x in inputs] and all(
+            len(node["sizes"]) == x.dim()
+            and all(isinstance(n, str) or n == x.size(axis) for axis, n in enumerate(node["sizes"]))
+            for node, x in zip(self._inputs, inputs, strict=True)
+        )
+
     def accepts(self, inputs: Sequence[Tensor]) -> bool:
-        if self.input_kinds != [(x.dtype, x.dim()) for x in inputs]:
+        if not self.may_accept(inputs):
             return False
         found = self._symbols(inputs)
         return (

@@ -15,7 +15,7 @@ from opsmith._compile.builder import Builder, Value, computed_as, name_of
 from opsmith._compile.lowered import Lowered, Part
 from opsmith._compile.lowering import LOWERINGS
 from opsmith._compile.sizes import UnsupportedError
-from opsmith._compile.tracing import Symbol, Traced, sizes_of
+from opsmith._compile.traced import Symbol, Traced, sizes_of
 from opsmith._torch_private import schema_of
 from opsmith._weights.layout import Layout
 
@@ -129,7 +129,7 @@ class _PartWriter:
             return self.value_of(node.args[0])[node.args[1]]  # type: ignore[arg-type]
         if node.target not in LOWERINGS:
             raise UnsupportedError(str(node.target))
-        g, given, example = self.g, _arguments_of(node), node.meta["val"]
+        g, given, example = self.g, _arguments_of(node), node.meta.get("val")
         arguments = [_plain_lists(fx.map_arg(x, self.value_of)) for x in given]
         several = isinstance(example, list | tuple)
         examples = example if several else [example]
@@ -138,7 +138,7 @@ class _PartWriter:
         first = len(g.nodes)
         found = LOWERINGS[node.target](g, *arguments)
         results = [
-            value and g.cast(value, computed_as(each.dtype))
+            value if value is None or each is None else g.cast(value, computed_as(each.dtype))
             for value, each in zip(found if several else [found], examples, strict=True)
         ]
         if several and any(results[user.args[1]] is None for user in node.users):
@@ -148,21 +148,26 @@ class _PartWriter:
             made.setdefault("name", name if number == results[0].number else f"{name}/{number - first}")
         return results if several else results[0]
 
+    @property
+    def has_checks(self) -> bool:
+        return any(node["op"] == "check" for node in self.g.nodes)
+
     def try_to_add(self, node: fx.Node) -> bool:
         counts = len(self.g.nodes), len(self.inputs), len(self._arrays), self._array_count
-        known = len(self.values), len(self._symbols)
+        tables = (self.values, self._symbols, self.g.requirements)
+        known = [len(table) for table in tables]
         try:
             self.values[node] = self._lowered(node)
         except UnsupportedError:
             del self.g.nodes[counts[0] :], self.inputs[counts[1] :], self._arrays[counts[2] :]
             self._array_count = counts[3]
-            for added, count in zip((self.values, self._symbols), known, strict=True):
+            for added, count in zip(tables, known, strict=True):
                 while len(added) > count:
                     added.popitem()
             return False
         return True
 
-    def finish(self, outputs: Mapping[str, fx.Node], requirements: Any, notes: str) -> Part:
+    def finish(self, outputs: Mapping[str, fx.Node], notes: str) -> Part:
         g, given_out = self.g, []
         for name, node in outputs.items():
             value, example = self.value_of(node), node.meta["val"]
@@ -174,12 +179,12 @@ class _PartWriter:
             given_out.append((name, value))
         names = {symbol: sympy.Symbol(known.name) for symbol, known in self._whole.traced.symbols.items()}
         conditions = [
-            {"nonzero": g.write_size(each), "text": str(each.xreplace(names))} for each in requirements
+            {"nonzero": text, "text": _spelled(each.xreplace(names))} for each, text in g.requirements.items()
         ]
         shapes = [[g.write_size(size) for size in value.shape] for _, value in given_out]
         symbols = [
             {"name": s.name, "min": s.least} | ({} if s.greatest is None else {"max": s.greatest})
-            for s in self._symbols.values()
+            for s in {each.name: each for each in self._symbols.values()}.values()
         ]
         text = g.text(
             symbols=symbols,
@@ -193,6 +198,13 @@ class _PartWriter:
             [layout for _, layout in self._arrays],
             [(name_of(value.dtype), shape) for (_, value), shape in zip(given_out, shapes, strict=True)],
         )
+
+
+def _spelled(condition: Any) -> str:
+    """sympy writes the other comparisons with their signs already."""
+    if isinstance(condition, sympy.Eq | sympy.Ne):
+        return f"{condition.lhs} {condition.rel_op} {condition.rhs}"
+    return str(condition)
 
 
 def _plain_lists(argument: Any) -> Any:
@@ -240,7 +252,6 @@ class _Partition:
         self._held = {node: self._outer.placeholder(f"x{i}") for i, node in enumerate(traced.inputs)}
         self._done: set[fx.Node] = set()
         self._open = _PartWriter(self)
-        self._requirements = list(traced.requirements)
 
     def _note_sizes(self, node: fx.Node) -> None:
         example = node.meta.get("val")
@@ -253,6 +264,15 @@ class _Partition:
         """Whether the inputs' shapes give it."""
         symbols = getattr(sizes.expression_of(number), "free_symbols", set())
         return bool(symbols <= self.traced.symbols.keys())
+
+    def _require(self, condition: Any) -> None:
+        try:
+            self._open.g.require(condition)
+        except UnsupportedError:
+            raise ValueError(
+                f"the trace holds only if {condition}, which a program cannot check: make fewer "
+                "sizes dynamic"
+            ) from None
 
     def _in_pytorch(self, node: fx.Node) -> fx.Node:
         """The node's value outside the parts."""
@@ -286,8 +306,7 @@ class _Partition:
 
     def _add_part(self, outputs: Mapping[str, fx.Node], notes: str) -> fx.Node:
         part, self._open = self._open, _PartWriter(self)
-        self.parts.append(part.finish(outputs, self._requirements, notes))
-        self._requirements = []
+        self.parts.append(part.finish(outputs, notes))
         inputs = [self._held[node] for node in part.inputs]
         return self._outer.call_method("__call__", (self._run, len(self.parts) - 1, inputs))
 
@@ -312,8 +331,8 @@ class _Partition:
             condition = node.args[0].meta["val"] if isinstance(node.args[0], fx.Node) else True
             if not self._is_known(condition):
                 self._fall_back(node)
-            elif node.target is _CHECKS[0] and sizes.is_symbolic(sizes.expression_of(condition)):
-                self._requirements.append(sizes.expression_of(condition))
+            elif node.target is _CHECKS[0]:
+                self._require(sizes.expression_of(condition))
         elif _is_number(node):
             # Sizes are worked out where they are needed, but reading a tensor's value is real work.
             if node.target is aten._local_scalar_dense.default or (
@@ -344,6 +363,8 @@ class _Partition:
                 self._open.add_input(node)
             except UnsupportedError as error:
                 raise ValueError(f"input {self.names[node]}: a program cannot take {error}") from None
+        for condition in traced.requirements:
+            self._require(condition)
         for node in traced.module.graph.nodes:
             if node.op in ("call_function", "call_module") and node not in self._done:
                 self._add(node)
@@ -353,7 +374,7 @@ class _Partition:
             self._add_part(outputs, traced.signature.text() or "")
             return Lowered(traced.signature, self.parts, traced.constants)
         results = [self._in_pytorch(node) for node in traced.outputs]
-        if self._requirements:
+        if self._open.g.requirements or self._open.has_checks:
             self._close()
         self._outer.output(results)
         read = [n.args[1] for n in self._tensors.users]

@@ -82,11 +82,14 @@ class CalibratedForward:
         return traced
 
     def _lower(self, args: Any, kwargs: Any) -> Lowered:
-        """Every size is left open that the model allows, so one trace serves most calls."""
         from opsmith._compile import partition
 
         def open_sizes(x: Any) -> Any:
-            return [torch.export.Dim.AUTO] * x.dim() if isinstance(x, Tensor) else None
+            if not isinstance(x, Tensor):
+                return None
+            # Tracing for images of any size can take minutes, so it waits until sizes do vary.
+            axes = range(x.dim() if x.dim() < 4 or len(self._traces.all) >= 2 else 1)
+            return {axis: torch.export.Dim.AUTO for axis in axes if axis == 0 or x.size(axis) > 1}
 
         with progress() as stage, torch.autocast("cpu", enabled=False):
             stage("tracing the calibrated model")
@@ -133,10 +136,10 @@ class CalibratedForward:
         return lowered.run(lambda i, x: run_program(handles[i], x, None), read, inputs)
 
     def _record(self, args: Any, kwargs: Any) -> Any:
-        """One trace cannot be made inside another, so this takes the latest that has these types."""
+        """One trace cannot be made inside another, so this takes the latest that suits the inputs."""
         given = [x for x in private.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         for program, records in self._programs:
-            if program.lowered.parts[0].input_kinds == [(x.dtype, x.dim()) for x in given]:
+            if program.lowered.parts[0].may_accept(given):
                 return self._record_with(program.lowered, records, args, kwargs)
         if torch.compiler.is_exporting() or torch.jit.is_tracing():
             raise RuntimeError("call the calibrated model once with such inputs before recording it")

@@ -1,6 +1,7 @@
 """The values of a quantized weight, which all its views share."""
 
 import dataclasses
+import math
 import weakref
 from typing import Any
 
@@ -43,14 +44,16 @@ class Contents:
         dtype = torch.float32 if weight.dtype == torch.float64 else weight.dtype
         values = layout.matrix_of(weight.detach().to("cpu", dtype))
         matrix = layout.empty("cpu")
-        importance = "equal" if layout.order.endswith("filters") else "inverse_variance"
+        are_filters = layout.order.endswith("filters")
+        importance = "equal" if are_filters else "inverse_variance"
+        taps = math.prod(layout.shape[2:]) if are_filters and layout.activations else 0
         # Each expert has inputs of its own, so the search weighs its columns on their own.
         stacked = len(layout.shape) == 3 and layout.block[0] == 1
         for part in range(parts := layout.shape[0] if stacked else 1):
             rows = slice(part * len(values) // parts, (part + 1) * len(values) // parts)
             arrays: Any = {name: array[rows] for name, array in matrix._arrays().items()}
             into = dataclasses.replace(matrix, **arrays) if stacked else matrix
-            _quantize_into(values[rows], *into._arguments(), True, importance)
+            _quantize_into(values[rows], *into._arguments(), True, importance, taps)
         if layout.format == "float16" and matrix.codes.isinf().any() and not values.isinf().any():
             raise ValueError(f"a weight of {float(values.abs().max())} overflows float16")
         return cls.packing(matrix, layout)

@@ -18,6 +18,7 @@ FAMILIES = {
     "embedding": [],
     "gemm": ["numpy", "threadpoolctl"],
     "gpu": [],
+    "models": ["nncf", "onnxruntime", "onnxscript", "openvino", "skimage", "timm", "transformers"],
     "random": [],
     "serving": ["fbgemm_gpu"],
     "signal": ["scipy"],

@@ -7,6 +7,7 @@
 #include <type_traits>
 
 #include "base/loop_nest.h"
+#include "graph/names.h"
 #include "graph/nodes/nodes.h"
 #include "graph/nodes/scalar_functions.h"
 #include "ops/elementwise/maps.h"
@@ -133,6 +134,20 @@ Slot plan_sort(const NodeCall& call) {
                       std::sort(positions, positions + wanted, in_order);
                       std::copy_n(positions, wanted, reinterpret_cast<int64_t*>(result));
                     });
+}
+
+Slot plan_check(const NodeCall& call) {
+  RunBuilder& builder = call.builder;
+  const Slot x = builder.contiguous(call.inputs[0].without_repeats());
+  Planner planner(builder.context(), "program");
+  planner.add_ranges(x.layout.elements(), 1, 0,
+                     [from = planner.input(x.layout).place, message = printable(call.node.message)](
+                         const Task& task, int64_t begin, int64_t end) {
+                       const auto* flags = task.frame.at<uint8_t>(from);
+                       Check("program").that(std::count(flags + begin, flags + end, 0) == 0, "{}", message);
+                     });
+  builder.call(planner.plan(), {x}, {});
+  return call.inputs[0];
 }
 
 // One task does it all, because two values can go to one place.

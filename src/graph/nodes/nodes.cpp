@@ -105,6 +105,8 @@ Slot plan_operator(const NodeCall& call) {
       return plan_gathering(call);
     case Op::scatter:
       return plan_scatter(call);
+    case Op::check:
+      return plan_check(call);
     case Op::map:
       return plan_map(call.builder, call.inputs, node.steps, call.shape, call.codes, true);
     case Op::reduce:

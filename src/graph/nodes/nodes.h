@@ -33,6 +33,7 @@ Slot plan_concat(const NodeCall& call);
 Slot plan_pad(const NodeCall& call);
 Slot plan_lookup(const NodeCall& call);
 Slot plan_scatter(const NodeCall& call);
+Slot plan_check(const NodeCall& call);
 Slot plan_fold(const NodeCall& call);
 Slot plan_scan(const NodeCall& call);
 Slot plan_sort(const NodeCall& call);

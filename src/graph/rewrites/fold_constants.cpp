@@ -32,7 +32,7 @@ Graph decode_matrices(const Context& context, const Graph& graph) {
 std::vector<bool> computable_nodes(const Graph& graph) {
   std::vector<bool> computable;
   for (const Node& node : graph.nodes()) {
-    bool known = node.op != Op::input &&
+    bool known = node.op != Op::input && node.op != Op::check &&
                  std::ranges::all_of(node.sizes, [](const Size& size) { return size.constant().has_value(); });
     for (int i = 0; i < std::ssize(node.inputs); ++i) {
       const Value input = node.inputs[i];

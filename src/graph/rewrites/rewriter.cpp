@@ -23,6 +23,7 @@ std::vector<int32_t> reader_counts(const Graph& graph) {
   std::vector<Value> latest(readers.size(), no_value);
   for (const GraphOutput& output : graph.outputs()) ++readers[output.value];
   for (auto value = static_cast<Value>(readers.size()); value-- > 0;) {
+    if (graph.node(value).op == Op::check) ++readers[value];
     if (readers[value] == 0) continue;
     for (const Value input : graph.node(value).inputs) {
       if (input != no_value && std::exchange(latest[input], value) != value) ++readers[input];

@@ -25,7 +25,7 @@ Graph rewrite_fully(Graph graph, Rule rule);
 
 /// The graph with only its inputs and what its outputs need.
 Graph pruned(const Graph& graph);
-/// How many nodes read each value. Being an output counts as one more.
+/// How many nodes read each value. Being an output or a check counts as one more.
 std::vector<int32_t> reader_counts(const Graph& graph);
 
 class Rewriter {

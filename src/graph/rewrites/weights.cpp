@@ -97,7 +97,7 @@ void check_float16(const Check& check, const ConstView& values, const ConstView&
 }
 
 Constant quantized(const Context& context, const Check& check, const ConstView& given,
-                   const WeightFormat& wanted, ColumnImportance importance) {
+                   const WeightFormat& wanted, const Node& layer) {
   const Contiguous values(context, given);
   const FormatTraits& format = traits_of(wanted.format);
   const int64_t rows = values.size(0), columns = values.size(1);
@@ -121,7 +121,13 @@ Constant quantized(const Context& context, const Check& check, const ConstView& 
   }
   Constant result = allocated_like({.matrix = matrix});
   try {
-    quantize_weights(context, values, writable(matrix_of(result)), importance);
+    const ScaledMatrix out = writable(matrix_of(result));
+    if (layer.op != Op::convolution)
+      quantize_weights(context, values, out, ColumnImportance::inverse_variance);
+    else if (layer.quantize_input && suits_quantize_filters(out))
+      quantize_filters(context, values, layer.window.size[0] * layer.window.size[1], out);
+    else
+      quantize_weights(context, values, out, ColumnImportance::equal);
   } catch (const Error& error) {
     check.fail("{}", error.what());
   }
@@ -162,11 +168,9 @@ Graph quantize_layers(const Context& context, const Graph& graph) {
     auto& versions = made[weights];
     auto found = std::ranges::find(versions, wanted, &std::pair<WeightFormat, Value>::first);
     if (found == versions.end()) {
-      const auto importance =
-          node.op == Op::convolution ? ColumnImportance::equal : ColumnImportance::inverse_variance;
       const std::string label = label_of(node, value);
       found = versions.insert(
-          found, {wanted, r.add(quantized(context, Check(label), floats->array, wanted, importance))});
+          found, {wanted, r.add(quantized(context, Check(label), floats->array, wanted, node))});
     }
     weights = found->second;
     return r.add(std::move(node));

@@ -99,7 +99,7 @@ struct IntegerRow {
 
 struct IntegerKernels {
   Microkernel bytes;
-  /// For right codes from -64 to 64.
+  /// For right codes of which each pair adds up to at most 128 in size, such as those of int7.
   Microkernel small_bytes;
   Microkernel scaled_bytes;
   Microkernel scaled_small_bytes;

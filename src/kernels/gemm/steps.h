@@ -83,7 +83,7 @@ struct QuadsStep : WordStep<V, QuadsStep<V>> {
 };
 
 /// Three instructions for four products a lane. The first adds pairs of them in int16, which would
-/// saturate if a right code were beyond 64.
+/// saturate if two right codes added up to more than 128.
 template <class V>
 struct SmallQuadsStep : WordStep<V, SmallQuadsStep<V>> {
   static constexpr Words words = Words::unsigned_bytes;

@@ -24,7 +24,7 @@ struct WeightsDescription {
   DType scale_dtype;  ///< As stored. With one group it is float32.
   uint8_t lanes;
   bool through_table;  ///< Some code is one that the format's decoder would misread.
-  bool small_codes;    ///< Every packed integer is from -64 to 64.
+  bool small_codes;    ///< No two neighbouring integers, times bytes, can overflow int16.
   /// They may be 3x3 filters, and no value is so large that Winograd's transforms could overflow.
   bool suits_winograd;
   int32_t zero_point;

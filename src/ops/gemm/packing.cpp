@@ -47,6 +47,23 @@ bool no_code(const Context& context, const Rows& codes, const auto& test) {
   });
 }
 
+/// Two products with bytes fit in int16 if their codes add up to at most 128 in size. Codes of
+/// opposite signs always do.
+bool all_pairs_are_small(const Context& context, const Rows& codes, bool is_unsigned) {
+  const uint8_t flip = is_unsigned ? 128 : 0;
+  return all_ranges(context, codes.count, codes.width, [&](int64_t first, int64_t last) {
+    int found = 0;
+    for (int64_t r = first; r < last; ++r) {
+      const auto* row = codes.at<uint8_t>(r);
+      for (int64_t k = 0; k + 1 < codes.width; k += 2) {
+        const int sum = static_cast<int8_t>(row[k] ^ flip) + static_cast<int8_t>(row[k + 1] ^ flip);
+        found |= int{sum < -128} | int{sum > 128};
+      }
+    }
+    return found == 0;
+  });
+}
+
 /// Notes in the header what the codes allow, so that no result depends on what a format is called.
 void survey_codes(const Context& context, const Rows& codes, WeightsDescription& description) {
   const FormatTraits& format = traits_of(description.format);
@@ -56,11 +73,8 @@ void survey_codes(const Context& context, const Rows& codes, WeightsDescription&
     });
   }
   if (format.largest_integer == 0) return;
-  const uint8_t raise = format.is_unsigned() ? 192 : 64;
   description.small_codes =
-      format.largest_integer <= 64 || no_code(context, codes, [=](uint8_t code) {
-        return static_cast<uint8_t>(code + raise) > 128;
-      });
+      format.largest_integer <= 64 || all_pairs_are_small(context, codes, format.is_unsigned());
 }
 
 /// Where each byte of a row goes in a panel, and what it becomes.

@@ -155,6 +155,9 @@ def attention(n):
     opsmith.copy_blocks([keys], [values], torch.stack([blocks, blocks + n], 1))
     opsmith.write_kv_cache(new, -new, keys, values, 3 * blocks)
     opsmith.paged_attention(new, keys, values, torch.arange(2 * n).view(n, 2), blocks % 8 + 1)
+    x = torch.randn(n, 2, 5, 8)
+    f.scaled_dot_product_attention(x, x.flip(2), -x, torch.randn(n, 1, 5, 5), is_causal=True)
+    f.rotary_embedding(x, torch.randn(5, 4), torch.randn(5, 4))
 
 
 def conv(n):
@@ -169,7 +172,8 @@ def conv(n):
     f.multiply_add(x, torch.randn(8, 1, 1), torch.randn(8, 1, 1))
     f.complex_multiply(x.to(torch.complex64), x.to(torch.complex64))
     f.sum(x, (0, 2)), f.aminmax(x, 1), f.softmax(x, 1), f.pad(x, (1, 2)), f.permute(x, (0, 3, 1, 2))
-    f.pixel_shuffle(x, 2)
+    f.pixel_shuffle(x, 2), f.gather(x, 2, torch.arange(6).view(1, 1, 1, 6) % 5)
+    f.group_norm(x, 2, torch.randn(8), torch.randn(8), residual=-x / 2)
     f.look_up(codes.codes.view(torch.uint8), torch.randperm(256).byte())
 
 

@@ -70,6 +70,9 @@ def _power(g: Builder, base: Any, exponent: Any) -> Value:
     return g.apply("pow", x, g.operand(exponent, g.dtype))
 
 
+lowers("exp2")(lambda g, x: _power(g, 2.0, x))
+
+
 for _name, _base in (("log2", 2), ("log10", 10)):
     lowers(_name)(
         lambda g, x, base=_base: g.apply("div", _simple("log")(g, x), math.log(base))
@@ -171,6 +174,11 @@ def _is_infinite(g: Builder, x: Value) -> Value:
 @lowers("where.self")
 def _where(g: Builder, chosen: Value, a: Any, b: Any) -> Value:
     return g.apply("where", g.cast(chosen, torch.bool), *(g.operand(x, g.dtype) for x in (a, b)))
+
+
+@lowers("_assert_async _assert_async.msg")
+def _check(g: Builder, x: Value, message: str = "an assertion of the model failed") -> Value:
+    return g.add("check", [g.cast(x, torch.bool)], torch.bool, x.shape, message=message)
 
 
 lowers("masked_fill.Scalar masked_fill.Tensor")(lambda g, x, mask, value: _where(g, mask, value, x))

@@ -10,14 +10,21 @@ import torch
 
 from opsmith._compile import sizes
 from opsmith._compile.builder import Builder, Value, replaced
-from opsmith._compile.lowering.table import axis_of, fixed, lowers, require
+from opsmith._compile.lowering.table import axes_of, axis_of, fixed, lowers, require
 from opsmith._compile.sizes import Size
 
-lowers("view _unsafe_view unsqueeze squeeze squeeze.dim squeeze.dims")(
-    lambda g, x, *_: g.reshape(x, g.shape)
-)
+lowers("view _unsafe_view unsqueeze")(lambda g, x, *_: g.reshape(x, g.shape))
 lowers("expand")(lambda g, x, *_: g.expand(x, g.shape))
 lowers("permute")(lambda g, x, order: g.permute(x, [axis_of(dim, x) for dim in order]))
+
+
+@lowers("squeeze squeeze.dim squeeze.dims")
+def _squeeze(g: Builder, x: Value, dims: int | Sequence[int] | None = None) -> Value:
+    # The trace has kept any axis whose size it did not know.
+    for axis in axes_of(dims, x) if dims != [] else ():
+        if sizes.is_symbolic(x.shape[axis]):
+            g.require(sympy.Ne(x.shape[axis], 1))
+    return g.reshape(x, g.shape)
 
 
 def position_in(size: Size, index: Size) -> Size:

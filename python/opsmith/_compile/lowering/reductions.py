@@ -71,6 +71,11 @@ def _variance(g: Builder, x: Value, dims: Dims, correction: Any, _: bool) -> Val
     return g.reshape(variance, g.shape)
 
 
+@lowers("var_mean.correction")
+def _variance_and_mean(g: Builder, x: Value, dims: Dims, *settings: Any) -> tuple[Value, Value]:
+    return _variance(g, x, dims, *settings), _reduction("mean")(g, x, dims)
+
+
 def _scan(fold: str) -> Callable[..., Value]:
     def lower(g: Builder, x: Value, dim: int, *_: Any) -> Value:
         x, axis = _with_an_axis(g, g.cast(x, g.dtype), dim)

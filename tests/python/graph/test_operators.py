@@ -1,0 +1,83 @@
+"""Each operator that is lowered, against PyTorch's own."""
+
+import pytest
+import torch
+from torch.export import Dim
+
+import opsmith
+from support.operator_cases import CASES
+from support.programs import Function, assert_same_results, operators_of
+
+
+def inputs(batch, height, width):
+    return torch.randn(batch, 4, height, width), torch.randint(4, (batch, height))
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("name", CASES)
+def test_it_is_native_and_right_at_other_sizes(name):
+    model, example = Function(CASES[name]), inputs(3, 6, 8)
+    shapes = ({0: Dim.AUTO, 2: Dim.AUTO, 3: Dim.AUTO}, {0: Dim.AUTO, 1: Dim.AUTO})
+    program = opsmith.compile(model, example, dynamic_shapes=shapes)
+    assert program.fallbacks == []
+    x, i = example
+    assert_same_results(program(x, i), model(x, i))
+    # PyTorch's own decompositions of these take the sizes as plain numbers.
+    if name not in ("sampling",):
+        x, i = inputs(2, 9, 7)
+    x = x.contiguous(memory_format=torch.channels_last) if name != "strides" else x
+    assert_same_results(program(x, i), model(x, i))
+
+
+def test_every_core_operator_for_inference_is_covered():
+    from opsmith._compile.lowering import LOWERINGS
+    from opsmith._compile.tracing import _decompositions
+
+    aten = torch.ops.aten
+    packets = [packet for name in dir(aten) if hasattr(packet := getattr(aten, name), "overloads")]
+    operators = [getattr(packet, name) for packet in packets for name in packet.overloads()]
+    left = {
+        operator.overloadpacket.__name__
+        for operator in operators
+        if torch.Tag.core in operator.tags and operator not in LOWERINGS | _decompositions()
+    }
+    training = {name for name in left if "backward" in name} | {"_native_batch_norm_legit"}
+    sizes = {name for name in left if name.startswith("sym_")}
+    random = {"native_dropout", "rand", "randn", "randperm"}
+    shaped_by_data, complex_numbers = {"nonzero", "_local_scalar_dense"}, {"_fft_c2r", "_fft_r2c"}
+    # Only its form with `out=`, which no trace holds.
+    assert left - training - sizes - random - shaped_by_data - complex_numbers <= {"atan2"}
+
+
+@pytest.mark.parametrize(
+    ("name", "fused"),
+    [
+        ("written norm", ["rms_norm"]),
+        ("layers in a row", ["linear + gate + silu", "linear + clamp", "add", "linear + residual + tanh"]),
+    ],
+)
+def test_steps_are_fused(name, fused):
+    assert operators_of(opsmith.compile(Function(CASES[name]), inputs(2, 3, 5))) == fused
+
+
+def test_attention_and_rotary_embedding_are_found_where_they_are_written_out():
+    found = operators_of(opsmith.compile(Function(CASES["written attention"]), inputs(2, 3, 5)))
+    assert (found.count("attention"), found.count("rotary")) == (4, 1)
+    assert not {"matmul", "softmax", "concat"} & set(found)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x, i: torch.nn.functional.embedding(i + 3, torch.ones(4, 2)), "is 4, but there are 4"),
+        (lambda x, i: x[:, i - 6], "-5 is out of range for an axis of size 4"),
+        (lambda x, i: x[0, 0][i * 0, i + 9], "10 is out of range for an axis of size 5"),
+        (lambda x, i: x[..., 0].scatter(1, -i[:, None], 1.0), "is -1, but there are 4"),
+        (lambda x, i: torch.nn.functional.one_hot(i + 3, 4), "Class values must be smaller"),
+        (lambda x, i: 7 // (i - 1), "divided by zero"),
+    ],
+)
+def test_a_bad_index_is_refused(function, message):
+    x, i = torch.randn(2, 4, 3, 5), torch.ones(2, 3, dtype=torch.int64)
+    with pytest.raises(RuntimeError, match=message):
+        opsmith.compile(Function(function), (x, i))(x, i)
