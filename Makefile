@@ -12,7 +12,7 @@ INSTALL_NEWEST := $(subst $(VENV)/bin/python,$(NEWEST)/bin/python,$(INSTALL))
 
 CXX_FILES = $(shell find include src bindings tests examples -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: build demo test test-full test-bindings test-baseline test-cross test-sanitizers test-threads test-newest test-packs packs fuzz fuzz-indices fuzz-cases bench bench-many-cores lint format clean configure-tests build-tests test-large
+.PHONY: build demo test test-full test-bindings test-baseline test-cross test-sanitizers test-threads test-newest test-packs packs fuzz fuzz-core fuzz-indices fuzz-programs fuzz-cases bench bench-many-cores lint format clean configure-tests build-tests test-large
 
 $(VENV)/ready: requirements/common.txt requirements/dev.txt requirements/dev-torchrec.txt
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
@@ -103,14 +103,17 @@ test-sanitizers: $(VENV)/ready
 	$(VENV)/bin/cmake --build build/sanitize
 	$(VENV)/bin/ctest --test-dir build/sanitize $(CTEST_ARGS) --label-exclude emulated
 
-# It needs clang-19, libclang-rt-19-dev and libomp-19-dev. With `make -j2` the two run side by side.
+# It needs clang-19, libclang-rt-19-dev and libomp-19-dev. With `make -j2` two run side by side.
 FUZZ_ARGS = -max_total_time=600 -timeout=20 -artifact_prefix=build/fuzz/
-fuzz: fuzz-indices fuzz-cases
-fuzz-indices: $(VENV)/ready
+fuzz: fuzz-indices fuzz-programs fuzz-cases
+fuzz-core: $(VENV)/ready
 	$(CONFIGURE_DEBUG) -B build/fuzz -DCMAKE_CXX_COMPILER=clang++-19 -DOPSMITH_LEVELS=scalar \
 	  -DCMAKE_CXX_FLAGS="-fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all"
-	$(VENV)/bin/cmake --build build/fuzz --target opsmith_fuzzer
-	mkdir -p build/fuzz/indices
+	$(VENV)/bin/cmake --build build/fuzz --target opsmith_fuzzer opsmith_program_fuzzer
+	mkdir -p build/fuzz/indices build/fuzz/programs
+fuzz-programs: fuzz-core
+	build/fuzz/tests/cpp/opsmith_program_fuzzer build/fuzz/programs -max_len=64 -len_control=0 $(FUZZ_ARGS)
+fuzz-indices: fuzz-core
 	build/fuzz/tests/cpp/opsmith_fuzzer build/fuzz/indices -max_len=600 -len_control=0 $(FUZZ_ARGS)
 fuzz-cases: build
 	$(INSTALL) atheris==3.0.0

@@ -137,9 +137,9 @@ enum class Shuffle : uint8_t { channels, depth_to_space, space_to_depth };
 Dims shuffled_shape(Shuffle kind, const Dims& images, int64_t factor);
 void shuffle(const Context& context, Shuffle kind, ConstView x, int64_t factor, View out);
 
-/// out[i, j, k] = x[i, indices[i, j, k], k], for an axis of 1. All three have one rank, and `indices`
-/// and the other axes of `x` broadcast to `out`, so indices [n, 1] pick n rows of a matrix. They are
-/// int32 or int64, and all are checked before anything is written.
+/// out[i, j, k] = x[i, indices[i, j, k], k], for an axis of 1. All three have one rank, and
+/// `indices` and the other axes of `x` broadcast to `out`, so indices [n, 1] pick n rows of a
+/// matrix. They are int32 or int64, and all are checked before anything is written.
 void gather(const Context& context, ConstView x, int axis, ConstView indices, View out);
 
 /// Puts `x` at position `before` in `out`, and the one element of `value` everywhere else.

@@ -45,8 +45,8 @@ enum class Op : uint8_t {
   /// x, indices, values. It is x with the values put at the indices along `axis`, in order, as by
   /// `torch.scatter`. With `accumulates` they are added.
   scatter,
-  /// x, of bool. It gives x, and fails the run with `message` unless all of it is true. It runs even
-  /// if nothing reads it.
+  /// x, of bool. It gives x, and fails the run with `message` unless all of it is true. It runs
+  /// even if nothing reads it.
   check,
 
   // These also take float64, integers and bool.

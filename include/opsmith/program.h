@@ -57,8 +57,8 @@ class Program {
   /// The program runs only on contexts with this one's instruction set.
   Program(const Context& context, Graph graph, const CompileOptions& options = {});
 
-  /// Opens what `save` wrote, on any machine. A file that is truncated, edited or of a later version
-  /// is refused.
+  /// Opens what `save` wrote, on any machine. A file that is truncated, edited or of a later
+  /// version is refused.
   static Program load(const Context& context, const std::string& path);
   /// Writes a safetensors file, which replaces any other at that path all at once.
   void save(const Context& context, const std::string& path) const;

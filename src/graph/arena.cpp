@@ -10,8 +10,8 @@
 namespace opsmith::graph {
 namespace {
 
-// Models have a few values alive at once, and a deep U-Net or a cache of keys some dozens. Past this
-// many, a value gets memory of its own, which keeps the time linear for any graph.
+// Models have a few values alive at once, and a deep U-Net or a cache of keys some dozens. Past
+// this many, a value gets memory of its own, which keeps the time linear for any graph.
 constexpr size_t most_alive = 128;
 
 }  // namespace

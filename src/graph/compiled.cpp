@@ -48,6 +48,9 @@ std::vector<ConstantUses> uses_of_constants(const Graph& graph) {
 Constant kept_form(const Context& context, Constant constant, bool read) {
   bool whole = constant.owner != nullptr;
   for (ConstView* array : arrays_of(constant)) {
+    // The core knows PyTorch's 8-bit floats only by their size, and a file has no name for that.
+    if (array->dtype() == DType::opaque1)
+      *array = {array->data(), DType::uint8, array->shape(), array->strides()};
     whole = whole && array->contiguous();
     if (!read) *array = {nullptr, array->dtype(), array->shape()};
   }
@@ -60,9 +63,9 @@ PreparedLayer prepare_layer(const Context& context, const Graph& graph, const No
   const Constant& weights = *graph.node(node.inputs[1]).constant;
   const Value bias = input_at(node, 2), residual = input_at(node, 3);
   const bool integers =
-      node.quantize_input && (node.op == Op::linear
-                                  ? traits_of(matrix_of(weights).format).largest_integer > 0
-                                  : takes_codes(weights));
+      node.quantize_input &&
+      (node.op == Op::linear ? traits_of(matrix_of(weights).format).largest_integer > 0
+                             : takes_codes(weights));
   CodedArrays coded;
   if (integers && takes_codes(weights)) coded.x = graph.type(node.inputs[0]).codes;
   if (residual != no_value && coded.x) coded.residual = graph.type(residual).codes;

@@ -69,8 +69,9 @@ View writable(const ConstView& view) {
 }
 
 ScaledMatrix writable(const ConstScaledMatrix& matrix) {
-  return {writable(matrix.codes),   matrix.format,     matrix.columns,       writable(matrix.scales),
-          writable(matrix.offsets), matrix.block_rows, matrix.block_columns, matrix.zero_point};
+  return {
+      writable(matrix.codes),   matrix.format,     matrix.columns,       writable(matrix.scales),
+      writable(matrix.offsets), matrix.block_rows, matrix.block_columns, matrix.zero_point};
 }
 
 ConstScaledMatrix matrix_of(const Constant& constant) {

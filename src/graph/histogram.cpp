@@ -37,8 +37,8 @@ double Histogram::squared_error(Quantization codes) const {
   const double step = codes.scale, least = -static_cast<double>(codes.zero_point) * step;
   double total = 0;
   for (int64_t bin = 0; bin < bins; ++bin) {
-    const double centre = std::clamp<double>(
-        ((static_cast<double>(bin) + 0.5) * 2 / bins - 1) * reach_, low_, high_);
+    const double centre =
+        std::clamp<double>(((static_cast<double>(bin) + 0.5) * 2 / bins - 1) * reach_, low_, high_);
     const double clipped = centre - std::clamp(centre, least, least + 255 * step);
     total += static_cast<double>(counts_[bin]) * std::max(clipped * clipped, step * step / 12);
   }

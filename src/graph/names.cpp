@@ -4,19 +4,34 @@ namespace opsmith {
 namespace graph {
 
 std::span<const std::string_view> names_of(Op) {
-  static constexpr std::string_view names[] = {"input", "constant", "size", "arange", "reshape", "permute", "slice", "expand", "concat", "pad", "gather", "scatter", "check", "map", "reduce", "scan", "sort", "matmul", "lookup", "linear", "convolution", "max_pool", "average_pool", "resize", "softmax", "normalize", "attention", "rotary"};
+  static constexpr std::string_view names[] = {
+      "input",    "constant",     "size",   "arange",  "reshape",   "permute",   "slice",
+      "expand",   "concat",       "pad",    "gather",  "scatter",   "check",     "map",
+      "reduce",   "scan",         "sort",   "matmul",  "lookup",    "linear",    "convolution",
+      "max_pool", "average_pool", "resize", "softmax", "normalize", "attention", "rotary"};
   static_assert(std::size(names) == static_cast<size_t>(Op::rotary) + 1);
   return names;
 }
 
 std::span<const std::string_view> names_of(Function) {
-  static constexpr std::string_view names[] = {"cast", "abs", "neg", "square", "sqrt", "rsqrt", "clamp", "leaky_relu", "elu", "hardsigmoid", "hardswish", "sigmoid", "silu", "tanh", "round", "trunc", "ceil", "floor", "gelu", "gelu_tanh", "exp", "log", "erf", "expm1", "log1p", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "div", "atan2", "add", "sub", "mul", "minimum", "maximum", "pow", "floor_div", "trunc_div", "remainder", "fmod", "bit_and", "bit_or", "bit_xor", "shift_left", "shift_right", "check_index", "equal", "not_equal", "less", "less_equal", "where"};
+  static constexpr std::string_view names[] = {
+      "cast",    "abs",        "neg",       "square",      "sqrt",        "rsqrt",
+      "clamp",   "leaky_relu", "elu",       "hardsigmoid", "hardswish",   "sigmoid",
+      "silu",    "tanh",       "round",     "trunc",       "ceil",        "floor",
+      "gelu",    "gelu_tanh",  "exp",       "log",         "erf",         "expm1",
+      "log1p",   "sin",        "cos",       "tan",         "asin",        "acos",
+      "atan",    "sinh",       "cosh",      "asinh",       "acosh",       "atanh",
+      "div",     "atan2",      "add",       "sub",         "mul",         "minimum",
+      "maximum", "pow",        "floor_div", "trunc_div",   "remainder",   "fmod",
+      "bit_and", "bit_or",     "bit_xor",   "shift_left",  "shift_right", "check_index",
+      "equal",   "not_equal",  "less",      "less_equal",  "where"};
   static_assert(std::size(names) == static_cast<size_t>(Function::where) + 1);
   return names;
 }
 
 std::span<const std::string_view> names_of(Fold) {
-  static constexpr std::string_view names[] = {"sum", "mean", "min", "max", "product", "argmin", "argmax"};
+  static constexpr std::string_view names[] = {"sum",     "mean",   "min",   "max",
+                                               "product", "argmin", "argmax"};
   static_assert(std::size(names) == static_cast<size_t>(Fold::argmax) + 1);
   return names;
 }
@@ -28,7 +43,8 @@ std::span<const std::string_view> names_of(Norm) {
 }
 
 std::span<const std::string_view> names_of(DType) {
-  static constexpr std::string_view names[] = {"float32", "float16", "bfloat16", "float64", "int8", "int16", "int32", "int64", "uint8", "bool"};
+  static constexpr std::string_view names[] = {"float32", "float16", "bfloat16", "float64", "int8",
+                                               "int16",   "int32",   "int64",    "uint8",   "bool"};
   static_assert(std::size(names) == static_cast<size_t>(DType::boolean) + 1);
   return names;
 }

@@ -68,7 +68,8 @@ std::string Program::describe() const {
     text += format_text("  %{} = {}: {}\n", input, graph::printable(all.node(input).name),
                         graph::type_text(all.type(input)));
   }
-  for (const Symbol& symbol : all.symbols()) text += format_text("  with {}\n", graph::range_of(symbol));
+  for (const Symbol& symbol : all.symbols())
+    text += format_text("  with {}\n", graph::range_of(symbol));
   for (const Requirement& requirement : all.requirements())
     text += format_text("  with {}\n", graph::printable(requirement.text));
   text += "outputs:\n";
@@ -86,9 +87,10 @@ std::string Program::describe() const {
       nodes += graph::line_of(all, value);
     }
   }
-  return text + format_text("{} nodes, and {} constants of {} bytes:\n",
-                            std::ssize(all.nodes()) - constants - std::ssize(all.inputs()),
-                            constants, bytes) +
+  return text +
+         format_text("{} nodes, and {} constants of {} bytes:\n",
+                     std::ssize(all.nodes()) - constants - std::ssize(all.inputs()), constants,
+                     bytes) +
          nodes;
 }
 

@@ -139,7 +139,8 @@ Slot RunBuilder::slot_of_node(Value value, std::span<const Slot> slots, const Sh
                 .codes = type.codes};
   Check("memory").that(call.shape.product() * size_of(type.dtype) <= most_bytes_,
                        "shape {} takes more than the {} bytes allowed", call.shape, most_bytes_);
-  for (const Value input : node.inputs) call.inputs.push_back(input == no_value ? Slot() : slots[input]);
+  for (const Value input : node.inputs)
+    call.inputs.push_back(input == no_value ? Slot() : slots[input]);
   for (const Size& size : sizes) call.sizes.push_back(size.constant().value_or(0));
   return plan_node(call);
 }
@@ -210,7 +211,8 @@ RunPlan RunBuilder::build(std::span<const ConstView> inputs) {
   for (const GraphOutput& output : graph.outputs())
     give_out(&output - graph.outputs().data(), slots[output.value]);
   plan_.call_ends.push_back(std::ssize(plan_.calls));
-  for (const Observed& observed : compiled_.observed) plan_.observed.push_back(slots[observed.value]);
+  for (const Observed& observed : compiled_.observed)
+    plan_.observed.push_back(slots[observed.value]);
   place_storages();
   return std::move(plan_);
 }

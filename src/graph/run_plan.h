@@ -76,8 +76,9 @@ class RunBuilder {
   /// The same, but it takes over the memory of `operands[candidate]` if that lies just so, no later
   /// node reads it, and no other operand is another view of it. Writing where the caches already
   /// hold the lines saves fetching them.
-  Slot allocate_over(std::span<const Slot> operands, std::span<const size_t> candidates, DType dtype,
-                     const Dims& shape, const Dims& order, std::optional<Quantization> codes = {});
+  Slot allocate_over(std::span<const Slot> operands, std::span<const size_t> candidates,
+                     DType dtype, const Dims& shape, const Dims& order,
+                     std::optional<Quantization> codes = {});
   void call(Plan plan, std::span<const Slot> inputs, const Slot& out);
   void call(Plan plan, std::initializer_list<Slot> inputs, const Slot& out) {
     call(std::move(plan), std::span(inputs), out);

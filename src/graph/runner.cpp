@@ -21,14 +21,16 @@ class Runner::State {
   }
 
   graph::RunPlan& plan_for(const Context& context, std::span<const ConstView> inputs) {
-    Check("program").that(context.isa() == compiled->isa, "it was made for {}, so it cannot run on {}",
-                          name_of(compiled->isa), name_of(context.isa()));
+    Check("program").that(context.isa() == compiled->isa,
+                          "it was made for {}, so it cannot run on {}", name_of(compiled->isa),
+                          name_of(context.isa()));
     const auto same_layout = [](const ConstView& a, const ConstView& b) {
       return a.present() == b.present() && a.dtype() == b.dtype() && a.shape() == b.shape() &&
              a.strides() == b.strides();
     };
     const auto found = std::ranges::find_if(plans_, [&](const Kept& kept) {
-      return kept.threads == context.threads() && std::ranges::equal(kept.inputs, inputs, same_layout);
+      return kept.threads == context.threads() &&
+             std::ranges::equal(kept.inputs, inputs, same_layout);
     });
     if (found != plans_.end()) {
       plans_.splice(plans_.begin(), plans_, found);
@@ -88,8 +90,9 @@ class Runner::State {
         const Extent extent = extent_of(other);
         return extent.begin < own.end && own.begin < extent.end && overlap(outputs[i], other);
       };
-      check.that(std::ranges::none_of(inputs, meets) && std::ranges::none_of(outputs.first(i), meets),
-                 "output {} overlaps an input or another output", i);
+      check.that(
+          std::ranges::none_of(inputs, meets) && std::ranges::none_of(outputs.first(i), meets),
+          "output {} overlaps an input or another output", i);
     }
   }
 

@@ -75,7 +75,8 @@ struct SizeAlgebra {
     for (const auto& [product, coefficient] : sum) {
       text += coefficient < 0 ? (text.empty() ? "-" : " - ") : (text.empty() ? "" : " + ");
       if (std::abs(coefficient) != 1) text += format_text("{}*", std::abs(coefficient));
-      for (const Factor& factor : product) text += (&factor == product.data() ? "" : "*") + factor.text;
+      for (const Factor& factor : product)
+        text += (&factor == product.data() ? "" : "*") + factor.text;
     }
     Check("size").that(text.size() + 24 <= longest_size_text, "{}... is too long an expression",
                        text.substr(0, 60));
@@ -90,8 +91,7 @@ struct SizeAlgebra {
       const std::string text = size.text();
       return std::ranges::all_of(text, is_name_character) ? text : "(" + text + ")";
     };
-    return of_factor(
-        {Factor::quotient, format_text("({}//{})", bracketed(a), bracketed(b)), a, b});
+    return of_factor({Factor::quotient, format_text("({}//{})", bracketed(a), bracketed(b)), a, b});
   }
 
   /// Whole multiples of the divisor come out, and a quotient of a quotient becomes one, so that the

@@ -15,7 +15,8 @@ struct Slot {
   int rank() const { return layout.rank(); }
   /// As the operators' planning functions take it.
   ScaledView scaled() const {
-    return {View(nullptr, layout.dtype(), shape(), layout.strides()), codes.value_or(Quantization{})};
+    return {View(nullptr, layout.dtype(), shape(), layout.strides()),
+            codes.value_or(Quantization{})};
   }
 
   /// Its axes from the outermost in memory to the innermost. If it repeats elements, that says

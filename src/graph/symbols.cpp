@@ -32,10 +32,12 @@ SymbolValues::SymbolValues(const Graph& graph, std::span<const ConstView> inputs
   }
   const auto with_values = [&](const Shape& sizes) {
     std::set<std::string> names;
-    for (const Size& size : sizes) std::ranges::copy(size.symbols(), std::inserter(names, names.end()));
+    for (const Size& size : sizes)
+      std::ranges::copy(size.symbols(), std::inserter(names, names.end()));
     std::string text;
     for (const std::string& name : names)
-      text += format_text(text.empty() ? ", where {} is {}" : " and {} is {}", name, values_.at(name));
+      text +=
+          format_text(text.empty() ? ", where {} is {}" : " and {} is {}", name, values_.at(name));
     return text;
   };
   for (size_t i = 0; i < inputs.size(); ++i) {

@@ -102,7 +102,9 @@ class TypeRules {
                   "input {} is {}, which is not an earlier value", i, inputs[i]);
     }
   }
-  void takes_several(size_t most) const { takes(std::clamp<size_t>(node_.inputs.size(), 1, most), most); }
+  void takes_several(size_t most) const {
+    takes(std::clamp<size_t>(node_.inputs.size(), 1, most), most);
+  }
   void has_sizes(size_t count) const {
     check_.that(sizes_.size() == count, "it takes {} sizes, got {}", count, sizes_.size());
   }
@@ -138,7 +140,8 @@ class TypeRules {
 
   /// Returns the plainer of the two.
   Size agree(const Size& a, const Size& b, std::string_view what) const {
-    if (!(a == b) && (a - b).constant()) check_.fail("{} differ: {} and {}", what, a.text(), b.text());
+    if (!(a == b) && (a - b).constant())
+      check_.fail("{} differ: {} and {}", what, a.text(), b.text());
     return b.constant() ? b : a;
   }
   void same_shape(size_t position, const Shape& shape) const {
@@ -335,7 +338,9 @@ class TypeRules {
     return finished(shape);
   }
 
-  Size extent(int axis) const { return (node_.window.size[axis] - 1) * node_.window.dilation[axis] + 1; }
+  Size extent(int axis) const {
+    return (node_.window.size[axis] - 1) * node_.window.dilation[axis] + 1;
+  }
   /// How far a window can move over the padded image.
   Size travel(const Size& pixels, int axis) const {
     const Window& window = node_.window;
@@ -343,7 +348,8 @@ class TypeRules {
   }
   void check_pixels(const Size& pixels, const Size& outputs, int axis) const {
     if (known_to_exceed(1, pixels) || known_to_exceed(1, outputs))
-      check_.fail("{} pixels give no output from a window of {}", pixels.text(), extent(axis).text());
+      check_.fail("{} pixels give no output from a window of {}", pixels.text(),
+                  extent(axis).text());
   }
 
   ValueType convolution() const {
@@ -453,7 +459,8 @@ ValueType type_of(const Check& check, const Node& node, const Shape& sizes,
   return type;
 }
 
-std::vector<DType> step_types(const Check& check, std::span<const Step> steps, std::vector<DType> inputs) {
+std::vector<DType> step_types(const Check& check, std::span<const Step> steps,
+                              std::vector<DType> inputs) {
   using enum Function;
   std::vector<DType> types = std::move(inputs);
   check.that(!steps.empty() && steps.size() <= max_map_steps,

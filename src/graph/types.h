@@ -19,7 +19,8 @@ ValueType type_of(const Check& check, const Node& node, const Shape& sizes,
                   std::span<const ValueType> types);
 
 /// The types of a map's inputs, followed by those of its steps.
-std::vector<DType> step_types(const Check& check, std::span<const Step> steps, std::vector<DType> inputs);
+std::vector<DType> step_types(const Check& check, std::span<const Step> steps,
+                              std::vector<DType> inputs);
 
 /// The shape, if it has no symbols.
 std::optional<Dims> fixed_shape(const Shape& shape);

@@ -49,8 +49,8 @@ OPSMITH_INLINE auto log(typename V::Float x) {
   const auto found = V::fma(n, V::splat(0.693359375F), V::add(small, f));
   // Testing the bits for zero keeps a subnormal apart from it, even where floats are flushed.
   const auto size = V::convert(V::as_bits(abs<V>(x)));
-  const auto otherwise = V::if_less(size, V::splat(0.5F), V::splat(-__builtin_inff()),
-                                    V::splat(__builtin_nanf("")));
+  const auto otherwise =
+      V::if_less(size, V::splat(0.5F), V::splat(-__builtin_inff()), V::splat(__builtin_nanf("")));
   return V::if_less(zero, x, V::if_less(x, infinity, found, infinity), otherwise);
 }
 
@@ -59,16 +59,14 @@ template <class V>
 OPSMITH_INLINE auto erf(typename V::Float x) {
   const auto one = V::splat(1.0F);
   const auto size = V::min(V::splat(4.5F), abs<V>(x));
-  const auto near =
-      V::fma(polynomial<V>(V::mul(size, size), 7.875875112e-05F, -8.016864302e-04F,
-                           5.189087425e-03F, -2.685421201e-02F, 1.128359472e-01F, -3.761262667e-01F,
-                           1.28379166e-01F),
-             size, size);
-  const auto far = V::sub(
-      one, exp_of_nonpositive<V>(polynomial<V>(V::sub(size, one), 1.715555259e-04F,
-                                               -1.772759186e-03F, 9.817568060e-03F,
-                                               -4.145589415e-02F, -8.431304597e-01F,
-                                               -2.638965575e+00F, -1.849605546e+00F)));
+  const auto near = V::fma(
+      polynomial<V>(V::mul(size, size), 7.875875112e-05F, -8.016864302e-04F, 5.189087425e-03F,
+                    -2.685421201e-02F, 1.128359472e-01F, -3.761262667e-01F, 1.28379166e-01F),
+      size, size);
+  const auto far =
+      V::sub(one, exp_of_nonpositive<V>(polynomial<V>(
+                      V::sub(size, one), 1.715555259e-04F, -1.772759186e-03F, 9.817568060e-03F,
+                      -4.145589415e-02F, -8.431304597e-01F, -2.638965575e+00F, -1.849605546e+00F)));
   return with_sign_of<V>(V::if_less(size, one, near, far), x);
 }
 
@@ -83,7 +81,8 @@ OPSMITH_INLINE float power_of_positive(double x, double y) {
   const double s = (mantissa - 1) / (mantissa + 1), t = s * s;
   const double series =
       1 + t * (1. / 3 + t * (1. / 5 + t * (1. / 7 + t * (1. / 9 + t * (1. / 11 + t * (1. / 13))))));
-  double z = y * (real(bits(shifter) + biased) - (shifter + 1023) + s * series * 2.8853900817779268);
+  double z =
+      y * (real(bits(shifter) + biased) - (shifter + 1023) + s * series * 2.8853900817779268);
   z = z < -200 ? -200 : z;
   z = z > 200 ? 200 : z;
   const double shifted = z + shifter, r = (z - (shifted - shifter)) * 0.69314718055994531;

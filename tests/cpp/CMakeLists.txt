@@ -9,9 +9,10 @@ file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cpp support/*.cpp)
 if(CMAKE_CROSSCOMPILING)
   list(FILTER test_sources EXCLUDE REGEX "/cpp/gpu/")
 endif()
-add_library(opsmith_test_objects OBJECT ${test_sources} ../fuzz/index_operators.cpp)
+add_library(opsmith_test_objects OBJECT ${test_sources} ../fuzz/index_operators.cpp ../fuzz/program_files.cpp)
 opsmith_compile_by_folder(opsmith_test_objects)
 target_include_directories(opsmith_test_objects PRIVATE .)
+target_include_directories(opsmith_test_objects SYSTEM PRIVATE ${json_include_directory})
 # Optimising the tests themselves would take longer than it saves.
 target_compile_options(opsmith_test_objects PRIVATE -O1)
 target_link_libraries(opsmith_test_objects
@@ -46,7 +47,7 @@ target_compile_definitions(opsmith_test_objects PRIVATE
   OPSMITH_EMULATOR="$<TARGET_FILE:opsmith_emulator>")
 
 # A program of its own, so that ThreadSanitizer need not build the other tests, or meet OpenMP.
-add_executable(opsmith_thread_tests runtime/threads.cpp serving/threads.cpp)
+add_executable(opsmith_thread_tests graph/threads.cpp runtime/threads.cpp serving/threads.cpp)
 target_link_libraries(opsmith_thread_tests PRIVATE opsmith_internal opsmith GTest::gtest_main)
 add_test(NAME threads COMMAND opsmith_thread_tests --gtest_brief=1)
 
@@ -79,6 +80,10 @@ add_test(NAME installed_package COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINAR
 if(CMAKE_CXX_FLAGS MATCHES "fuzzer-no-link")
   add_executable(opsmith_fuzzer ../fuzz/index_operators.cpp)
   target_link_libraries(opsmith_fuzzer PRIVATE opsmith -fsanitize=fuzzer)
+  add_executable(opsmith_program_fuzzer ../fuzz/program_files.cpp)
+  target_compile_definitions(opsmith_program_fuzzer PRIVATE OPSMITH_FUZZ_PROGRAMS)
+  target_include_directories(opsmith_program_fuzzer SYSTEM PRIVATE ${json_include_directory})
+  target_link_libraries(opsmith_program_fuzzer PRIVATE opsmith opsmith_internal -fsanitize=fuzzer)
 endif()
 
 add_executable(opsmith_many_cores EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/examples/many_cores.cpp)

@@ -28,8 +28,9 @@ Tensor rotated(const Tensor& x, const Tensor& cos, const Tensor& sin, bool inter
 }
 
 const Family attention_family{
-    bind<attend_to_sequences>("attention(Tensor query, Tensor key, Tensor value, Tensor? mask=None, "
-                              "bool causal=False, float? scale=None) -> Tensor"),
+    bind<attend_to_sequences>(
+        "attention(Tensor query, Tensor key, Tensor value, Tensor? mask=None, "
+        "bool causal=False, float? scale=None) -> Tensor"),
     bind<rotated>("rotary_embedding(Tensor x, Tensor cos, Tensor sin, bool interleaved=False, "
                   "int? columns=None) -> Tensor"),
 };

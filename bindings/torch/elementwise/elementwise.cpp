@@ -48,7 +48,12 @@ Unary unary_named(const Check& check, std::string_view name) {
                         {"round", round},
                         {"trunc", trunc},
                         {"ceil", ceil},
-                        {"floor", floor}, {"gelu", gelu}, {"gelu_tanh", gelu_tanh}, {"exp", exp}, {"log", log}, {"erf", erf}});
+                        {"floor", floor},
+                        {"gelu", gelu},
+                        {"gelu_tanh", gelu_tanh},
+                        {"exp", exp},
+                        {"log", log},
+                        {"erf", erf}});
 }
 
 Binary binary_named(const Check& check, std::string_view name) {
@@ -61,7 +66,8 @@ Binary binary_named(const Check& check, std::string_view name) {
                          {"minimum", minimum},
                          {"maximum", maximum},
                          {"squared_difference", squared_difference},
-                         {"prelu", prelu}, {"pow", pow}});
+                         {"prelu", prelu},
+                         {"pow", pow}});
 }
 
 Tensor apply_unary(const Tensor& x, const std::string& function, double alpha,
@@ -199,8 +205,8 @@ std::tuple<Tensor, Tensor> normalized(const Tensor& x, const std::string& kind,
                                       const OptionalTensor& residual, double epsilon,
                                       int64_t groups) {
   const Check check("normalize");
-  const auto norm = choose<Norm>(check, "kind", kind,
-                                 {{"layer", Norm::layer}, {"rms", Norm::rms}, {"group", Norm::group}});
+  const auto norm = choose<Norm>(
+      check, "kind", kind, {{"layer", Norm::layer}, {"rms", Norm::rms}, {"group", Norm::group}});
   const ConstView input = view_of(x);
   if (residual) check.shape("residual", view_of(residual), input.shape());
   Tensor out = new_result(check, {input}, x);
@@ -208,7 +214,9 @@ std::tuple<Tensor, Tensor> normalized(const Tensor& x, const std::string& kind,
   // PyTorch has a group norm's channels second, and the core has them last.
   Dims order;
   for (int axis = 0; axis < input.rank(); ++axis)
-    order.push_back(norm != Norm::group || axis == 0 ? axis : axis + 1 < input.rank() ? axis + 1 : 1);
+    order.push_back(norm != Norm::group || axis == 0 ? axis
+                    : axis + 1 < input.rank()        ? axis + 1
+                                                     : 1);
   normalize(torch_context(), norm, permuted(input, order), permuted(mutable_view_of(out), order),
             {view_of(weight), view_of(bias), permuted(view_of(residual), order),
              residual ? permuted(mutable_view_of(sum), order) : View(), static_cast<float>(epsilon),
@@ -287,8 +295,9 @@ const Family elementwise_family{
     bind<reduced_range>(
         "reduce_range(Tensor x, int[] axes, bool keep_axes=False) -> (Tensor, Tensor)"),
     bind<apply_softmax>("softmax(Tensor x, int axis=-1, float[]? quantization=None) -> Tensor"),
-    bind<normalized>("normalize(Tensor x, str kind, Tensor? weight, Tensor? bias, Tensor? residual, "
-                     "float epsilon, int groups=1) -> (Tensor, Tensor)"),
+    bind<normalized>(
+        "normalize(Tensor x, str kind, Tensor? weight, Tensor? bias, Tensor? residual, "
+        "float epsilon, int groups=1) -> (Tensor, Tensor)"),
     bind<gathered_along>("gather(Tensor x, int axis, Tensor indices) -> Tensor"),
     bind<copy_into>("copy_into(Tensor x, Tensor(a!) out) -> ()"),
     bind<shuffled>("shuffle(Tensor x, str kind, int factor) -> Tensor"),

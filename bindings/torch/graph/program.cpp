@@ -52,8 +52,8 @@ class SharedProgram {
 
   // In the order of `DType`.
   static constexpr ScalarType scalar_types[] = {
-      ScalarType::Float, ScalarType::Half, ScalarType::BFloat16, ScalarType::Double,
-      ScalarType::Char,  ScalarType::Short, ScalarType::Int,     ScalarType::Long,
+      ScalarType::Float, ScalarType::Half,  ScalarType::BFloat16, ScalarType::Double,
+      ScalarType::Char,  ScalarType::Short, ScalarType::Int,      ScalarType::Long,
       ScalarType::Byte,  ScalarType::Bool};
 
   std::unique_ptr<Runner> take() {
@@ -169,13 +169,15 @@ int64_t fingerprint(const Tensors& tensors) {
     const ConstView view = view_of(tensor);
     const int64_t count = view.elements();
     uint64_t sum = reinterpret_cast<uintptr_t>(view.data());
-    for (int axis = 0; axis < view.rank(); ++axis) sum = (sum * 31 + view.size(axis)) * 31 + view.stride(axis);
+    for (int axis = 0; axis < view.rank(); ++axis)
+      sum = (sum * 31 + view.size(axis)) * 31 + view.stride(axis);
     for (int64_t i = 0; i < std::min(samples, count); ++i) {
       int64_t left = count <= samples ? i : (count - 1) / (samples - 1) * i, offset = 0;
       for (int axis = view.rank() - 1; axis >= 0; left /= view.size(axis--))
         offset += left % view.size(axis) * view.byte_stride(axis);
       uint64_t element = 0;
-      std::memcpy(&element, view.as<std::byte>() + offset, std::min<int64_t>(size_of(view.dtype()), 8));
+      std::memcpy(&element, view.as<std::byte>() + offset,
+                  std::min<int64_t>(size_of(view.dtype()), 8));
       sum = sum * 0x9e3779b97f4a7c15 + element;
     }
     hash = mix64(hash ^ sum);

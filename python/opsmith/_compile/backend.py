@@ -27,7 +27,17 @@ class _WithWeights(nn.Module):
 
     def forward(self, *inputs: Any) -> Any:
         given = iter(inputs)
-        return self.inner(*(getattr(self, n) if hasattr(self, n) else next(given) for n in self.names))
+        return self.inner(
+            *(getattr(self, n) if hasattr(self, n) else next(given) for n in self.names)
+        )
+
+
+def _is_a_float(node: fx.Node) -> bool:
+    example = node.meta["example_value"]
+    is_scalar = (
+        isinstance(example, Tensor) and example.dim() == 0 and example.dtype == torch.float64
+    )
+    return is_scalar and all(user.target == "item" for user in node.users)
 
 
 class _CompiledGraph:
@@ -39,6 +49,16 @@ class _CompiledGraph:
         nodes = graph.graph.find_nodes(op="placeholder")
         self._examples = [node.meta["example_value"] for node in nodes]
         self._weights = [i for i, node in enumerate(nodes) if private.is_a_models_own(node)]
+        # With dynamic shapes, a float such as a norm's epsilon comes as a tensor that is only read
+        # with `item`. It is put back, and a trace is then for one value of it.
+        self._floats = [i for i, node in enumerate(nodes) if _is_a_float(node)]
+        for position in self._floats:
+            for reader in list(nodes[position].users):
+                reader.replace_all_uses_with(nodes[position])
+                graph.graph.erase_node(reader)
+            self._examples[position] = None
+        graph.recompile()
+        self._weights = [i for i in self._weights if i not in self._floats]
         self._traces = Traces()
         self._programs: Any = WeakIdKeyDictionary()
 
@@ -68,6 +88,7 @@ class _CompiledGraph:
         return partition.lower(traced, tensors_of(model))
 
     def __call__(self, *arguments: Any) -> Any:
+        arguments = tuple(x.item() if i in self._floats else x for i, x in enumerate(arguments))
         with compiling:
             found = self._traces.find(self._split(arguments)[1], {})
             lowered = found[0] if found else self._traces.add(self._lower(arguments))

@@ -120,7 +120,7 @@ class Builder:
         )
 
     def require(self, condition: Any) -> None:
-        if sizes.is_symbolic(condition):
+        if sizes.is_symbolic(condition := sizes.without_floats(condition)):
             self.requirements[condition] = self.write_size(condition)
 
     def text(self, **rest: Any) -> str:
@@ -182,10 +182,14 @@ class Builder:
     # Moving elements.
 
     def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
-        return x if tuple(shape) == x.shape else self.add("reshape", [x], x.dtype, shape, sizes=shape)
+        return (
+            x if tuple(shape) == x.shape else self.add("reshape", [x], x.dtype, shape, sizes=shape)
+        )
 
     def expand(self, x: Value, shape: Sequence[Size]) -> Value:
-        return x if tuple(shape) == x.shape else self.add("expand", [x], x.dtype, shape, sizes=shape)
+        return (
+            x if tuple(shape) == x.shape else self.add("expand", [x], x.dtype, shape, sizes=shape)
+        )
 
     def permute(self, x: Value, order: Sequence[int]) -> Value:
         return self.add("permute", [x], x.dtype, [x.shape[i] for i in order], axes=list(order))

@@ -17,7 +17,11 @@ def dims_of(x: Tensor, spec: Any) -> dict[int, Any]:
     """By axis, the `Dim`s of the sizes that may vary."""
     given = dict(enumerate(spec)) if isinstance(spec, list | tuple) else spec or {}
     fixed = (None, Dim.STATIC)
-    return {axis % x.dim(): dim for axis, dim in given.items() if dim not in fixed and type(dim) is not int}
+    return {
+        axis % x.dim(): dim
+        for axis, dim in given.items()
+        if dim not in fixed and type(dim) is not int
+    }
 
 
 def attempts(call: Any, dynamic_shapes: Any, specs: Mapping[int, Any]) -> Iterator[tuple[Any, Any]]:
@@ -66,7 +70,9 @@ def find_symbols(traced: Traced, dims: Sequence[Mapping[int, Any]]) -> bool:
     return covered
 
 
-def settle_size_one(traced: Traced, model: nn.Module | None, call: Any, given: Sequence[Tensor]) -> bool:
+def settle_size_one(
+    traced: Traced, model: nn.Module | None, call: Any, given: Sequence[Tensor]
+) -> bool:
     """Export never asks whether a size is 1, although many a branch depends on it. So the model and
     its trace are compared on the examples in `call`, cut down to that size. Without a model, no size
     may be 1. Returns whether the trace still takes the inputs that were `given`."""
@@ -79,7 +85,9 @@ def settle_size_one(traced: Traced, model: nn.Module | None, call: Any, given: S
 
 
 def _values_of(traced: Traced, inputs: Sequence[Tensor]) -> dict[sympy.Symbol, int]:
-    pairs = (zip(sizes_of(n), x.shape, strict=True) for n, x in zip(traced.inputs, inputs, strict=True))
+    pairs = (
+        zip(sizes_of(n), x.shape, strict=True) for n, x in zip(traced.inputs, inputs, strict=True)
+    )
     return {size: count for pair in pairs for size, count in pair if isinstance(size, sympy.Symbol)}
 
 
@@ -101,7 +109,10 @@ def _agree_at(traced: Traced, model: nn.Module, call: Any, chosen: Mapping[Any, 
             found = traced.module(*(feed.get(node, node.meta.get("val")) for node in nodes))
         with torch.random.fork_rng([]):
             expected = private.tree_leaves(model(*args, **kwargs))
-        return all(_close(a, b) for a, b in zip(found[len(traced.signature.changed) :], expected, strict=True))
+        return all(
+            _close(a, b)
+            for a, b in zip(found[len(traced.signature.changed) :], expected, strict=True)
+        )
     except Exception:  # The model's own code may fail in any way at that size.
         return False
 

@@ -36,7 +36,9 @@ class Watch:
         self._state = self._state_of(tensors)
         freed: list[Any] = []
         # New memory can have the address of old, so a storage that is freed counts as a change.
-        self._storages = [weakref.ref(x.untyped_storage(), freed.append) for x in _arrays_in(tensors)]
+        self._storages = [
+            weakref.ref(x.untyped_storage(), freed.append) for x in _arrays_in(tensors)
+        ]
         self._freed = freed
 
     @staticmethod
@@ -85,9 +87,14 @@ class Following:
         self._compiled: tuple[Watch, list[Tensor]] | None = None
 
     def _kinds_of(self, tensors: Mapping[str, Tensor]) -> list[Any]:
-        return [(x.dtype, x.shape, Part.layout_of(x)) if (x := tensors.get(name)) is not None else None for name in self.names]
+        return [
+            (x.dtype, x.shape, Part.layout_of(x)) if (x := tensors.get(name)) is not None else None
+            for name in self.names
+        ]
 
-    def handles_for(self, tensors: Mapping[str, Tensor], ranges: Tensor | None) -> list[Tensor] | None:
+    def handles_for(
+        self, tensors: Mapping[str, Tensor], ranges: Tensor | None
+    ) -> list[Tensor] | None:
         """None if the tensors are of other types or shapes than in the trace. `ranges` is the text
         of the calibrated ranges."""
         watched = [x for x in (*map(tensors.get, self.names), ranges) if x is not None]

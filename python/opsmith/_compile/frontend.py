@@ -51,7 +51,9 @@ def compile(
         raise TypeError(f"compile takes a torch.nn.Module, got {type(model).__name__}")
     args, kwargs = (args,) if isinstance(args, Tensor) else args, kwargs or {}
     if not isinstance(args, tuple | list):
-        raise TypeError(f"args must be a tuple, got {type(args).__name__}; kwargs takes a dictionary")
+        raise TypeError(
+            f"args must be a tuple, got {type(args).__name__}; kwargs takes a dictionary"
+        )
     calibrated = calibration is not None
     request = Request(weights, activations, group_size, offsets, skip, overrides, calibrated)
     formats = _formats_of(model, request, tables)
@@ -77,7 +79,9 @@ def compile(
             part.compile([tensors[name] for name in part.tensors], ranges, without)
             for part in lowered.parts
         ]
-        return Program(lowered, handles, {n: tensors[n].detach().clone() for n in lowered.read_between})
+        return Program(
+            lowered, handles, {n: tensors[n].detach().clone() for n in lowered.read_between}
+        )
 
 
 def _formats_of(model: nn.Module, request: Request, tables: str | None) -> dict[str, Layout]:

@@ -88,7 +88,9 @@ class Part:
                 plain = tensor + 0 if type(tensor) is QuantizedWeight else tensor
                 arrays.append(plain.detach().resolve_neg())
         with torch.inference_mode(False):
-            handle: Tensor = ops._compile_program(self.text, arrays, ranges, list(without), for_calibration)
+            handle: Tensor = ops._compile_program(
+                self.text, arrays, ranges, list(without), for_calibration
+            )
         return handle
 
     def record(self) -> str:
@@ -126,7 +128,10 @@ class Part:
             return False
         found = self._symbols(inputs)
         return (
-            all(s["min"] <= found[s["name"]] <= s.get("max", torch.inf) for s in self._graph["symbols"])
+            all(
+                s["min"] <= found[s["name"]] <= s.get("max", torch.inf)
+                for s in self._graph["symbols"]
+            )
             and all(
                 [_evaluate(size, found) for size in node["sizes"]] == list(x.shape)
                 for node, x in zip(self._inputs, inputs, strict=True)
@@ -137,7 +142,11 @@ class Part:
     def empty_outputs(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         found = self._symbols(inputs)
         return [
-            torch.empty([_evaluate(size, found) for size in shape], dtype=getattr(torch, dtype), device="cpu")
+            torch.empty(
+                [_evaluate(size, found) for size in shape],
+                dtype=getattr(torch, dtype),
+                device="cpu",
+            )
             for dtype, shape in self.outputs
         ]
 

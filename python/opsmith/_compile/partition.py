@@ -67,7 +67,9 @@ class _PartWriter:
         if symbol not in self._symbols:
             if (source := self._whole.sources.get(symbol)) is None:
                 raise UnsupportedError("a size that depends on data")
-            self._symbols[symbol] = self._whole.traced.symbols.get(symbol, Symbol(str(symbol), 0, None))
+            self._symbols[symbol] = self._whole.traced.symbols.get(
+                symbol, Symbol(str(symbol), 0, None)
+            )
             self.add_input(source)
         return self._symbols[symbol].name
 
@@ -83,7 +85,9 @@ class _PartWriter:
             self.g.write_size(size)
         if node not in self.inputs:
             name = self._whole.names[node]
-            value = self.g.add("input", [], dtype, shape, dtype=name_of(dtype), sizes=shape, name=name)
+            value = self.g.add(
+                "input", [], dtype, shape, dtype=name_of(dtype), sizes=shape, name=name
+            )
             self.inputs.append(node)
             self.values[node] = self.g.cast(value, computed_as(dtype))
 
@@ -145,7 +149,9 @@ class _PartWriter:
             raise UnsupportedError("one of its results")
         name = self._whole.names[node]
         for number, made in enumerate(g.nodes[first:], first):
-            made.setdefault("name", name if number == results[0].number else f"{name}/{number - first}")
+            made.setdefault(
+                "name", name if number == results[0].number else f"{name}/{number - first}"
+            )
         return results if several else results[0]
 
     @property
@@ -177,9 +183,12 @@ class _PartWriter:
             else:
                 value = g.cast(value, example.dtype)
             given_out.append((name, value))
-        names = {symbol: sympy.Symbol(known.name) for symbol, known in self._whole.traced.symbols.items()}
+        names = {
+            symbol: sympy.Symbol(known.name) for symbol, known in self._whole.traced.symbols.items()
+        }
         conditions = [
-            {"nonzero": text, "text": _spelled(each.xreplace(names))} for each, text in g.requirements.items()
+            {"nonzero": text, "text": _spelled(each.xreplace(names))}
+            for each, text in g.requirements.items()
         ]
         shapes = [[g.write_size(size) for size in value.shape] for _, value in given_out]
         symbols = [
@@ -196,7 +205,10 @@ class _PartWriter:
             text,
             [name for name, _ in self._arrays],
             [layout for _, layout in self._arrays],
-            [(name_of(value.dtype), shape) for (_, value), shape in zip(given_out, shapes, strict=True)],
+            [
+                (name_of(value.dtype), shape)
+                for (_, value), shape in zip(given_out, shapes, strict=True)
+            ],
         )
 
 
@@ -249,7 +261,9 @@ class _Partition:
         self.fallbacks: dict[str, None] = {}
         self._outer = fx.Graph()
         self._run, self._tensors = map(self._outer.placeholder, ("run_part", "tensors"))
-        self._held = {node: self._outer.placeholder(f"x{i}") for i, node in enumerate(traced.inputs)}
+        self._held = {
+            node: self._outer.placeholder(f"x{i}") for i, node in enumerate(traced.inputs)
+        }
         self._done: set[fx.Node] = set()
         self._open = _PartWriter(self)
 
@@ -279,7 +293,9 @@ class _Partition:
         if node in self._held and not (_is_number(node) and node in self.traced.inputs):
             return self._held[node]
         if node in self.traced.tensors:
-            return self._outer.call_function(operator.getitem, (self._tensors, self.traced.tensors[node]))
+            return self._outer.call_function(
+                operator.getitem, (self._tensors, self.traced.tensors[node])
+            )
         if node in self.traced.inputs:
             return self._outer.call_method("size", (self._held[node], 0))
         if node.op == "placeholder":
@@ -325,8 +341,6 @@ class _Partition:
         self._note_sizes(node)
 
     def _add(self, node: fx.Node) -> None:
-        if node.target is aten._assert_tensor_metadata.default:
-            return
         if node.target in _CHECKS:
             condition = node.args[0].meta["val"] if isinstance(node.args[0], fx.Node) else True
             if not self._is_known(condition):
@@ -339,7 +353,9 @@ class _Partition:
                 node.target is operator.getitem and node.args[0] in self._held
             ):
                 self._fall_back(node)
-        elif (node.target is operator.getitem and node.args[0] in self._held) or not self._open.try_to_add(node):
+        elif (
+            node.target is operator.getitem and node.args[0] in self._held
+        ) or not self._open.try_to_add(node):
             self._fall_back(node)
         else:
             if self._is_constant(self._open.values[node]):
@@ -352,7 +368,9 @@ class _Partition:
 
     @staticmethod
     def _is_constant(value: Any) -> bool:
-        return all(x is None or x.is_constant for x in (value if isinstance(value, list) else [value]))
+        return all(
+            x is None or x.is_constant for x in (value if isinstance(value, list) else [value])
+        )
 
     def lower(self) -> Lowered:
         traced = self.traced
@@ -362,7 +380,9 @@ class _Partition:
             try:
                 self._open.add_input(node)
             except UnsupportedError as error:
-                raise ValueError(f"input {self.names[node]}: a program cannot take {error}") from None
+                raise ValueError(
+                    f"input {self.names[node]}: a program cannot take {error}"
+                ) from None
         for condition in traced.requirements:
             self._require(condition)
         for node in traced.module.graph.nodes:
@@ -379,7 +399,9 @@ class _Partition:
         self._outer.output(results)
         read = [n.args[1] for n in self._tensors.users]
         between = fx.GraphModule(traced.module, self._outer)
-        return Lowered(traced.signature, self.parts, traced.constants, list(self.fallbacks), between, read)  # type: ignore[arg-type]
+        return Lowered(
+            traced.signature, self.parts, traced.constants, list(self.fallbacks), between, read
+        )  # type: ignore[arg-type]
 
 
 def lower(

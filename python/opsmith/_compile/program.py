@@ -38,7 +38,12 @@ class Profile(list[NodeTime]):
         for node in self:
             totals[node.operator].append(node)
         summed = [
-            NodeTime(f"{len(nodes)} in all", kind, sum(n.seconds for n in nodes), sum(n.share for n in nodes))
+            NodeTime(
+                f"{len(nodes)} in all",
+                kind,
+                sum(n.seconds for n in nodes),
+                sum(n.share for n in nodes),
+            )
             for kind, nodes in totals.items()
         ]
         width = max(map(len, totals), default=0)
@@ -95,7 +100,10 @@ class Program:
             if self.fallbacks:
                 rest = time.perf_counter() - start - sum(seconds for *_, seconds in runs[-1])
                 runs[-1].append((", ".join(self.fallbacks), "PyTorch", rest))
-        medians = [sorted(times, key=lambda each: each[2])[len(runs) // 2] for times in zip(*runs, strict=False)]
+        medians = [
+            sorted(times, key=lambda each: each[2])[len(runs) // 2]
+            for times in zip(*runs, strict=False)
+        ]
         total = sum(seconds for *_, seconds in medians)
         return Profile(NodeTime(*node, node[2] / total) for node in medians)
 
@@ -154,7 +162,14 @@ def load(path: FilePath) -> Program:
     if notes.startswith('{"positional":'):
         signature = Signature(**json.loads(notes))
     else:
-        names = [name if name and names.count(name) == 1 else f"input {i}" for i, name in enumerate(names)]
-        results = tensor if count == 1 else {"kind": "tuple", "context": None, "children": [tensor] * count}
+        names = [
+            name if name and names.count(name) == 1 else f"input {i}"
+            for i, name in enumerate(names)
+        ]
+        results = (
+            tensor
+            if count == 1
+            else {"kind": "tuple", "context": None, "children": [tensor] * count}
+        )
         signature = Signature(names, len(names), dict.fromkeys(names, tensor), results, [])
     return Program(Lowered(signature, [], {}), [handle], {})

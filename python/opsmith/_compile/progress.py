@@ -21,7 +21,9 @@ def progress() -> Iterator[Callable[[str], None]]:
             return
         while not done.is_set():
             line = f"opsmith: {stages[-1]} ({time.monotonic() - start:.0f} s)"
-            print(f"\r{line}\x1b[K" if redraws else f"{line}\n", end="", file=sys.stderr, flush=True)
+            print(
+                f"\r{line}\x1b[K" if redraws else f"{line}\n", end="", file=sys.stderr, flush=True
+            )
             done.wait(0.5 if redraws else _PATIENCE_IN_A_LOG)
         if redraws:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)

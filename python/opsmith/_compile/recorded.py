@@ -21,7 +21,9 @@ from opsmith._weights.products import has_codes
 from opsmith._weights.tensor import QuantizedWeight
 
 _part_of = functools.lru_cache(64)(Part.from_record)
-_compiled: weakref.WeakKeyDictionary[Any, dict[str, tuple[Watch, Tensor]]] = weakref.WeakKeyDictionary()
+_compiled: weakref.WeakKeyDictionary[Any, dict[str, tuple[Watch, Tensor]]] = (
+    weakref.WeakKeyDictionary()
+)
 """By the storage of a model's ranges, so that its programs go when the model does."""
 
 
@@ -32,7 +34,11 @@ def _tensors_from(part: Part, arrays: Sequence[Tensor]) -> list[Tensor]:
         first = next(left)
         if layout is not None:
             names = ARRAYS[1 : 1 + (layout.scale_dtype is not None) + layout.offsets]
-            held = {"packed": first} if first.dim() == 1 else {"codes": first} | {name: next(left) for name in names}
+            held = (
+                {"packed": first}
+                if first.dim() == 1
+                else {"codes": first} | {name: next(left) for name in names}
+            )
             first = QuantizedWeight(Contents(layout, held), torch.float32)
         tensors.append(first)
     return tensors

@@ -18,8 +18,14 @@ Call = tuple[Sequence[Any], Mapping[str, Any]]
 def calls_of(samples: Iterable[Sample]) -> Iterator[Call]:
     """Each sample's arguments, by position and by name."""
     number = -1
-    for number, sample in enumerate([samples] if isinstance(samples, Tensor | Mapping) else samples):
-        call = ((), dict(sample)) if isinstance(sample, Mapping) else ((sample,) if isinstance(sample, Tensor) else tuple(sample), {})
+    for number, sample in enumerate(
+        [samples] if isinstance(samples, Tensor | Mapping) else samples
+    ):
+        call = (
+            ((), dict(sample))
+            if isinstance(sample, Mapping)
+            else ((sample,) if isinstance(sample, Tensor) else tuple(sample), {})
+        )
         if any(isinstance(x, Tensor) and x.isnan().any() for x in tree_leaves(call)):
             raise ValueError(f"calibration sample {number} holds a NaN")
         yield call
@@ -46,7 +52,9 @@ class Calibrator:
                 self._handles.append(part.compile(own, NO_RANGES, self._without, True))
         run: Callable[..., Any] = ops._calibrate_program
         # A model may change its inputs in place.
-        lowered.run(lambda i, x: run(self._handles[i], x, self._seen), tensors, [x.clone() for x in inputs])
+        lowered.run(
+            lambda i, x: run(self._handles[i], x, self._seen), tensors, [x.clone() for x in inputs]
+        )
 
     def ranges(self) -> str:
         return str(ops._calibrated_ranges(self._seen))

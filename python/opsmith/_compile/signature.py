@@ -52,7 +52,9 @@ def _put_together(name: str, context: Any, children: list[Any]) -> Any:
         _seen_types.update({_name_of(kind): kind for kind in private.container_types()})
     if (kind := _seen_types.get(name)) is None:
         return None
-    return kind(*children) if hasattr(kind, "_make") else private.put_together(kind, context, children)
+    return (
+        kind(*children) if hasattr(kind, "_make") else private.put_together(kind, context, children)
+    )
 
 
 def _described(value: Any) -> Tree:
@@ -76,7 +78,9 @@ def _collect(tree: Tree, value: Any, name: str, leaves: list[Tensor]) -> None:
         leaves.append(torch.empty((value, 0)))
     elif kind == "constant":
         if type(value) is not type(tree["value"]) or value != tree["value"]:
-            raise ValueError(f"the program was compiled for {name}={tree['value']!r}, got {value!r}")
+            raise ValueError(
+                f"the program was compiled for {name}={tree['value']!r}, got {value!r}"
+            )
     else:
         keys = tree["context"] if kind in ("dict", "collections.OrderedDict") else None
         if keys is not None and isinstance(value, Mapping) and set(value) == set(keys):
@@ -88,7 +92,9 @@ def _collect(tree: Tree, value: Any, name: str, leaves: list[Tensor]) -> None:
             children = parts[2] if parts and list(parts[:2]) == [kind, tree["context"]] else None  # type: ignore[assignment]
         if children is None or len(children) != len(tree["children"]):
             held = keys or f"{len(tree['children'])} entries"
-            raise TypeError(f"{name} must be a {kind} with {held}, as when the program was compiled")
+            raise TypeError(
+                f"{name} must be a {kind} with {held}, as when the program was compiled"
+            )
         for number, (subtree, child) in enumerate(zip(tree["children"], children, strict=True)):
             _collect(subtree, child, f"{name}[{keys[number] if keys else number!r}]", leaves)
 
@@ -96,7 +102,11 @@ def _collect(tree: Tree, value: Any, name: str, leaves: list[Tensor]) -> None:
 def _fields_of(tree: Tree) -> list[Any] | None:
     """A dataclass lists its fields first, and then those that are None."""
     context = tree["context"]
-    names = context[0] if isinstance(context, list) and context and isinstance(context[0], list) else context
+    names = (
+        context[0]
+        if isinstance(context, list) and context and isinstance(context[0], list)
+        else context
+    )
     return names if isinstance(names, list) and len(names) == len(tree["children"]) else None
 
 
@@ -169,7 +179,9 @@ class Signature:
         """Writes to the inputs that the model changes, and gives what it returns."""
         for position, value in zip(reversed(self.changed), reversed(outputs), strict=False):
             inputs[position].copy_(value)
-        return _built(self.results, iter(outputs), lambda x: x.item() if isinstance(x, Tensor) else x)
+        return _built(
+            self.results, iter(outputs), lambda x: x.item() if isinstance(x, Tensor) else x
+        )
 
     def input_names(self) -> list[str]:
         return [leaf for name, tree in self.arguments.items() for leaf in _leaf_names(tree, name)]

@@ -81,6 +81,14 @@ class SizeWriter:
         return f"({numerator}//{denominator})"
 
 
+def without_floats(condition: Any) -> Any:
+    """A comparison of floats that are made from sizes, as one of integers."""
+    if not isinstance(condition, sympy.Rel) or "ToFloat" not in str(condition):
+        return condition
+    difference = sympy.together(_exact(condition.lhs) - _exact(condition.rhs))
+    return condition.func(sympy.expand(sympy.fraction(difference)[0]), 0)
+
+
 def _exact(real: Any) -> Any:
     """A float expression as a ratio of integers, if the floats would not have rounded."""
     kind = type(real).__name__

@@ -33,7 +33,10 @@ class Traced:
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
-    named = (model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False))
+    named = (
+        model.named_parameters(remove_duplicate=False),
+        model.named_buffers(remove_duplicate=False),
+    )
     return {name: tensor for each in named for name, tensor in each}
 
 
@@ -42,5 +45,3 @@ def sizes_of(node: fx.Node) -> list[Any]:
     example = node.meta["val"]
     shape = example.shape if isinstance(example, Tensor) else (example, 0)
     return [sizes.expression_of(size) for size in shape]
-
-

@@ -33,7 +33,9 @@ _ALSO_DECOMPOSED = (
 class ChangesItsStateError(ValueError):
     def __init__(self, name: str, training: bool) -> None:
         hint = "; call model.eval() first" if training else ""
-        super().__init__(f"the model changes its own {name!r} in each call, which a program cannot{hint}")
+        super().__init__(
+            f"the model changes its own {name!r} in each call, which a program cannot{hint}"
+        )
         self.name = name
 
 
@@ -100,7 +102,9 @@ def trace(
 def _exported(model: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> Traced:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*LeafSpec.*", FutureWarning)
-        exported = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+        exported = torch.export.export(
+            model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
+        )
         return _described(exported.run_decompositions(dict(_decompositions())), model, args, kwargs)
 
 
@@ -108,6 +112,9 @@ def _described(
     exported: torch.export.ExportedProgram, model: nn.Module, args: Any, kwargs: Any
 ) -> Traced:
     graph, specs = exported.graph, exported.graph_signature
+    # These checked types and devices, which a program fixes at its inputs.
+    for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
+        graph.erase_node(node)
     placeholders = list(zip(graph.find_nodes(op="placeholder"), specs.input_specs, strict=True))
     given = [node for node, spec in placeholders if spec.kind == InputKind.USER_INPUT]
     tensors = {node: str(spec.target) for node, spec in placeholders if node not in given}
@@ -138,7 +145,11 @@ def _described(
         exported.call_spec.out_spec.unflatten(examples(results)),
         list(changed),
     )
-    outputs = [node for node, value in zip(results, examples(results), strict=True) if Signature.varies(value)]
+    outputs = [
+        node
+        for node, value in zip(results, examples(results), strict=True)
+        if Signature.varies(value)
+    ]
     return Traced(
         exported.graph_module, signature, inputs, tensors, constants, [*outputs, *changed.values()]
     )
@@ -148,5 +159,3 @@ def _positional_names(model: nn.Module, count: int) -> list[str]:
     parameters = inspect.signature(model.forward).parameters.values()
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     return names + [f"argument {i}" for i in range(len(names), count)]
-
-

@@ -62,7 +62,9 @@ def _range(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 
 
 @fake("normalize")
-def _normalized(x: Tensor, _: str, __: Any, ___: Any, residual: Any, *____: Any) -> tuple[Tensor, Tensor]:
+def _normalized(
+    x: Tensor, _: str, __: Any, ___: Any, residual: Any, *____: Any
+) -> tuple[Tensor, Tensor]:
     return _result(x), x.new_empty(0) if residual is None else _result(x)
 
 

@@ -28,7 +28,9 @@ RANGES = "activation_ranges"
 RELEASED_RANGES = "activation_quantizations"
 """What a checkpoint of version 0.1.0 has in its place. See `released_ranges.py`."""
 
-_LIBRARIES = tuple(f"{Path(file).parents[up]}/" for file, up in ((torch.__file__, 0), (__file__, 1)))
+_LIBRARIES = tuple(
+    f"{Path(file).parents[up]}/" for file, up in ((torch.__file__, 0), (__file__, 1))
+)
 
 
 def _as_bytes(text: str) -> Tensor:
@@ -42,7 +44,9 @@ class CalibratedForward:
 
     def __init__(self, model: nn.Module, arguments: Sequence[str]) -> None:
         earlier = vars(model).get("forward")
-        self._own_forward = earlier._own_forward if isinstance(earlier, CalibratedForward) else earlier
+        self._own_forward = (
+            earlier._own_forward if isinstance(earlier, CalibratedForward) else earlier
+        )
         self._model, self._arguments = model, list(arguments)
         self._no_ranges = _as_bytes(NO_RANGES)
         self._hooked = [m for m in model.modules() if m is not model and private.has_call_hooks(m)]
@@ -63,7 +67,9 @@ class CalibratedForward:
         return ranges
 
     def _tensors(self) -> dict[str, Tensor]:
-        return {name: x for name, members, key in self._places if (x := members.get(key)) is not None}
+        return {
+            name: x for name, members, key in self._places if (x := members.get(key)) is not None
+        }
 
     def trace(self, args: Any, kwargs: Any, dynamic_shapes: Any, opaque_hooks: bool = False) -> Any:
         from opsmith._compile import tracing
@@ -98,7 +104,9 @@ class CalibratedForward:
                 lowered = partition.lower(self.trace(args, kwargs, shapes, True), self._tensors())
             except Exception:  # A model may need its sizes as plain numbers, in any number of ways.
                 lowered = None
-            if lowered is None or not lowered.parts[0].accepts(lowered.signature.flatten(args, kwargs)):
+            if lowered is None or not lowered.parts[0].accepts(
+                lowered.signature.flatten(args, kwargs)
+            ):
                 lowered = partition.lower(self.trace(args, kwargs, None, True), self._tensors())
         self._traces.add(lowered)
         made = Following(lowered, self._tensors()), [part.record() for part in lowered.parts]
@@ -142,12 +150,18 @@ class CalibratedForward:
             if program.lowered.parts[0].may_accept(given):
                 return self._record_with(program.lowered, records, args, kwargs)
         if torch.compiler.is_exporting() or torch.jit.is_tracing():
-            raise RuntimeError("call the calibrated model once with such inputs before recording it")
+            raise RuntimeError(
+                "call the calibrated model once with such inputs before recording it"
+            )
         return _run_outside_the_graph(self, args, kwargs)
 
     def _record_with(self, lowered: Lowered, records: list[str], args: Any, kwargs: Any) -> Any:
         def tensor(name: str) -> Any:
-            return lowered.constants[name] if name in lowered.constants else attrgetter(name)(self._model)
+            return (
+                lowered.constants[name]
+                if name in lowered.constants
+                else attrgetter(name)(self._model)
+            )
 
         def run_part(number: int, inputs: list[Tensor]) -> Any:
             tensors = [tensor(name) for name in lowered.parts[number].tensors]
@@ -225,7 +239,9 @@ def checked(model: nn.Module, calls: Iterator[Call]) -> Iterator[Call]:
     try:
         torch.testing.assert_close(again, expected, equal_nan=True)
     except AssertionError:
-        raise ValueError("the model cannot be calibrated: its result changes from call to call") from None
+        raise ValueError(
+            "the model cannot be calibrated: its result changes from call to call"
+        ) from None
     return itertools.chain([first], calls)
 
 

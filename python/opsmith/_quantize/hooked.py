@@ -44,7 +44,9 @@ def opaque(modules: Sequence[nn.Module]) -> Iterator[Callable[[fx.GraphModule], 
     def stand_in(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         results = module.forward(*args, **kwargs)
         calls.append(_Call(module, (args, kwargs)))
-        marked = iter(ops._hooked_call(len(calls) - 1, _tensors_in((args, kwargs)), _tensors_in(results)))
+        marked = iter(
+            ops._hooked_call(len(calls) - 1, _tensors_in((args, kwargs)), _tensors_in(results))
+        )
         return private.tree_map_only(Tensor, lambda _: next(marked), results)
 
     def restore(traced: fx.GraphModule) -> None:

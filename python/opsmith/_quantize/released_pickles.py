@@ -42,7 +42,9 @@ def _after_loading(model: nn.Module, _: Any) -> None:
 def _named(name: str) -> Any:
     if name.startswith("__"):
         raise AttributeError(name)
-    return {"Int8Forward": _ReleasedForward, "_read_quantizations": _after_loading}.get(name, _Ignored)
+    return {"Int8Forward": _ReleasedForward, "_read_quantizations": _after_loading}.get(
+        name, _Ignored
+    )
 
 
 def register() -> None:

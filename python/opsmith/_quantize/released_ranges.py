@@ -96,12 +96,18 @@ class _Placing:
         nodes = list(self._graph.nodes)
         coded: set[fx.Node] = set()
         for node in reversed(nodes):
-            if any(u in coded or self._is_layer(u) for u in node.users) and self._can_give_codes(node):
+            if any(u in coded or self._is_layer(u) for u in node.users) and self._can_give_codes(
+                node
+            ):
                 coded.add(node)
         fused: set[fx.Node] = set()
         for node in nodes:
             is_layer = self._is_layer(node)
-            operands = node.all_input_nodes[:1] if is_layer else list(filter(_is_float, node.all_input_nodes))
+            operands = (
+                node.all_input_nodes[:1]
+                if is_layer
+                else list(filter(_is_float, node.all_input_nodes))
+            )
             if node not in coded:
                 if is_layer:
                     node.replace_input_with(operands[0], self._after(operands[0], _as_floats))

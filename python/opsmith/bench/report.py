@@ -51,7 +51,9 @@ def machine() -> dict[str, object]:
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
     peers = {
-        d.name: d.version for d in distributions() if d.name.startswith(("fbgemm", "torchrec")) or d.name in ("onnxruntime", "openvino")
+        d.name: d.version
+        for d in distributions()
+        if d.name.startswith(("fbgemm", "torchrec")) or d.name in ("onnxruntime", "openvino")
     }
     gpu = {"gpu": torch.cuda.get_device_name()} if torch.cuda.is_available() else {}
     return {"cpu": model[1] if model else platform.machine(), **gpu, **info(), **peers}

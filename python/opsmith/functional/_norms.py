@@ -31,7 +31,11 @@ def _of_rows(
     if len(shape) == 1:
         out, total = _NORMALIZE(floats(x), kind, weight, bias, residual, eps, 1)
         return out if residual is None else (out, total)
-    for name, given, wanted in (("weight", weight, shape), ("bias", bias, shape), ("residual", residual, x.shape)):
+    for name, given, wanted in (
+        ("weight", weight, shape),
+        ("bias", bias, shape),
+        ("residual", residual, x.shape),
+    ):
         if given is not None and given.shape != wanted:
             raise ValueError(f"{name} must have shape {list(wanted)}, got {list(given.shape)}")
     rows, weight, bias, added = (

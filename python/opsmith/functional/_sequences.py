@@ -29,7 +29,9 @@ def scaled_dot_product_attention(
     matrix of scores. A mask and `is_causal` may be given together, and a query that may see no key
     gives zeros."""
     if dropout_p != 0:
-        raise ValueError(f"this attention is for inference, so dropout_p must be 0, got {dropout_p}")
+        raise ValueError(
+            f"this attention is for inference, so dropout_p must be 0, got {dropout_p}"
+        )
     if not (2 <= query.dim() == key.dim() == value.dim() <= 4):
         raise ValueError(
             "query, key and value must all have 2, 3 or 4 axes, got shapes "

@@ -23,11 +23,14 @@ void for_each_field(const auto& visit) {
   if constexpr (std::is_same_v<Record, Node>) {
     OPSMITH_FIELD(op), OPSMITH_FIELD(inputs), OPSMITH_FIELD(name), OPSMITH_FIELD(dtype);
     OPSMITH_FIELD(sizes), OPSMITH_FIELD(axes), OPSMITH_FIELD(axis), OPSMITH_FIELD(step);
-    OPSMITH_FIELD(steps), OPSMITH_FIELD(fold), OPSMITH_FIELD(accumulates), OPSMITH_FIELD(descending);
+    OPSMITH_FIELD(steps), OPSMITH_FIELD(fold), OPSMITH_FIELD(accumulates),
+        OPSMITH_FIELD(descending);
     OPSMITH_FIELD(window), OPSMITH_FIELD(groups), OPSMITH_FIELD(transposed);
     OPSMITH_FIELD(output_padding), OPSMITH_FIELD(ceil_mode), OPSMITH_FIELD(count_padding);
-    OPSMITH_FIELD(align_corners), OPSMITH_FIELD(norm), OPSMITH_FIELD(epsilon), OPSMITH_FIELD(causal);
-    OPSMITH_FIELD(scale), OPSMITH_FIELD(interleaved), OPSMITH_FIELD(activation), OPSMITH_FIELD(clamp);
+    OPSMITH_FIELD(align_corners), OPSMITH_FIELD(norm), OPSMITH_FIELD(epsilon),
+        OPSMITH_FIELD(causal);
+    OPSMITH_FIELD(scale), OPSMITH_FIELD(interleaved), OPSMITH_FIELD(activation),
+        OPSMITH_FIELD(clamp);
     OPSMITH_FIELD(gated), OPSMITH_FIELD(quantize_input), OPSMITH_FIELD(weight_format);
     OPSMITH_FIELD(codes), OPSMITH_FIELD(message);
   } else if constexpr (std::is_same_v<Record, Step>) {
@@ -72,7 +75,10 @@ Json written(const T& value) {
   } else if constexpr (std::is_same_v<T, Size>) {
     return value.constant() ? Json(value.constant().value_or(0)) : Json(value.text());
   } else if constexpr (std::is_same_v<T, float>) {
-    return std::isfinite(value) ? Json(value) : Json(std::isnan(value) ? "nan" : value < 0 ? "-inf" : "inf");
+    return std::isfinite(value) ? Json(value)
+                                : Json(std::isnan(value) ? "nan"
+                                       : value < 0       ? "-inf"
+                                                         : "inf");
   } else if constexpr (std::is_integral_v<T> || std::is_same_v<T, std::string>) {
     return value;
   } else if constexpr (Optional<T>) {
@@ -94,7 +100,8 @@ Json written(const T& value) {
 /// JSON has no infinities or NaN, so they are spelled as strings.
 double real_of(const Json& json) {
   using Limits = std::numeric_limits<double>;
-  if (json == "inf" || json == "-inf") return json == "inf" ? Limits::infinity() : -Limits::infinity();
+  if (json == "inf" || json == "-inf")
+    return json == "inf" ? Limits::infinity() : -Limits::infinity();
   return json == "nan" ? Limits::quiet_NaN() : json.get<double>();
 }
 
@@ -144,8 +151,11 @@ T read_as(const Json& json, size_t others = 0) {
 
 Constant number_constant(const Json& number, DType dtype) {
   Constant constant = new_array(dtype, {});
-  const auto put = [&](auto value) { std::memcpy(writable(constant.array).data(), &value, size_of(dtype)); };
-  Check("graph").that(dtype != DType::float16 && dtype != DType::bfloat16, "a number cannot be {}", dtype);
+  const auto put = [&](auto value) {
+    std::memcpy(writable(constant.array).data(), &value, size_of(dtype));
+  };
+  Check("graph").that(dtype != DType::float16 && dtype != DType::bfloat16, "a number cannot be {}",
+                      dtype);
   // An integer's low bytes come first, so they are also its value in a narrower type.
   dtype == DType::float32   ? put(static_cast<float>(real_of(number)))
   : dtype == DType::float64 ? put(real_of(number))
@@ -176,12 +186,13 @@ Graph graph_from_text(std::string_view text, ArrayNamed array_named) {
     const Json json = Json::parse(text);
     Graph graph;
     for (const Json& symbol : list_of(json.at("symbols"))) graph.symbol(read_as<Symbol>(symbol));
-    for (const Json& each : list_of(json.at("requirements"))) graph.require(read_as<Requirement>(each));
+    for (const Json& each : list_of(json.at("requirements")))
+      graph.require(read_as<Requirement>(each));
     for (const Json& entry : list_of(json.at("nodes"))) {
       auto node = read_as<Node>(entry, entry.count("constant"));
       if (node.op == Op::constant) {
-        node.constant =
-            std::make_shared<Constant>(constant_from(entry.at("constant"), node.dtype, array_named));
+        node.constant = std::make_shared<Constant>(
+            constant_from(entry.at("constant"), node.dtype, array_named));
       }
       graph.add(std::move(node));
     }
@@ -222,7 +233,8 @@ CalibratedRanges ranges_from_text(std::string_view text) {
     CalibratedRanges ranges;
     const Json json = Json::parse(text);
     for (const auto& [name, entry] : json.get_ref<const Json::object_t&>())
-      ranges[name] = {{read_as<float>(entry.at(0)), integer_of(entry.at(1))}, entry.at(2).get<bool>()};
+      ranges[name] = {{read_as<float>(entry.at(0)), integer_of(entry.at(1))},
+                      entry.at(2).get<bool>()};
     return ranges;
   });
 }

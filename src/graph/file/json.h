@@ -14,7 +14,8 @@ auto reading_json(std::string_view what, const auto& read) {
   try {
     return read();
   } catch (const Json::exception& error) {
-    throw Error(format_text("{} is damaged: {}", what, std::string_view(error.what()).substr(0, 300)));
+    throw Error(
+        format_text("{} is damaged: {}", what, std::string_view(error.what()).substr(0, 300)));
   }
 }
 
@@ -26,7 +27,9 @@ inline int64_t integer_of(const Json& json) {
   return json.get<int64_t>();
 }
 
-inline const Json::array_t& list_of(const Json& json) { return json.get_ref<const Json::array_t&>(); }
+inline const Json::array_t& list_of(const Json& json) {
+  return json.get_ref<const Json::array_t&>();
+}
 inline const std::string& string_of(const Json& json) { return json.get_ref<const std::string&>(); }
 
 }  // namespace opsmith::graph

@@ -30,18 +30,20 @@ class ProgramReader {
  public:
   ProgramReader(const Context& context, const File& file) : context_(context), file_(file) {
     const int64_t size = file.stamp().size;
-    require(size > header_length_bytes, "it has only {} bytes, so it is truncated or not a program", size);
+    require(size > header_length_bytes, "it has only {} bytes, so it is truncated or not a program",
+            size);
     char first[header_length_bytes + 1];
     file.read(0, first, sizeof first);
     uint64_t length = 0;
     std::memcpy(&length, first, header_length_bytes);
-    require(first[header_length_bytes] == '{' && length <= INT32_MAX, "it is not a safetensors file");
-    require(length <= largest_program_header, "its header has {} bytes, past the limit of {}", length,
-            largest_program_header);
+    require(first[header_length_bytes] == '{' && length <= INT32_MAX,
+            "it is not a safetensors file");
+    require(length <= largest_program_header, "its header has {} bytes, past the limit of {}",
+            length, largest_program_header);
     data_start_ = header_length_bytes + static_cast<int64_t>(length);
     data_bytes_ = unread_bytes_ = size - data_start_;
-    require(data_bytes_ >= 0, "it is truncated: its header needs {} bytes, and it has {}", data_start_,
-            size);
+    require(data_bytes_ >= 0, "it is truncated: its header needs {} bytes, and it has {}",
+            data_start_, size);
     std::string text(length, ' ');
     file.read(header_length_bytes, text.data(), std::ssize(text));
     header_ = Json::parse(text);
@@ -81,22 +83,26 @@ class ProgramReader {
     require(header_.contains(name), "it has no tensor '{}'", name);
     const Json& entry = header_.at(name);
     const auto* type = std::ranges::find(safetensors_types, string_of(entry.at("dtype")));
-    require(type != std::end(safetensors_types), "tensor '{}' has a type that no program has", name);
+    require(type != std::end(safetensors_types), "tensor '{}' has a type that no program has",
+            name);
     const auto dtype = static_cast<DType>(type - safetensors_types);
     Dims shape;
     int64_t extent = 1;
     for (const Json& size : list_of(entry.at("shape"))) {
       const int64_t count = integer_of(size);
-      require(count >= 0 && count <= max_elements / extent, "tensor '{}' has a size of {}", name, count);
+      require(count >= 0 && count <= max_elements / extent, "tensor '{}' has a size of {}", name,
+              count);
       extent *= std::max<int64_t>(count, 1);
       shape.push_back(count);
     }
     const int64_t begin = integer_of(entry.at("data_offsets").at(0));
     const int64_t end = integer_of(entry.at("data_offsets").at(1));
     require(begin >= 0 && end >= begin && end - begin == shape.product() * size_of(dtype),
-            "tensor '{}' is {} {}, which does not fill bytes {} to {}", name, dtype, shape, begin, end);
-    require(end <= data_bytes_, "it is truncated: tensor '{}' ends at byte {} of its data, which has {}",
-            name, end, data_bytes_);
+            "tensor '{}' is {} {}, which does not fill bytes {} to {}", name, dtype, shape, begin,
+            end);
+    require(end <= data_bytes_,
+            "it is truncated: tensor '{}' ends at byte {} of its data, which has {}", name, end,
+            data_bytes_);
     // This keeps the memory within the file's size, however often a graph names a tensor.
     unread_bytes_ -= end - begin;
     require(unread_bytes_ >= 0, "its tensors overlap");
@@ -113,7 +119,8 @@ class ProgramReader {
 };
 
 std::string header_of(const Graph& graph, const std::string& text) {
-  Json header{{"__metadata__", {{"format", program_format}, {"version", program_version}, {"graph", text}}}};
+  Json header{{"__metadata__",
+               {{"format", program_format}, {"version", program_version}, {"graph", text}}}};
   int64_t offset = 0;
   const auto add = [&](const std::string& name, const ConstView& array) {
     header[name] = {{"dtype", safetensors_types[static_cast<size_t>(array.dtype())]},

@@ -17,7 +17,9 @@ namespace opsmith::graph {
 namespace {
 
 void with_wide_type(DType wide, const auto& body) {
-  wide == DType::float32 ? body(float{}) : wide == DType::float64 ? body(double{}) : body(int64_t{});
+  wide == DType::float32   ? body(float{})
+  : wide == DType::float64 ? body(double{})
+                           : body(int64_t{});
 }
 
 /// Floats are summed in float64, and integers wrap.
@@ -102,8 +104,9 @@ Slot plan_fold(const NodeCall& call) {
   const Slot out =
       builder.allocate(DType::float32, call.shape, x.order(), x.codes ? call.codes : std::nullopt);
   // `Fold` begins with the members of `Reduction`.
-  builder.call(plan_reduce(builder.context(), static_cast<Reduction>(fold), x.scaled(), out.scaled()),
-               {x}, out);
+  builder.call(
+      plan_reduce(builder.context(), static_cast<Reduction>(fold), x.scaled(), out.scaled()), {x},
+      out);
   return out;
 }
 
@@ -144,7 +147,8 @@ Slot plan_check(const NodeCall& call) {
                      [from = planner.input(x.layout).place, message = printable(call.node.message)](
                          const Task& task, int64_t begin, int64_t end) {
                        const auto* flags = task.frame.at<uint8_t>(from);
-                       Check("program").that(std::count(flags + begin, flags + end, 0) == 0, "{}", message);
+                       Check("program").that(std::count(flags + begin, flags + end, 0) == 0, "{}",
+                                             message);
                      });
   builder.call(planner.plan(), {x}, {});
   return call.inputs[0];
@@ -174,7 +178,8 @@ Slot plan_scatter(const NodeCall& call) {
                           const Place row = to + nest.offsets(1, turn)[1];
                           for (int64_t c = 0; c < inner.size; ++c, ++i) {
                             const int64_t index = task.frame.at<int64_t>(ids.place)[i];
-                            T& place = *task.frame.at<T>(row + (c * inner.strides[1] + index * step));
+                            T& place =
+                                *task.frame.at<T>(row + (c * inner.strides[1] + index * step));
                             const T value = task.frame.at<T>(from)[i];
                             place = accumulates ? static_cast<T>(static_cast<Total<T>>(place) +
                                                                  static_cast<Total<T>>(value))

@@ -1,8 +1,8 @@
 // A chain of elementwise steps in one pass over memory.
 //
 // The chain is translated into instructions, each a kernel that goes over a tile of a few thousand
-// bytes. Tiles between instructions stay in the first-level cache, and the cost of choosing a kernel
-// is spread over a tile, so no code has to be generated.
+// bytes. Tiles between instructions stay in the first-level cache, and the cost of choosing a
+// kernel is spread over a tile, so no code has to be generated.
 
 #include <algorithm>
 #include <cmath>
@@ -21,16 +21,17 @@ namespace opsmith::graph {
 namespace {
 
 constexpr int64_t tile_elements = 1024;
-// There are up to eight arrays, each with a conversion. A step takes up to two instructions, and the
-// result may be spread out and checked.
+// There are up to eight arrays, each with a conversion. A step takes up to two instructions, and
+// the result may be spread out and checked.
 constexpr size_t most_strips = 8 + 8 + 2 * max_map_steps + 2;
 
 std::optional<Unary> vector_unary(Function function) {
   using enum Unary;
   // In the order of `Function`, from `abs` to `erf`.
-  constexpr Unary functions[] = {abs,       neg,     square, sqrt, rsqrt, clamp, leaky_relu, elu,
-                                 hardsigmoid, hardswish, sigmoid, silu, tanh, round, trunc, ceil,
-                                 floor,     gelu,    gelu_tanh, exp, log,   erf};
+  constexpr Unary functions[] = {abs,        neg,   square,      sqrt,      rsqrt,   clamp,
+                                 leaky_relu, elu,   hardsigmoid, hardswish, sigmoid, silu,
+                                 tanh,       round, trunc,       ceil,      floor,   gelu,
+                                 gelu_tanh,  exp,   log,         erf};
   static_assert(std::size(functions) == static_cast<size_t>(Function::erf));
   if (function > Function::erf) return {};
   return functions[static_cast<size_t>(function) - 1];
@@ -58,7 +59,8 @@ struct Instruction {
   enum Kind : uint8_t { scalar, unary, binary, convert, refuse_nan };
 
   Kind kind = scalar;
-  std::vector<int> operands{};  ///< Strips. The arrays come first, and then one for each instruction.
+  std::vector<int>
+      operands{};  ///< Strips. The arrays come first, and then one for each instruction.
   ScalarKernel kernel = nullptr;
   Unary unary_function{};
   Binary binary_function{};
@@ -135,7 +137,8 @@ class MapProgram {
   }
 
   int64_t scratch_bytes() const {
-    return tile_elements * std::accumulate(element_bytes_.begin(), element_bytes_.end(), int64_t{0});
+    return tile_elements *
+           std::accumulate(element_bytes_.begin(), element_bytes_.end(), int64_t{0});
   }
 
   DType dtype;
@@ -181,8 +184,8 @@ class MapProgram {
     const DType wide = wide_type(type);
     if (function == Function::cast) {
       // A float is true unless it is zero, even if it would round to the integer zero.
-      const int strip = step.dtype == DType::boolean ? convert_strip(operands[0], {DType::boolean})
-                                                     : operands[0];
+      const int strip =
+          step.dtype == DType::boolean ? convert_strip(operands[0], {DType::boolean}) : operands[0];
       const int result = convert_strip(strip, {wide_type(step.dtype)});
       return step.dtype == DType::boolean || step.dtype == type ? result
                                                                 : narrowed(result, step.dtype);
@@ -226,7 +229,8 @@ class MapProgram {
       const auto* values = reinterpret_cast<const float*>(tile.in[0].row(r));
       float low = 0, high = 0;
       widen_range_(values, DType::float32, count, low, high);
-      if (std::isnan(low) && std::any_of(values, values + count, [](float x) { return std::isnan(x); }))
+      if (std::isnan(low) &&
+          std::any_of(values, values + count, [](float x) { return std::isnan(x); }))
         throw Error("a calibrated model met a NaN, which 8-bit codes cannot hold");
     }
   }
@@ -281,9 +285,9 @@ Slot plan_map(RunBuilder& builder, std::vector<Slot> inputs, std::span<const Ste
   // The result lies like the first input that fills it, so images stay channels-last.
   const auto full = std::ranges::find(inputs, varying, &Slot::shape);
   const Dims order = full == inputs.end() ? natural_order(shape.rank()) : full->order();
-  const auto innermost = std::find_if(std::reverse_iterator(order.end()),
-                                      std::reverse_iterator(order.begin()),
-                                      [&](int64_t axis) { return varying[static_cast<int>(axis)] > 1; });
+  const auto innermost =
+      std::find_if(std::reverse_iterator(order.end()), std::reverse_iterator(order.begin()),
+                   [&](int64_t axis) { return varying[static_cast<int>(axis)] > 1; });
   const int axis = innermost.base() == order.begin() ? -1 : static_cast<int>(*innermost);
 
   // The program is told of each input's first row, whose stride is 1 or, if it repeats, 0.

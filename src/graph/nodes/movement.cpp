@@ -15,12 +15,12 @@ Slot plan_counting(const NodeCall& call) {
   RunBuilder& builder = call.builder;
   const Slot out = builder.allocate(DType::int64, call.shape, natural_order(call.shape.rank()));
   Planner planner(builder.context(), "arange");
-  planner.add_ranges(call.shape.product(), 8, 0,
-                     [to = planner.output(out.layout).place,
-                      first = call.node.op == Op::size ? call.sizes[0] : 0](
-                         const Task& task, int64_t begin, int64_t end) {
-                       for (int64_t i = begin; i < end; ++i) task.frame.at<int64_t>(to)[i] = first + i;
-                     });
+  planner.add_ranges(
+      call.shape.product(), 8, 0,
+      [to = planner.output(out.layout).place, first = call.node.op == Op::size ? call.sizes[0] : 0](
+          const Task& task, int64_t begin, int64_t end) {
+        for (int64_t i = begin; i < end; ++i) task.frame.at<int64_t>(to)[i] = first + i;
+      });
   builder.call(planner.plan(), {}, out);
   return out;
 }
@@ -71,21 +71,20 @@ Slot plan_lookup(const NodeCall& call) {
   const MatrixShape shape(planner.check(), "the weights", *matrix);
   const Array rows = planner.input(ids.layout);
   ops::elementwise::add_index_check(planner, rows, shape.rows);
-  planner.add_ranges(
-      width > 0 ? count : 0, 32 * width, 0,
-      [=, &weights = *matrix, to = planner.output(out.layout).place,
-       convert = format_kernels(planner.isa()).convert](const Task& task, int64_t begin,
-                                                        int64_t end) {
-        const IndexArray chosen = indices_of(task.frame, rows);
-        for (int64_t i = begin; i < end; ++i) {
-          float* row = task.frame.at<float>(to) + i * width;
-          if (traits_of(weights.format).is_float())
-            convert(rows_of(weights.codes).at(chosen[i]), weights.codes.dtype(), width, row,
-                    DType::float32);
-          else
-            ScaledRows(shape, weights).decode(chosen[i], 0, width, row);
-        }
-      });
+  planner.add_ranges(width > 0 ? count : 0, 32 * width, 0,
+                     [=, &weights = *matrix, to = planner.output(out.layout).place,
+                      convert = format_kernels(planner.isa()).convert](const Task& task,
+                                                                       int64_t begin, int64_t end) {
+                       const IndexArray chosen = indices_of(task.frame, rows);
+                       for (int64_t i = begin; i < end; ++i) {
+                         float* row = task.frame.at<float>(to) + i * width;
+                         if (traits_of(weights.format).is_float())
+                           convert(rows_of(weights.codes).at(chosen[i]), weights.codes.dtype(),
+                                   width, row, DType::float32);
+                         else
+                           ScaledRows(shape, weights).decode(chosen[i], 0, width, row);
+                       }
+                     });
   builder.call(planner.plan(), {ids}, out);
   return builder.reshaped(out, call.shape);
 }

@@ -126,10 +126,12 @@ T bounded(T x, T low, T high) {
 // Each expression reads `a`, `b`, and the tile `m`, whose bounds and alpha are the step's.
 #define OPSMITH_UNARY(name, ...) \
   case Function::name:           \
-    return each_element<[]([[maybe_unused]] const MapRows& m, T a) { return static_cast<T>(__VA_ARGS__); }, T>
-#define OPSMITH_BINARY(name, Result, ...) \
-  case Function::name:                    \
-    return each_element<[](const MapRows&, T a, T b) { return static_cast<Result>(__VA_ARGS__); }, T, T>
+    return each_element<         \
+        []([[maybe_unused]] const MapRows& m, T a) { return static_cast<T>(__VA_ARGS__); }, T>
+#define OPSMITH_BINARY(name, Result, ...)                                                          \
+  case Function::name:                                                                             \
+    return each_element<[](const MapRows&, T a, T b) { return static_cast<Result>(__VA_ARGS__); }, \
+                        T, T>
 
 template <class T>
 ScalarKernel common_kernel(Function function) {
@@ -139,7 +141,9 @@ ScalarKernel common_kernel(Function function) {
     OPSMITH_BINARY(less, int64_t, a < b);
     OPSMITH_BINARY(less_equal, int64_t, a <= b);
     case Function::where:
-      return each_element<[](const MapRows&, int64_t chosen, T a, T b) { return chosen != 0 ? a : b; },
+      return each_element<[](const MapRows&, int64_t chosen, T a, T b) {
+        return chosen != 0 ? a : b;
+      },
                           int64_t, T, T>;
     default:
       return nullptr;
@@ -256,7 +260,8 @@ ScalarKernel scalar_kernel(Function function, DType wide) {
 ScalarKernel conversion_kernel(DType from, DType to) {
   return with_plain_type(from, [&]<class From>(From) {
     return with_plain_type(to, []<class To>(To) -> ScalarKernel {
-      if constexpr (is_wide<From> || is_wide<To>) return each_element<convert_value<To, From>, From>;
+      if constexpr (is_wide<From> || is_wide<To>)
+        return each_element<convert_value<To, From>, From>;
       return nullptr;
     });
   });
@@ -265,13 +270,15 @@ ScalarKernel conversion_kernel(DType from, DType to) {
 ScalarKernel narrowing_kernel(DType dtype) {
   if (is_kernel_float(dtype)) {
     return with_float_type(dtype, []<class T>(T) -> ScalarKernel {
-      return each_element<[](const MapRows&, float x) { return to_float(from_float<T>(x)); }, float>;
+      return each_element<[](const MapRows&, float x) { return to_float(from_float<T>(x)); },
+                          float>;
     });
   }
   return with_plain_type(dtype, []<class T>(T) -> ScalarKernel {
-    return each_element<
-        [](const MapRows& m, int64_t x) { return convert_value<int64_t>(m, convert_value<T>(m, x)); },
-        int64_t>;
+    return each_element<[](const MapRows& m, int64_t x) {
+      return convert_value<int64_t>(m, convert_value<T>(m, x));
+    },
+                        int64_t>;
   });
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
-// The steps of a map that have no vector kernel. They are mostly the integers and bools behind masks
-// and positions, which are few.
+// The steps of a map that have no vector kernel. They are mostly the integers and bools behind
+// masks and positions, which are few.
 //
 // A map computes in one of three wide types: float32, float64, or int64 for every integer and bool.
 

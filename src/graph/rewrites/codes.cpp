@@ -98,11 +98,11 @@ std::vector<Observed> values_to_calibrate(const Graph& graph) {
     const auto is_from_layers = [&](Value input) {
       return input == no_value || from_layers[input] || graph.node(input).op == Op::constant;
     };
-    from_layers[value] = graph.type(value).dtype == DType::float32 &&
-                         (is_int8_layer(graph, node)
-                              ? is_from_layers(input_at(node, 3))
-                              : (hands_codes_on(node.op) || computes_on_codes(node)) &&
-                                    std::ranges::all_of(node.inputs, is_from_layers));
+    from_layers[value] =
+        graph.type(value).dtype == DType::float32 &&
+        (is_int8_layer(graph, node) ? is_from_layers(input_at(node, 3))
+                                    : (hands_codes_on(node.op) || computes_on_codes(node)) &&
+                                          std::ranges::all_of(node.inputs, is_from_layers));
   }
   for (const GraphOutput& output : graph.outputs()) given_out[output.value] = true;
   std::vector<Observed> observed;

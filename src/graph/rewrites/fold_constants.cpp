@@ -33,12 +33,13 @@ std::vector<bool> computable_nodes(const Graph& graph) {
   std::vector<bool> computable;
   for (const Node& node : graph.nodes()) {
     bool known = node.op != Op::input && node.op != Op::check &&
-                 std::ranges::all_of(node.sizes, [](const Size& size) { return size.constant().has_value(); });
+                 std::ranges::all_of(node.sizes,
+                                     [](const Size& size) { return size.constant().has_value(); });
     for (int i = 0; i < std::ssize(node.inputs); ++i) {
       const Value input = node.inputs[i];
-      known = known && (input == no_value || (is_prepared_input(node.op, i)
-                                                  ? graph.node(input).op == Op::constant
-                                                  : computable[input]));
+      known = known && (input == no_value ||
+                        (is_prepared_input(node.op, i) ? graph.node(input).op == Op::constant
+                                                       : computable[input]));
     }
     computable.push_back(known);
   }
@@ -63,7 +64,8 @@ std::vector<Value> values_to_fold(const Graph& graph, const std::vector<bool>& c
       const Value input = node.inputs[i];
       if (input == no_value) continue;
       prepared[input] = prepared[input] || prepared[value] || is_prepared_input(node.op, i);
-      wanted[input] = wanted[input] || prepared[input] || (!only_weights && (wanted[value] || !computable[value]));
+      wanted[input] = wanted[input] || prepared[input] ||
+                      (!only_weights && (wanted[value] || !computable[value]));
     }
   }
   return values;

@@ -61,8 +61,9 @@ Value fuse_clamp(Rewriter& r, Value value) {
 Value fuse_gate(const Context& context, Rewriter& r, Value value) {
   return in_either_order(r.operands_of(value, Function::mul), [&](Value first, Value second) {
     const Node *gate = r.match(first, Op::linear), *other = r.match(second, Op::linear);
-    if (gate == nullptr || other == nullptr || first == second || open_layer(r, second) == nullptr ||
-        !r.sole(first) || gate->clamp != Clamp{} || r.shape(first) != r.shape(second))
+    if (gate == nullptr || other == nullptr || first == second ||
+        open_layer(r, second) == nullptr || !r.sole(first) || gate->clamp != Clamp{} ||
+        r.shape(first) != r.shape(second))
       return no_value;
     std::vector<LayerConstants> parts;
     for (const Node* layer : {gate, other}) {
@@ -101,7 +102,8 @@ Value fuse_padding(Rewriter& r, Value value) {
 /// norm(a + b) becomes a norm with a residual.
 Value fuse_sum_into_norm(Rewriter& r, Value value) {
   const Node* norm = r.match(value, Op::normalize);
-  if (norm == nullptr || input_at(*norm, 3) != no_value || !r.sole(norm->inputs[0])) return no_value;
+  if (norm == nullptr || input_at(*norm, 3) != no_value || !r.sole(norm->inputs[0]))
+    return no_value;
   const std::vector<Value> terms = r.operands_of(norm->inputs[0], Function::add);
   if (terms.empty() || r.shape(terms[0]) != r.shape(terms[1])) return no_value;
   Node fused = *norm;

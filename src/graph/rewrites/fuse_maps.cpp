@@ -12,7 +12,8 @@ Node chained(const Node& inner, Value value, const Node& outer) {
   chain.inputs.clear();
   for (const Node* node : {&inner, &outer}) {
     for (const Value input : node->inputs) {
-      if (input != value && std::ranges::count(chain.inputs, input) == 0) chain.inputs.push_back(input);
+      if (input != value && std::ranges::count(chain.inputs, input) == 0)
+        chain.inputs.push_back(input);
     }
   }
   chain.steps.clear();

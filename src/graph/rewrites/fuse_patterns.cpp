@@ -106,7 +106,8 @@ Value without_factors(const Rewriter& r, Value value, float& scale) {
 }
 
 /// Attention with these scores, if they are scale * query * key^T.
-Value attention_of(Rewriter& r, Value value, Value scores, Value values, FunctionRef<Value()> mask) {
+Value attention_of(Rewriter& r, Value value, Value scores, Value values,
+                   FunctionRef<Value()> mask) {
   float scale = 1;
   const Value product = without_factors(r, scores, scale);
   const Node* matmul = r.match(product, Op::matmul);
@@ -117,18 +118,19 @@ Value attention_of(Rewriter& r, Value value, Value scores, Value values, Functio
     return r.shape(x).size() == shape.size() &&
            std::equal(shape.begin(), shape.end() - 2, r.shape(x).begin());
   };
-  if (shape.size() > 4 || !has_same_batch(query) || !has_same_batch(keys) || !has_same_batch(values))
+  if (shape.size() > 4 || !has_same_batch(query) || !has_same_batch(keys) ||
+      !has_same_batch(values))
     return no_value;
   const auto with_heads = [&](Value x) {
     Shape sizes = r.shape(x);
     sizes.insert(sizes.begin(), 4 - sizes.size(), 1);
     return shape.size() == 4 ? x : r.reshape(x, std::move(sizes));
   };
-  const Value result = r.in_place_of(
-      value, {.op = Op::attention,
-              .inputs = {with_heads(query), r.permute(with_heads(keys), {0, 1, 3, 2}),
-                         with_heads(values), mask()},
-              .scale = scale});
+  const Value result =
+      r.in_place_of(value, {.op = Op::attention,
+                            .inputs = {with_heads(query), r.permute(with_heads(keys), {0, 1, 3, 2}),
+                                       with_heads(values), mask()},
+                            .scale = scale});
   return shape.size() == 4 ? result : r.reshape(result, shape);
 }
 
@@ -145,7 +147,8 @@ Value find_attention(Rewriter& r, Value value) {
     return fits ? attention_of(r, value, scores, values, mask) : no_value;
   };
   if (const auto terms = r.operands_of(masked, Function::add); !terms.empty())
-    return in_either_order(terms, [&](Value scores, Value mask) { return with_mask(scores, [&] { return mask; }); });
+    return in_either_order(
+        terms, [&](Value scores, Value mask) { return with_mask(scores, [&] { return mask; }); });
   const std::vector<Value> choice = r.operands_of(masked, Function::where);
   if (choice.empty()) return with_mask(masked, [] { return no_value; });
   constexpr float hidden = -std::numeric_limits<float>::infinity();

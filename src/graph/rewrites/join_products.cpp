@@ -1,5 +1,5 @@
-// Linear layers of one input become one layer, and slices of its result. The input is then packed or
-// quantized once, and the threads meet once.
+// Linear layers of one input become one layer, and slices of its result. The input is then packed
+// or quantized once, and the threads meet once.
 
 #include <algorithm>
 #include <cstring>
@@ -48,7 +48,8 @@ bool can_join(const Node& a, const Constant& a_weights, const Node& b, const Con
     return input_at(node, 3) == no_value && !node.gated && !node.codes;
   };
   if (!is_plain(a) || !is_plain(b) || a.inputs[0] != b.inputs[0] ||
-      a.quantize_input != b.quantize_input || a_weights.matrix.has_value() != b_weights.matrix.has_value())
+      a.quantize_input != b.quantize_input ||
+      a_weights.matrix.has_value() != b_weights.matrix.has_value())
     return false;
   const auto traits = [](const ConstScaledMatrix& m) {
     return std::tuple(m.format, m.codes.dtype(), m.codes.size(1), m.zero_point, m.block_columns,

@@ -1,8 +1,8 @@
 #pragma once
 
-// How a graph is rewritten. Its nodes are copied in order to a new graph, and a rule may answer each
-// with a value that equals it. A rule only ever adds nodes, so it cannot change what another reader
-// sees, and whatever is left unread goes at the end.
+// How a graph is rewritten. Its nodes are copied in order to a new graph, and a rule may answer
+// each with a value that equals it. A rule only ever adds nodes, so it cannot change what another
+// reader sees, and whatever is left unread goes at the end.
 
 #include <deque>
 #include <optional>
@@ -44,13 +44,19 @@ class Rewriter {
   /// The value of a float32 constant with one element.
   std::optional<float> number(Value value) const;
   /// Null unless the value is a constant.
-  const Constant* constant(Value value) const { return match(value, Op::constant) ? at(value).constant.get() : nullptr; }
+  const Constant* constant(Value value) const {
+    return match(value, Op::constant) ? at(value).constant.get() : nullptr;
+  }
 
   /// Adds a node, to which the rule is applied too.
   Value add(Node node);
   Value add(Constant constant);
-  Value reshape(Value x, Shape shape) { return add({.op = Op::reshape, .inputs = {x}, .sizes = std::move(shape)}); }
-  Value permute(Value x, std::vector<int64_t> order) { return add({.op = Op::permute, .inputs = {x}, .axes = std::move(order)}); }
+  Value reshape(Value x, Shape shape) {
+    return add({.op = Op::reshape, .inputs = {x}, .sizes = std::move(shape)});
+  }
+  Value permute(Value x, std::vector<int64_t> order) {
+    return add({.op = Op::permute, .inputs = {x}, .axes = std::move(order)});
+  }
   Value apply(Function function, std::vector<Value> operands);
   /// Adds `node` under the name of the value whose place it takes, which calibration knows it by.
   Value in_place_of(Value value, Node node);

@@ -17,11 +17,11 @@ Value drop_identity(Rewriter& r, Value value) {
   const Node& node = r.at(value);
   if (node.inputs.size() != 1 || node.codes) return no_value;
   const Value x = node.inputs[0];
-  const bool same = node.op == Op::permute ? std::ranges::is_sorted(node.axes)
-                    : node.op == Op::map
-                        ? !r.operands_of(value, Function::cast).empty() &&
-                              r.type(x).dtype == r.type(value).dtype
-                        : (is_view(node.op) || node.op == Op::concat) && r.shape(x) == r.shape(value);
+  const bool same =
+      node.op == Op::permute ? std::ranges::is_sorted(node.axes)
+      : node.op == Op::map
+          ? !r.operands_of(value, Function::cast).empty() && r.type(x).dtype == r.type(value).dtype
+          : (is_view(node.op) || node.op == Op::concat) && r.shape(x) == r.shape(value);
   return same ? x : no_value;
 }
 

@@ -40,7 +40,8 @@ std::optional<Constant> scaled_rows(const Context& context, const Constant& weig
                                     const std::vector<float>& factors) {
   if (const auto& matrix = weights.matrix) {
     const ConstView& scales = matrix->scales;
-    if (scales.rank() != 2 || scales.dtype() != DType::float32 || matrix->block_rows != 1) return {};
+    if (scales.rank() != 2 || scales.dtype() != DType::float32 || matrix->block_rows != 1)
+      return {};
   }
   Constant scaled = copy_of(context, weights);
   const Rows rows = rows_of(scaled.matrix ? scaled.matrix->scales : scaled.array);
@@ -110,9 +111,11 @@ Constant quantized(const Context& context, const Check& check, const ConstView& 
     const auto blocks = [](int64_t count, int64_t block) {
       return block == 0 ? 1 : (count - 1) / block + 1;
     };
-    matrix.codes = {nullptr, format.held_as == "int8" ? DType::int8 : DType::uint8,
+    matrix.codes = {nullptr,
+                    format.held_as == "int8" ? DType::int8 : DType::uint8,
                     {rows, format.bytes_for(columns)}};
-    matrix.scales = {nullptr, wanted.scale_dtype,
+    matrix.scales = {nullptr,
+                     wanted.scale_dtype,
                      {blocks(rows, wanted.block_rows), blocks(columns, wanted.block_columns)}};
     if (wanted.offsets) matrix.offsets = matrix.scales;
     matrix.block_rows = wanted.block_rows;
@@ -163,7 +166,8 @@ Graph quantize_layers(const Context& context, const Graph& graph) {
     const WeightFormat wanted = *std::exchange(node.weight_format, std::nullopt);
     Value& weights = node.inputs[position];
     const Constant* floats = r.constant(weights);
-    if (floats == nullptr || floats->array.elements() == 0 || wanted.format == NumberFormat::float32)
+    if (floats == nullptr || floats->array.elements() == 0 ||
+        wanted.format == NumberFormat::float32)
       return r.add(std::move(node));
     auto& versions = made[weights];
     auto found = std::ranges::find(versions, wanted, &std::pair<WeightFormat, Value>::first);

@@ -25,7 +25,8 @@ void rotate_row(const RotaryRow& given) {
   }
   const int64_t other = row.by_column ? row.pairs : 0;
   simd::for_each_vector<V>(row.pairs, [&](int64_t i, auto... rest) OPSMITH_INLINE_LAMBDA {
-    const auto at = [&](const float* array) OPSMITH_INLINE_LAMBDA { return V::load(array + i, rest...); };
+    const auto at = [&](const float* array)
+                        OPSMITH_INLINE_LAMBDA { return V::load(array + i, rest...); };
     const auto a = at(row.x), b = at(row.x + row.pairs);
     V::store(row.out + i, V::sub(V::mul(a, at(row.cos)), V::mul(b, at(row.sin))), rest...);
     V::store(row.out + row.pairs + i,

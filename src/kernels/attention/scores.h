@@ -11,8 +11,8 @@
 
 namespace opsmith::OPSMITH_TARGET {
 
-/// Scales and masks the first `count` scores of a row, and returns the largest. The rest of its last
-/// vector becomes minus infinity.
+/// Scales and masks the first `count` scores of a row, and returns the largest. The rest of its
+/// last vector becomes minus infinity.
 template <class V>
 OPSMITH_INLINE float mask_scores(float* scores, int64_t count, float scale, const auto& masked) {
   const auto nothing = V::splat(-__builtin_inff());
@@ -55,14 +55,16 @@ void weigh_scores(const ScoreBlock& given) {
                                [](auto score, auto...) OPSMITH_INLINE_LAMBDA { return score; });
     } else if (block.mask_is_bool) {
       largest = mask_scores<V>(
-          scores, count, block.scale, [&](auto score, int64_t i, auto... rest) OPSMITH_INLINE_LAMBDA {
+          scores, count, block.scale,
+          [&](auto score, int64_t i, auto... rest) OPSMITH_INLINE_LAMBDA {
             const auto seen =
                 V::template load_codes<8>(reinterpret_cast<const uint8_t*>(mask) + i, 0, rest...);
             return V::if_less(V::splat(0.0F), V::convert(seen), score, V::splat(-__builtin_inff()));
           });
     } else {
       largest = mask_scores<V>(
-          scores, count, block.scale, [&](auto score, int64_t i, auto... rest) OPSMITH_INLINE_LAMBDA {
+          scores, count, block.scale,
+          [&](auto score, int64_t i, auto... rest) OPSMITH_INLINE_LAMBDA {
             return V::add(score, V::load(reinterpret_cast<const float*>(mask) + i, rest...));
           });
     }
@@ -71,8 +73,8 @@ void weigh_scores(const ScoreBlock& given) {
     block.shrinkage[r] = before - block.largest[r];
   }
   simd::for_each_vector<V>(block.rows, [&](int64_t r, auto... rest) OPSMITH_INLINE_LAMBDA {
-    V::store(block.shrinkage + r, simd::exp_of_nonpositive<V>(V::load(block.shrinkage + r, rest...)),
-             rest...);
+    V::store(block.shrinkage + r,
+             simd::exp_of_nonpositive<V>(V::load(block.shrinkage + r, rest...)), rest...);
   });
   for (int64_t r = 0; r < block.rows; ++r) {
     float* scores = block.scores + r * block.stride;

@@ -28,8 +28,9 @@ void normalize_row(const NormRow& given) {
                                       OPSMITH_INLINE_LAMBDA { return V::load(x + i, rest...); });
   }
   const auto centre = V::splat(row.centres ? mean / count : 0.0F);
-  const auto centred = [&](int64_t i, auto... rest)
-                           OPSMITH_INLINE_LAMBDA { return V::sub(V::load(x + i, rest...), centre); };
+  const auto centred = [&](int64_t i, auto... rest) OPSMITH_INLINE_LAMBDA {
+    return V::sub(V::load(x + i, rest...), centre);
+  };
   const float squares = Sum::of_row(row.count, [&](int64_t i, auto... rest) OPSMITH_INLINE_LAMBDA {
     return V::mul(centred(i, rest...), centred(i, rest...));
   });

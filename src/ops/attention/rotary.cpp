@@ -44,10 +44,9 @@ void add_rotary(Planner& planner, const ConstView& x, const ConstView& cos, cons
   const Array cosines = contiguous_input(planner, planner.input(cos), cos.rank() - 1);
   const Array sines = contiguous_input(planner, planner.input(sin), cos.rank() - 1);
   const PlannedOutput output(planner, planner.output(out), last);
-  const ConstView views[] = {row_starts(check, "out", output, rows),
-                             row_starts(check, "x", input, rows),
-                             row_starts(check, "cos", cosines, rows),
-                             row_starts(check, "sin", sines, rows)};
+  const ConstView views[] = {
+      row_starts(check, "out", output, rows), row_starts(check, "x", input, rows),
+      row_starts(check, "cos", cosines, rows), row_starts(check, "sin", sines, rows)};
   planner.add_ranges(
       rows.product(), 12 * width + 128, 12 * width,
       [=, nest = LoopNest(views), interleaved = options.interleaved,

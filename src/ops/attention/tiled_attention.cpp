@@ -2,8 +2,8 @@
 //
 // A task takes a block of one head's queries through the keys, a block at a time. It keeps each
 // query's largest score so far, and shrinks the query's sums when that grows, so the scores of only
-// one pair of blocks exist at once. A worker packs a key head's keys and values as panels, and keeps
-// them for its next tasks.
+// one pair of blocks exist at once. A worker packs a key head's keys and values as panels, and
+// keeps them for its next tasks.
 
 #include <algorithm>
 #include <cmath>
@@ -92,9 +92,9 @@ class TiledAttention {
   };
 
   static Block rows_of(const Frame& frame, const Array& array, const Span& span) {
-    return {frame.at(array.place + (span.batch * array.byte_stride(0) +
-                                    span.head * array.byte_stride(1) +
-                                    span.first * array.byte_stride(2))),
+    return {frame.at(array.place +
+                     (span.batch * array.byte_stride(0) + span.head * array.byte_stride(1) +
+                      span.first * array.byte_stride(2))),
             span.count,
             array.size(3),
             array.byte_stride(2),
@@ -159,8 +159,8 @@ class TiledAttention {
     for (int64_t first = 0; first < columns; first += kernel_.columns) {
       tiles.earlier = adds ? tiles.sums : nullptr;
       tiles.earlier_stride = tiles.sums_stride;
-      gemm::multiply_tiles(kernel_, tiles,
-                           divide_up(std::min(kernel_.columns, columns - first), kernel_.lanes), {});
+      gemm::multiply_tiles(
+          kernel_, tiles, divide_up(std::min(kernel_.columns, columns - first), kernel_.lanes), {});
       tiles.right += panel_stride;
       tiles.sums += panel_bytes_;
     }
@@ -235,7 +235,8 @@ void add_tiled_attention(Planner& planner, const ConstView& query, const ConstVi
                          const ConstView& value, const View& out, const AttentionOptions& options) {
   const Check check = planner.check();
   using Named = std::pair<std::string_view, ConstView>;
-  for (const auto& [name, view] : {Named{"query", query}, {"key", key}, {"value", value}, {"out", out}}) {
+  for (const auto& [name, view] :
+       {Named{"query", query}, {"key", key}, {"value", value}, {"out", out}}) {
     check.kernel_float(name, view);
     check.rank(name, view, 4);
   }
@@ -256,8 +257,8 @@ void add_tiled_attention(Planner& planner, const ConstView& query, const ConstVi
   }
   if (out.elements() == 0) return;
 
-  AttentionArrays arrays{planner.input(query), planner.input(key), planner.input(value),
-                         planner.input(mask), {}};
+  AttentionArrays arrays{
+      planner.input(query), planner.input(key), planner.input(value), planner.input(mask), {}};
   const PlannedOutput output(planner, planner.output(out), 3);
   arrays.out = Array(output.place, output);
   const auto width = static_cast<double>(std::max<int64_t>(query.size(3), 1));

@@ -6,7 +6,8 @@
 
 namespace opsmith {
 
-/// A hash of the whole 8-byte words among these bytes. Programs' files hold it, so it never changes.
+/// A hash of the whole 8-byte words among these bytes. Programs' files hold it, so it never
+/// changes.
 uint64_t digest_of(const Context& context, const void* data, int64_t bytes);
 
 }  // namespace opsmith

@@ -26,7 +26,8 @@ struct Layer {
                                                   LinearOptions{.bias = options.bias,
                                                                 .min = options.min,
                                                                 .max = options.max,
-                                                                .activation = options.activation, .coded = options.coded},
+                                                                .activation = options.activation,
+                                                                .coded = options.coded},
                                                   lifetime, &weights);
   }
 

@@ -58,9 +58,8 @@ void add_gather(Planner& planner, const ConstView& x, int axis, const ConstView&
   check.rank("out", out, x.rank());
   Dims one_place = x.shape();
   one_place[axis] = 1;
-  const ConstView first =
-      broadcast(check, "x, but for its axis,", {nullptr, x.dtype(), one_place, x.strides()},
-                out.shape());
+  const ConstView first = broadcast(check, "x, but for its axis,",
+                                    {nullptr, x.dtype(), one_place, x.strides()}, out.shape());
   broadcast(check, "indices", indices, out.shape());
   const Place from = planner.input(x).place;
   const Array ids = contiguous_input(planner, planner.input(indices));
@@ -77,9 +76,10 @@ void add_gather(Planner& planner, const ConstView& x, int axis, const ConstView&
                     : size == 4 ? &GatherWalk::copy<4>
                     : size == 8 ? &GatherWalk::copy<8>
                                 : &GatherWalk::copy<16>;
-  planner.add_ranges(
-      out.elements(), walk.nest.loops[0].strides[2] == 0 ? 3 * size : 32, 0,
-      [walk, copy](const Task& task, int64_t begin, int64_t end) { (walk.*copy)(task.frame, begin, end); });
+  planner.add_ranges(out.elements(), walk.nest.loops[0].strides[2] == 0 ? 3 * size : 32, 0,
+                     [walk, copy](const Task& task, int64_t begin, int64_t end) {
+                       (walk.*copy)(task.frame, begin, end);
+                     });
 }
 
 }  // namespace

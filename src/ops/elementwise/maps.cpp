@@ -182,8 +182,7 @@ void add_unary(Planner& planner, Unary function, const ConstScaledView& x, const
   const Check check = planner.check();
   const Operand from = operand(check, "x", x), to = operand(check, "out", out);
   check_alike(check, "x", x, out);
-  check.that(function <= Unary::erf, "there is no function number {}",
-             static_cast<int>(function));
+  check.that(function <= Unary::erf, "there is no function number {}", static_cast<int>(function));
   const Clamp clamp = function == Unary::relu ? Clamp{.min = 0} : options.clamp;
   check.bounds(clamp.min, clamp.max);
   if (from.format.coded()) {
@@ -198,7 +197,8 @@ void add_unary(Planner& planner, Unary function, const ConstScaledView& x, const
                             });
   }
   const bool slow = function == Unary::sqrt || function == Unary::rsqrt || function == Unary::elu ||
-                    (function >= Unary::sigmoid && function <= Unary::tanh) || function >= Unary::gelu;
+                    (function >= Unary::sigmoid && function <= Unary::tanh) ||
+                    function >= Unary::gelu;
   Map{planner, clamp, options.alpha}.add(
       {to, from}, slow ? 16 : 6, false,
       [=](const ElementwiseKernels& kernels, const MapRows& m) { kernels.unary(function, m); });
@@ -207,12 +207,11 @@ void add_unary(Planner& planner, Unary function, const ConstScaledView& x, const
 void add_binary(Planner& planner, Binary function, const ConstScaledView& a,
                 const ConstScaledView& b, const ScaledView& out, Clamp clamp) {
   const Check check = planner.check();
-  check.that(function <= Binary::pow, "there is no function number {}",
-             static_cast<int>(function));
+  check.that(function <= Binary::pow, "there is no function number {}", static_cast<int>(function));
   check.bounds(clamp.min, clamp.max);
   Map{planner, clamp}.add(
-      {operand(check, "out", out), beside(check, "a", a, out), beside(check, "b", b, out)}, function == Binary::pow ? 100 : 10,
-      true,
+      {operand(check, "out", out), beside(check, "a", a, out), beside(check, "b", b, out)},
+      function == Binary::pow ? 100 : 10, true,
       [=](const ElementwiseKernels& kernels, const MapRows& m) { kernels.binary(function, m); });
 }
 

@@ -30,10 +30,10 @@ void add_row_norm(Planner& planner, const NormArrays& a, bool centres, float eps
   const int64_t count = a.x.size(a.x.rank() - 1), stride = count * size_of(a.x.dtype());
   planner.add_ranges(
       a.x.elements() / count, 16 * count + 256, 8 * count,
-      [=, floats = FloatRows(planner.isa(), a.x.dtype()), x = a.x.place, residual = a.residual.place,
-       weight = a.weight.place, bias = a.bias.place, out = a.out.place, sum = a.sum.place,
-       kernel = elementwise_kernels(planner.isa()).normalize_row](const Task& task, int64_t begin,
-                                                                  int64_t end) {
+      [=, floats = FloatRows(planner.isa(), a.x.dtype()), x = a.x.place,
+       residual = a.residual.place, weight = a.weight.place, bias = a.bias.place, out = a.out.place,
+       sum = a.sum.place, kernel = elementwise_kernels(planner.isa()).normalize_row](
+          const Task& task, int64_t begin, int64_t end) {
         const Frame& frame = task.frame;
         float* const first = reinterpret_cast<float*>(task.scratch);
         float* const second = first + count;
@@ -108,7 +108,8 @@ class GroupNorm {
   Chunk read(const Task& task, int64_t number) const {
     const int64_t first = number % chunks_ * chunk_pixels_;
     const int64_t pixels = std::min(chunk_pixels_, pixels_ - first), count = pixels * channels_;
-    const int64_t at = (number / chunks_ * pixels_ + first) * channels_ * size_of(arrays_.x.dtype());
+    const int64_t at =
+        (number / chunks_ * pixels_ + first) * channels_ * size_of(arrays_.x.dtype());
     auto* sums = reinterpret_cast<float*>(task.scratch);
     const float* x = floats_.read(task.frame.at(arrays_.x.place + at), count, sums);
     if (!arrays_.residual.present()) return {x, pixels, at};

@@ -48,22 +48,17 @@ Epilogue::Epilogue(Isa isa, DType sums, std::vector<PlannedStep> steps, const St
 }
 
 bool Epilogue::matches_fused() {
-  constexpr StepKind kinds[slots] = {StepKind::subtract_zero_points,
-                                     StepKind::add_column_integers,
-                                     StepKind::to_floats,
-                                     StepKind::scale_by_left,
-                                     StepKind::scale_columns,
-                                     StepKind::add_columns,
-                                     StepKind::add_matrix,
- StepKind::add_codes,
-                                     StepKind::clamp};
+  constexpr StepKind kinds[slots] = {
+      StepKind::subtract_zero_points, StepKind::add_column_integers, StepKind::to_floats,
+      StepKind::scale_by_left,        StepKind::scale_columns,       StepKind::add_columns,
+      StepKind::add_matrix,           StepKind::add_codes,           StepKind::clamp};
   size_t next = 0;
   for (int slot = 0; slot < slots; ++slot) {
     const auto& [step, operand] = steps_[next];
-    const bool fits = step.kind == kinds[slot] && step.factor[1] == 0 &&
-                      (slot == coded_residual
-                           ? operand.dtype == DType::uint8 && sums_ == DType::int32
-                           : operand.dtype == DType::float32 && step.factor[0] == 1);
+    const bool fits =
+        step.kind == kinds[slot] && step.factor[1] == 0 &&
+        (slot == coded_residual ? operand.dtype == DType::uint8 && sums_ == DType::int32
+                                : operand.dtype == DType::float32 && step.factor[0] == 1);
     step_in_slot_[slot] = static_cast<int8_t>(fits ? next++ : -1);
   }
   const bool integers = sums_ == DType::int32;
@@ -88,25 +83,24 @@ FusedEpilogue Epilogue::bind_fused(const Frame& frame, const OutputPosition& pos
   };
   const Rows out = output(frame, position);
   const Slot added = has(coded_residual) ? coded_residual : residual;
-  return {
-      .left_zero_points = has(zero_points) ? summaries.left_zero_points : nullptr,
-      .column_sums = summaries.column_sums,
-      .integer_bias = static_cast<const int32_t*>(operand(integer_bias)),
-      .left_scales = has(left_scales) ? summaries.left_scales : nullptr,
-      .column_scales = static_cast<const float*>(operand(column_scales)),
-      .bias = static_cast<const float*>(operand(bias)),
-      .residual = static_cast<const std::byte*>(operand(added)),
-      .residual_stride = has(added) ? in(added).operand.row_stride * position.row_step : 0,
-      .coded_residual = has(coded_residual),
-      .residual_zero_point = has(added) ? in(added).step.zero_point : 0,
-      .residual_scale = has(added) ? static_cast<float>(in(added).step.factor[0]) : 0,
-      .clamps = has(clamp),
-      .min = has(clamp) ? in(clamp).step.min : 0,
-      .max = has(clamp) ? in(clamp).step.max : 0,
-      .gives_codes = steps_.back().step.kind == StepKind::round_to_codes,
-      .zero_point = steps_.back().step.zero_point,
-      .out = out.data,
-      .out_stride = out.stride};
+  return {.left_zero_points = has(zero_points) ? summaries.left_zero_points : nullptr,
+          .column_sums = summaries.column_sums,
+          .integer_bias = static_cast<const int32_t*>(operand(integer_bias)),
+          .left_scales = has(left_scales) ? summaries.left_scales : nullptr,
+          .column_scales = static_cast<const float*>(operand(column_scales)),
+          .bias = static_cast<const float*>(operand(bias)),
+          .residual = static_cast<const std::byte*>(operand(added)),
+          .residual_stride = has(added) ? in(added).operand.row_stride * position.row_step : 0,
+          .coded_residual = has(coded_residual),
+          .residual_zero_point = has(added) ? in(added).step.zero_point : 0,
+          .residual_scale = has(added) ? static_cast<float>(in(added).step.factor[0]) : 0,
+          .clamps = has(clamp),
+          .min = has(clamp) ? in(clamp).step.min : 0,
+          .max = has(clamp) ? in(clamp).step.max : 0,
+          .gives_codes = steps_.back().step.kind == StepKind::round_to_codes,
+          .zero_point = steps_.back().step.zero_point,
+          .out = out.data,
+          .out_stride = out.stride};
 }
 
 void Epilogue::apply(const Frame& frame, const OutputPosition& position, int64_t count,

@@ -37,7 +37,8 @@ class Finishing : public std::enable_shared_from_this<Finishing> {
   /// `outputs` is the number of the weights' rows. The options' residual and row scales belong to a
   /// run, and are not looked at. Coded arrays need the weights.
   Finishing(const Check& check, const Context& context, int64_t outputs,
-            const LinearOptions& options, Lifetime lifetime, const PackedWeights* weights = nullptr);
+            const LinearOptions& options, Lifetime lifetime,
+            const PackedWeights* weights = nullptr);
   /// From 8 bits to 8 bits. The input's zero point is left to the product.
   Finishing(const Check& check, const Context& context, const PackedWeights& weights,
             const ConstView& bias, const StaticQuantization& quantization);

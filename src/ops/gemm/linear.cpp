@@ -171,7 +171,8 @@ Layer::Layer(const Check& check, const Context& context, const ConstView& given,
     outputs = outputs.value_or(packed.emplace(check, context.isa(), given).n);
     first_output = first;
   }
-  finishing = std::make_shared<Finishing>(check, context, *outputs, options, lifetime, packed ? &*packed : nullptr);
+  finishing = std::make_shared<Finishing>(check, context, *outputs, options, lifetime,
+                                          packed ? &*packed : nullptr);
 }
 
 Layer::Layer(const Check& check, const Context& context, const ConstView& given,

@@ -7,8 +7,8 @@
 #include "base/loop_nest.h"
 #include "base/overlap.h"
 #include "base/unaligned.h"
-#include "ops/common/digest.h"
 #include "kernels/formats/kernels.h"
+#include "ops/common/digest.h"
 #include "ops/formats/scaled_matrix.h"
 #include "ops/gemm/packed_product.h"
 #include "runtime/tasks.h"
@@ -332,8 +332,7 @@ void pack_weights(const Context& context, const ConstScaledMatrix& weights, View
   if (layout.takes_integers()) ops::gemm::sum_columns(context, packed);
   description.suits_winograd =
       layout.k % 72 == 0 && ops::gemm::all_moderate(context, {check, context.isa(), packed});
-  description.digest =
-      digest_of(context, data + layout.scales_at, layout.bytes - layout.scales_at);
+  description.digest = digest_of(context, data + layout.scales_at, layout.bytes - layout.scales_at);
   write_unaligned(data, description);
 }
 

@@ -36,6 +36,9 @@ const Function functions[] = {
     {Unary::trunc, [](double x) { return std::trunc(x); }, 0},
     {Unary::ceil, [](double x) { return std::ceil(x); }, 0},
     {Unary::floor, [](double x) { return std::floor(x); }, 0},
+    {Unary::exp, [](double x) { return std::exp(x); }, 2},
+    {Unary::log, [](double x) { return std::log(x); }, 2},
+    {Unary::erf, [](double x) { return std::erf(x); }, 2},
 };
 constexpr UnaryOptions options{{-1, 2}, 0.3F};
 
@@ -55,7 +58,7 @@ TEST_P(Elementwise, UnaryErrorsAreWithinTheStatedUlp) {
     for (size_t i = 0; i < x.size(); ++i) {
       const double wanted = exact(x[i]);
       ASSERT_EQ(std::isnan(out[i]), std::isnan(wanted));
-      if (std::isnan(wanted)) continue;
+      if (std::isnan(wanted) || out[i] == static_cast<float>(wanted)) continue;
       const bool flushed =
           (x[i] < -87 && std::abs(out[i] - wanted) < 1e-35) ||
           (is_armv7_neon(GetParam()) && out[i] == 0 && std::abs(wanted) <= 0x1p-126);
@@ -70,8 +73,8 @@ TEST_P(Elementwise, UnaryErrorsAreWithinTheStatedUlp) {
 TEST_P(Elementwise, UnaryInEveryType) {
   Random random(1);
   for (const auto& [function, exact, ulp] : functions) {
-    for (int trial = 0; trial < 12 && function != Unary::sqrt && function != Unary::rsqrt;
-         ++trial) {
+    const bool takes_negatives = !std::isnan(exact(-1));
+    for (int trial = 0; trial < 12 && takes_negatives; ++trial) {
       const Dims shape{random.integer(1, 200)};
       const Reals x(random, any_real_dtype(random), shape), out(random, x.array.dtype(), shape);
       unary(context_, function, x.view(), out.view(), options);

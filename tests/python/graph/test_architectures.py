@@ -10,7 +10,12 @@ from support.programs import assert_same_results, error, operators_of
 
 transformers, timm = pytest.importorskip("transformers"), pytest.importorskip("timm")
 
-TINY = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+TINY = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
 TEXT = {**TINY, "vocab_size": 99, "max_position_embeddings": 80}
 PATCHES = {**TINY, "image_size": 32, "patch_size": 8}
 BATCH, LENGTH = Dim("batch", max=16), Dim("length", max=70)
@@ -28,7 +33,9 @@ def trained(model):
     """Fresh norms, biases and layer scales are ones and zeros, which would hide mistakes."""
     for name, tensor in model.state_dict().items():
         if tensor.dim() == 1 and tensor.is_floating_point():
-            tensor.uniform_(0.5, 1.5) if "var" in name or "weight" in name else tensor.normal_(0, 0.2)
+            tensor.uniform_(0.5, 1.5) if "var" in name or "weight" in name else tensor.normal_(
+                0, 0.2
+            )
     return model.eval()
 
 
@@ -60,7 +67,7 @@ def test_text(name):
     shapes = dict.fromkeys(("input_ids", "attention_mask"), (BATCH, LENGTH))
     program = opsmith.compile(model, (), tokens(1, 9), dynamic_shapes=shapes)
     assert program.fallbacks == []
-    assert "softmax" not in operators_of(program) or name == "deberta"
+    assert "softmax" not in operators_of(program) or name in ("deberta", "mpnet")
     for shape in ((1, 9), (3, 61), (1, 1), (16, 2)):
         given = tokens(*shape)
         found, expected = program(**given), model(**given)
@@ -124,10 +131,14 @@ def test_images(name):
 @torch.no_grad()
 def test_named_sizes_may_go_down_to_one_pixel_of_features():
     model, side = trained(IMAGE_MODELS["resnet"]()), Dim("side", min=32, max=512)
-    program = opsmith.compile(model, torch.randn(1, 3, 64, 64), dynamic_shapes=({2: side, 3: side},))
+    program = opsmith.compile(
+        model, torch.randn(1, 3, 64, 64), dynamic_shapes=({2: side, 3: side},)
+    )
     x = torch.randn(1, 3, 32, 32)
     assert_same_results(program(x), model(x))
-    with pytest.raises(RuntimeError, match=r"must have shape \[1, 3, side, side\], where side is 40"):
+    with pytest.raises(
+        RuntimeError, match=r"must have shape \[1, 3, side, side\], where side is 40"
+    ):
         program(torch.randn(1, 3, 40, 48))
     with pytest.raises(RuntimeError, match="with side from 32 to 512"):
         program(torch.randn(1, 3, 31, 31))

@@ -53,7 +53,10 @@ def test_every_core_operator_for_inference_is_covered():
     ("name", "fused"),
     [
         ("written norm", ["rms_norm"]),
-        ("layers in a row", ["linear + gate + silu", "linear + clamp", "add", "linear + residual + tanh"]),
+        (
+            "layers in a row",
+            ["linear + gate + silu", "linear + clamp", "add", "linear + residual + tanh"],
+        ),
     ],
 )
 def test_steps_are_fused(name, fused):
@@ -69,7 +72,10 @@ def test_attention_and_rotary_embedding_are_found_where_they_are_written_out():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x, i: torch.nn.functional.embedding(i + 3, torch.ones(4, 2)), "is 4, but there are 4"),
+        (
+            lambda x, i: torch.nn.functional.embedding(i + 3, torch.ones(4, 2)),
+            "is 4, but there are 4",
+        ),
         (lambda x, i: x[:, i - 6], "-5 is out of range for an axis of size 4"),
         (lambda x, i: x[0, 0][i * 0, i + 9], "10 is out of range for an axis of size 5"),
         (lambda x, i: x[..., 0].scatter(1, -i[:, None], 1.0), "is -1, but there are 4"),

@@ -8,7 +8,7 @@ from torch.nn import functional as stock
 
 import opsmith
 from opsmith.nn import Conv2d
-from support.models import calls_of
+from support.programs import operators_of
 
 
 def unit(inputs, outputs, size=1, stride=1, groups=1, activation=nn.ReLU6):
@@ -116,15 +116,8 @@ def test_a_calibrated_model_stays_int8():
     expected = model(x)
     opsmith.quantize_(model, "int8", calibration=(images() for _ in range(8)))
     assert error(model(x), expected) < 0.03
-    calls = calls_of(lambda: model(x))
-    # The input, the two that are joined, and the last layer's input, whose result is floats.
-    assert (
-        calls["convert"],
-        calls["convolve_static"],
-        calls["linear_static"],
-        calls["linear"],
-    ) == (4, 6, 1, 1)
-    assert calls["unary"] == 2
+    operators = operators_of(opsmith.compile(model, x))
+    assert [name for name in operators if not name.endswith(("codes", "max_pool"))] == ["linear"]
     assert model(x=torch.randn(1, 3, 48, 40)).shape == (1, 10)
     with pytest.raises(TypeError, match="only the arguments it was calibrated with"):
         model(x, 2)
@@ -280,7 +273,7 @@ def test_a_calibrated_model_is_saved_and_copied():
             Untraceable().eval(),
             "int8",
             [images()],
-            r"torch.fx can trace.*test_quantize_model.py:\d+",
+            r"torch.export can trace.*test_quantize_model.py:\d+",
         ),
     ],
 )
@@ -290,3 +283,47 @@ def test_a_refused_calibration_changes_nothing(model, weights, samples, message)
         opsmith.quantize_(model, weights, calibration=samples)
     assert list(model.modules()) == before
     assert "forward" not in vars(model)
+
+
+def test_a_hook_sees_every_call_while_the_rest_stays_int8():
+    model, x, seen = trained(Network()), images(), []
+    expected = model(x)
+    model.block.register_forward_hook(lambda _, __, out: seen.append(out))
+    opsmith.quantize_(model, "int8", calibration=[images() for _ in range(8)])
+    seen.clear()
+    assert error(model(x), expected) < 0.03
+    model(x[:1])
+    assert [(type(out), len(out)) for out in seen] == [(torch.Tensor, 4), (torch.Tensor, 1)]
+
+
+def test_a_calibrated_model_is_traced_again_only_for_a_shape_that_needs_it():
+    model = opsmith.quantize_(trained(Network()), "int8", calibration=[images()[:1]])
+    floats, counts = trained(Network()), []
+    for shape in ((5, 32, 32), (1, 40, 32), (2, 48, 56), (3, 64, 40), (1, 32, 32)):
+        x = torch.randn(shape[0], 3, *shape[1:])
+        assert error(model(x), floats(x)) < 0.06
+        counts.append(len(model.forward._traces.all))
+    assert counts == [1, 2, 3, 3, 3]
+
+
+def test_a_calibrated_model_sees_a_write_that_pytorch_does_not_count():
+    x = images()
+    model = opsmith.quantize_(Gained().eval(), "int8", calibration=[x])
+    before = model(x)
+    model.last.bias.data += 1
+    torch.testing.assert_close(model(x), before + 1)
+
+
+@pytest.mark.parametrize("weights", ["int8", "int7"])
+def test_the_errors_of_a_filter_cancel_and_its_pairs_fit_in_int16(weights):
+    conv = nn.Conv2d(24, 16, 3)
+    conv.weight.data.normal_()[:, 5] = 0
+    matrix = Conv2d.from_float(conv, weights, activations="int8").weight.scaled_matrix()
+    exact = conv.weight.detach().permute(0, 2, 3, 1).flatten(1) / matrix.scales
+    misses = exact - matrix.codes
+    assert misses.abs().max() < 1
+    assert misses.sum(1).abs().max() <= 0.501
+    assert misses.view(16, 9, 24).sum(1).abs().mean() < 0.3
+    assert (matrix.codes[exact == 0] == 0).all()
+    assert matrix.codes.int().view(16, -1, 2).sum(2).abs().max() <= 128
+    assert (matrix.codes.abs().amax(1) > (63 if weights == "int8" else 61)).all()

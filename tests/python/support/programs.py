@@ -38,7 +38,12 @@ def assert_same_results(found, expected, tolerance=1e-4):
         is_real = b.is_floating_point() and b.numel() > 0
         room = tolerance * float(b.detach().nan_to_num(0, 0, 0).abs().max()) if is_real else 0
         torch.testing.assert_close(
-            a, b, rtol=0, atol=room, equal_nan=True, msg=lambda text, n=number: f"result {n}: {text}"
+            a,
+            b,
+            rtol=0,
+            atol=room,
+            equal_nan=True,
+            msg=lambda text, n=number: f"result {n}: {text}",
         )
 
 

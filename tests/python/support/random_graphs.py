@@ -26,8 +26,14 @@ class Attention(nn.Module):
         self.written_out = written_out
 
     def forward(self, x):
-        q, k, v = (part(x).flatten(1, 2).unflatten(2, (2, 4)).transpose(1, 2) for part in self.parts)
-        seen = (q @ k.mT * 0.5).softmax(-1) @ v if self.written_out else f.scaled_dot_product_attention(q, k, v)
+        q, k, v = (
+            part(x).flatten(1, 2).unflatten(2, (2, 4)).transpose(1, 2) for part in self.parts
+        )
+        seen = (
+            (q @ k.mT * 0.5).softmax(-1) @ v
+            if self.written_out
+            else f.scaled_dot_product_attention(q, k, v)
+        )
         return seen.transpose(1, 2).reshape(*x.shape[:3], 8)
 
 
@@ -86,7 +92,13 @@ class RandomGraph(nn.Module):
             lambda x: x.mT.contiguous().mT,
             lambda x: torch.cat([x[:, 1:], x[:, :1].expand_as(x[:, :1])], 1),
         ]
-        binary = [torch.add, torch.add, lambda a, b: a - b / 2, torch.maximum, lambda a, b: a * b.tanh()]
+        binary = [
+            torch.add,
+            torch.add,
+            lambda a, b: a - b / 2,
+            torch.maximum,
+            lambda a, b: a * b.tanh(),
+        ]
         kind = self.random.random()
         if kind < 0.4:
             return *choose(layers)(), 1

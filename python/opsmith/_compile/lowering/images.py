@@ -34,7 +34,9 @@ def _rows_of(g: Builder, filters: Value, transposed: bool, groups: int) -> Value
     if transposed:
         inputs, outputs, *taps = filters.shape
         by_group = g.reshape(filters, (groups, inputs // groups, outputs, *taps))
-        filters = g.reshape(g.move_axis(by_group, 1, 2), (groups * outputs, inputs // groups, *taps))
+        filters = g.reshape(
+            g.move_axis(by_group, 1, 2), (groups * outputs, inputs // groups, *taps)
+        )
     filters = g.move_axis(filters, 1, filters.rank - 1)
     return g.reshape(filters, (filters.shape[0], math.prod(filters.shape[1:])))
 
@@ -95,7 +97,9 @@ def _convolution(
             images = g.move_axis(g.slice(x, 2, first, depth, step), 2, 1)
             taps = g.reshape(g.slice(filters, 2, plane, 1), replaced(filters.shape, 2))
             images = g.reshape(images, (batch * depth, *images.shape[2:]))
-            part = convolve(images, taps, None if parts else own, (batch * depth, channels, *pixels))
+            part = convolve(
+                images, taps, None if parts else own, (batch * depth, channels, *pixels)
+            )
             parts.append(g.apply("add", part, parts[-1]) if parts else part)
         result = g.move_axis(g.reshape(parts[-1], (batch, depth, channels, *pixels)), 1, 2)
     if bias and not own:
@@ -130,14 +134,20 @@ def _pool(
 def _positions_of_maxima(g: Builder, x: Value, spatial: int, window: Sequence[Ints]) -> Value:
     size, stride, dilation, padding = (repeated(part or window[0], spatial) for part in window)
     rank, positions, inside = 2 * spatial, g.number(0, torch.int64), g.number(True, torch.bool)
-    for axis, (pixels, outputs) in enumerate(zip(x.shape[-spatial:], g.shape[-spatial:], strict=True)):
+    for axis, (pixels, outputs) in enumerate(
+        zip(x.shape[-spatial:], g.shape[-spatial:], strict=True)
+    ):
         shape, strides = [1] * rank, [0] * rank
         shape[axis], shape[spatial + axis] = outputs, size[axis]
         strides[axis], strides[spatial + axis] = stride[axis], dilation[axis]
         along = strided_positions(g, shape, strides, -padding[axis])
         # A tap in the padding reads the window's first or last pixel again, which changes nothing.
         first = g.apply("remainder", along, dilation[axis])
-        last = g.apply("sub", pixels - 1, g.apply("remainder", g.apply("sub", pixels - 1, along), dilation[axis]))
+        last = g.apply(
+            "sub",
+            pixels - 1,
+            g.apply("remainder", g.apply("sub", pixels - 1, along), dilation[axis]),
+        )
         within = g.apply("minimum", g.apply("maximum", along, first), last)
         inside = g.apply("bit_and", inside, g.apply("equal", within, along))
         positions = g.apply("add", g.apply("mul", positions, pixels), within)
@@ -205,7 +215,9 @@ def _adaptive_average(g: Builder, x: Value, wanted: Sequence[Size]) -> Value:
         after = (1,) * (x.rank - axis - 1)
         values = g.take(x, axis, g.apply("minimum", taps, pixels - 1))
         values = g.reshape(values, replaced(x.shape, axis, count, widest))
-        values = g.apply("where", g.reshape(g.apply("less", taps, end), (count, widest, *after)), values, 0)
+        values = g.apply(
+            "where", g.reshape(g.apply("less", taps, end), (count, widest, *after)), values, 0
+        )
         widths = g.reshape(g.cast(g.apply("sub", end, first), x.dtype), (count, 1, *after))
         means = g.apply("div", g.reduce(values, "sum", [axis + 1]), widths)
         x = g.reshape(means, replaced(x.shape, axis, count))
@@ -215,7 +227,9 @@ def _adaptive_average(g: Builder, x: Value, wanted: Sequence[Size]) -> Value:
 # Resizing.
 
 
-def _ratio(g: Builder, pixels: Size, count: Size, factor: float | None, dtype: torch.dtype) -> Value:
+def _ratio(
+    g: Builder, pixels: Size, count: Size, factor: float | None, dtype: torch.dtype
+) -> Value:
     """How many input pixels an output pixel covers. PyTorch goes by the factor, if it has one."""
     fixed(factor)
     return g.number(1 / factor, dtype) if factor else g.apply("div", g.number(pixels, dtype), count)
@@ -238,7 +252,9 @@ def _bilinear(
     require_float32(x)
     fixed(*factors or ())
     if align_corners or not factors or all(factor == int(factor) for factor in factors):
-        return g.add("resize", [x], x.dtype, g.shape, sizes=g.shape[2:], align_corners=align_corners)
+        return g.add(
+            "resize", [x], x.dtype, g.shape, sizes=g.shape[2:], align_corners=align_corners
+        )
     for axis, factor in enumerate(factors, 2):
         if x.shape[axis] == g.shape[axis]:
             continue

@@ -58,7 +58,9 @@ def _scatter_reduce(
         total = _scatter(g, start, dim, indices, values, True)
         if how == "sum":
             return total
-        counts = _scatter(g, g.expand(g.number(include_self, x.dtype), x.shape), dim, indices, 1, True)
+        counts = _scatter(
+            g, g.expand(g.number(include_self, x.dtype), x.shape), dim, indices, 1, True
+        )
         quotient = "div" if x.dtype.is_floating_point else "floor_div"
         return g.apply(quotient, total, g.apply("maximum", counts, 1))
     require(how in ("amin", "amax") and x.rank == indices.rank > 0, f"scattering by {how}")
@@ -92,7 +94,9 @@ class _Indexing:
             index, size = g.cast(index, torch.int64), x.shape[axis]
             index = g.apply("where", g.apply("less", index, 0), g.apply("add", index, size), index)
             index = g.apply("check_index", index, size)
-            positions = g.apply("add", g.apply("mul", positions, size), index) if positions else index
+            positions = (
+                g.apply("add", g.apply("mul", positions, size), index) if positions else index
+            )
         assert positions is not None
         self.positions = positions
         self.shape = replaced(self.merged.shape, self.axis, *positions.shape)
@@ -118,7 +122,9 @@ def _index_put(
     count = math.prod(indexing.positions.shape)
     shape = replaced(merged.shape, axis, count)
     values = g.reshape(g.expand(values, broadcast(indexing.shape, values.shape)), shape)
-    where = g.expand(g.reshape(indexing.positions, replaced((1,) * merged.rank, axis, count)), shape)
+    where = g.expand(
+        g.reshape(indexing.positions, replaced((1,) * merged.rank, axis, count)), shape
+    )
     changed = g.reshape(_scatter(g, merged, axis, where, values, adds), indexing.permuted.shape)
     return g.permute(changed, [indexing.order.index(axis) for axis in range(x.rank)])
 
@@ -129,7 +135,9 @@ def _masked_scatter(g: Builder, x: Value, mask: Value, source: Value) -> Value:
     chosen = g.reshape(g.expand(mask, g.shape), flat)
     counts = g.add("scan", [g.cast(chosen, torch.int64)], torch.int64, flat)
     # A first element that nothing chooses keeps the positions in range when the source is empty.
-    padded = g.concat([g.reshape(g.number(0, x.dtype), (1,)), g.reshape(source, (math.prod(source.shape),))], 0)
+    padded = g.concat(
+        [g.reshape(g.number(0, x.dtype), (1,)), g.reshape(source, (math.prod(source.shape),))], 0
+    )
     return g.apply("where", mask, g.reshape(g.take(padded, 0, counts), g.shape), x)
 
 
@@ -149,7 +157,9 @@ def _embedding_bag(
     require(mode in (0, 1), "the greatest of a bag")
     count, (bags, width) = ids.shape[0], g.shape
     if weights.is_constant and weights.dtype == torch.float32:
-        rows = g.add("lookup", [weights, ids], g.dtype, (count, width), **g.quantization_of(weights))
+        rows = g.add(
+            "lookup", [weights, ids], g.dtype, (count, width), **g.quantization_of(weights)
+        )
     else:
         rows = g.take(weights, 0, ids)
     used = g.reshape(g.apply("not_equal", ids, padding), (count, 1))

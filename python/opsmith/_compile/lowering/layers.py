@@ -40,7 +40,9 @@ def _product(g: Builder, a: Value, b: Value) -> Value:
         product = g.add("matmul", [rows, columns], a.dtype, shape)
     else:
         left = g.reshape(rows, (*rows.shape, 1))
-        terms = g.apply("mul", left, g.reshape(columns, (*columns.shape[:-2], 1, *columns.shape[-2:])))
+        terms = g.apply(
+            "mul", left, g.reshape(columns, (*columns.shape[:-2], 1, *columns.shape[-2:]))
+        )
         product = g.reduce(terms, "sum", [terms.rank - 2])
     return g.reshape(product, (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.rank > 1 else ())))
 
@@ -81,7 +83,13 @@ def _standardized(g: Builder, x: Value, axes: Sequence[int], eps: float) -> tupl
 
 
 def _normalize(
-    g: Builder, x: Value, norm: str, weight: Value | None, bias: Value | None, eps: float, **more: Any
+    g: Builder,
+    x: Value,
+    norm: str,
+    weight: Value | None,
+    bias: Value | None,
+    eps: float,
+    **more: Any,
 ) -> Value:
     fixed(eps, *more.values())
     require(eps >= 0, "a negative epsilon")
@@ -95,7 +103,12 @@ def _as_rows(g: Builder, x: Value, count: int) -> Value:
 
 @lowers("native_layer_norm")
 def _layer_norm(
-    g: Builder, x: Value, shape: Sequence[Size], weight: Value | None, bias: Value | None, eps: float
+    g: Builder,
+    x: Value,
+    shape: Sequence[Size],
+    weight: Value | None,
+    bias: Value | None,
+    eps: float,
 ) -> tuple[Value, ...]:
     result, mean, inverse = _standardized(g, x, range(x.rank - len(shape), x.rank), eps)
     if x.dtype != torch.float32:
@@ -110,7 +123,9 @@ def _rms_norm(
 ) -> Value:
     eps = torch.finfo(x.dtype).eps if eps is None else eps
     if x.dtype == torch.float32:
-        return g.reshape(_normalize(g, _as_rows(g, x, len(shape)), "rms", weight, None, eps), x.shape)
+        return g.reshape(
+            _normalize(g, _as_rows(g, x, len(shape)), "rms", weight, None, eps), x.shape
+        )
     mean = g.reduce(g.apply("square", x), "mean", range(x.rank - len(shape), x.rank))
     return _affine(g, g.apply("mul", x, g.apply("rsqrt", g.apply("add", mean, eps))), weight, None)
 
@@ -131,9 +146,13 @@ def _group_norm(
     result, *statistics = _standardized(g, grouped, [2], eps)
     if x.dtype == torch.float32:
         last = g.move_axis(x, 1, x.rank - 1)
-        result = g.move_axis(_normalize(g, last, "group", weight, bias, eps, groups=groups), x.rank - 1, 1)
+        result = g.move_axis(
+            _normalize(g, last, "group", weight, bias, eps, groups=groups), x.rank - 1, 1
+        )
     else:
-        result = _affine(g, g.reshape(result, x.shape), _by_channel(g, weight, x), _by_channel(g, bias, x))
+        result = _affine(
+            g, g.reshape(result, x.shape), _by_channel(g, weight, x), _by_channel(g, bias, x)
+        )
     return result, *(g.reshape(each, (batch, groups)) for each in statistics)
 
 

@@ -24,8 +24,12 @@ for _name in ("mul", "div", "remainder", "fmod"):
     lowers(f"{_name}.Tensor {_name}.Scalar")(_simple(_name))
 for _name in ("and", "or", "xor"):
     lowers(f"bitwise_{_name}.Tensor bitwise_{_name}.Scalar")(_simple(f"bit_{_name}"))
-lowers("bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar __lshift__.Tensor __lshift__.Scalar")(_simple("shift_left"))
-lowers("bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar __rshift__.Tensor __rshift__.Scalar")(_simple("shift_right"))
+lowers(
+    "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar __lshift__.Tensor __lshift__.Scalar"
+)(_simple("shift_left"))
+lowers(
+    "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar __rshift__.Tensor __rshift__.Scalar"
+)(_simple("shift_right"))
 
 
 def _rounding(function: str) -> Callable[..., Value]:
@@ -74,9 +78,7 @@ lowers("exp2")(lambda g, x: _power(g, 2.0, x))
 
 
 for _name, _base in (("log2", 2), ("log10", 10)):
-    lowers(_name)(
-        lambda g, x, base=_base: g.apply("div", _simple("log")(g, x), math.log(base))
-    )
+    lowers(_name)(lambda g, x, base=_base: g.apply("div", _simple("log")(g, x), math.log(base)))
 
 
 @lowers("sign")
@@ -210,6 +212,8 @@ lowers("empty.memory_format empty_strided empty_permuted")(lambda g, *_: _filled
 @lowers("arange.start_step")
 def _arange(g: Builder, start: Any, _: Any, step: Any, *__: Any) -> Value:
     require(g.dtype != torch.bool, "a range of bools")
-    numbers = g.cast(g.arange(g.shape[0]), torch.float64 if g.dtype.is_floating_point else torch.int64)
+    numbers = g.cast(
+        g.arange(g.shape[0]), torch.float64 if g.dtype.is_floating_point else torch.int64
+    )
     numbers = numbers if step == 1 else g.apply("mul", numbers, step)
     return numbers if start == 0 else g.apply("add", numbers, start)

@@ -93,7 +93,9 @@ def _flip(g: Builder, x: Value, dims: Sequence[int]) -> Value:
 def pad(g: Builder, x: Value, padding: Sequence[Size], value: Any) -> Value:
     """As PyTorch's, so the last axis comes first, and negative padding crops."""
     edges: list[list[Size]] = [[0] * x.rank, [0] * x.rank]
-    for axis, pair in zip(reversed(range(x.rank)), zip(padding[::2], padding[1::2], strict=True), strict=False):
+    for axis, pair in zip(
+        reversed(range(x.rank)), zip(padding[::2], padding[1::2], strict=True), strict=False
+    ):
         before, after = (sizes.greatest(-n, 0) for n in pair)
         if before != 0 or after != 0:
             x = g.slice(x, axis, before, x.shape[axis] - before - after)

@@ -142,5 +142,7 @@ def _distances_within(g: Builder, x: Value, power: float) -> Value:
     # Sorting stably brings the pairs above the diagonal to the front, in their order.
     above = g.reshape(g.apply("less", g.arange(count, 0, 2), g.arange(count, 1, 2)), (count**2,))
     pairs = g.add("sort", [above], torch.int64, g.shape, sizes=g.shape, descending=True)
-    first, second = (g.take(x, 0, g.apply(part, pairs, count)) for part in ("floor_div", "remainder"))
+    first, second = (
+        g.take(x, 0, g.apply(part, pairs, count)) for part in ("floor_div", "remainder")
+    )
     return g.reshape(_norms(g, g.apply("sub", first, second), power), g.shape)

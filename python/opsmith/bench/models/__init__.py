@@ -51,10 +51,14 @@ def _seconds(contenders: Sequence[Contender], workload: Workload, seconds: float
         yield
 
     calls = [functools.partial(call, each) for each in contenders]
-    return harness.median_seconds(calls, seconds, [functools.partial(warmed_up, each) for each in contenders])
+    return harness.median_seconds(
+        calls, seconds, [functools.partial(warmed_up, each) for each in contenders]
+    )
 
 
-def _compare(workload: Workload, onnx: Path, int8: bool, settings: harness.Settings) -> tuple[Row, Row]:
+def _compare(
+    workload: Workload, onnx: Path, int8: bool, settings: harness.Settings
+) -> tuple[Row, Row]:
     """Gives the times, and the memory."""
     contenders = [
         *_ours(workload, onnx.parent, int8),
@@ -72,9 +76,13 @@ def _compare(workload: Workload, onnx: Path, int8: bool, settings: harness.Setti
         errors[id(each)] = float((found - expected).norm() / expected.norm())
         if not int8:
             harness.require_same(f"{each.library}'s result", expected, found, 2e-3)
-    times = dict(zip(map(id, contenders), _seconds(contenders, workload, 20 * settings.seconds), strict=True))
+    times = dict(
+        zip(map(id, contenders), _seconds(contenders, workload, 20 * settings.seconds), strict=True)
+    )
     for each in contenders:
-        harness.progress(f"  {each.library} ({each.form}): {1e3 * times[id(each)]:.2f} ms, error {errors[id(each)]:.2g}")
+        harness.progress(
+            f"  {each.library} ({each.form}): {1e3 * times[id(each)]:.2f} ms, error {errors[id(each)]:.2g}"
+        )
 
     def best(libraries: Sequence[str], allowed: Any = lambda _: True) -> Contender | None:
         own = [each for each in contenders if each.library in libraries and allowed(each)]
@@ -83,18 +91,29 @@ def _compare(workload: Workload, onnx: Path, int8: bool, settings: harness.Setti
         return min(close, key=lambda each: errors[id(each)], default=None)
 
     def milliseconds(library: str) -> float | None:
-        return min((1e3 * times[id(each)] for each in contenders if each.library == library), default=None)
+        return min(
+            (1e3 * times[id(each)] for each in contenders if each.library == library), default=None
+        )
 
     peer = best(_PEERS)
     # Weights of 7 bits count only if the result is as exact as the peer's.
-    ours = best(["opsmith"], lambda each: each.form != "int7" or errors[id(each)] <= errors[id(peer)])
+    ours = best(
+        ["opsmith"], lambda each: each.form != "int7" or errors[id(each)] <= errors[id(peer)]
+    )
     in_onnx_runtime = best(_PEERS[:1])
     assert ours and ours.path and in_onnx_runtime and in_onnx_runtime.path
     own_time = 1e3 * times[id(ours)]
-    row: Row = {"opsmith ms": own_time, **{f"{name} ms": milliseconds(name) for name in (*_PEERS, "XNNPACK")}}
+    row: Row = {
+        "opsmith ms": own_time,
+        **{f"{name} ms": milliseconds(name) for name in (*_PEERS, "XNNPACK")},
+    }
     row["x best peer"] = min(milliseconds(name) or 0 for name in _PEERS) / own_time
     if int8:
-        row |= {"weights": ours.form, "error %": 100 * errors[id(ours)], "best peer's error %": 100 * errors[id(peer)]}
+        row |= {
+            "weights": ours.form,
+            "error %": 100 * errors[id(ours)],
+            "best peer's error %": 100 * errors[id(peer)],
+        }
     torch.save(workload.inputs[0], inputs_file := onnx.with_name("inputs"))
     kind = "int8" if int8 else "float32"
     return row, {
@@ -121,14 +140,20 @@ def _cost_of_a_node(settings: harness.Settings) -> Table:
     x, count = torch.randn(16, 256), 500
     short, long = (opsmith.compile(_Chain(nodes), x) for nodes in (1, 1 + count))
     times = harness.median_seconds([lambda _: short(x), lambda _: long(x)], settings.seconds)
-    row: Row = {"program": "softmaxes of 8 numbers", "microseconds a node": 1e6 * (times[1] - times[0]) / count}
+    row: Row = {
+        "program": "softmaxes of 8 numbers",
+        "microseconds a node": 1e6 * (times[1] - times[0]) / count,
+    }
     return Table("What a node costs, with its kernel", [row])
 
 
 @torch.no_grad()
 def run(settings: harness.Settings) -> list[Table]:
     tables = [
-        Table(f"Whole models in {kind}", charted={"x best peer": f"{kind} models, the faster of ONNX Runtime and OpenVINO"})
+        Table(
+            f"Whole models in {kind}",
+            charted={"x best peer": f"{kind} models, the faster of ONNX Runtime and OpenVINO"},
+        )
         for kind in ("float32", "int8")
     ]
     peaks = Table("Peak memory of opening a saved model and running it")
@@ -139,7 +164,11 @@ def run(settings: harness.Settings) -> list[Table]:
         for name, make in chosen.items():
             if make is None:
                 continue
-            with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
+            with (
+                tempfile.TemporaryDirectory() as folder,
+                contextlib.redirect_stdout(sys.stderr),
+                warnings.catch_warnings(),
+            ):
                 warnings.simplefilter("ignore")
                 harness.progress(f"models: {name}")
                 workload = make()

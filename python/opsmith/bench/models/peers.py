@@ -68,7 +68,12 @@ def _onnx_forms(workload: Workload, path: Path) -> dict[str, Path]:
         axes = dict.fromkeys(names, {0: "batch", 1: "length"} if is_text else {0: "batch"})
         inner.set_attn_implementation("eager")
         torch.onnx.export(
-            workload.model, workload.inputs[0], older, dynamo=False, input_names=names, dynamic_axes=axes
+            workload.model,
+            workload.inputs[0],
+            older,
+            dynamo=False,
+            input_names=names,
+            dynamic_axes=axes,
         )
         inner.set_attn_implementation("sdpa")
         kind = "bert" if is_text else "vit"
@@ -106,7 +111,9 @@ def onnx_runtime(workload: Workload, path: Path, threads: int, int8: bool) -> It
                 )  # fmt: skip
             else:
                 unsigned = quantization.QuantType.QUInt8
-                quantization.quantize_static(floats, codes, Samples(), activation_type=unsigned, **options)
+                quantization.quantize_static(
+                    floats, codes, Samples(), activation_type=unsigned, **options
+                )
             way = "dynamic" if workload.is_transformer else "calibrated"
             yield _in_onnx_runtime(f"{form}, {way}{', 7 bits' * narrow}", codes, threads)
 
@@ -117,7 +124,9 @@ def open_vino(workload: Workload, path: Path, threads: int, int8: bool) -> Itera
     def compiled(form: str, model: Any, **more: str) -> Contender:
         settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, **more}
         # Pinning would tie the calling thread to one core, and the other libraries with it.
-        request = core.compile_model(model, "CPU", settings | {"ENABLE_CPU_PINNING": False}).create_infer_request()
+        request = core.compile_model(
+            model, "CPU", settings | {"ENABLE_CPU_PINNING": False}
+        ).create_infer_request()
 
         def run(inputs: Inputs) -> Tensor:
             arrays = [x.numpy() for x in inputs]
@@ -148,4 +157,6 @@ def open_vino(workload: Workload, path: Path, threads: int, int8: bool) -> Itera
     samples = [[x.numpy() for x in sample] for sample in workload.samples]
     for form, options in forms.items():
         model = from_pytorch() if workload.is_transformer else core.read_model(path)
-        yield compiled(form, nncf.quantize(model, nncf.Dataset(samples), subset_size=len(samples), **options))
+        yield compiled(
+            form, nncf.quantize(model, nncf.Dataset(samples), subset_size=len(samples), **options)
+        )

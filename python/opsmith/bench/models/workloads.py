@@ -42,7 +42,9 @@ def _sentences(name: str, batch: int, length: int) -> Workload:
     count = max(64 // batch, 4)
     texts = [" ".join(words[200 * i : 200 * i + length]) for i in range(2 * count * batch)]
     tokens = tokenizer(texts, truncation=True, max_length=length, return_tensors="pt")
-    calls = list(zip(tokens["input_ids"].split(batch), tokens["attention_mask"].split(batch), strict=True))
+    calls = list(
+        zip(tokens["input_ids"].split(batch), tokens["attention_mask"].split(batch), strict=True)
+    )
     return Workload(_FirstResult(model).eval(), calls[::2], calls[1::2], True)
 
 
@@ -53,7 +55,9 @@ def _crops(names: str, mean: Any, deviation: Any) -> list[Inputs]:
         pixels = torch.from_numpy(picture[0] if isinstance(picture, tuple) else picture) / 255
         pixels = pixels.permute(2, 0, 1) if pixels.dim() == 3 else pixels.expand(3, -1, -1)
         side = int(torch.randint(200, min(pixels.shape[1:]), (), generator=generator))
-        top, left = (int(torch.randint(n - side, (), generator=generator)) for n in pixels.shape[1:])
+        top, left = (
+            int(torch.randint(n - side, (), generator=generator)) for n in pixels.shape[1:]
+        )
         crop = pixels[None, :, top : top + side, left : left + side]
         crop = nn.functional.interpolate(crop, 224, mode="bilinear", antialias=True)
         crop = (crop - torch.tensor(mean).view(-1, 1, 1)) / torch.tensor(deviation).view(-1, 1, 1)
@@ -63,7 +67,9 @@ def _crops(names: str, mean: Any, deviation: Any) -> list[Inputs]:
 
 def _photographs(model: nn.Module, mean: Any, deviation: Any, is_transformer: bool) -> Workload:
     halves = ("astronaut coffee camera", "chelsea stereo_motorcycle rocket")
-    return Workload(model.eval(), *(_crops(half, mean, deviation) for half in halves), is_transformer)
+    return Workload(
+        model.eval(), *(_crops(half, mean, deviation) for half in halves), is_transformer
+    )
 
 
 def _timm(name: str) -> Workload:

@@ -52,10 +52,19 @@ class _Writer:
         self.buffers = [schema.BufferT()]
         self.operators: list[tuple[int, list[int], int, int, Any]] = []
 
-    def tensor(self, shape: Sequence[int], dtype: torch.dtype, scales: Any = None, zero: int = 0, axis: int = 0) -> int:
+    def tensor(
+        self,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        scales: Any = None,
+        zero: int = 0,
+        axis: int = 0,
+    ) -> int:
         self.tensors.append(schema.TensorT(list(shape), _TYPES[dtype], 0))
         if scales is not None:
-            codes = schema.QuantizationParametersT(scale=list(scales), zeroPoint=[zero] * len(scales))
+            codes = schema.QuantizationParametersT(
+                scale=list(scales), zeroPoint=[zero] * len(scales)
+            )
             codes.quantizedDimension, self.tensors[-1].quantization = axis, codes
         return len(self.tensors) - 1
 
@@ -88,7 +97,9 @@ class _Writer:
         if margin == 0 or stride == 1:
             return x, schema.Padding.SAME if margin else schema.Padding.VALID
         edges = torch.tensor([[0, 0], [margin] * 2, [margin] * 2, [0, 0]], dtype=torch.int32)
-        return self.add("PAD", [x, self.constant(edges)], self.result_of(source, x, margin)), schema.Padding.VALID
+        return self.add(
+            "PAD", [x, self.constant(edges)], self.result_of(source, x, margin)
+        ), schema.Padding.VALID
 
     def layer(self, node: fx.Node, x: int, last: fx.Node, norm: fx.Node | None) -> int:
         source, weight, bias, *settings = (*node.args, None)[: max(len(node.args), 3)]
@@ -105,23 +116,43 @@ class _Writer:
             steps = (filters.flatten(1).abs().amax(1) / 127).clamp(min=1e-6)
             filters = (filters / steps.view(-1, 1, 1, 1)).round().to(torch.int8)
             units = steps * self.tensors[x].quantization.scale[0]
-            terms, scales, sum_scales = (terms / units).round().int(), steps.tolist(), units.tolist()
+            terms, scales, sum_scales = (
+                (terms / units).round().int(),
+                steps.tolist(),
+                units.tolist(),
+            )
         x, edges = self.padded(source, x, padding[0], stride[0])  # type: ignore[arg-type, index]
         depthwise = groups != 1
         filters = filters.permute((1, 2, 3, 0) if depthwise else (0, 2, 3, 1))
-        inputs = [x, self.constant(filters, scales, 3 * depthwise), self.constant(terms, sum_scales)]
+        inputs = [
+            x,
+            self.constant(filters, scales, 3 * depthwise),
+            self.constant(terms, sum_scales),
+        ]
         fields = {"padding": edges, "strideW": stride[0], "strideH": stride[0]}  # type: ignore[index]
         fields["fusedActivationFunction"] = _ACTIVATIONS.get(_kind(last), 0)
         if depthwise:
-            return self.add("DEPTHWISE_CONV_2D", inputs, self.result_of(last), "DepthwiseConv2DOptions", depthMultiplier=1, **fields)
+            return self.add(
+                "DEPTHWISE_CONV_2D",
+                inputs,
+                self.result_of(last),
+                "DepthwiseConv2DOptions",
+                depthMultiplier=1,
+                **fields,
+            )
         return self.add("CONV_2D", inputs, self.result_of(last), "Conv2DOptions", **fields)
 
     def network(self, graph: fx.Graph) -> tuple[int, int]:
         """Its input and its output, which are floats."""
         numbers: dict[Any, int] = {}
-        (image,), (logits,) = graph.find_nodes(op="placeholder"), graph.output_node().all_input_nodes
+        (image,), (logits,) = (
+            graph.find_nodes(op="placeholder"),
+            graph.output_node().all_input_nodes,
+        )
         first = self.tensor([image.meta["val"].size(axis) for axis in (0, 2, 3, 1)], torch.float32)
-        numbers[image] = self.add("QUANTIZE", [first], self.result_of(image)) if self.int8 else first
+        numbers[image] = (
+            self.add("QUANTIZE", [first], self.result_of(image)) if self.int8 else first
+        )
         for node in graph.nodes:
             if node.op != "call_function":
                 continue
@@ -134,15 +165,33 @@ class _Writer:
                 x = self.layer(node, x, last, norm)
             elif kind == "add":
                 activation = _ACTIVATIONS.get(_kind(last), 0)
-                x = self.add("ADD", [x, numbers[node.args[1]]], self.result_of(last), "AddOptions", fusedActivationFunction=activation)
+                x = self.add(
+                    "ADD",
+                    [x, numbers[node.args[1]]],
+                    self.result_of(last),
+                    "AddOptions",
+                    fusedActivationFunction=activation,
+                )
             elif kind == "max_pool2d":
                 # Its input follows a ReLU, so zeros pad it as well as anything.
                 source, (size, *_), (stride, *_), (margin, *_) = node.args[:4]
                 x, edges = self.padded(source, x, margin, stride)
-                x = self.add("MAX_POOL_2D", [x], self.result_of(node, x), "Pool2DOptions", padding=edges, strideW=stride, strideH=stride, filterWidth=size, filterHeight=size)
+                x = self.add(
+                    "MAX_POOL_2D",
+                    [x],
+                    self.result_of(node, x),
+                    "Pool2DOptions",
+                    padding=edges,
+                    strideW=stride,
+                    strideH=stride,
+                    filterWidth=size,
+                    filterHeight=size,
+                )
             elif kind == "adaptive_avg_pool2d":
                 axes = self.constant(torch.tensor([1, 2], dtype=torch.int32))
-                x = self.add("MEAN", [x, axes], self.result_of(node), "ReducerOptions", keepDims=True)
+                x = self.add(
+                    "MEAN", [x, axes], self.result_of(node), "ReducerOptions", keepDims=True
+                )
             numbers[node] = x
         if not self.int8:
             return first, numbers[logits]
@@ -178,7 +227,9 @@ class Network:
         added = self._interpreter._get_ops_details()[len(operators) :]
         if [each["op_name"] for each in added] != ["DELEGATE"]:
             raise RuntimeError("LiteRT did not hand the whole network to XNNPACK")
-        self._images = {id(x): x.permute(0, 2, 3, 1).contiguous().numpy() for (x,) in workload.inputs}
+        self._images = {
+            id(x): x.permute(0, 2, 3, 1).contiguous().numpy() for (x,) in workload.inputs
+        }
 
     def __call__(self, inputs: Inputs) -> Tensor:
         self._interpreter.set_tensor(self._first, self._images[id(inputs[0])])
