@@ -88,9 +88,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     vectors = embed(program, tokenizer, sentences)
     print(f"Embedded {len(sentences)} sentences in {time.perf_counter() - start:.1f} s.")
     asked = program(*question)[0]
-    print(
-        f"The question's vector is within {(asked - model(*question)[0]).norm():.1g} of PyTorch's.\n"
-    )
+    distance = (asked - model(*question)[0]).norm()
+    print(f"The question's vector is within {distance:.1g} of PyTorch's.\n")
     for score, number in zip(*(vectors @ asked).topk(min(5, len(sentences))), strict=True):
         print(f"{score:.2f}  {sentences[number]}")
 

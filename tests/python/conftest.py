@@ -28,3 +28,17 @@ def pytest_addoption(parser):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def download(request):
+    if not request.config.getoption("--pretrained"):
+        pytest.skip("needs --pretrained")
+
+    def attempt(load, *arguments, **options):
+        try:
+            return load(*arguments, **options)
+        except OSError as fault:
+            pytest.skip(f"the model hub cannot be reached: {fault}")
+
+    return attempt

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from torch import nn
 
 import opsmith
 from opsmith.bench import harness
@@ -121,6 +122,28 @@ def test_the_signal_benchmarks_check_and_time_every_kind(capsys, monkeypatch):
     for family, rows in [("signal", [9, 1]), ("fft", [9, 1]), ("random", [15])]:
         assert main(["bench", family, "--seconds", "0", "--json"]) == 0
         assert [len(t["rows"]) for t in json.loads(capsys.readouterr().out)["tables"]] == rows
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_models_benchmark_checks_and_times_every_peer(capsys, monkeypatch):
+    for package in ("nncf", "onnxruntime", "openvino", "ai_edge_litert"):
+        pytest.importorskip(package)
+    monkeypatch.setenv("CI", "true")
+    from opsmith.bench import models
+
+    def tiny():
+        layers = [nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 1), nn.AdaptiveAvgPool2d(1)]
+        model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(8, 4)).eval()
+        images = [(torch.randn(1, 3, 16, 16),) for _ in range(4)]
+        return models.Workload(model, images, images, is_transformer=False)
+
+    monkeypatch.setattr(models, "WORKLOADS", {"tiny": tiny})
+    assert main(["bench", "models", "--seconds", "0", "--json"]) == 0
+    floats, codes, memory, _ = (t["rows"][0] for t in json.loads(capsys.readouterr().out)["tables"])
+    for library in ("opsmith", "ONNX Runtime", "OpenVINO", "XNNPACK"):
+        assert min(floats[f"{library} ms"], codes[f"{library} ms"]) > 0
+    assert 0 < codes["error %"] < 5
+    assert memory["ONNX Runtime, float32 MB"] > 0
 
 
 def test_results_are_saved_and_charted(tmp_path):

@@ -74,8 +74,8 @@ def settle_size_one(
     traced: Traced, model: nn.Module | None, call: Any, given: Sequence[Tensor]
 ) -> bool:
     """Export never asks whether a size is 1, although many a branch depends on it. So the model and
-    its trace are compared on the examples in `call`, cut down to that size. Without a model, no size
-    may be 1. Returns whether the trace still takes the inputs that were `given`."""
+    its trace are compared on the examples in `call`, cut down to that size. Without a model, no
+    size may be 1. Returns whether the trace still takes the inputs that were `given`."""
     for name in {symbol.name for symbol in traced.symbols.values() if symbol.least < 2}:
         alike = [symbol for symbol, known in traced.symbols.items() if known.name == name]
         if model is None or not _agree_at(traced, model, call, dict.fromkeys(alike, 1)):

@@ -88,7 +88,7 @@ def _formats_of(model: nn.Module, request: Request, tables: str | None) -> dict[
     """By the name of each parameter that a weight is made from."""
     if request == Request("float32") and tables is None:
         return {}
-    formats = {}
+    formats: dict[str, Layout] = {}
     for decision in decide(model, request):
         layout = decision.layout
         if tables is not None and all(site.kind == "embedding" for site in decision.sites):

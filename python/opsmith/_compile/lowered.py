@@ -1,5 +1,5 @@
-"""A model as graphs that the core can compile. They name the model's tensors, and hold none of them,
-so new weights need no new trace."""
+"""A model as graphs that the core can compile. They name the model's tensors, and hold none of
+them, so new weights need no new trace."""
 
 import ast
 import json
@@ -116,7 +116,7 @@ class Part:
         return found
 
     def may_accept(self, inputs: Sequence[Tensor]) -> bool:
-        """Whether the types and the fixed sizes suit it. PyTorch's compiler can follow this much."""
+        """Whether the types and fixed sizes suit it. PyTorch's compiler can follow this much."""
         return self._input_dtypes == [x.dtype for x in inputs] and all(
             len(node["sizes"]) == x.dim()
             and all(isinstance(n, str) or n == x.size(axis) for axis, n in enumerate(node["sizes"]))

@@ -105,7 +105,7 @@ class Program:
             for times in zip(*runs, strict=False)
         ]
         total = sum(seconds for *_, seconds in medians)
-        return Profile(NodeTime(*node, node[2] / total) for node in medians)
+        return Profile(NodeTime(name, kind, taken, taken / total) for name, kind, taken in medians)
 
     def describe(self) -> str:
         """The inputs, outputs and nodes with their sizes, as `opsmith inspect` prints them."""
@@ -126,7 +126,8 @@ class Program:
         ops._save_program(self._handles[0], os.fsencode(path))
 
     def __repr__(self) -> str:
-        return f"Program(arguments={list(self._lowered.signature.arguments)}, fallbacks={self.fallbacks})"
+        arguments = list(self._lowered.signature.arguments)
+        return f"Program(arguments={arguments}, fallbacks={self.fallbacks})"
 
     def __deepcopy__(self, _: Any) -> "Program":
         return self

@@ -78,5 +78,5 @@ aten.rule(ops._run_graph.default)(_with_arrays)
 
 def run_recorded(record: str, tensors: Sequence[Tensor], ranges: Tensor, inputs: Any) -> Any:
     # TorchScript's tracer would record the weight itself, before the weight could step aside.
-    run = _with_arrays if torch.jit.is_tracing() else ops._run_graph.default
+    run = _with_arrays if torch.jit.is_tracing() else ops._run_graph.default  # type: ignore[attr-defined]
     return run(record, [x.detach() if x.requires_grad else x for x in tensors], ranges, inputs)

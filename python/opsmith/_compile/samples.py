@@ -34,7 +34,7 @@ def calls_of(samples: Iterable[Sample]) -> Iterator[Call]:
 
 
 class Calibrator:
-    """Runs samples with float activations, while the core watches the values that could be codes."""
+    """Runs samples in floats, while the core watches the values that could be codes."""
 
     def __init__(self, tensors: Mapping[str, Tensor], without: Collection[str] = ()) -> None:
         self._tensors, self._without = tensors, without

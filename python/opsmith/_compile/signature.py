@@ -43,7 +43,7 @@ def _taken_apart(value: Any) -> tuple[str, Any, list[Any]] | None:
     if parts is None:
         return None
     _seen_types[name := _name_of(type(value))] = type(value)
-    return name, *parts
+    return name, parts[0], parts[1]
 
 
 def _put_together(name: str, context: Any, children: list[Any]) -> Any:
@@ -161,7 +161,8 @@ class Signature:
         named.update(kwargs)
         if len(named) != len(args) + len(kwargs) or named.keys() != self.arguments.keys():
             raise TypeError(
-                f"the program takes only the arguments it was compiled with, {list(self.arguments)}; "
+                "the program takes only the arguments it was compiled with, "
+                f"{list(self.arguments)}; "
                 f"got {len(args)} by position and {list(kwargs)} by name"
             )
         leaves: list[Tensor] = []

@@ -66,7 +66,7 @@ class SizeWriter:
         if kind in ("FloorToInt", "CeilToInt", "TruncToInt", "floor", "ceiling"):
             return self._rounded(kind, size.args[0])
         if kind in ("Pow", "PowByNatural") and size.args[1] in range(1, 9):
-            return self._text(size.args[0]) + f"*{self._text(size.args[0])}" * (size.args[1] - 1)
+            return self._text(size.args[0]) + f"*{self._text(size.args[0])}" * int(size.args[1] - 1)
         if kind not in _FORMS:
             raise UnsupportedError(f"the size {size}")
         parts = [self._text(part) for part in size.args]

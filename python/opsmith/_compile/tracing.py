@@ -80,11 +80,11 @@ def trace(
     with torch.inference_mode(False), torch.no_grad(), _with_float_weights(model):
         # Export would take two arguments that are one tensor for one input.
         call = tree_map_only(Tensor, Tensor.detach, (tuple(args), dict(kwargs)))
-        specs = private.dynamic_shapes_by_tensor(model, *call, dynamic_shapes)
+        specs = private.dynamic_shapes_by_tensor(model, call[0], call[1], dynamic_shapes)
         errors = []
         for examples, shapes in dynamic.attempts(call, dynamic_shapes, specs):
             try:
-                traced = _exported(model, *examples, shapes)
+                traced = _exported(model, examples[0], examples[1], shapes)
             except ChangesItsStateError:
                 raise
             except Exception as error:  # The model's own code may fail in any way.
@@ -128,7 +128,7 @@ def _described(
 
     inputs = list(filter(varies, given))
     results, changed = [], {}
-    for result, spec in zip(graph.output_node().args[0], specs.output_specs, strict=True):  # type: ignore[arg-type]
+    for result, spec in zip(graph.output_node().args[0], specs.output_specs, strict=True):
         if spec.kind == OutputKind.USER_OUTPUT:
             results.append(result)
         elif spec.kind == OutputKind.USER_INPUT_MUTATION:

@@ -44,7 +44,7 @@ class CalibratedForward:
 
     def __init__(self, model: nn.Module, arguments: Sequence[str]) -> None:
         earlier = vars(model).get("forward")
-        self._own_forward = (
+        self._own_forward: Any = (
             earlier._own_forward if isinstance(earlier, CalibratedForward) else earlier
         )
         self._model, self._arguments = model, list(arguments)
@@ -126,7 +126,7 @@ class CalibratedForward:
                 f"the model takes only the arguments it was calibrated with: {self._arguments}"
             )
         kwargs = {name: kwargs[name] for name in named}
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined]
             return self._record(args, kwargs)
         return self._run(args, kwargs)
 
@@ -144,12 +144,12 @@ class CalibratedForward:
         return lowered.run(lambda i, x: run_program(handles[i], x, None), read, inputs)
 
     def _record(self, args: Any, kwargs: Any) -> Any:
-        """One trace cannot be made inside another, so this takes the latest that suits the inputs."""
+        """A trace cannot be made inside another, so this takes the latest that suits the call."""
         given = [x for x in private.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         for program, records in self._programs:
             if program.lowered.parts[0].may_accept(given):
                 return self._record_with(program.lowered, records, args, kwargs)
-        if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        if torch.compiler.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined]
             raise RuntimeError(
                 "call the calibrated model once with such inputs before recording it"
             )

@@ -119,7 +119,7 @@ class _Placing:
                 fused.add(last)
                 chosen = first.args[1:] if _kind(node) in _KEEPING else self._next_range()
                 result = self._after(last, _rounded, *chosen)
-                last.replace_all_uses_with(result, lambda user, own=result: user is not own)  # type: ignore[misc]
+                last.replace_all_uses_with(result, lambda user, own=result: user is not own)
                 self._codes[result] = result
         if self._used != len(self._ranges):
             raise RuntimeError(

@@ -21,8 +21,8 @@ def copy_(out: Tensor, x: Tensor) -> Tensor:
 
 
 def gather(x: Real, dim: int, index: Tensor) -> Real:
-    """As `torch.take_along_dim`, so the other axes broadcast: `index[:, None]` picks whole rows of a
-    matrix. A negative index is refused."""
+    """As `torch.take_along_dim`, so the other axes broadcast: `index[:, None]` picks whole rows of
+    a matrix. A negative index is refused."""
     return move(x, lambda elements: _GATHER(elements, dim, index))
 
 

@@ -1,4 +1,4 @@
-"""Tiny random copies of real architectures, each with no fallback and at sizes that it never saw."""
+"""Tiny random copies of real architectures, with no fallback, and at sizes that they never saw."""
 
 import pytest
 import torch
@@ -47,17 +47,53 @@ def tokens(batch, length):
 TEXT_MODELS = {
     "bert": lambda: of_transformers("bert", **TEXT),
     "bert, eager": lambda: of_transformers("bert", attention="eager", **TEXT),
-    "distilbert": lambda: of_transformers("distilbert", "AutoModelForSequenceClassification", dim=32, hidden_dim=48, n_layers=2, n_heads=4, vocab_size=99),
+    "distilbert": lambda: of_transformers(
+        "distilbert",
+        "AutoModelForSequenceClassification",
+        dim=32,
+        hidden_dim=48,
+        n_layers=2,
+        n_heads=4,
+        vocab_size=99,
+    ),
     "roberta": lambda: of_transformers("roberta", "AutoModelForMaskedLM", **TEXT),
     "mpnet": lambda: of_transformers("mpnet", **TEXT),
     "albert": lambda: of_transformers("albert", embedding_size=16, **TEXT),
-    "deberta": lambda: of_transformers("deberta-v2", relative_attention=True, position_buckets=8, pos_att_type=["p2c", "c2p"], **TEXT),
+    "deberta": lambda: of_transformers(
+        "deberta-v2",
+        relative_attention=True,
+        position_buckets=8,
+        pos_att_type=["p2c", "c2p"],
+        **TEXT,
+    ),
     "modernbert": lambda: of_transformers("modernbert", pad_token_id=0, local_attention=8, **TEXT),
-    "clip text": lambda: of_transformers("clip_text_model", "CLIPTextModelWithProjection", eos_token_id=50, **TEXT),
-    "t5 encoder": lambda: of_transformers("t5", "T5EncoderModel", d_model=32, d_ff=48, d_kv=8, num_layers=2, num_heads=4, vocab_size=99, feed_forward_proj="gated-gelu"),
-    "gpt2": lambda: of_transformers("gpt2", "AutoModelForCausalLM", n_embd=32, n_layer=2, n_head=4, vocab_size=99, use_cache=False),
-    "llama": lambda: of_transformers("llama", "AutoModelForCausalLM", num_key_value_heads=2, use_cache=False, **TEXT),
-}  # fmt: skip
+    "clip text": lambda: of_transformers(
+        "clip_text_model", "CLIPTextModelWithProjection", eos_token_id=50, **TEXT
+    ),
+    "t5 encoder": lambda: of_transformers(
+        "t5",
+        "T5EncoderModel",
+        d_model=32,
+        d_ff=48,
+        d_kv=8,
+        num_layers=2,
+        num_heads=4,
+        vocab_size=99,
+        feed_forward_proj="gated-gelu",
+    ),
+    "gpt2": lambda: of_transformers(
+        "gpt2",
+        "AutoModelForCausalLM",
+        n_embd=32,
+        n_layer=2,
+        n_head=4,
+        vocab_size=99,
+        use_cache=False,
+    ),
+    "llama": lambda: of_transformers(
+        "llama", "AutoModelForCausalLM", num_key_value_heads=2, use_cache=False, **TEXT
+    ),
+}
 
 
 @pytest.mark.parametrize("name", TEXT_MODELS)
@@ -76,16 +112,67 @@ def test_text(name):
 
 
 FIXED_SIZE_MODELS = {
-    "vit": (lambda: of_transformers("vit", "AutoModelForImageClassification", **PATCHES), (3, 32, 32)),
-    "clip vision": (lambda: of_transformers("clip_vision_model", "CLIPVisionModelWithProjection", **PATCHES), (3, 32, 32)),
+    "vit": (
+        lambda: of_transformers("vit", "AutoModelForImageClassification", **PATCHES),
+        (3, 32, 32),
+    ),
+    "clip vision": (
+        lambda: of_transformers("clip_vision_model", "CLIPVisionModelWithProjection", **PATCHES),
+        (3, 32, 32),
+    ),
     "dinov2": (lambda: of_transformers("dinov2", **PATCHES), (3, 48, 40)),
-    "whisper encoder": (lambda: of_transformers("whisper", d_model=32, encoder_layers=2, decoder_layers=1, encoder_attention_heads=4, decoder_attention_heads=4, encoder_ffn_dim=48, decoder_ffn_dim=8, max_source_positions=30, num_mel_bins=10).encoder, (10, 60)),
-    "wav2vec2": (lambda: of_transformers("wav2vec2", conv_dim=(8, 8), conv_kernel=(10, 3), conv_stride=(5, 2), num_conv_pos_embeddings=8, num_conv_pos_embedding_groups=2, **TINY), (400,)),
-    "timm vit": (lambda: timm.create_model("test_vit", img_size=32, dynamic_img_size=False), (3, 32, 32)),
-    "padded as TensorFlow": (lambda: timm.create_model("test_efficientnet", pad_type="same"), (3, 48, 50)),
-    "swin": (lambda: timm.create_model("swin_tiny_patch4_window7_224", img_size=56, embed_dim=8, depths=(2, 1), num_heads=(1, 2)), (3, 56, 56)),
-    "encoder layers": (lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 24, batch_first=True), 2), (7, 16)),
-}  # fmt: skip
+    "whisper encoder": (
+        lambda: (
+            of_transformers(
+                "whisper",
+                d_model=32,
+                encoder_layers=2,
+                decoder_layers=1,
+                encoder_attention_heads=4,
+                decoder_attention_heads=4,
+                encoder_ffn_dim=48,
+                decoder_ffn_dim=8,
+                max_source_positions=30,
+                num_mel_bins=10,
+            ).encoder
+        ),
+        (10, 60),
+    ),
+    "wav2vec2": (
+        lambda: of_transformers(
+            "wav2vec2",
+            conv_dim=(8, 8),
+            conv_kernel=(10, 3),
+            conv_stride=(5, 2),
+            num_conv_pos_embeddings=8,
+            num_conv_pos_embedding_groups=2,
+            **TINY,
+        ),
+        (400,),
+    ),
+    "timm vit": (
+        lambda: timm.create_model("test_vit", img_size=32, dynamic_img_size=False),
+        (3, 32, 32),
+    ),
+    "padded as TensorFlow": (
+        lambda: timm.create_model("test_efficientnet", pad_type="same"),
+        (3, 48, 50),
+    ),
+    "swin": (
+        lambda: timm.create_model(
+            "swin_tiny_patch4_window7_224",
+            img_size=56,
+            embed_dim=8,
+            depths=(2, 1),
+            num_heads=(1, 2),
+        ),
+        (3, 56, 56),
+    ),
+    "encoder layers": (
+        lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 24, batch_first=True), 2),
+        (7, 16),
+    ),
+}
 
 
 @pytest.mark.parametrize("name", FIXED_SIZE_MODELS)
@@ -111,9 +198,13 @@ IMAGE_MODELS = {
     "efficientnet": narrow("test_efficientnet"),
     "convnext": narrow("test_convnext"),
     "standardized weights": narrow("test_nfnet"),
-    "transformers' resnet": lambda: of_transformers("resnet", embedding_size=8, hidden_sizes=[16, 32], depths=[1, 2]),
-    "transformers' convnext": lambda: of_transformers("convnext", num_stages=2, hidden_sizes=[8, 16], depths=[1, 1]),
-}  # fmt: skip
+    "transformers' resnet": lambda: of_transformers(
+        "resnet", embedding_size=8, hidden_sizes=[16, 32], depths=[1, 2]
+    ),
+    "transformers' convnext": lambda: of_transformers(
+        "convnext", num_stages=2, hidden_sizes=[8, 16], depths=[1, 1]
+    ),
+}
 
 
 @pytest.mark.parametrize("name", IMAGE_MODELS)

@@ -270,7 +270,8 @@ def test_calibration_keeps_a_transformers_residual_stream_exact():
         "linear + gelu + codes",
         "linear + residual",
     ]
-    assert error(program(x := torch.randn(4, 9, 32)), layer(x).detach()) < 0.02
+    x = torch.randn(4, 9, 32)
+    assert error(program(x), layer(x).detach()) < 0.02
     x[0, 0, 0] = torch.nan
     with pytest.raises(RuntimeError, match="met a NaN"):
         program(x)
@@ -302,7 +303,8 @@ def test_only_a_backward_pass_raises(saved):
     program, x = opsmith.load(saved), torch.randn(2, 16, requires_grad=True)
     with torch.inference_mode():
         expected = program(x)
-    assert torch.equal(found := program(x), expected)
+    found = program(x)
+    assert torch.equal(found, expected)
     with pytest.raises(RuntimeError, match="has no gradient for"):
         found.sum().backward()
     with pytest.raises(NotImplementedError, match="no forward-mode"):

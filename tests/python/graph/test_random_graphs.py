@@ -1,4 +1,4 @@
-"""Random models against PyTorch: with each rewrite off, on any number of threads, at every level."""
+"""Random models against PyTorch: with each rewrite off, on any threads, at every level."""
 
 import os
 import subprocess

@@ -11,20 +11,6 @@ import transformers
 import opsmith
 
 
-@pytest.fixture
-def download(request):
-    if not request.config.getoption("--pretrained"):
-        pytest.skip("needs --pretrained")
-
-    def attempt(load, *arguments, **options):
-        try:
-            return load(*arguments, **options)
-        except OSError as fault:
-            pytest.skip(f"the model hub cannot be reached: {fault}")
-
-    return attempt
-
-
 @pytest.mark.parametrize(
     ("name", "most_divergence", "most_megabytes"),
     [

@@ -72,16 +72,31 @@ class RandomGraph(nn.Module):
         choose, wide = self.random.choice, self.random.choice((width, width, *WIDTHS))
         size, factor = choose((1, 3)), torch.randn(width, 1, 1)
         layers = [
-            lambda: (self.kept(nn.Conv2d(width, wide, size, padding=size // 2, bias=choose((True, False)))), wide),
-            lambda: (self.kept(nn.Sequential(nn.ZeroPad2d((0, 2, 1, 1)), nn.Conv2d(width, wide, 3), nn.BatchNorm2d(wide))), wide),
+            lambda: (
+                self.kept(
+                    nn.Conv2d(width, wide, size, padding=size // 2, bias=choose((True, False)))
+                ),
+                wide,
+            ),
+            lambda: (
+                self.kept(
+                    nn.Sequential(
+                        nn.ZeroPad2d((0, 2, 1, 1)), nn.Conv2d(width, wide, 3), nn.BatchNorm2d(wide)
+                    )
+                ),
+                wide,
+            ),
             lambda: (self.kept(nn.Conv2d(width, width, 3, padding=1, groups=width)), width),
             lambda: (on_pixels(self.kept(nn.Linear(width, wide))), wide),
             lambda: (on_pixels(self.kept(Gate(width, wide))), wide),
             lambda: (on_pixels(self.kept(Attention(width, choose((True, False))))), 8),
             lambda: (self.kept(nn.BatchNorm2d(width)), width),
-            lambda: (on_pixels(self.kept(choose((nn.LayerNorm, nn.RMSNorm))(width, eps=0.1))), width),
+            lambda: (
+                on_pixels(self.kept(choose((nn.LayerNorm, nn.RMSNorm))(width, eps=0.1))),
+                width,
+            ),
             lambda: (self.kept(nn.GroupNorm(1 + (width % 2 == 0), width, eps=0.1)), width),
-        ]  # fmt: skip
+        ]
         unary = [
             lambda x: x * factor,
             lambda x: 1.5 - x / 2,

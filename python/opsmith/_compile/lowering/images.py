@@ -91,7 +91,7 @@ def _convolution(
             x, step = _spread(g, x, step), 1
             edges = [reach - padding[0], reach - padding[0] + more[0] - stride[0] + 1]
         x = pad(g, x, [0, 0, 0, 0, *edges], 0)
-        parts = []
+        parts: list[Value] = []
         for plane in range(planes):
             first = reach - plane * dilation[0] if transposed else plane * dilation[0]
             images = g.move_axis(g.slice(x, 2, first, depth, step), 2, 1)

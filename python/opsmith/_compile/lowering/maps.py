@@ -28,7 +28,8 @@ lowers(
     "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar __lshift__.Tensor __lshift__.Scalar"
 )(_simple("shift_left"))
 lowers(
-    "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar __rshift__.Tensor __rshift__.Scalar"
+    "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar "
+    "__rshift__.Tensor __rshift__.Scalar"
 )(_simple("shift_right"))
 
 

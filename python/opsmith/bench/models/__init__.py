@@ -26,6 +26,11 @@ _PEERS = ("ONNX Runtime", "OpenVINO")
 _SAME_SPEED = 1.03
 
 
+def _opened(form: str, path: Path) -> Contender:
+    program = opsmith.load(path)
+    return Contender("opsmith", form, lambda inputs: program(*inputs), path)
+
+
 def _ours(workload: Workload, folder: Path, int8: bool) -> Iterator[Contender]:
     forms: dict[str, dict[str, Any]] = {"float32": {}}
     if int8:
@@ -34,7 +39,7 @@ def _ours(workload: Workload, folder: Path, int8: bool) -> Iterator[Contender]:
         forms = {name: {"weights": name, **way} for name in ("int8", "int7")}
     for form, options in forms.items():
         opsmith.compile(workload.model, workload.inputs[0], **options).save(path := folder / form)
-        yield Contender("opsmith", form, lambda inputs, run=opsmith.load(path): run(*inputs), path)  # type: ignore[misc]
+        yield _opened(form, path)
 
 
 def _seconds(contenders: Sequence[Contender], workload: Workload, seconds: float) -> list[float]:
@@ -80,15 +85,14 @@ def _compare(
         zip(map(id, contenders), _seconds(contenders, workload, 20 * settings.seconds), strict=True)
     )
     for each in contenders:
-        harness.progress(
-            f"  {each.library} ({each.form}): {1e3 * times[id(each)]:.2f} ms, error {errors[id(each)]:.2g}"
-        )
+        figures = f"{1e3 * times[id(each)]:.2f} ms, error {errors[id(each)]:.2g}"
+        harness.progress(f"  {each.library} ({each.form}): {figures}")
 
-    def best(libraries: Sequence[str], allowed: Any = lambda _: True) -> Contender | None:
+    def best(libraries: Sequence[str], allowed: Any = lambda _: True) -> Contender:
         own = [each for each in contenders if each.library in libraries and allowed(each)]
-        fastest = min((times[id(each)] for each in own), default=0)
+        fastest = min(times[id(each)] for each in own)
         close = [each for each in own if times[id(each)] <= _SAME_SPEED * fastest]
-        return min(close, key=lambda each: errors[id(each)], default=None)
+        return min(close, key=lambda each: errors[id(each)])
 
     def milliseconds(library: str) -> float | None:
         return min(
@@ -101,7 +105,6 @@ def _compare(
         ["opsmith"], lambda each: each.form != "int7" or errors[id(each)] <= errors[id(peer)]
     )
     in_onnx_runtime = best(_PEERS[:1])
-    assert ours and ours.path and in_onnx_runtime and in_onnx_runtime.path
     own_time = 1e3 * times[id(ours)]
     row: Row = {
         "opsmith ms": own_time,
@@ -119,6 +122,7 @@ def _compare(
     return row, {
         f"{name}, {kind} MB": memory.peak_megabytes(path, inputs_file, settings.threads)
         for name, path in (("opsmith", ours.path), ("ONNX Runtime", in_onnx_runtime.path))
+        if path is not None
     }
 
 
@@ -130,10 +134,10 @@ class _Chain(nn.Module):
         self.nodes, self.layer = nodes, nn.Linear(256, 256)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.layer(x)[0, :8]
+        few: Tensor = self.layer(x)[0, :8]
         for _ in range(self.nodes):
-            x = x.softmax(0)
-        return x
+            few = few.softmax(0)
+        return few
 
 
 def _cost_of_a_node(settings: harness.Settings) -> Table:

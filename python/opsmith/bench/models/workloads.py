@@ -42,14 +42,15 @@ def _sentences(name: str, batch: int, length: int) -> Workload:
     count = max(64 // batch, 4)
     texts = [" ".join(words[200 * i : 200 * i + length]) for i in range(2 * count * batch)]
     tokens = tokenizer(texts, truncation=True, max_length=length, return_tensors="pt")
-    calls = list(
+    calls: list[Inputs] = list(
         zip(tokens["input_ids"].split(batch), tokens["attention_mask"].split(batch), strict=True)
     )
     return Workload(_FirstResult(model).eval(), calls[::2], calls[1::2], True)
 
 
 def _crops(names: str, mean: Any, deviation: Any) -> list[Inputs]:
-    generator, crops = torch.Generator().manual_seed(0), []
+    generator = torch.Generator().manual_seed(0)
+    crops: list[Inputs] = []
     for name in names.split() * 8:
         picture = getattr(skimage.data, name)()
         pixels = torch.from_numpy(picture[0] if isinstance(picture, tuple) else picture) / 255
@@ -66,10 +67,9 @@ def _crops(names: str, mean: Any, deviation: Any) -> list[Inputs]:
 
 
 def _photographs(model: nn.Module, mean: Any, deviation: Any, is_transformer: bool) -> Workload:
-    halves = ("astronaut coffee camera", "chelsea stereo_motorcycle rocket")
-    return Workload(
-        model.eval(), *(_crops(half, mean, deviation) for half in halves), is_transformer
-    )
+    samples = _crops("astronaut coffee camera", mean, deviation)
+    inputs = _crops("chelsea stereo_motorcycle rocket", mean, deviation)
+    return Workload(model.eval(), samples, inputs, is_transformer)
 
 
 def _timm(name: str) -> Workload:

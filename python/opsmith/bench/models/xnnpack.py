@@ -102,14 +102,15 @@ class _Writer:
         ), schema.Padding.VALID
 
     def layer(self, node: fx.Node, x: int, last: fx.Node, norm: fx.Node | None) -> int:
-        source, weight, bias, *settings = (*node.args, None)[: max(len(node.args), 3)]
-        stride, padding, _, groups = (*settings, *([1], [0], [1], 1)[len(settings) :])
+        defaults = (None, None, None, [1], [0], [1], 1)
+        arguments: Any = (*node.args, *defaults[len(node.args) :])
+        source, weight, bias, stride, padding, _, groups = arguments
         filters = self.seen.weights[weight]
         filters = filters.view(*filters.shape, 1, 1) if filters.dim() == 2 else filters
         terms = self.seen.weights.get(bias, torch.zeros(len(filters)))
         if norm is not None:
             gain, shift, mean, variance = (self.seen.weights[each] for each in norm.args[1:5])
-            factor = gain * (variance + norm.args[7]).rsqrt()  # type: ignore[operator]
+            factor = gain * torch.rsqrt(variance + norm.args[7])  # type: ignore[operator, arg-type]
             filters, terms = filters * factor.view(-1, 1, 1, 1), (terms - mean) * factor + shift
         scales = sum_scales = None
         if self.int8:
@@ -121,7 +122,7 @@ class _Writer:
                 steps.tolist(),
                 units.tolist(),
             )
-        x, edges = self.padded(source, x, padding[0], stride[0])  # type: ignore[arg-type, index]
+        x, edges = self.padded(source, x, padding[0], stride[0])
         depthwise = groups != 1
         filters = filters.permute((1, 2, 3, 0) if depthwise else (0, 2, 3, 1))
         inputs = [
@@ -129,7 +130,7 @@ class _Writer:
             self.constant(filters, scales, 3 * depthwise),
             self.constant(terms, sum_scales),
         ]
-        fields = {"padding": edges, "strideW": stride[0], "strideH": stride[0]}  # type: ignore[index]
+        fields = {"padding": edges, "strideW": stride[0], "strideH": stride[0]}
         fields["fusedActivationFunction"] = _ACTIVATIONS.get(_kind(last), 0)
         if depthwise:
             return self.add(
@@ -200,7 +201,7 @@ class _Writer:
 
 
 class Network:
-    """It is given its images channels-last, so it is spared the transposition that the others do."""
+    """It gets its images channels-last, so it is spared the transposition that the others do."""
 
     def __init__(self, workload: Workload, threads: int, int8: bool) -> None:
         module = torch.export.export(workload.model, workload.inputs[0]).module(check_guards=False)
