@@ -65,6 +65,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--int8", action="store_true", help="multiply integers")
     parser.add_argument("--save", type=Path, metavar="FILE", help="write the program, for C++")
     arguments = parser.parse_args(argv)
+    if arguments.save and not arguments.save.parent.is_dir():
+        parser.error(f"cannot write {arguments.save}: there is no such folder")
     try:
         lines = (
             arguments.text.read_text("utf-8-sig").splitlines()

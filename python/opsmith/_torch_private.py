@@ -258,8 +258,22 @@ def dynamic_shapes_by_tensor(
     if isinstance(dynamic_shapes, dict | tuple | list):
         named: Any = dict(_combine_args(model, args, kwargs))
         tree = named if isinstance(dynamic_shapes, dict) else type(dynamic_shapes)(named.values())
-        _tree_map_with_path(lambda _, x, spec: found.update({id(x): spec}), tree, dynamic_shapes)
+        _tree_map_with_path(
+            lambda _, x, spec: found.update({id(x): spec}), tree, dynamic_shapes, tree_name="inputs"
+        )
     return found
+
+
+def without_effect_tokens(exported: Any) -> Any:
+    """Export threads a token through operators with an effect, such as the checks of `linalg`."""
+    from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
+
+    return _remove_effect_tokens(exported) if exported.graph_signature.input_tokens else exported
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Unlike an address, it also tells the storages of fake tensors apart."""
+    return int(tensor.untyped_storage()._cdata)
 
 
 def _environment_of(examples: Sequence[Any]) -> Any:

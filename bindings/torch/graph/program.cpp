@@ -125,8 +125,9 @@ std::tuple<std::string, Strings, int64_t> interface_of_program(const Tensor& han
   return {graph.notes, names, std::ssize(graph.outputs())};
 }
 
-/// `anchor` is not read. It stands for the weights, so that autograd knows of them.
-Tensors run_program(const Tensor& handle, const Tensors& inputs, const OptionalTensor& /*anchor*/) {
+/// `weights` is not read. It is one of the model's, so that autograd knows of them.
+Tensors run_program(const Tensor& handle, const Tensors& inputs,
+                    const OptionalTensor& /*weights*/) {
   return (*programs[handle])->with_runner(inputs, [](Runner& runner, auto& views, auto& outputs) {
     runner.run(torch_context(), views, outputs);
   });
@@ -195,7 +196,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(opsmith, m) {
   m.def("_save_program(Tensor program, str path) -> ()");
   m.def("_describe_program(Tensor program) -> str");
   m.def("_program_interface(Tensor program) -> (str, str[], int)");
-  m.def("_run_program(Tensor program, Tensor[] inputs, Tensor? anchor) -> Tensor[]");
+  m.def("_run_program(Tensor program, Tensor[] inputs, Tensor? weights) -> Tensor[]");
   m.def("_profile_program(Tensor program, Tensor[] inputs) -> (Tensor[], str[], str[], float[])");
   m.def("_new_calibration() -> Tensor");
   m.def("_calibrate_program(Tensor program, Tensor[] inputs, Tensor calibration) -> Tensor[]");

@@ -9,6 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from opsmith import _torch_private as private
 from opsmith._compile import partition, tracing
+from opsmith._compile.aliases import ResultLayouts, first_overlap
 from opsmith._compile.following import Following, Traces, compiling
 from opsmith._compile.lowered import Lowered
 from opsmith._compile.progress import progress
@@ -48,6 +49,9 @@ class _CompiledGraph:
         self._graph = graph
         nodes = graph.graph.find_nodes(op="placeholder")
         self._examples = [node.meta["example_value"] for node in nodes]
+        results: Any = graph.graph.output_node().args[0]
+        examples = [getattr(node, "meta", {}).get("example_value") for node in results]
+        self._layouts = ResultLayouts(self._examples, examples)
         self._weights = [i for i, node in enumerate(nodes) if private.is_a_models_own(node)]
         # With dynamic shapes, a float such as a norm's epsilon comes as a tensor that is only read
         # with `item`. It is put back, and a trace is then for one value of it.
@@ -69,7 +73,7 @@ class _CompiledGraph:
     def _lower(self, arguments: Sequence[Any]) -> Lowered:
         def dynamic(example: Any) -> Any:
             if isinstance(example, Tensor):
-                return [dynamic(size) for size in example.shape]
+                return [dynamic(size) or torch.export.Dim.STATIC for size in example.shape]
             return torch.export.Dim.AUTO if isinstance(example, torch.SymInt) else None
 
         weights, inputs = self._split(arguments)
@@ -100,11 +104,15 @@ class _CompiledGraph:
             if program is None or program.lowered is not lowered:
                 program = programs[id(lowered)] = Following(lowered, tensors)
             handles = program.handles_for(tensors, None)
+        if first_overlap(lowered.signature.changed, [*inputs, *weights.values()]):
+            # The write must show in the other tensor too, which takes PyTorch's own operators.
+            return self._graph(*arguments)
         # A weight that wants a gradient makes a backward pass raise, instead of passing it by.
         trained = (x for x in weights.values() if x.requires_grad and torch.is_grad_enabled())
         anchor = next(trained, None)
         assert handles is not None, "the compiler's guards have checked the weights' types"
-        return lowered.run(lambda i, x: run_program(handles[i], x, anchor), tensors, inputs)
+        results = lowered.run(lambda i, x: run_program(handles[i], x, anchor), tensors, inputs)
+        return self._layouts.restore(arguments, results)
 
 
 def backend(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:

@@ -1,11 +1,12 @@
 """`opsmith.compile`."""
 
+import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from opsmith._compile.following import compiling, text_of
+from opsmith._compile.following import Traces, compiling, text_of
 from opsmith._compile.lowered import NO_RANGES
 from opsmith._compile.program import Program
 from opsmith._compile.progress import progress
@@ -31,7 +32,7 @@ def compile(
     offsets: bool | None = None,
     skip: str | Iterable[str] = (),
     overrides: Mapping[str, Override] | None = None,
-    without: Collection[str] = (),
+    without: str | Collection[str] = (),
 ) -> Program:
     """Makes a program of a model, for inference on the CPU. The model is left as it is.
 
@@ -54,6 +55,7 @@ def compile(
         raise TypeError(
             f"args must be a tuple, got {type(args).__name__}; kwargs takes a dictionary"
         )
+    without = [without] if isinstance(without, str) else without
     calibrated = calibration is not None
     request = Request(weights, activations, group_size, offsets, skip, overrides, calibrated)
     formats = _formats_of(model, request, tables)
@@ -69,11 +71,25 @@ def compile(
         lowered = partition.lower(traced, tensors, formats)
         tensors |= lowered.constants
         if calibration is not None:
-            calibrator = Calibrator(tensors, without)
+            calibrator, traces = Calibrator(tensors, without), Traces()
+            traces.add(lowered)
             for number, sample in enumerate(calls_of(calibration)):
                 stage(f"calibrating on sample {number + 1}")
-                calibrator.add(lowered, lowered.signature.flatten(*sample))
+                try:
+                    inputs = lowered.signature.flatten(*sample)
+                except (TypeError, ValueError) as error:
+                    raise type(error)(f"calibration sample {number}: {error}") from None
+                # Ranges go by the names of nodes, so a sample may have shapes of its own.
+                if found := traces.find(*sample):
+                    suited = found[0]
+                else:
+                    call = lowered.signature.unflatten(inputs)
+                    traced = tracing.trace(model, call[0], call[1], None)
+                    suited = traces.add(partition.lower(traced, tensors, formats))
+                calibrator.add(suited, inputs)
             ranges = calibrator.ranges()
+        if "aten.native_dropout.default" in lowered.fallbacks and model.training:
+            warnings.warn("the model is in training mode, so its program has dropout", stacklevel=2)
         stage("packing its weights")
         handles = [
             part.compile([tensors[name] for name in part.tensors], ranges, without)

@@ -81,6 +81,7 @@ class Program:
         if torch.compiler.is_dynamo_compiling():
             return _call_outside_the_graph(self, args, kwargs)
         inputs = self._lowered.signature.flatten(args, kwargs)
+        self._lowered.signature.refuse_overlap(inputs)
         return self._lowered.run(self._run_part, self._tensors, inputs)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:

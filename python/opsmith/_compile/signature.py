@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from opsmith import _torch_private as private
+from opsmith._compile.aliases import first_overlap
 
 Tree = dict[str, Any]
 
@@ -175,6 +176,13 @@ class Signature:
         named = [(name, _built(tree, leaves, len)) for name, tree in self.arguments.items()]
         count = self.given_by_position
         return [value for _, value in named[:count]], dict(named[count:])
+
+    def refuse_overlap(self, inputs: Sequence[Tensor]) -> None:
+        if self.changed and (pair := first_overlap(self.changed, inputs)):
+            written, other = (self.input_names()[position] for position in pair)
+            raise ValueError(
+                f"the model writes to {written}, which shares memory with {other}; pass a copy"
+            )
 
     def finish(self, inputs: Sequence[Tensor], outputs: Sequence[Any]) -> Any:
         """Writes to the inputs that the model changes, and gives what it returns."""

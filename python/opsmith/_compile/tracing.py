@@ -13,6 +13,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from opsmith import _torch_private as private
 from opsmith._compile import dynamic
+from opsmith._compile.aliases import with_own_memory
 from opsmith._compile.lowering import LOWERINGS
 from opsmith._compile.signature import Signature
 from opsmith._compile.traced import Traced, tensors_of
@@ -78,8 +79,9 @@ def trace(
 ) -> Traced:
     """With `tries_size_one`, it also calls the model, to learn which dynamic sizes may be 1."""
     with torch.inference_mode(False), torch.no_grad(), _with_float_weights(model):
-        # Export would take two arguments that are one tensor for one input.
-        call = tree_map_only(Tensor, Tensor.detach, (tuple(args), dict(kwargs)))
+        separate = with_own_memory(tensors_of(model).values())
+        call = tree_map_only(Tensor, separate, (tuple(args), _in_declared_order(model, kwargs)))
+        model = _with_each_argument_named(model, call[1])
         specs = private.dynamic_shapes_by_tensor(model, call[0], call[1], dynamic_shapes)
         errors = []
         for examples, shapes in dynamic.attempts(call, dynamic_shapes, specs):
@@ -99,13 +101,38 @@ def trace(
     raise errors[0] if errors else ValueError("the model does not hold for these dynamic shapes")
 
 
+def _in_declared_order(model: nn.Module, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """C++ passes inputs by position, so their order must not be that of a tokenizer's results."""
+    declared = inspect.signature(model.forward).parameters
+    return {name: kwargs[name] for name in (*declared, *kwargs) if name in kwargs}
+
+
+def _with_each_argument_named(model: nn.Module, kwargs: Mapping[str, Any]) -> nn.Module:
+    """Export cannot give dynamic shapes to what a `**kwargs` parameter takes."""
+    twin: nn.Module = private.shallow_copy(model)
+    own = twin.forward
+    declared = [p for p in inspect.signature(own).parameters.values() if p.kind != p.VAR_KEYWORD]
+    others = [name for name in kwargs if name not in {p.name for p in declared}]
+    if not others:
+        return model
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return own(*args, **kwargs)
+
+    named = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in others]
+    vars(forward)["__signature__"] = inspect.Signature([*declared, *named])
+    vars(twin)["forward"] = forward
+    return twin
+
+
 def _exported(model: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> Traced:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*LeafSpec.*", FutureWarning)
         exported = torch.export.export(
             model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
         )
-        return _described(exported.run_decompositions(dict(_decompositions())), model, args, kwargs)
+        exported = exported.run_decompositions(dict(_decompositions()))
+        return _described(private.without_effect_tokens(exported), model, args, kwargs)
 
 
 def _described(

@@ -140,6 +140,7 @@ class CalibratedForward:
                 if (handles := program.handles_for(tensors, self.ranges())) is not None:
                     break
                 self.forget_traces()
+        lowered.signature.refuse_overlap(inputs)
         read = {name: tensors[name].detach() for name in lowered.read_between}
         return lowered.run(lambda i, x: run_program(handles[i], x, None), read, inputs)
 

@@ -114,3 +114,49 @@ def test_under_autocast():
     model, x = block(), torch.randn(3, 8)
     with torch.autocast("cpu", torch.bfloat16):
         assert_same_results(torch.compile(model, backend="opsmith")(x), model(x), 2e-2)
+
+
+def views_across_a_break(a, b):
+    twice, half = (a * 2).t(), a[1:, ::2]
+    row, spread, bits = twice[1], (b + 1)[:1].expand(3, -1), b.view(torch.int32)[1]
+    torch._dynamo.graph_break()
+    row.zero_()
+    half.add_(1)
+    bits.zero_()
+    return twice.t().view(-1), spread, half, a.sum()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_results_have_pytorchs_strides_and_share_its_memory(dynamic):
+    compiled = torch.compile(views_across_a_break, backend="opsmith", dynamic=dynamic)
+    for rows, skipped in ((4, 0), (4, 1), (6, 2)):
+        whole = torch.randn(2, rows + skipped, 5)
+        twin = whole.clone()
+        found = compiled(whole[0, skipped:].detach(), whole[1].clone())
+        expected = views_across_a_break(twin[0, skipped:], twin[1].clone())
+        assert_same_results([found, whole], [expected, twin])
+        assert [x.stride() for x in found] == [x.stride() for x in expected]
+
+
+class Cache(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("rows", torch.zeros(4, 2))
+
+    def forward(self, x):
+        slot = self.rows[1:3]
+        if x.sum() > 0:
+            slot.copy_(x)
+        return self.rows.sum(0)
+
+
+def test_a_write_to_a_view_of_a_buffer_is_kept():
+    assert torch.compile(Cache(), backend="opsmith")(torch.ones(2, 2)).tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_write_shows_in_an_argument_that_shares_its_memory(first):
+    compiled = torch.compile(lambda a, b: a.add_(1) + b, backend="opsmith")
+    for shared in (first, 1 - first):
+        a = torch.ones(3)
+        assert compiled(a, a[:] if shared else torch.ones(3)).tolist() == [3 + shared] * 3

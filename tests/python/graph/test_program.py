@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import json
 import pickle
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -385,3 +386,59 @@ def test_a_long_compilation_shows_progress(monkeypatch, capsys):
     monkeypatch.setattr(progress, "_PATIENCE_IN_A_LOG", 0.01)
     opsmith.compile(small(), torch.zeros(2, 16))
     assert "opsmith: tracing the model" in capsys.readouterr().err
+
+
+def test_a_written_input_must_not_share_memory_with_another():
+    x = torch.ones(4)
+    program = opsmith.compile(Function(lambda a, b: a.add_(1) + b), (x[:2], x[:2]))
+    assert program(x[:2], x[2:]).tolist() == [3, 3]
+    with pytest.raises(ValueError, match="writes to x, which shares memory with i"):
+        program(x[:2], x[1:3])
+    assert x.tolist() == [2, 2, 1, 1]
+
+
+class ByName(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.tensor(3.0))
+
+    def forward(self, ids, mask, **others):
+        return ids - self.gain * mask + others["kinds"]
+
+
+def test_inputs_by_name_take_the_order_of_the_parameters():
+    tokens = {name: torch.randn(2, 3) for name in ("kinds", "mask", "ids")}
+    shapes = {name: {1: Dim("length")} for name in tokens}
+    program = opsmith.compile(ByName(), (), tokens, dynamic_shapes=shapes)
+    assert re.findall(r"\b(ids|mask|kinds)\b", program.describe())[:3] == ["ids", "mask", "kinds"]
+    tokens = {name: torch.randn(2, 5) for name in tokens}
+    assert_same_results(program(**tokens), ByName()(**tokens))
+    with pytest.raises(Exception, match="masks"):
+        opsmith.compile(
+            ByName(), (), tokens, dynamic_shapes=dict.fromkeys(["ids", "masks", "kinds"])
+        )
+
+
+def test_linear_algebra_falls_back_with_its_checks():
+    program = opsmith.compile(Function(lambda x: torch.linalg.inv(x + x)), torch.eye(3))
+    assert_same_results(program(torch.eye(3)), torch.eye(3) / 2)
+    with pytest.raises(torch.linalg.LinAlgError, match="singular"):
+        program(torch.zeros(3, 3))
+
+
+def test_calibration_samples_may_have_other_shapes_than_the_program():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 4, 1)).eval()
+    x = torch.randn(6, 3, 9, 9)
+    programs = [
+        opsmith.compile(model, x[:1], weights="int8", calibration=samples)
+        for samples in (x.split(1), x.split(4))
+    ]
+    assert operators_of(programs[0]) == operators_of(programs[1])
+    assert 0 < error(programs[1](x[:1]), model(x[:1]).detach()) < 0.03
+    with pytest.raises(TypeError, match=r"calibration sample 0: .* got 2 by position"):
+        opsmith.compile(model, x, weights="int8", calibration=[(x, torch.arange(6))])
+
+
+def test_dropout_in_training_mode_is_pointed_out():
+    with pytest.warns(UserWarning, match="training mode"):
+        opsmith.compile(nn.Dropout(), torch.ones(3), without="fuse_maps")
