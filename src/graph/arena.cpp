@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "base/arithmetic.h"
@@ -31,7 +32,7 @@ int64_t place_in_arena(std::span<Lifetime> lifetimes) {
     alive.push_back(i);
   }
 
-  std::ranges::stable_sort(shared, std::greater(), size_of);
+  std::ranges::sort(shared, {}, [&](size_t i) { return std::pair(-size_of(i), i); });
   std::vector<bool> placed(lifetimes.size());
   int64_t total = 0;
   for (const size_t i : shared) {

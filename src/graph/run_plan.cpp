@@ -90,10 +90,10 @@ Slot RunBuilder::allocate_over(std::span<const Slot> operands, std::span<const s
   return fresh;
 }
 
-void RunBuilder::call(Plan plan, std::span<const Slot> inputs, const Slot& out) {
+void RunBuilder::call(const Plan& plan, std::span<const Slot> inputs, const Slot& out) {
   if (plan.schedule().phases.empty()) return;
   const auto number = static_cast<int32_t>(plan_.calls.size());
-  plan_.calls.push_back({std::move(plan)});
+  plan_.calls.push_back({plan});
   const auto refer = [&](const Slot& slot, int32_t position) {
     if (!slot.present()) return;
     plan_.references_.push_back({number, position, slot.storage, slot.offset});
@@ -165,7 +165,7 @@ void RunBuilder::place_storages() {
   for (Storage& storage : plan_.storages_) {
     if (storage.kind == Storage::arena && storage.first_call >= 0) used.push_back(&storage);
   }
-  std::ranges::stable_sort(used, {}, &Storage::first_call);
+  std::ranges::sort(used, {}, [](Storage* each) { return std::pair(each->first_call, each); });
   std::vector<Lifetime> lifetimes;
   lifetimes.reserve(used.size());
   for (const Storage* storage : used) {

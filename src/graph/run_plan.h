@@ -79,9 +79,9 @@ class RunBuilder {
   Slot allocate_over(std::span<const Slot> operands, std::span<const size_t> candidates,
                      DType dtype, const Dims& shape, const Dims& order,
                      std::optional<Quantization> codes = {});
-  void call(Plan plan, std::span<const Slot> inputs, const Slot& out);
-  void call(Plan plan, std::initializer_list<Slot> inputs, const Slot& out) {
-    call(std::move(plan), std::span(inputs), out);
+  void call(const Plan& plan, std::span<const Slot> inputs, const Slot& out);
+  void call(const Plan& plan, std::initializer_list<Slot> inputs, const Slot& out) {
+    call(plan, std::span(inputs), out);
   }
 
   /// `from` broadcasts.

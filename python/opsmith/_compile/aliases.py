@@ -36,7 +36,7 @@ def with_own_memory(taken: Iterable[Tensor]) -> Callable[[Tensor], Tensor]:
     def separate(x: Tensor) -> Tensor:
         if x.layout == torch.strided and storage_id(x) in seen:
             place = (x.storage_offset(), x.shape, x.stride())
-            return x.new_empty(0).set_(x.untyped_storage().clone(), *place)  # type: ignore[no-any-return]
+            return x.new_empty(0).set_(x.untyped_storage().clone(), *place)
         seen.add(storage_id(x) if x.layout == torch.strided else 0)
         return x.detach()
 

@@ -154,7 +154,7 @@ class PartWriter:
 
     def try_to_add(self, node: fx.Node) -> bool:
         counts = len(self.g.nodes), len(self.inputs), len(self._arrays), self._array_count
-        tables = (self.values, self._symbols, self.g.requirements)
+        tables: tuple[dict[Any, Any], ...] = (self.values, self._symbols, self.g.requirements)
         known = [len(table) for table in tables]
         try:
             self.values[node] = self._lowered(node)

@@ -54,7 +54,7 @@ class TiledAttention {
     workers = workers_for(
         context, static_cast<int64_t>(std::min(
                      0x1p40, static_cast<double>(all_heads * (queries_ + 8)) *
-                                 static_cast<double>(keys_ * (width_ + value_width_ + 32) / 2))));
+                                 static_cast<double>(keys_ * (width_ + value_width_ + 32)) / 2)));
     // Where heads are plenty, a task takes a whole one, so that no two workers pack the same.
     blocks_each_ = all_heads >= 4 * int64_t{workers} ? blocks_ : 1;
     tasks = all_heads * blocks_ / blocks_each_;

@@ -75,7 +75,7 @@ TEST_P(Norms, GatherChecksEveryIndexBeforeItWrites) {
   ids.set(3, 1);
   gather(context_, x, 0, rows, out);
   for (int64_t i = 0; i < 12; ++i)
-    EXPECT_EQ(out.get(i), x.get(ids.as<int32_t>()[i / 3] * 3 + i % 3));
+    EXPECT_EQ(out.get(i), x.get(ids.as<int32_t>()[i / 3] * int64_t{3} + i % 3));
 }
 
 }  // namespace
