@@ -34,7 +34,8 @@ def test_every_core_operator_for_inference_is_covered():
     from opsmith._compile.tracing import _decompositions
 
     aten = torch.ops.aten
-    packets = [packet for name in dir(aten) if hasattr(packet := getattr(aten, name), "overloads")]
+    names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+    packets = {getattr(aten, name.removeprefix("aten::").partition(".")[0]) for name in names}
     operators = [getattr(packet, name) for packet in packets for name in packet.overloads()]
     left = {
         operator.overloadpacket.__name__
@@ -45,8 +46,11 @@ def test_every_core_operator_for_inference_is_covered():
     sizes = {name for name in left if name.startswith("sym_")}
     random = {"native_dropout", "rand", "randn", "randperm"}
     shaped_by_data, complex_numbers = {"nonzero", "_local_scalar_dense"}, {"_fft_c2r", "_fft_r2c"}
-    # Only its form with `out=`, which no trace holds.
-    assert left - training - sizes - random - shaped_by_data - complex_numbers <= {"atan2"}
+    # No trace holds an operator that writes in place, such as atan2 with `out=`.
+    assert left - training - sizes - random - shaped_by_data - complex_numbers <= {
+        "atan2",
+        "resize_",
+    }
 
 
 @pytest.mark.parametrize(

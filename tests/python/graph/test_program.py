@@ -285,7 +285,7 @@ def test_calibration_keeps_a_transformers_residual_stream_exact():
         ({"activations": "int8"}, "needs integer"),
         ({"weights": "int4", "calibration": [torch.zeros(2, 16)]}, "needs 'int8' or 'int7'"),
         ({"weights": "int8", "calibration": []}, "no samples"),
-        ({"weights": "int8", "calibration": [torch.zeros(3, 16)]}, r"must have shape \[2, 16\]"),
+        ({"weights": "int8", "calibration": [torch.zeros(2, 16) / 0]}, "sample 0 holds a NaN"),
         ({"without": ["fusion"]}, "a rewrite must be one of"),
     ],
 )
