@@ -3,12 +3,11 @@
 #include "opsmith/program.h"
 
 #include <charconv>
-#include <cstring>
 #include <mutex>
 #include <tuple>
 
-#include "base/hash.h"
 #include "graph/file/graph_text.h"
+#include "graph/file/program_file.h"
 #include "graph/names.h"
 #include "handles.h"
 
@@ -161,29 +160,23 @@ std::string calibrated_ranges(const Tensor& calibration) {
   return graph::ranges_to_text(calibrations[calibration]->ranges());
 }
 
-/// A hash of where each tensor lies, and of a few of its elements. It notices a write through
-/// `.data`, which PyTorch does not count, unless that changes only a small part.
+/// A hash of where each tensor lies, and of all its bytes. PyTorch does not count a write through
+/// `.data` or NumPy, so nothing less would notice every change.
 int64_t fingerprint(const Tensors& tensors) {
-  constexpr int64_t samples = 8;
-  uint64_t hash = 0;
+  const Context& context = torch_context();
+  graph::Checksum hash;
   for (const Tensor& tensor : tensors) {
     const ConstView view = view_of(tensor);
-    const int64_t count = view.elements();
-    uint64_t sum = reinterpret_cast<uintptr_t>(view.data());
-    for (int axis = 0; axis < view.rank(); ++axis)
-      sum = (sum * 31 + view.size(axis)) * 31 + view.stride(axis);
-    for (int64_t i = 0; i < std::min(samples, count); ++i) {
-      int64_t left = count <= samples ? i : (count - 1) / (samples - 1) * i, offset = 0;
-      for (int axis = view.rank() - 1; axis >= 0; left /= view.size(axis--))
-        offset += left % view.size(axis) * view.byte_stride(axis);
-      uint64_t element = 0;
-      std::memcpy(&element, view.as<std::byte>() + offset,
-                  std::min<int64_t>(size_of(view.dtype()), 8));
-      sum = sum * 0x9e3779b97f4a7c15 + element;
+    uint64_t place = reinterpret_cast<uintptr_t>(view.data());
+    int64_t bytes = size_of(view.dtype());
+    for (int axis = 0; axis < view.rank(); ++axis) {
+      place = (place * 31 + view.size(axis)) * 31 + view.stride(axis);
+      bytes += (view.size(axis) - 1) * view.byte_stride(axis);
     }
-    hash = mix64(hash ^ sum);
+    hash.add(context, &place, sizeof place);
+    if (view.elements() > 0) hash.add(context, view.data(), bytes);
   }
-  return static_cast<int64_t>(hash);
+  return static_cast<int64_t>(hash.value());
 }
 
 }  // namespace

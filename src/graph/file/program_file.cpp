@@ -5,12 +5,10 @@
 #include <utility>
 
 #include "base/arithmetic.h"
-#include "base/hash.h"
 #include "base/replace_file.h"
 #include "graph/constants.h"
 #include "graph/file/graph_text.h"
 #include "graph/file/json.h"
-#include "ops/common/digest.h"
 
 namespace opsmith::graph {
 namespace {
@@ -145,19 +143,6 @@ std::string header_of(const Graph& graph, const std::string& text) {
 }
 
 }  // namespace
-
-void Checksum::add(const Context& context, const void* data, int64_t bytes) {
-  uint64_t last = 0;
-  if (bytes % 8 != 0) std::memcpy(&last, static_cast<const char*>(data) + bytes / 8 * 8, bytes % 8);
-  for (const uint64_t word : {digest_of(context, data, bytes), last, static_cast<uint64_t>(bytes)})
-    value_ = mix64(value_ ^ word) + 1;
-}
-
-void Checksum::add(const Context& context, const ConstView& array) {
-  const std::string layout = format_text("{} {}", array.dtype(), array.shape());
-  add(context, layout.data(), std::ssize(layout));
-  add(context, array.data(), array.bytes());
-}
 
 std::shared_ptr<const Compiled> read_program(const Context& context, const File& file) {
   try {

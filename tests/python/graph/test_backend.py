@@ -51,6 +51,7 @@ def test_it_is_native_at_every_shape(dynamic):
         lambda model: model.load_state_dict(block().state_dict()),
         lambda model: model.load_state_dict(block().state_dict(), assign=True),
         lambda model: model[0].weight.data.mul_(2),
+        lambda model: model[0].weight.data[:, 1].add_(torch.arange(8) == 5, alpha=50),
         lambda model: model[1].running_mean.add_(-1),
     ],
 )
