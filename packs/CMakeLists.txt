@@ -14,7 +14,9 @@ set(ARCHITECTURE "" CACHE STRING "Such as sm_80, sm_90 or gfx1011")
 if(ARCHITECTURE MATCHES "^sm_[0-9]+$")
   find_program(NVCC nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin REQUIRED)
   set(extension cubin)
-  set(compile ${NVCC} -arch=${ARCHITECTURE} -cubin -fmad=false --expt-relaxed-constexpr)
+  # Hopper's warpgroup instructions are only in the target that no later GPU can run.
+  string(REGEX REPLACE "^sm_90$" "sm_90a" target ${ARCHITECTURE})
+  set(compile ${NVCC} -arch=${target} -cubin -fmad=false --expt-relaxed-constexpr)
 elseif(ARCHITECTURE MATCHES "^gfx[0-9a-f]+$")
   find_program(HIP_CLANG NAMES clang++-15 amdclang++ PATHS /opt/rocm/bin REQUIRED)
   find_path(ROCM include/hip/hip_runtime.h PATHS /usr /opt/rocm REQUIRED)
@@ -31,7 +33,8 @@ endif()
 
 set(folder ${PROJECT_BINARY_DIR}/opsmith_packs/${ARCHITECTURE})
 file(MAKE_DIRECTORY ${folder})
-foreach(family IN LISTS gpu_families)
+opsmith_families_for(families ${ARCHITECTURE})
+foreach(family IN LISTS families)
   set(source ${gpu_sources}/${family}/kernels.cu)
   add_custom_command(OUTPUT ${folder}/${family}.${extension} DEPENDS ${source} DEPFILE ${family}.d
     COMMAND ${compile} -std=c++20 -O3 -I${gpu_sources}/.. -I${gpu_sources}/../../include

@@ -3,6 +3,7 @@
 // What the host and every kernel agree on. Each family's arguments.h adds its kernels' arguments:
 // one plain struct each, passed by value. A pack records a hash of these files.
 
+#include <cstddef>
 #include <cstdint>
 
 #include "base/index_fault.h"
@@ -13,8 +14,13 @@ namespace opsmith::gpu {
 
 inline constexpr int warp_lanes = 32;
 /// Of every block. Kernels step through their work by the size of the grid, so any grid will do.
-inline constexpr int block_threads = 256;
+inline constexpr int block_shift = 8;
+inline constexpr int block_threads = 1 << block_shift;
 inline constexpr int block_warps = block_threads / warp_lanes;
+
+/// For the arrays in a launch's arguments. The limit is 4096 bytes for all of them, and HIP keeps
+/// some of those for itself.
+inline constexpr size_t most_argument_bytes = 3840;
 
 /// How many faults there were, and what one of them was.
 struct FaultRecord {
@@ -27,11 +33,14 @@ struct FaultRecord {
 struct FaultRecords {
   FaultRecord fatal;
   FaultRecord repaired;
+
+  bool any() const { return fatal.count + repaired.count > 0; }
 };
 
+/// Where kernels record faults. Either place may be null.
 struct FaultSink {
   FaultRecords* of_call;
-  FaultRecords* deferred;  ///< Or null.
+  FaultRecords* deferred;
   const char* operator_name;
 };
 

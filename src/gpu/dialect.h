@@ -21,6 +21,8 @@ static_assert(__AMDGCN_WAVEFRONT_SIZE == 32, "the kernels need waves of 32 lanes
 #include "gpu/arguments.h"
 
 #define OPSMITH_DEVICE __device__ inline __attribute__((always_inline))
+/// A variable in the device's memory, which the host finds by its name.
+#define OPSMITH_VARIABLE __device__ __attribute__((visibility("default"), used))
 
 /// Begins a kernel, whose body follows and reads `arguments`. It gets few enough registers for an
 /// NVIDIA multiprocessor to hold `blocks` of its blocks.
@@ -54,6 +56,10 @@ OPSMITH_DEVICE void sync_lanes(uint32_t /*lanes*/) {
 OPSMITH_DEVICE int32_t add_byte_quads(int32_t sum, int32_t a, int32_t b) {
   return __builtin_amdgcn_sdot4(a, b, sum, false);
 }
+template <class T>
+OPSMITH_DEVICE T* in_global_memory(T* address) {
+  return address;
+}
 
 #else
 
@@ -65,6 +71,12 @@ OPSMITH_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(~0U, vote); }
 OPSMITH_DEVICE void sync_lanes(uint32_t lanes) { __syncwarp(lanes); }
 OPSMITH_DEVICE int32_t add_byte_quads(int32_t sum, int32_t a, int32_t b) {
   return __dp4a(a, b, sum);
+}
+/// Tells the compiler that an address which it found in memory is not a shared one.
+template <class T>
+OPSMITH_DEVICE T* in_global_memory(T* address) {
+  __builtin_assume(__isGlobal(address));
+  return address;
 }
 
 #endif

@@ -11,6 +11,7 @@ template <class... Values>
 OPSMITH_DEVICE void report(const FaultSink& sink, Severity severity, IndexFault fault,
                            Values... values) {
   const auto add_to = [&](FaultRecords* records) {
+    if (records == nullptr) return;
     FaultRecord& record = severity == Severity::fatal ? records->fatal : records->repaired;
     if (atomicAdd(&record.count, 1ULL) != 0) return;
     record.operator_name = sink.operator_name;
@@ -19,10 +20,12 @@ OPSMITH_DEVICE void report(const FaultSink& sink, Severity severity, IndexFault 
     ((record.values[position++] = values), ...);
   };
   add_to(sink.of_call);
-  if (sink.deferred != nullptr) add_to(sink.deferred);
+  add_to(sink.deferred);
 }
 
 /// Whether an earlier kernel of this call found a fatal fault.
-OPSMITH_DEVICE bool has_failed(const FaultSink& sink) { return sink.of_call->fatal.count != 0; }
+OPSMITH_DEVICE bool has_failed(const FaultSink& sink) {
+  return sink.of_call != nullptr && sink.of_call->fatal.count != 0;
+}
 
 }  // namespace opsmith::gpu

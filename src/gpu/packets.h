@@ -43,6 +43,19 @@ OPSMITH_DEVICE Packet<T, count> load_packet(const std::byte* from, int64_t valid
   }
 }
 
+/// Unless it is `whole`, the address need only suit one element, and only `valid` are written.
+template <bool whole, class T, int count>
+OPSMITH_DEVICE void store_packet(std::byte* to, const Packet<T, count>& packet, int64_t valid) {
+  if constexpr (whole) {
+    *reinterpret_cast<Packet<T, count>*>(to) = packet;
+  } else {
+#pragma unroll
+    for (int i = 0; i < count; ++i) {
+      if (i < valid) reinterpret_cast<T*>(to)[i] = packet[i];
+    }
+  }
+}
+
 template <class T>
 OPSMITH_DEVICE float widen(T value) {
   if constexpr (std::is_same_v<T, Float16>) {
@@ -52,6 +65,14 @@ OPSMITH_DEVICE float widen(T value) {
   }
 }
 
+template <class T, int count>
+OPSMITH_DEVICE Packet<float, count> widen(Packet<T, count> stored) {
+  Packet<float, count> values;
+#pragma unroll
+  for (int i = 0; i < count; ++i) values[i] = widen(stored[i]);
+  return values;
+}
+
 template <class T, Rounding rounding = Rounding::nearest_even>
 OPSMITH_DEVICE T narrow(float value) {
   if constexpr (std::is_same_v<T, Float16> && rounding == Rounding::nearest_even) {
@@ -59,6 +80,14 @@ OPSMITH_DEVICE T narrow(float value) {
   } else {
     return from_float<T, rounding>(value);
   }
+}
+
+template <class T, Rounding rounding = Rounding::nearest_even, int count>
+OPSMITH_DEVICE Packet<T, count> narrow(const Packet<float, count>& values) {
+  Packet<T, count> stored;
+#pragma unroll
+  for (int i = 0; i < count; ++i) stored[i] = narrow<T, rounding>(values[i]);
+  return stored;
 }
 
 /// Some columns of a row of float32, float16 or bfloat16.
@@ -75,28 +104,18 @@ struct Columns {
       const auto stored = first + count <= width && is_aligned_for<Packet<T, count>>(from)
                               ? load_packet<T, count, true>(from, count)
                               : load_packet<T, count, false>(from, width - first);
-      Packet<float, count> values;
-#pragma unroll
-      for (int i = 0; i < count; ++i) values[i] = widen(stored[i]);
-      return values;
+      return widen(stored);
     });
   }
 
   template <Rounding rounding = Rounding::nearest_even, int count>
   OPSMITH_DEVICE void store(const Packet<float, count>& values) const {
     with_float_type(dtype, [&]<class T>(T) {
-      Packet<T, count> stored;
-#pragma unroll
-      for (int i = 0; i < count; ++i) stored[i] = narrow<T, rounding>(values[i]);
-      T* to = reinterpret_cast<T*>(row) + first;
-      if (first + count <= width && is_aligned_for<Packet<T, count>>(to)) {
-        *reinterpret_cast<Packet<T, count>*>(to) = stored;
-        return;
-      }
-#pragma unroll
-      for (int i = 0; i < count; ++i) {
-        if (first + i < width) to[i] = stored[i];
-      }
+      const Packet<T, count> stored = narrow<T, rounding>(values);
+      std::byte* to = row + first * sizeof(T);
+      first + count <= width&& is_aligned_for<Packet<T, count>>(to)
+          ? store_packet<true>(to, stored, count)
+          : store_packet<false>(to, stored, width - first);
     });
   }
 };

@@ -20,18 +20,27 @@ OPSMITH_DEVICE void for_each_by_layer(int64_t count, const Body& body) {
   for (int64_t i = blockIdx.y; i < count; i += gridDim.y) body(i);
 }
 
+/// A block's own `T`, which starts with any bits. A `__shared__` one could have no constructor.
+template <class T>
+OPSMITH_DEVICE T& block_memory() {
+  alignas(T) __shared__ unsigned char bytes[sizeof(T)];
+  return *reinterpret_cast<T*>(bytes);
+}
+
 /// 2^`shift` neighbouring threads that work on one item.
 struct Group {
   int shift;
 
   OPSMITH_DEVICE int size() const { return 1 << shift; }
   OPSMITH_DEVICE int lane() const { return thread_in_block() & (size() - 1); }
+  /// Among the groups of its block.
+  OPSMITH_DEVICE int number() const { return thread_in_block() >> shift; }
 
   /// Calls `body(i)` for the group's share of [begin, end).
   template <class Body>
   OPSMITH_DEVICE void for_each(int64_t begin, int64_t end, const Body& body) const {
     const int64_t per_block = block_threads >> shift;
-    for (int64_t i = begin + blockIdx.x * per_block + (thread_in_block() >> shift); i < end;
+    for (int64_t i = begin + blockIdx.x * per_block + number(); i < end;
          i += gridDim.x * per_block) {
       body(i);
     }

@@ -368,10 +368,13 @@ struct Portable {
   template <class T, class Lane>
   OPSMITH_INLINE static Lanes<T> make(const Lane& lane) {
     // Without a loop, the compiler keeps a single lane out of memory from its first pass on.
-    if constexpr (width == 1) return {static_cast<T>(lane(0))};
-    Lanes<T> result;
-    for (int i = 0; i < width; ++i) result.lane[i] = static_cast<T>(lane(i));
-    return result;
+    if constexpr (width == 1) {
+      return {static_cast<T>(lane(0))};
+    } else {
+      Lanes<T> result;
+      for (int i = 0; i < width; ++i) result.lane[i] = static_cast<T>(lane(i));
+      return result;
+    }
   }
 };
 

@@ -39,7 +39,7 @@ def test_installed_wheels_are_found_side_by_side(tmp_path):
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_code_objects_hold_the_kernels_that_ran_under_emulation(name):
-    emulated = list(EMULATOR.parent.glob("opsmith_packs/sm_90/*.so"))
+    emulated = list(EMULATOR.parent.glob(f"opsmith_packs/{name}/*.so"))
     assert emulated
     for library in emulated:
         (compiled,) = (PACKS / name / "opsmith_packs" / name).glob(f"{library.stem}.*")

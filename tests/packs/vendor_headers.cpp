@@ -9,6 +9,13 @@ using namespace opsmith::gpu;
 
 static_assert(cuda_major_attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
 static_assert(cuda_minor_attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+static_assert(cuda_multiprocessors_attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+static_assert(hip_multiprocessors_attribute == hipDeviceAttributeMultiprocessorCount);
+static_assert(cuda_shared_bytes_attribute == CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+static_assert(cuda_kernel_shared_bytes_attribute ==
+              CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
+static_assert(not_capturing == CU_STREAM_CAPTURE_STATUS_NONE);
+static_assert(not_capturing == hipStreamCaptureStatusNone);
 static_assert(launch_buffer == CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT);
 static_assert(launch_buffer_size == CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT);
 static_assert(cuda_launch_end == CU_LAUNCH_PARAM_END_AS_INT);

@@ -10,8 +10,7 @@ namespace opsmith::gpu {
 /// Carries a call's small tables inside a launch. A copy from pageable memory may wait for the
 /// stream, and a graph could not record it.
 struct StoreWords {
-  /// Arguments are limited to 4096 bytes, some of which HIP keeps for itself.
-  static constexpr int64_t capacity = 480;
+  static constexpr int64_t capacity = most_argument_bytes / sizeof(uint64_t);
 
   uint64_t* to;
   int64_t count;

@@ -6,6 +6,12 @@
 
 namespace opsmith::gpu {
 
+// It is a variable of the code object, which starts as zeros, because nothing may be allocated or
+// cleared while a stream captures a graph.
+extern "C" {
+OPSMITH_VARIABLE FaultRecords deferred_faults;
+}
+
 OPSMITH_KERNEL(store_words, StoreWords) {
   for_each_by_thread(arguments.count, [&](int64_t i) { arguments.to[i] = arguments.words[i]; });
 }

@@ -44,10 +44,9 @@ struct BagSegment {
 struct Batch {
   IndexArray ids;
   int64_t id_count;
-  const int64_t* offsets;  ///< Checked.
+  IndexArray offsets;
+  int64_t bag_count;
   const float* sample_weights;
-  const BagSegment* segments;
-  int64_t segment_count;
   DType output_dtype;
   Pooling pooling;
   BoundsCheck mode;
@@ -55,23 +54,55 @@ struct Batch {
   FaultSink faults;
 };
 
+/// For the kernels that go from an id to its bag. Its offsets have passed `CheckOffsets`.
+struct SegmentedBatch : Batch {
+  const BagSegment* segments;
+  int64_t segment_count;
+};
+
+/// Threads read and write rows by quads, which are this many neighbouring columns.
+inline constexpr int quad_columns = 4;
+/// Kernels count a row's columns, and a lookup's ids, in 32 bits.
+inline constexpr int64_t most_columns = 1 << 24;
+inline constexpr int64_t most_lookup_ids = INT32_MAX;
+/// How many rows a thread loads at once.
+inline constexpr int rows_ahead = 4;
+
 enum class Encoding : uint8_t { float32, float16, bfloat16, int8, int4, int2, fp8 };
 
-/// How many columns of a row one thread reads at a time.
-OPSMITH_INLINE constexpr int columns_per_thread(Encoding encoding) {
-  return encoding == Encoding::float32 || encoding == Encoding::int8 || encoding == Encoding::fp8
-             ? 4
-             : 8;
+/// A thread takes more quads of a narrower encoding, so that as many bytes are on their way.
+/// `whole` says that rows divide into aligned quads.
+OPSMITH_INLINE constexpr int quads_per_thread(Encoding encoding, bool whole) {
+  if (encoding == Encoding::float32 || !whole) return 1;
+  return encoding == Encoding::float16 || encoding == Encoding::bfloat16 ? 2 : 4;
 }
 
 struct LookupTable {
   Rows rows;  ///< Its width counts values.
   IndexArray remapping;
   Minifloat fp8;
-  Encoding encoding;
-  /// Whether rows divide into aligned packets of `columns_per_thread`.
-  bool whole_packets;
-  uint8_t group_shift;  ///< 2 to this many threads share a bag.
+};
+
+inline constexpr int most_tile_bags = 1024;
+
+struct LookupSegment {
+  /// A tile has 2 to this many bags.
+  OPSMITH_INLINE int tile_shift() const { return block_shift - group_shift + share_shift; }
+
+  BagSegment bags;
+  LookupTable table;
+  uint32_t slices;      ///< How many times a group's columns it takes to cover a row.
+  uint8_t group_shift;  ///< A group has 2 to this many threads.
+  uint8_t share_shift;  ///< It takes 2 to this many bags.
+};
+
+/// A launch carries its segments, so that no earlier one has to bring them to the device.
+struct Lookup {
+  static constexpr size_t capacity = (most_argument_bytes - sizeof(Batch)) / sizeof(LookupSegment);
+
+  Batch batch;  ///< Under `BoundsCheck::fatal`, its offsets may be any.
+  LookupSegment segments[capacity];
+  int64_t segment_count;
 };
 
 struct Decay {
@@ -79,29 +110,17 @@ struct Decay {
   GlobalDecay settings;
 };
 
-/// How many rows a thread loads at once.
-inline constexpr int rows_ahead = 4;
-
-struct Lookup {
-  Batch batch;
-  const LookupTable* tables;
-  int share_shift;  ///< A group takes 2 to this many bags, so that short ones fill `rows_ahead`.
-};
-
 /// Under global decay, the lookup reads `out` in place of the per-sample weights. That keeps a
 /// float64 power, and its registers, out of the lookup.
 struct DecayWeights {
-  Batch batch;
+  SegmentedBatch batch;
   Decay decay;
   float* out;
 };
 
-/// The training kernels give each thread this many columns at a time.
-inline constexpr int trained_columns = 4;
-
 struct SampleWeightsGradient {
-  Batch batch;
-  const LookupTable* tables;
+  SegmentedBatch batch;
+  const Rows* tables;
   Decay decay;
   IndexArray feature_flags;
   float max_gradient;
@@ -135,7 +154,7 @@ struct OccurrenceList {
 };
 
 struct ListOccurrences {
-  Batch batch;
+  SegmentedBatch batch;
   int64_t first_source;
   OccurrenceList list;
 };
@@ -160,7 +179,7 @@ inline constexpr int64_t stretch_length = 64;
 
 struct Update {
   OccurrenceList list;  ///< Sorted.
-  Rows stretch_sums;    ///< float32, a multiple of `trained_columns` wide.
+  Rows stretch_sums;    ///< float32, a multiple of `quad_columns` wide.
   DType gradient_dtype;
   bool whole_packets;  ///< Of the gradients.
   int group_shift;

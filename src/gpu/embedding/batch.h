@@ -60,31 +60,80 @@ OPSMITH_DEVICE void copy_and_check(const CheckOffsets& task) {
   if (*static_cast<volatile uint32_t*>(&task.progress->broken) != 0) repair_offsets(task);
 }
 
-OPSMITH_DEVICE int64_t first_id_of(const Batch& batch, const BagSegment& segment) {
-  return batch.offsets[segment.first_bag];
+/// The last bag ends with the ids, whatever the last offset says.
+OPSMITH_DEVICE int64_t offset_at(const Batch& batch, int64_t bag) {
+  return bag < batch.bag_count ? batch.offsets[bag] : batch.id_count;
 }
 
-OPSMITH_DEVICE int64_t end_id_of(const Batch& batch, const BagSegment& segment) {
-  return batch.offsets[segment.first_bag + segment.bags];
+OPSMITH_DEVICE int64_t clamped_offset(const Batch& batch, int64_t bag) {
+  const int64_t offset = offset_at(batch, bag);
+  return offset < 0 ? 0 : offset < batch.id_count ? offset : batch.id_count;
+}
+
+/// A bag whose offsets no earlier kernel has checked.
+struct GivenBag {
+  OPSMITH_DEVICE GivenBag(const Batch& of, int64_t bag) : batch(of), number(bag) {
+    batch.offsets.visit([&](const auto* offsets) {
+      start = offsets[number];
+      next_offset = offsets[number + 1];
+    });
+  }
+
+  OPSMITH_DEVICE int64_t end() const {
+    return number + 1 < batch.bag_count ? next_offset : batch.id_count;
+  }
+  OPSMITH_DEVICE bool valid() const { return is_bag(start, end(), batch.id_count); }
+
+  OPSMITH_DEVICE void check() const {
+    if (next_offset != end())
+      report(batch.faults, Severity::fatal, IndexFault::last_offset, next_offset, end());
+    // A start outside the ids is the fault of the bag before.
+    if (valid() || (number > 0 && !below(start, batch.id_count + 1))) return;
+    report(batch.faults, Severity::fatal, IndexFault::offset_order, batch.id_count, number, start,
+           end());
+  }
+
+  const Batch& batch;
+  int64_t number;
+  int64_t start;
+  int64_t next_offset;
+};
+
+/// Offsets that go up and down could give every second bag all the ids, and keep the device busy
+/// for minutes. No two runs of bags share an id if this is false for both, in all of a block's
+/// threads. Between any two runs lies the next multiple of some power of two from each, and thread
+/// t compares the run with the offsets at those multiples of 2^t.
+OPSMITH_DEVICE bool may_overlap_other_bags(const Batch& batch, int64_t first, int64_t end) {
+  const int shift = thread_in_block();
+  if (shift > 62 || batch.bag_count >> shift == 0) return false;
+  const int64_t low_bits = (int64_t{1} << shift) - 1;
+  return offset_at(batch, first & ~low_bits) > offset_at(batch, first) ||
+         offset_at(batch, (end + low_bits) & ~low_bits) < offset_at(batch, end);
 }
 
 /// Id `i` must be in some bag.
-OPSMITH_DEVICE const BagSegment& segment_of(const Batch& batch, int64_t i) {
-  return batch.segments[first_position(0, batch.segment_count - 1, [&](int64_t segment) {
-    return end_id_of(batch, batch.segments[segment]) > i;
+OPSMITH_DEVICE const BagSegment& segment_of(const SegmentedBatch& batch, int64_t i) {
+  return batch.segments[first_position(0, batch.segment_count - 1, [&](int64_t number) {
+    const BagSegment& segment = batch.segments[number];
+    return batch.offsets[segment.first_bag + segment.bags] > i;
   })];
 }
 
 /// Counted within the segment.
 OPSMITH_DEVICE int64_t bag_of(const Batch& batch, const BagSegment& segment, int64_t i) {
-  const int64_t* ends = batch.offsets + segment.first_bag + 1;
-  return first_position(0, segment.bags - 1, [&](int64_t bag) { return ends[bag] > i; });
+  return first_position(0, segment.bags - 1, [&](int64_t bag) {
+    return batch.offsets[segment.first_bag + bag + 1] > i;
+  });
+}
+
+OPSMITH_DEVICE float scale_of_mean(int64_t length) {
+  return length > 0 ? 1.0F / static_cast<float>(length) : 1.0F;
 }
 
 OPSMITH_DEVICE float scale_of_bag(const Batch& batch, const BagSegment& segment, int64_t bag) {
   if (batch.pooling != Pooling::mean) return 1;
-  const int64_t* start = batch.offsets + segment.first_bag + bag;
-  return start[1] > start[0] ? 1.0F / static_cast<float>(start[1] - start[0]) : 1.0F;
+  bag += segment.first_bag;
+  return scale_of_mean(batch.offsets[bag + 1] - batch.offsets[bag]);
 }
 
 OPSMITH_DEVICE bool is_bad_id(const Batch& batch, const BagSegment& segment, int64_t id) {

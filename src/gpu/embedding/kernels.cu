@@ -1,6 +1,7 @@
 #include "gpu/dialect.h"
 
 #include "gpu/embedding/lookup.h"
+#include "gpu/embedding/sample_weights.h"
 #include "gpu/embedding/sort.h"
 #include "gpu/embedding/update.h"
 

@@ -1,154 +1,203 @@
 #pragma once
 
-// The kernels that read tables. A group of threads takes a few bags, and each thread some columns.
+// The lookup. In a block's tile, a group of threads takes a few bags, and each thread a few quads.
+// The order of a bag's sum depends only on its length, and not on the rest of the batch.
+//
+// It checks the offsets and the ids itself, since another launch would take as long as a lookup of
+// several megabytes.
 
 #include "gpu/dialect.h"
 
-#include "gpu/embedding/batch.h"
+#include "gpu/embedding/lookup_tile.h"
 #include "gpu/embedding/row_sum.h"
 
 namespace opsmith::gpu {
 
-OPSMITH_DEVICE float decay_of(const Decay& decay, const BagSegment& segment, int64_t row) {
-  if (decay.steps == nullptr) return 1;
-  return decay_factor(decay.settings, decay.steps[segment.table].get(row));
-}
+/// A group turns this many ids for each of its threads into terms at a time.
+inline constexpr int staged_ids = 4;
+/// How many groups share a long bag.
+inline constexpr int team_groups = block_warps;
 
-OPSMITH_DEVICE void write_decayed_weights(const DecayWeights& task) {
-  const Batch& batch = task.batch;
-  Group{0}.for_each(batch.offsets[0], batch.id_count, [&](int64_t i) {
-    const BagSegment& segment = segment_of(batch, i);
-    const int64_t row = repaired_id(batch, segment, batch.ids[i]);
-    const float factor = row == no_row ? 1.0F : decay_of(task.decay, segment, row);
-    task.out[i] = batch.sample_weights != nullptr ? factor * batch.sample_weights[i] : factor;
-  });
-}
+template <Encoding encoding, bool whole>
+class TileLookup {
+  static constexpr int quads = quads_per_thread(encoding, whole);
+  using Part = RowPart<decltype(decoder_of<encoding, whole>({})), quads>;
+  using Sums = typename Part::Sums;
 
-class SegmentLookup {
  public:
-  OPSMITH_DEVICE SegmentLookup(const Lookup& task, int64_t number)
-      : batch_(task.batch),
-        segment_(task.batch.segments[number]),
-        table_(task.tables[segment_.table]),
-        group_{table_.group_shift},
-        share_shift_(task.share_shift),
-        // Without pooling each id is a bag, and the first segment zeroes the rows of ids in none.
-        first_bag_(pooled() || number == 0 ? 0 : first_id_of(batch_, segment_)),
-        end_bag_(pooled() ? segment_.bags : end_id_of(batch_, segment_)) {}
+  struct Memory {
+    LookupTile tile;
+    union {
+      Term terms[staged_ids * block_threads];  ///< By position, and then by group.
+      Quad team_sums[quads][block_threads];
+    };
+    uint16_t long_bags[most_tile_bags];
+    int long_bag_count;
+  };
 
-  /// Does nothing for a table of another kind. A kernel for all kinds would need more registers.
-  template <Encoding encoding, bool whole>
-  OPSMITH_DEVICE void run() const {
-    if (table_.encoding != encoding || table_.whole_packets != whole) return;
-    const auto decoder = decoder_of<encoding, whole>(table_);
-    bool faulty = false;
-    for_each_share([&](int64_t bag, int64_t end) { faulty |= sum_bags(decoder, bag, end); });
-    if (!faulty || group_.lane() != 0) return;
-    for_each_share([&](int64_t bag, int64_t end) { report_faults(start_of(bag), start_of(end)); });
+  OPSMITH_DEVICE TileLookup(const Batch& batch, Memory& memory)
+      : batch_(batch),
+        memory_(memory),
+        tile_(memory.tile),
+        group_{tile_.segment.group_shift},
+        part_{decoder_of<encoding, whole>(tile_.segment.table),
+              quad_columns * (tile_.slice * quads * group_.size() + group_.lane()),
+              static_cast<int>(tile_.segment.table.rows.width), quad_columns * group_.size()} {}
+
+  /// Returns whether this thread met a bad id.
+  OPSMITH_DEVICE bool run(bool has_long_bags) {
+    const auto start_of_share = [&](int group) {
+      const int bag = group << tile_.segment.share_shift;
+      return bag < tile_.bags ? bag : tile_.bags;
+    };
+#pragma unroll 1
+    for (int bag = start_of_share(group_.number()); bag < start_of_share(group_.number() + 1);) {
+      if (tile_.is_long(bag)) {
+        ++bag;
+      } else {
+        sum_bags(bag, has_long_bags ? bag + 1 : start_of_share(group_.number() + 1));
+      }
+    }
+    if (has_long_bags) sum_long_bags();
+    return faulty_;
   }
 
  private:
-  OPSMITH_DEVICE bool pooled() const { return batch_.pooling != Pooling::none; }
-  OPSMITH_DEVICE int64_t start_of(int64_t bag) const {
-    if (pooled()) return batch_.offsets[segment_.first_bag + bag];
-    return bag > batch_.offsets[0] ? bag : batch_.offsets[0];
+  OPSMITH_DEVICE Term& staged_term(int position) const {
+    return memory_.terms[(position << (block_shift - group_.shift)) + group_.number()];
   }
 
-  template <class Body>
-  OPSMITH_DEVICE void for_each_share(const Body& body) const {
-    const int64_t bags = int64_t{1} << share_shift_;
-    group_.for_each(0, (end_bag_ - first_bag_ + bags - 1) >> share_shift_, [&](int64_t share) {
-      const int64_t bag = first_bag_ + share * bags;
-      body(bag, bag + bags < end_bag_ ? bag + bags : end_bag_);
+  /// The group's threads share the work of reading, checking and remapping `count` ids.
+  OPSMITH_DEVICE void stage_terms(int first, int count) {
+    const auto position_of = [&](int k) { return group_.lane() + (k << group_.shift); };
+    // Each thread's loads all start at once, so one past the end reads the first id again.
+    const auto load_each = [&](const auto* from, auto& to) {
+#pragma unroll
+      for (int k = 0; k < staged_ids; ++k)
+        to[k] = from[first + (position_of(k) < count ? position_of(k) : 0)];
+    };
+    int64_t ids[staged_ids];
+    float weights[staged_ids] = {1, 1, 1, 1};
+    if (batch_.sample_weights != nullptr) load_each(batch_.sample_weights, weights);
+    batch_.ids.visit([&](const auto* given) { load_each(given, ids); });
+#pragma unroll
+    for (int k = 0; k < staged_ids; ++k) {
+      if (position_of(k) >= count) break;
+      const int64_t row = tile_.row_for(batch_, ids[k]);
+      const Rows& rows = tile_.segment.table.rows;
+      faulty_ |= is_bad_id(batch_, tile_.segment.bags, ids[k]) || tile_.is_bad_row(row);
+      staged_term(position_of(k)) = {below(row, rows.count) ? rows.at(row) : nullptr, weights[k]};
+    }
+  }
+
+  /// Calls `before(i)` before it adds id i.
+  template <class Before>
+  OPSMITH_DEVICE void add_ids(int first, int end, Sums& sums, const Before& before) {
+#pragma unroll 1
+    while (first < end) {
+      const int window = staged_ids << group_.shift;
+      const int count = end - first < window ? end - first : window;
+      stage_terms(first, count);
+      sync_lanes(group_.lanes());
+      add_rows(
+          part_, 0, count, [](int) { return 0; }, [&](int64_t, int i) { return staged_term(i); },
+          sums, [&](int i) { before(first + i); });
+      sync_lanes(group_.lanes());
+      first += count;
+    }
+  }
+
+  OPSMITH_DEVICE void store(int bag, Sums sums) const {
+    if (batch_.pooling == Pooling::mean) {
+#pragma unroll
+      for (int c = 0; c < quads * quad_columns; ++c)
+        sums[c / quad_columns][c % quad_columns] *= tile_.scales[bag];
+    }
+    std::byte* row = in_global_memory(tile_.output) + bag * tile_.segment.bags.output_stride;
+    with_float_type(batch_.output_dtype, [&]<class T>(T) {
+#pragma unroll
+      for (int q = 0; q < quads; ++q) {
+        const int column = part_.column_of(q);
+        if (column >= part_.width) continue;
+        store_packet<whole>(row + column * uint32_t{sizeof(T)}, narrow<T>(sums[q]),
+                            part_.width - column);
+      }
     });
   }
 
-  OPSMITH_DEVICE int64_t remapped(int64_t id) const {
-    return id == no_row || table_.remapping.data == nullptr ? id : table_.remapping[id];
-  }
-  OPSMITH_DEVICE bool is_bad_row(int64_t row) const {
-    return row != no_row && !below(row, table_.rows.count);
+  /// Advances `bag` to `end_bag`. Their ids are read as one list, so that short bags too have
+  /// several rows on their way.
+  OPSMITH_DEVICE void sum_bags(int& bag, int end_bag) {
+    Sums sums{};
+    const auto store_bags_that_end_at = [&](int position) {
+#pragma unroll 1
+      for (; bag < end_bag && tile_.starts[bag + 1] == position; ++bag) {
+        store(bag, sums);
+        sums = {};
+      }
+    };
+    add_ids(tile_.starts[bag], tile_.starts[end_bag], sums, store_bags_that_end_at);
+    store_bags_that_end_at(tile_.starts[end_bag]);
   }
 
-  /// Returns whether it met a fault.
-  template <class Decoder>
-  OPSMITH_DEVICE bool sum_bags(const Decoder& decoder, int64_t first_bag, int64_t end_bag) const {
-    bool faulty = false;
-    const auto id_at = [&](int64_t i) { return batch_.ids[i]; };
-    const auto term_of = [&](int64_t id, int64_t i) {
-      const int64_t row = remapped(repaired_id(batch_, segment_, id));
-      faulty |= is_bad_id(batch_, segment_, id) || is_bad_row(row);
-      return Term{below(row, table_.rows.count) ? table_.rows.at(row) : nullptr,
-                  batch_.sample_weights != nullptr ? batch_.sample_weights[i] : 1.0F};
-    };
-    const int64_t width = table_.rows.width;
-    for (int64_t first = int64_t{Decoder::columns} * group_.lane(); first < width;
-         first += int64_t{Decoder::columns} * group_.size()) {
-      RowSummer<Decoder, decltype(id_at), decltype(term_of)> summer(
-          decoder, start_of(first_bag), start_of(end_bag), first, width, id_at, term_of);
-      for (int64_t bag = first_bag; bag < end_bag; ++bag) {
-        Packet<float, Decoder::columns> sums{};
-        summer.add_until(start_of(bag + 1), sums);
-        const float scale = scale_of_bag(batch_, segment_, bag);
+  OPSMITH_DEVICE void sum_long_bags() {
+    if (thread_in_block() == 0) memory_.long_bag_count = 0;
+    __syncthreads();
+#pragma unroll 1
+    for (int bag = thread_in_block(); bag < tile_.bags; bag += block_threads) {
+      if (tile_.is_long(bag)) memory_.long_bags[atomicAdd(&memory_.long_bag_count, 1)] = bag;
+    }
+    __syncthreads();
+    const int member = group_.number() % team_groups;
+#pragma unroll 1
+    for (int round = 0; round < memory_.long_bag_count;
+         round += (block_threads >> group_.shift) / team_groups) {
+      const int turn = round + group_.number() / team_groups;
+      const int bag = turn < memory_.long_bag_count ? memory_.long_bags[turn] : -1;
+      const auto start_for = [&](int part) {
+        return tile_.starts[bag] +
+               static_cast<int>(int64_t{tile_.length_of(bag)} * part / team_groups);
+      };
+      Sums sums{};
+      if (bag >= 0) add_ids(start_for(member), start_for(member + 1), sums, [](int) {});
+      __syncthreads();
 #pragma unroll
-        for (int c = 0; c < Decoder::columns; ++c) sums[c] *= scale;
-        Columns{segment_.output + bag * segment_.output_stride, batch_.output_dtype, first, width}
-            .store(sums);
+      for (int q = 0; q < quads; ++q) memory_.team_sums[q][thread_in_block()] = sums[q];
+      __syncthreads();
+      if (bag >= 0 && member == 0) store(bag, with_rest_of_team(sums));
+      __syncthreads();
+    }
+  }
+
+  OPSMITH_DEVICE Sums with_rest_of_team(Sums sums) const {
+#pragma unroll 1
+    for (int member = 1; member < team_groups; ++member) {
+#pragma unroll
+      for (int q = 0; q < quads; ++q) {
+        const Quad other = memory_.team_sums[q][thread_in_block() + member * group_.size()];
+#pragma unroll
+        for (int c = 0; c < quad_columns; ++c) sums[q][c] += other[c];
       }
     }
-    return faulty;
-  }
-
-  OPSMITH_DEVICE void report_faults(int64_t begin, int64_t end) const {
-    for (int64_t i = begin; i < end; ++i) {
-      check_id(batch_, segment_, i);
-      const int64_t id = repaired_id(batch_, segment_, batch_.ids[i]);
-      if (!is_bad_row(remapped(id))) continue;
-      report(batch_.faults, Severity::fatal, IndexFault::remapping, segment_.table, id,
-             remapped(id), table_.rows.count);
-    }
+    return sums;
   }
 
   const Batch& batch_;
-  const BagSegment& segment_;
-  const LookupTable& table_;
+  Memory& memory_;
+  const LookupTile& tile_;
   Group group_;
-  int share_shift_;
-  int64_t first_bag_;
-  int64_t end_bag_;
+  Part part_;
+  bool faulty_ = false;
 };
 
 template <Encoding encoding, bool whole>
 OPSMITH_DEVICE void look_up(const Lookup& task) {
-  for_each_by_layer(task.batch.segment_count,
-                    [&](int64_t segment) { SegmentLookup(task, segment).run<encoding, whole>(); });
-}
-
-OPSMITH_DEVICE float sample_weight_gradient(const SampleWeightsGradient& task, const Group& group,
-                                            int64_t i) {
-  const Batch& batch = task.batch;
-  if (i < batch.offsets[0]) return 0;
-  const BagSegment& segment = segment_of(batch, i);
-  if (group.lane() == 0) check_id(batch, segment, i);
-  const int64_t row = repaired_id(batch, segment, batch.ids[i]);
-  if (row == no_row || batch.pooling == Pooling::none ||
-      (task.feature_flags.data != nullptr && task.feature_flags[segment.feature] == 0)) {
-    return 0;
-  }
-  const Rows& table = task.tables[segment.table].rows;
-  const int64_t bag = bag_of(batch, segment, i);
-  std::byte* gradient = segment.output + bag * segment.output_stride;
-  float sum = 0;
-  for (int64_t first = int64_t{trained_columns} * group.lane(); first < table.width;
-       first += int64_t{trained_columns} * group.size()) {
-    const auto w = Columns{table.at(row), table.dtype, first, table.width}.load<trained_columns>();
-    const auto g =
-        Columns{gradient, batch.output_dtype, first, table.width}.load<trained_columns>();
-#pragma unroll
-    for (int c = 0; c < trained_columns; ++c)
-      sum = fmaf(w[c], clipped(g[c], task.max_gradient), sum);
-  }
-  return group.sum(sum) * decay_of(task.decay, segment, row) * scale_of_bag(batch, segment, bag);
+  using Sum = TileLookup<encoding, whole>;
+  auto& memory = block_memory<typename Sum::Memory>();
+  for_each_by_layer(task.segment_count, [&](int64_t number) {
+    for_each_tile(task.batch, task.segments[number], memory.tile,
+                  [&](bool has_long_bags) { return Sum(task.batch, memory).run(has_long_bags); });
+  });
 }
 
 }  // namespace opsmith::gpu

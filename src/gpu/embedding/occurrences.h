@@ -10,10 +10,8 @@
 
 namespace opsmith::gpu {
 
-using Quad = Packet<float, trained_columns>;
-
 OPSMITH_DEVICE void list_occurrence(const ListOccurrences& task, int64_t i) {
-  const Batch& batch = task.batch;
+  const SegmentedBatch& batch = task.batch;
   const OccurrenceList& list = task.list;
   const int64_t source = task.first_source + i;
   int64_t row = list.row_count;
@@ -50,12 +48,26 @@ OPSMITH_DEVICE int64_t end_of_run(const OccurrenceList& list, int64_t begin) {
 }
 
 template <class T, bool whole>
-struct GradientDecoder : FloatDecoder<T, trained_columns, whole> {
-  OPSMITH_DEVICE float value(const Packet<T, trained_columns>& raw, int i) const {
-    return clipped(widen(raw[i]), limit);
+struct GradientDecoder : FloatDecoder<T, whole> {
+  OPSMITH_DEVICE Quad values(const typename FloatDecoder<T, whole>::Raw& raw) const {
+    Quad values = FloatDecoder<T, whole>::values(raw);
+#pragma unroll
+    for (int c = 0; c < quad_columns; ++c) values[c] = clipped(values[c], limit);
+    return values;
   }
   float limit;
 };
+
+/// Adds one quad of terms [begin, end) to `sums`.
+template <class Decoder, class KeyOf, class TermOf>
+OPSMITH_DEVICE void add_quads(const Decoder& decoder, int64_t begin, int64_t end, int64_t first,
+                              int64_t width, const KeyOf& key_of, const TermOf& term_of,
+                              Quad& sums) {
+  const RowPart<Decoder> part{decoder, static_cast<int>(first), static_cast<int>(width)};
+  Packet<Quad, 1> total{{sums}};
+  add_rows(part, begin, end, key_of, term_of, total, [](int64_t) {});
+  sums = total[0];
+}
 
 OPSMITH_DEVICE void add_occurrences(const Update& task, int64_t begin, int64_t end, int64_t first,
                                     int64_t width, Quad& sums) {
@@ -67,7 +79,7 @@ OPSMITH_DEVICE void add_occurrences(const Update& task, int64_t begin, int64_t e
     const auto term_of = [&](int64_t source, int64_t) {
       return Term{list.sources[source].gradient, list.sources[source].scale};
     };
-    add_rows(decoder, begin, end, first, width, source_of, term_of, sums);
+    add_quads(decoder, begin, end, first, width, source_of, term_of, sums);
   };
   const auto limit = static_cast<float>(task.step.settings.max_gradient);
   with_float_type(task.gradient_dtype, [&]<class T>(T) {
@@ -81,11 +93,11 @@ OPSMITH_DEVICE void sum_stretch(const Update& task, const Group& group, int64_t 
   const int64_t row = row_at(task.list, begin);
   if (row == task.list.row_count || row != row_at(task.list, begin + stretch_length - 1)) return;
   const int64_t width = table_of(task.list, row).rows.weights.width;
-  for (int64_t first = int64_t{trained_columns} * group.lane(); first < width;
-       first += int64_t{trained_columns} * group.size()) {
+  for (int64_t first = int64_t{quad_columns} * group.lane(); first < width;
+       first += int64_t{quad_columns} * group.size()) {
     Quad sums{};
     add_occurrences(task, begin, begin + stretch_length, first, width, sums);
-    task.stretch_sums.at<Quad>(stretch)[first / trained_columns] = sums;
+    task.stretch_sums.at<Quad>(stretch)[first / quad_columns] = sums;
   }
 }
 
@@ -100,8 +112,8 @@ OPSMITH_DEVICE Quad gradient_of_run(const Update& task, int64_t begin, int64_t e
     add_occurrences(task, begin, stretches_left ? first_stretch * stretch_length : end, first,
                     width, sums);
     if (!stretches_left) return sums;
-    add_rows(
-        FloatDecoder<float, trained_columns, true>{}, first_stretch, end_stretch, first, width,
+    add_quads(
+        FloatDecoder<float, true>{}, first_stretch, end_stretch, first, width,
         [](int64_t stretch) { return stretch; },
         [&](int64_t stretch, int64_t) { return Term{task.stretch_sums.at(stretch), 1}; }, sums);
     begin = end_stretch * stretch_length;

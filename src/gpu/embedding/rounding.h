@@ -17,11 +17,11 @@ OPSMITH_DEVICE void store_stochastically(const Columns& to, PhiloxKey key, int64
   uint32_t word = 0;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    if (i == to.first / trained_columns % 4) word = block.words[i];
+    if (i == to.first / quad_columns % 4) word = block.words[i];
   }
   const auto byte = [&](int c) { return word >> (8 * c) & 255; };
 #pragma unroll
-  for (int c = 0; c < trained_columns; ++c) {
+  for (int c = 0; c < quad_columns; ++c) {
     const auto random = V::splat_bits(256 * byte(c) + byte(c ^ 1));
     w[c] = to.dtype == DType::float16
                ? add_rounding_noise<V, Float16>(V::splat(w[c]), random).lane[0]

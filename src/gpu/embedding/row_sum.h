@@ -2,8 +2,9 @@
 
 // Summing one thread's columns of many rows, in any encoding.
 //
-// A decoder has `columns`, a type `Raw`, `fetch(row, first column, width)`, which only loads, and
-// `value(raw, i)`. If it is `whole`, rows divide into aligned packets.
+// A decoder reads a quad, which is four neighbouring columns. It has a type `Raw`,
+// `fetch(row, first column, width)`, which only loads, and `values(raw)`. If it is `whole`, rows
+// divide into aligned quads.
 
 #include "gpu/dialect.h"
 
@@ -13,49 +14,77 @@
 
 namespace opsmith::gpu {
 
-template <class T, int count, bool whole>
-struct FloatDecoder {
-  static constexpr int columns = count;
-  using Raw = Packet<T, count>;
+using Quad = Packet<float, quad_columns>;
 
-  OPSMITH_DEVICE static Raw fetch(const std::byte* row, int64_t first, int64_t width) {
-    return load_packet<T, count, whole>(row + first * sizeof(T), width - first);
+/// Loads narrow elements as `Words`. Held one to a register, they would take more registers, and
+/// the thread would wait for each load to unpack it before it started the next.
+template <class Words, class T, bool whole>
+OPSMITH_DEVICE Words load_words(const std::byte* from, int valid) {
+  if constexpr (whole) {
+    return *reinterpret_cast<const Words*>(from);
+  } else {
+    return __builtin_bit_cast(Words, load_packet<T, sizeof(Words) / sizeof(T), false>(from, valid));
   }
-  OPSMITH_DEVICE static float value(const Raw& raw, int i) { return widen(raw[i]); }
+}
+
+template <class T, bool whole>
+struct FloatDecoder {
+  using Raw = Packet<uint32_t, sizeof(T)>;
+
+  OPSMITH_DEVICE static Raw fetch(const std::byte* row, int first, int width) {
+    return load_words<Raw, T, whole>(row + first * uint32_t{sizeof(T)}, width - first);
+  }
+  OPSMITH_DEVICE static Quad values(const Raw& raw) {
+    return widen(__builtin_bit_cast(Packet<T, quad_columns>, raw));
+  }
 };
 
-template <int bits, int count, bool whole>
+template <int bits, bool whole>
 struct IntegerDecoder {
-  static constexpr int columns = count;
-  static constexpr int bytes = count * bits / 8;
+  using Codes =
+      std::conditional_t<bits == 8, uint32_t, std::conditional_t<bits == 4, uint16_t, uint8_t>>;
   struct Raw {
-    Packet<Float16, 2> scale_and_bias;
-    Packet<uint8_t, bytes> codes;
+    uint32_t scale_and_bias;
+    uint32_t codes;
   };
 
-  OPSMITH_DEVICE static Raw fetch(const std::byte* row, int64_t first, int64_t width) {
-    const std::byte* codes = row + sizeof(Raw::scale_and_bias) + (first * bits >> 3);
-    return {load_packet<Float16, 2, whole>(row, 2),
-            load_packet<uint8_t, bytes, whole>(codes, ((width - first) * bits + 7) >> 3)};
+  OPSMITH_DEVICE static Raw fetch(const std::byte* row, int first, int width) {
+    const std::byte* codes = row + sizeof(uint32_t) + static_cast<uint32_t>(first * bits) / 8;
+    return {load_words<uint32_t, Float16, whole>(row, 2),
+            load_words<Codes, uint8_t, whole>(codes, ((width - first) * bits + 7) >> 3)};
   }
-  OPSMITH_DEVICE static float value(const Raw& raw, int i) {
-    const uint32_t code = raw.codes[i * bits / 8] >> (i * bits % 8) & ((1U << bits) - 1);
-    return fmaf(static_cast<float>(code), widen(raw.scale_and_bias[0]),
-                widen(raw.scale_and_bias[1]));
+  OPSMITH_DEVICE static Quad values(const Raw& raw) {
+    const auto header = widen(__builtin_bit_cast(Packet<Float16, 2>, raw.scale_and_bias));
+    Quad values;
+#pragma unroll
+    for (int i = 0; i < quad_columns; ++i)
+      values[i] = fmaf(code_at(raw.codes >> (i * bits & 16), i * bits & 15), header[0], header[1]);
+    return values;
+  }
+
+ private:
+  /// The conversion instruction is slow. This puts the code in the fraction of a power of two whose
+  /// bit `shift` is worth one, and subtracts that power.
+  OPSMITH_DEVICE static float code_at(uint32_t codes, int shift) {
+    const uint32_t power = static_cast<uint32_t>(127 + 23 - shift) << 23;
+    return float_from_bits(power | (codes & ((1U << bits) - 1) << shift)) - float_from_bits(power);
   }
 };
 
-template <int count, bool whole>
+template <bool whole>
 struct Fp8Decoder {
-  static constexpr int columns = count;
-  using Raw = Packet<uint8_t, count>;
+  using Raw = uint32_t;
 
-  OPSMITH_DEVICE static Raw fetch(const std::byte* row, int64_t first, int64_t width) {
-    return load_packet<uint8_t, count, whole>(row + first, width - first);
+  OPSMITH_DEVICE static Raw fetch(const std::byte* row, int first, int width) {
+    return load_words<Raw, uint8_t, whole>(row + static_cast<uint32_t>(first), width - first);
   }
-  OPSMITH_DEVICE float value(const Raw& raw, int i) const {
+  OPSMITH_DEVICE Quad values(Raw raw) const {
     using V = simd::Portable<1>;
-    return decode_minifloat<V>(format, V::splat_bits(raw[i])).lane[0];
+    Quad values;
+#pragma unroll
+    for (int i = 0; i < quad_columns; ++i)
+      values[i] = decode_minifloat<V>(format, V::splat_bits(raw >> 8 * i & 255)).lane[0];
+    return values;
   }
 
   Minifloat format;
@@ -63,96 +92,88 @@ struct Fp8Decoder {
 
 template <Encoding encoding, bool whole>
 OPSMITH_DEVICE auto decoder_of([[maybe_unused]] const LookupTable& table) {
-  constexpr int columns = columns_per_thread(encoding);
-  if constexpr (encoding == Encoding::float32) return FloatDecoder<float, columns, whole>{};
-  if constexpr (encoding == Encoding::float16) return FloatDecoder<Float16, columns, whole>{};
-  if constexpr (encoding == Encoding::bfloat16) return FloatDecoder<BFloat16, columns, whole>{};
-  if constexpr (encoding == Encoding::int8) return IntegerDecoder<8, columns, whole>{};
-  if constexpr (encoding == Encoding::int4) return IntegerDecoder<4, columns, whole>{};
-  if constexpr (encoding == Encoding::int2) return IntegerDecoder<2, columns, whole>{};
-  if constexpr (encoding == Encoding::fp8) return Fp8Decoder<columns, whole>{table.fp8};
+  if constexpr (encoding == Encoding::float32) return FloatDecoder<float, whole>{};
+  if constexpr (encoding == Encoding::float16) return FloatDecoder<Float16, whole>{};
+  if constexpr (encoding == Encoding::bfloat16) return FloatDecoder<BFloat16, whole>{};
+  if constexpr (encoding == Encoding::int8) return IntegerDecoder<8, whole>{};
+  if constexpr (encoding == Encoding::int4) return IntegerDecoder<4, whole>{};
+  if constexpr (encoding == Encoding::int2) return IntegerDecoder<2, whole>{};
+  if constexpr (encoding == Encoding::fp8) return Fp8Decoder<whole>{table.fp8};
 }
 
+/// The `quads` quads of a row that one thread sums. They are `gap` columns apart, so that each
+/// load and each store of neighbouring threads is of neighbouring addresses.
+template <class Decoder, int quads = 1>
+struct RowPart {
+  using Sums = Packet<Quad, quads>;
+  struct Raw {
+    typename Decoder::Raw quad[quads];
+  };
+
+  OPSMITH_DEVICE int column_of(int quad) const { return first + quad * gap; }
+
+  /// For a quad past the row's end it reads the row's first, which is cheaper than a branch.
+  OPSMITH_DEVICE Raw fetch(const std::byte* row) const {
+    row = in_global_memory(row);
+    Raw raw;
+#pragma unroll
+    for (int q = 0; q < quads; ++q)
+      raw.quad[q] = decoder.fetch(row, column_of(q) < width ? column_of(q) : 0, width);
+    return raw;
+  }
+
+  OPSMITH_DEVICE void add(const Raw& raw, float scale, Sums& sums) const {
+#pragma unroll
+    for (int q = 0; q < quads; ++q) {
+      const Quad values = decoder.values(raw.quad[q]);
+#pragma unroll
+      for (int c = 0; c < quad_columns; ++c) sums[q][c] = fmaf(values[c], scale, sums[q][c]);
+    }
+  }
+
+  Decoder decoder;
+  int first;
+  int width;
+  int gap = 0;
+};
+
 /// `scale` times the row at `row`. Null adds nothing.
-struct Term {
+struct alignas(16) Term {
   const std::byte* row;
   float scale;
 };
 
-/// Sums one thread's columns of terms [begin, end), in order and in any number of parts. Term i is
-/// `term_of(key_of(i), i)`. Memory is kept busy by the loads that are under way at once, so it
-/// reads a few terms ahead, even if they belong to a later part.
-template <class Decoder, class KeyOf, class TermOf>
-class RowSummer {
- public:
-  using Sums = Packet<float, Decoder::columns>;
-
-  OPSMITH_DEVICE RowSummer(const Decoder& decoder, int64_t begin, int64_t end, int64_t first_column,
-                           int64_t width, const KeyOf& key_of, const TermOf& term_of)
-      : decoder_(decoder),
-        key_of_(key_of),
-        term_of_(term_of),
-        first_column_(first_column),
-        width_(width),
-        next_(begin),
-        end_(end) {}
-
-  /// Adds the terms that are left before `stop`.
-  OPSMITH_DEVICE void add_until(int64_t stop, Sums& sums) {
-    while (next_ < stop) {
-      if (used_ == rows_ahead) read_ahead();
-      const int until =
-          stop - next_ < rows_ahead - used_ ? used_ + static_cast<int>(stop - next_) : rows_ahead;
+/// Adds terms [begin, end) to `sums` in order, and calls `before(i)` before it adds term i. Term i
+/// is `term_of(key_of(i), i)`. Memory is kept busy by the loads that are under way at once, so it
+/// reads a few terms at a time, and each stage starts all its loads before the next uses any.
+template <int ahead = rows_ahead, class Part, class Position, class KeyOf, class TermOf,
+          class Before>
+OPSMITH_DEVICE void add_rows(const Part& part, Position begin, Position end, const KeyOf& key_of,
+                             const TermOf& term_of, typename Part::Sums& sums,
+                             const Before& before) {
+#pragma unroll 1
+  for (Position left = end - begin; left > 0; left -= ahead) {
+    const Position next = end - left;
+    int64_t keys[ahead] = {};
+    Term terms[ahead] = {};
+    typename Part::Raw raws[ahead];
 #pragma unroll
-      for (int t = 0; t < rows_ahead; ++t) {
-        if (t < used_ || t >= until || terms_[t].row == nullptr) continue;
+    for (int t = 0; t < ahead; ++t) {
+      if (t < left) keys[t] = key_of(next + t);
+    }
 #pragma unroll
-        for (int c = 0; c < Decoder::columns; ++c) {
-          sums[c] = fmaf(decoder_.value(raws_[t], c), terms_[t].scale, sums[c]);
-        }
-      }
-      next_ += until - used_;
-      used_ = until;
+    for (int t = 0; t < ahead; ++t) {
+      if (t < left) terms[t] = term_of(keys[t], next + t);
+    }
+#pragma unroll
+    for (int t = 0; t < ahead; ++t)
+      raws[t] = terms[t].row != nullptr ? part.fetch(terms[t].row) : typename Part::Raw{};
+#pragma unroll
+    for (int t = 0; t < ahead; ++t) {
+      if (t < left) before(next + t);
+      if (terms[t].row != nullptr) part.add(raws[t], terms[t].scale, sums);
     }
   }
-
- private:
-  // Each stage starts all its loads before the next uses any.
-  OPSMITH_DEVICE void read_ahead() {
-    int64_t keys[rows_ahead] = {};
-#pragma unroll
-    for (int t = 0; t < rows_ahead; ++t) {
-      if (next_ + t < end_) keys[t] = key_of_(next_ + t);
-    }
-#pragma unroll
-    for (int t = 0; t < rows_ahead; ++t)
-      terms_[t] = next_ + t < end_ ? term_of_(keys[t], next_ + t) : Term{};
-#pragma unroll
-    for (int t = 0; t < rows_ahead; ++t) {
-      if (terms_[t].row != nullptr) raws_[t] = decoder_.fetch(terms_[t].row, first_column_, width_);
-    }
-    used_ = 0;
-  }
-
-  Decoder decoder_;
-  KeyOf key_of_;
-  TermOf term_of_;
-  int64_t first_column_;
-  int64_t width_;
-  int64_t next_;
-  int64_t end_;
-  int used_ = rows_ahead;
-  Term terms_[rows_ahead] = {};
-  typename Decoder::Raw raws_[rows_ahead] = {};
-};
-
-/// Adds them in one part.
-template <class Decoder, class KeyOf, class TermOf>
-OPSMITH_DEVICE void add_rows(const Decoder& decoder, int64_t begin, int64_t end,
-                             int64_t first_column, int64_t width, const KeyOf& key_of,
-                             const TermOf& term_of, Packet<float, Decoder::columns>& sums) {
-  RowSummer<Decoder, KeyOf, TermOf>(decoder, begin, end, first_column, width, key_of, term_of)
-      .add_until(end, sums);
 }
 
 /// A NaN stays.

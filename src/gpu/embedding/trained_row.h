@@ -40,7 +40,7 @@ struct QuadVector {
   OPSMITH_DEVICE static Quad each(const Value& value) {
     Quad result;
 #pragma unroll
-    for (int c = 0; c < trained_columns; ++c) result[c] = value(c);
+    for (int c = 0; c < quad_columns; ++c) result[c] = value(c);
     return result;
   }
 };
@@ -66,7 +66,7 @@ class TrainedRow {
     }
 
     OPSMITH_DEVICE Quad load(const Rows& array) const {
-      return columns_of(array, row.number_, first).load<trained_columns>();
+      return columns_of(array, row.number_, first).load<quad_columns>();
     }
     OPSMITH_DEVICE void store(const Rows& array, NoisyArray noise, bool stochastic,
                               const Quad& values) const {
@@ -90,8 +90,8 @@ class TrainedRow {
 
   template <class Body>
   OPSMITH_DEVICE void for_each(const Body& body) {
-    const int64_t span = int64_t{trained_columns} * group_.size();
-    for (int64_t first = int64_t{trained_columns} * group_.lane(); first < width(); first += span) {
+    const int64_t span = int64_t{quad_columns} * group_.size();
+    for (int64_t first = int64_t{quad_columns} * group_.lane(); first < width(); first += span) {
       // A row that fits the group's registers has its gradient summed only once.
       if (!summed_ || width() > span)
         gradient_ = gradient_of_run(task_, begin_, end_, first, width());
@@ -106,7 +106,7 @@ class TrainedRow {
     for_each([&](const At& at) {
       const Quad values = term(at);
 #pragma unroll
-      for (int c = 0; c < trained_columns; ++c) sum = fmaf(values[c], values[c], sum);
+      for (int c = 0; c < quad_columns; ++c) sum = fmaf(values[c], values[c], sum);
     });
     return group_.sum(sum);
   }

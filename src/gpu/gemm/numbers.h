@@ -6,6 +6,9 @@
 //   read(matrices, element, left)   the Value at an element that has `left` steps from it on;
 //   add_product(sum, a, b)
 //   finish(task, sum, c, d)         writes element `d` of the output.
+// Those that tensor cores sum can also finish an aligned run of elements at once:
+//   read_run(matrices, element)
+//   finish_run(task, sums, addends, d)
 
 #include "gpu/dialect.h"
 
@@ -14,9 +17,16 @@
 
 namespace opsmith::gpu {
 
+inline constexpr int finished_run = 4;
+
 template <class T>
 OPSMITH_DEVICE T& element_of(const Matrices& matrices, int64_t element) {
   return reinterpret_cast<T*>(matrices.data)[element];
+}
+
+template <class T>
+OPSMITH_DEVICE Packet<T, finished_run>& run_from(const Matrices& matrices, int64_t element) {
+  return *reinterpret_cast<Packet<T, finished_run>*>(&element_of<T>(matrices, element));
 }
 
 OPSMITH_DEVICE float fused(float a, float b, float c) { return fmaf(a, b, c); }
@@ -32,13 +42,29 @@ struct Floats {
   }
   OPSMITH_DEVICE static float add_product(float sum, float a, float b) { return fused(a, b, sum); }
   OPSMITH_DEVICE static void finish(const Multiply& task, float sum, int64_t c, int64_t d) {
-    sum *= static_cast<float>(task.alpha[0]);
-    if (task.c.data != nullptr) {
-      const float addend = with_float_type(
-          task.c.dtype, [&]<class T>(T) { return widen(element_of<T>(task.c, c)); });
-      sum = fused(static_cast<float>(task.beta[0]), addend, sum);
-    }
+    float addend = 0;
+    if (task.c.data != nullptr)
+      with_float_type(task.c.dtype, [&]<class T>(T) { addend = widen(element_of<T>(task.c, c)); });
+    sum = result_of(task, sum, addend);
     with_float_type(task.d.dtype, [&]<class T>(T) { element_of<T>(task.d, d) = narrow<T>(sum); });
+  }
+
+  using Run = Packet<float, finished_run>;
+
+  OPSMITH_DEVICE static Run read_run(const Matrices& from, int64_t element) {
+    return with_float_type(from.dtype,
+                           [&]<class T>(T) { return widen(run_from<T>(from, element)); });
+  }
+  OPSMITH_DEVICE static void finish_run(const Multiply& task, Run sums, Run addends, int64_t d) {
+#pragma unroll
+    for (int i = 0; i < finished_run; ++i) sums[i] = result_of(task, sums[i], addends[i]);
+    with_float_type(task.d.dtype, [&]<class T>(T) { run_from<T>(task.d, d) = narrow<T>(sums); });
+  }
+
+ private:
+  OPSMITH_DEVICE static float result_of(const Multiply& task, float sum, float addend) {
+    sum *= static_cast<float>(task.alpha[0]);
+    return task.c.data != nullptr ? fused(static_cast<float>(task.beta[0]), addend, sum) : sum;
   }
 };
 
@@ -105,10 +131,26 @@ struct ByteQuads {
     return add_byte_quads(sum, a, b);
   }
   OPSMITH_DEVICE static void finish(const Multiply& task, int32_t sum, int64_t c, int64_t d) {
+    const int32_t addend = task.c.data != nullptr ? element_of<int32_t>(task.c, c) : 0;
+    element_of<int32_t>(task.d, d) = result_of(task, sum, addend);
+  }
+
+  using Run = Packet<int32_t, finished_run>;
+
+  OPSMITH_DEVICE static Run read_run(const Matrices& from, int64_t element) {
+    return run_from<int32_t>(from, element);
+  }
+  OPSMITH_DEVICE static void finish_run(const Multiply& task, Run sums, Run addends, int64_t d) {
+#pragma unroll
+    for (int i = 0; i < finished_run; ++i) sums[i] = result_of(task, sums[i], addends[i]);
+    run_from<int32_t>(task.d, d) = sums;
+  }
+
+ private:
+  /// The arithmetic is unsigned so that it wraps around.
+  OPSMITH_DEVICE static int32_t result_of(const Multiply& task, uint32_t sum, uint32_t addend) {
     const auto wrapping = [](double factor) { return static_cast<uint32_t>(int32_t(factor)); };
-    uint32_t result = wrapping(task.alpha[0]) * static_cast<uint32_t>(sum);
-    if (task.c.data != nullptr) result += wrapping(task.beta[0]) * element_of<uint32_t>(task.c, c);
-    element_of<uint32_t>(task.d, d) = result;
+    return static_cast<int32_t>(wrapping(task.alpha[0]) * sum + wrapping(task.beta[0]) * addend);
   }
 };
 

@@ -55,7 +55,7 @@ void copy_blocks(const gpu::Stream& stream, std::span<const View> caches, ConstV
   gpu::MovePlan plan{};
   plan.blocks = ops::attention::blocks_of(check, caches);
   ops::attention::check_block_mapping(check, block_mapping);
-  gpu::Call call(name, stream);
+  gpu::Call call(name, stream, gpu::FaultReaders::host_and_kernels);
   plan.sources = plan.destinations = call.indices(block_mapping);
   plan.move_count = block_mapping.size(0);
   ops::attention::copy(call, caches, plan);
@@ -73,7 +73,7 @@ void block_copy(const gpu::Stream& stream, View key_cache, View value_cache,
   plan.move_count = dst_block_indices.size(0);
   check.that(plan.source_count > 0 || plan.move_count == 0, pattern_of(IndexFault::last_cum_sum),
              plan.move_count, 0);
-  gpu::Call call(name, stream);
+  gpu::Call call(name, stream, gpu::FaultReaders::host_and_kernels);
   plan.sources = call.indices(src_block_indices);
   plan.destinations = call.indices(dst_block_indices);
   plan.cum_sum = call.indices(cum_sum);

@@ -11,22 +11,38 @@
 
 namespace opsmith::ops::embedding {
 
-/// Queues the check of the offsets. Each kernel checks the ids as it reads them. `output`, or its
-/// gradient, has been checked and has contiguous rows.
-gpu::Batch send_batch(gpu::Call& call, const Shapes& tables, const Layout& layout,
-                      const EmbeddingBatch& batch, const ConstView& output,
-                      const EmbeddingOptions& options, Pruning pruning = Pruning::refused);
+/// A batch on its way to the device. `output`, or its gradient, has been checked and has contiguous
+/// rows. Each kernel checks the ids as it reads them.
+class SentBatch {
+ public:
+  SentBatch(gpu::Call& call, const Shapes& tables, const Layout& layout,
+            const EmbeddingBatch& batch, const ConstView& output, const EmbeddingOptions& options,
+            Pruning pruning = Pruning::refused);
 
-/// 2 to this many threads, up to `most`, cover a row of `width` at `columns` each.
-int group_shift_for(int64_t width, int columns, int most);
-/// For the training kernels, whose groups are within a warp.
+  /// Queues a kernel that checks and repairs the offsets, unless it has done so already.
+  void check_offsets();
+  /// Does that too.
+  gpu::SegmentedBatch with_segments();
+
+  gpu::Batch batch;
+  std::vector<gpu::BagSegment> segments;
+
+ private:
+  gpu::Call& call_;
+  bool offsets_checked_ = false;
+};
+
+/// 2 to this many threads, within a warp, cover a row of `width` at `columns` each.
+int group_shift_for(int64_t width, int columns);
+/// For the training kernels, whose threads take a quad each.
 int trained_group_shift(Tables tables);
 
-/// `rows.width` counts values, of `bits` each.
-gpu::LookupTable lookup_table(const Rows& rows, gpu::Encoding encoding, int bits);
+struct EncodedTable {
+  gpu::LookupTable table;
+  gpu::Encoding encoding;
+  int bits;  ///< Of a value.
+};
 
-void launch_lookup(gpu::Call& call, const gpu::Batch& batch, const Layout& layout,
-                   const std::vector<gpu::LookupTable>& tables,
-                   const gpu::LookupTable* sent_tables);
+void launch_lookup(gpu::Call& call, SentBatch& sent, const std::vector<EncodedTable>& tables);
 
 }  // namespace opsmith::ops::embedding

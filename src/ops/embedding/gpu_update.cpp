@@ -54,21 +54,23 @@ void sort_by_row(gpu::Call& call, gpu::OccurrenceList& list) {
 bool in_whole_packets(const Shapes& tables, const Layout& layout, const ConstView& gradient) {
   return std::ranges::all_of(layout.segments, [&](const Segment& segment) {
     const Rows rows = segment_rows(tables, segment, gradient);
-    return rows.width % gpu::trained_columns == 0 &&
-           rows_aligned(rows, gpu::trained_columns * size_of(rows.dtype));
+    return rows.width % gpu::quad_columns == 0 &&
+           rows_aligned(rows, gpu::quad_columns * size_of(rows.dtype));
   });
 }
 
 Rows new_stretch_sums(gpu::Call& call, const Shapes& tables, int64_t ids) {
   const int64_t width =
-      round_up(std::ranges::max(tables, {}, &TableShape::width).width, gpu::trained_columns);
+      round_up(std::ranges::max(tables, {}, &TableShape::width).width, gpu::quad_columns);
   const int64_t stride = width * static_cast<int64_t>(sizeof(float));
   const int64_t stretches = ids / gpu::stretch_length;
   return {call.scratch<std::byte>(stretches * stride), stretches, width, stride, DType::float32};
 }
 
-void update(const char* name, const gpu::Stream& stream, std::span<const BatchGradient> gradients,
-            Tables tables, const EmbeddingOptimizer& optimizer, const EmbeddingOptions& options) {
+/// `counts_steps` says that what the call does depends on the optimizer's step and its settings.
+void update(const char* name, bool counts_steps, const gpu::Stream& stream,
+            std::span<const BatchGradient> gradients, Tables tables,
+            const EmbeddingOptimizer& optimizer, const EmbeddingOptions& options) {
   const Check check(name);
   check_weights(check, tables, options);
   check_trainable(check, tables, optimizer, options);
@@ -82,7 +84,10 @@ void update(const char* name, const gpu::Stream& stream, std::span<const BatchGr
   }
   if (gradients.empty()) return;
 
-  gpu::Call call(name, stream);
+  const bool fatal = options.bounds_check == BoundsCheck::fatal;
+  gpu::Call call(name, stream,
+                 fatal ? gpu::FaultReaders::host_and_kernels : gpu::FaultReaders::nobody);
+  if (counts_steps) call.refuse_capture("step count, learning rate and rounding");
   gpu::Update task{.list = new_list(check, call, tables, optimizer, ids),
                    .stretch_sums = new_stretch_sums(call, shapes, ids),
                    .gradient_dtype = gradients.front().gradient.dtype(),
@@ -95,8 +100,8 @@ void update(const char* name, const gpu::Stream& stream, std::span<const BatchGr
     const auto& [batch, given] = gradients[i];
     const ConstView gradient = call.contiguous(given, given.rank() - 1);
     task.whole_packets &= in_whole_packets(shapes, layouts[i], gradient);
-    const gpu::Batch sent =
-        send_batch(call, shapes, layouts[i], batch, gradient, for_backward(options));
+    const gpu::SegmentedBatch sent =
+        SentBatch(call, shapes, layouts[i], batch, gradient, for_backward(options)).with_segments();
     call.launch("embedding", "list_occurrences", {sent.id_count},
                 gpu::ListOccurrences{sent, listed, task.list});
     listed += sent.id_count;
@@ -106,8 +111,7 @@ void update(const char* name, const gpu::Stream& stream, std::span<const BatchGr
   call.launch("embedding", "sum_stretches", {task.stretch_sums.count << task.group_shift}, task);
   call.launch("embedding", format_text("update_{}", traits_of(optimizer.kind).name),
               {ids << task.group_shift}, task);
-  if (options.bounds_check == BoundsCheck::fatal)
-    call.read_faults(ops::embedding::labels_of(shapes));
+  call.read_faults(ops::embedding::labels_of(shapes));
 }
 
 }  // namespace
@@ -116,13 +120,13 @@ void update(const char* name, const gpu::Stream& stream, std::span<const BatchGr
 void embedding_update(const gpu::Stream& stream, std::span<const BatchGradient> gradients,
                       std::span<const EmbeddingTable> tables, const EmbeddingOptimizer& optimizer,
                       const EmbeddingOptions& options) {
-  ops::embedding::update("embedding_update", stream, gradients, tables, optimizer, options);
+  ops::embedding::update("embedding_update", true, stream, gradients, tables, optimizer, options);
 }
 
 void embedding_dense_gradient(const gpu::Stream& stream, const BatchGradient& gradient,
                               std::span<const EmbeddingTable> table_gradients,
                               const EmbeddingOptions& options) {
-  ops::embedding::update("embedding_dense_gradient", stream, {&gradient, 1}, table_gradients,
+  ops::embedding::update("embedding_dense_gradient", false, stream, {&gradient, 1}, table_gradients,
                          ops::embedding::gradient_adder, options);
 }
 

@@ -1,6 +1,7 @@
 #include <utility>
 
 #include "gpu/gemm/arguments.h"
+#include "ops/gemm/gpu_tensor_cores.h"
 #include "ops/gemm/operands.h"
 #include "opsmith/gpu.h"
 #include "runtime/gpu/call.h"
@@ -45,11 +46,12 @@ void launch_product(gpu::Call& call, const GemmOperands& operands, const GemmOpt
     task.c = exchanged_axes(task.c);
     task.d = exchanged_axes(task.d);
   }
+  if (suits_tensor_cores(call.traits(), task)) return launch_on_tensor_cores(call, task);
+
   const auto tiles = [&](int side) { return divide_up(task.m, side) * divide_up(task.n, side); };
   // Large tiles read half as much, but need enough of them to occupy a GPU.
-  constexpr int64_t enough_tiles = 128;
   const bool large = size_of(a.dtype()) <= 4 && std::min(task.m, task.n) > gpu::small_tile &&
-                     task.batch * tiles(gpu::large_tile) >= enough_tiles;
+                     task.batch * tiles(gpu::large_tile) >= call.traits().multiprocessors;
   call.launch("gemm", format_text("{}_{}", a.dtype(), large ? "large" : "small"),
               {tiles(large ? gpu::large_tile : gpu::small_tile) * gpu::block_threads, task.batch},
               task);

@@ -15,6 +15,7 @@ uint64_t draw(const gpu::Stream& stream, const RandomStream& from, const Distrib
   const auto [kind, location, scale] = *recipe.variates;
   const ConstView flat(out.data(), out.dtype(), {out.elements()});
   gpu::Call call(name, stream);
+  call.refuse_capture("random numbers");
   call.launch("random", std::string(name_of(out.dtype())),
               {divide_up(out.elements() * recipe.element_bytes, 16)},
               gpu::DrawFloats{from.seed, from.subsequence, recipe.first_word, recipe.dropped,

@@ -7,16 +7,14 @@ namespace opsmith {
 namespace ops::serving {
 namespace {
 
-gpu::LookupTable lookup_table(const QuantizedTable& table) {
+embedding::EncodedTable encoded_table(const QuantizedTable& table) {
   using enum gpu::Encoding;
   constexpr gpu::Encoding by_format[] = {float32, float16, int8, int4, int2, fp8};
   Rows rows = rows_of(table.rows);
   rows.width = table.width;
-  gpu::LookupTable described = embedding::lookup_table(
-      rows, by_format[static_cast<int>(table.type.format)], bits_per_value(table.type.format));
-  described.remapping = remapping_of(table);
-  described.fp8 = fp8_format(table.type);
-  return described;
+  return {{rows, remapping_of(table), fp8_format(table.type)},
+          by_format[static_cast<int>(table.type.format)],
+          bits_per_value(table.type.format)};
 }
 
 }  // namespace
@@ -33,18 +31,17 @@ BoundsReport quantized_embedding_forward(const gpu::Stream& stream,
   const ops::embedding::Layout layout(check, shapes, batch, options);
   layout.check_output(check, out);
 
-  std::vector<gpu::LookupTable> described;
+  std::vector<ops::embedding::EncodedTable> described;
   bool can_fault = options.bounds_check != BoundsCheck::ignore;
   for (const QuantizedTable& table : tables) {
-    described.push_back(ops::serving::lookup_table(table));
+    described.push_back(ops::serving::encoded_table(table));
     can_fault |= table.remapping.present();
   }
-  gpu::Call call(name, stream);
-  const gpu::LookupTable* sent_tables = call.send(described);
-  const gpu::Batch sent =
-      send_batch(call, shapes, layout, batch, out, options, ops::embedding::Pruning::allowed);
-  launch_lookup(call, sent, layout, described, sent_tables);
-  return can_fault ? call.read_faults(ops::embedding::labels_of(shapes)) : BoundsReport();
+  gpu::Call call(name, stream, can_fault ? gpu::FaultReaders::host : gpu::FaultReaders::nobody);
+  ops::embedding::SentBatch sent(call, shapes, layout, batch, out, options,
+                                 ops::embedding::Pruning::allowed);
+  launch_lookup(call, sent, described);
+  return call.read_faults(ops::embedding::labels_of(shapes));
 }
 
 }  // namespace opsmith

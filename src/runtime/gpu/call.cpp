@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
+#include "base/check.h"
 #include "gpu/base/arguments.h"
 #include "runtime/gpu/faults.h"
 
@@ -20,11 +22,18 @@ StridedLayout layout_of(const ConstView& view, int first_axis) {
   return layout;
 }
 
-Call::Call(const char* operator_name, const Stream& stream)
+Call::Call(const char* operator_name, const Stream& stream, FaultReaders readers)
     : stream_(stream),
       device_(Device::of(stream)),
       scope_(device_),
+      readers_(readers),
       faults_{nullptr, nullptr, operator_name} {}
+
+void Call::refuse_capture(std::string_view frozen) const {
+  Check(faults_.operator_name)
+      .that(!device_.runtime().is_capturing(stream_.handle()),
+            "a graph cannot capture this call, because every replay would use the same {}", frozen);
+}
 
 std::byte* Call::allocate(int64_t bytes) {
   if (bytes == 0) return nullptr;
@@ -66,8 +75,10 @@ void Call::launch_now(std::string_view family, const std::string& kernel, Grid g
   if (grid.threads == 0 || grid.layers == 0) return;
   const int64_t layers = std::min(grid.layers, most_layers);
   const int64_t blocks = std::min(divide_up(grid.threads, block_threads), most_blocks / layers);
-  device_.runtime().launch(device_.kernel(family, kernel), blocks, layers, arguments, bytes,
-                           stream_.handle());
+  const LaunchShape shape{static_cast<uint32_t>(blocks), static_cast<uint32_t>(layers),
+                          static_cast<uint32_t>(grid.shared_bytes)};
+  device_.runtime().launch(device_.kernel(family, kernel, grid.shared_bytes), shape, arguments,
+                           bytes, stream_.handle());
 }
 
 ConstView Call::contiguous(const ConstView& view, int first_axis) {
@@ -83,18 +94,30 @@ IndexArray Call::indices(const ConstView& view) {
 }
 
 FaultSink Call::faults() {
-  if (faults_.of_call == nullptr) {
-    faults_.of_call = send(std::vector<FaultRecords>(1));
-    if (stream_.checks() == Checks::deferred) faults_.deferred = device_.deferred_faults();
+  const bool chosen = faults_.of_call != nullptr || faults_.deferred != nullptr;
+  if (chosen || readers_ == FaultReaders::nobody) return faults_;
+  if (stream_.checks() == Checks::immediate && !device_.runtime().is_capturing(stream_.handle())) {
+    // A call that fails before it has read them keeps them, since its kernels may still be running.
+    faults_.of_call = device_.borrow_records(stream_.handle());
+    return faults_;
   }
+  faults_.deferred = device_.deferred_faults();
+  if (readers_ == FaultReaders::host_and_kernels)
+    faults_.of_call = send(std::vector<FaultRecords>(1));
   return faults_;
 }
 
 BoundsReport Call::read_faults(TableNames name_table) {
-  if (faults_.of_call == nullptr || stream_.checks() == Checks::deferred) return {};
-  flush();
+  if (faults_.of_call == nullptr || faults_.deferred != nullptr) return {};
+  const RuntimeLibrary& runtime = device_.runtime();
   FaultRecords records{};
-  device_.runtime().read(&records, faults_.of_call, sizeof records, stream_.handle());
+  runtime.read(&records, faults_.of_call, sizeof records, stream_.handle());
+  if (records.any()) {
+    // The next borrower may be on another stream, so they must be clear before they go back.
+    runtime.zero(faults_.of_call, sizeof records, stream_.handle());
+    runtime.wait_for_stream(stream_.handle());
+  }
+  device_.return_records(std::exchange(faults_.of_call, nullptr));
   return report_of(records, name_table);
 }
 

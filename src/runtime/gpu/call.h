@@ -17,6 +17,14 @@ namespace opsmith::gpu {
 struct Grid {
   int64_t threads;  ///< In each layer. A launch may have fewer, which then do more each.
   int64_t layers = 1;
+  int shared_bytes = 0;  ///< For each block, besides the kernel's own arrays.
+};
+
+/// Who learns of the faults that a call's kernels find.
+enum class FaultReaders : uint8_t {
+  nobody,
+  host,
+  host_and_kernels,  ///< Later kernels of the call ask `has_failed`, and then write nothing.
 };
 
 /// The layout of the view's axes from `first_axis` on.
@@ -26,7 +34,12 @@ StridedLayout layout_of(const ConstView& view, int first_axis = 0);
 class Call {
  public:
   /// `operator_name` is a literal.
-  Call(const char* operator_name, const Stream& stream);
+  Call(const char* operator_name, const Stream& stream,
+       FaultReaders readers = FaultReaders::nobody);
+
+  const DeviceTraits& traits() const { return device_.traits(); }
+  /// Throws if the stream is capturing a graph. `frozen` names what each replay would repeat.
+  void refuse_capture(std::string_view frozen) const;
 
   template <class T>
   T* scratch(int64_t count) {
@@ -59,7 +72,8 @@ class Call {
   }
 
   FaultSink faults();
-  /// Unless checks are deferred, waits for the kernels and throws or reports what they found.
+  /// Waits for the kernels and throws or reports what they found, unless checks are deferred, as
+  /// they are under capture.
   BoundsReport read_faults(TableNames name_table = table_by_number);
 
  private:
@@ -73,6 +87,7 @@ class Call {
   Device& device_;
   Device::Scope scope_;
   std::vector<std::shared_ptr<void>> allocations_;
+  FaultReaders readers_;
   FaultSink faults_;
   std::vector<uint64_t> staged_;
   uint64_t* staged_for_ = nullptr;

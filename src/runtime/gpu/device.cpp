@@ -37,7 +37,8 @@ std::vector<Device*> Device::in_use() {
 Device::Device(Runtime runtime, int number)
     : runtime_(RuntimeLibrary::of(runtime)),
       number_(number),
-      context_(runtime_.retain_context(number)) {}
+      context_(runtime_.retain_context(number)),
+      traits_(runtime_.traits(number)) {}
 
 Device::Module& Device::module_of(std::string_view family) {
   if (const auto loaded = modules_.find(family); loaded != modules_.end()) return loaded->second;
@@ -53,25 +54,40 @@ Device::Module& Device::module_of(std::string_view family) {
   }
 }
 
-void* Device::kernel(std::string_view family, const std::string& name) {
+void* Device::kernel(std::string_view family, const std::string& name, int shared_bytes) {
   const std::lock_guard lock(mutex_);
   Module& module = module_of(family);
   void*& kernel = module.kernels[name];
-  if (kernel == nullptr) kernel = runtime_.find_kernel(module.handle, name);
+  if (kernel == nullptr) {
+    void* found = runtime_.find_kernel(module.handle, name);
+    if (shared_bytes > 0) runtime_.allow_shared_bytes(found, shared_bytes);
+    kernel = found;
+  }
   return kernel;
 }
 
-void Device::clear(FaultRecords* records) const {
-  runtime_.zero(records, sizeof *records, nullptr);
-  runtime_.wait_for_device();
+FaultRecords* Device::borrow_records(void* stream) {
+  const std::lock_guard lock(mutex_);
+  if (spare_records_.empty()) {
+    auto* records = static_cast<FaultRecords*>(runtime_.allocate(sizeof(FaultRecords)));
+    runtime_.zero(records, sizeof *records, stream);
+    return records;
+  }
+  FaultRecords* records = spare_records_.back();
+  spare_records_.pop_back();
+  return records;
+}
+
+void Device::return_records(FaultRecords* records) {
+  const std::lock_guard lock(mutex_);
+  spare_records_.push_back(records);
 }
 
 FaultRecords* Device::deferred_faults() {
   const std::lock_guard lock(mutex_);
   if (deferred_faults_ == nullptr) {
-    auto* records = static_cast<FaultRecords*>(runtime_.allocate(sizeof(FaultRecords)));
-    clear(records);
-    deferred_faults_ = records;
+    deferred_faults_ = static_cast<FaultRecords*>(
+        runtime_.find_variable(module_of("base").handle, "deferred_faults"));
   }
   return deferred_faults_;
 }
@@ -82,13 +98,21 @@ FaultRecords Device::take_deferred_faults() {
   if (deferred_faults_ == nullptr) return found;
   runtime_.wait_for_device();
   runtime_.read(&found, deferred_faults_, sizeof found, nullptr);
-  if (found.fatal.count + found.repaired.count > 0) clear(deferred_faults_);
+  if (found.any()) {
+    runtime_.zero(deferred_faults_, sizeof found, nullptr);
+    runtime_.wait_for_device();
+  }
   return found;
 }
 
 std::shared_ptr<void> Stream::allocate(int64_t bytes) const {
   const Device& device = Device::of(*this);
   const Device::Scope scope(device);
+  if (device.runtime().is_capturing(handle_)) {
+    throw Error(
+        "this call needs scratch memory, and gpu::Stream's own allocator waits for the stream, "
+        "which a graph cannot capture: override Stream::allocate");
+  }
   return {device.runtime().allocate(bytes), [&device, stream = handle_](void* memory) {
             try {
               const Device::Scope again(device);

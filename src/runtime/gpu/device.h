@@ -36,11 +36,18 @@ class Device {
   };
 
   const RuntimeLibrary& runtime() const { return runtime_; }
+  const DeviceTraits& traits() const { return traits_; }
 
   // These need a Scope.
 
   /// Opens the pack, and the family's code object, if this is their first use.
-  void* kernel(std::string_view family, const std::string& name);
+  /// Every launch of one kernel asks for the same `shared_bytes`.
+  void* kernel(std::string_view family, const std::string& name, int shared_bytes);
+  /// Records of zeros for a call that will wait for its kernels. They are reused, since clearing
+  /// them for each call would take a launch.
+  FaultRecords* borrow_records(void* stream);
+  /// They must hold zeros again.
+  void return_records(FaultRecords* records);
   /// Where deferred calls record their faults.
   FaultRecords* deferred_faults();
   /// Waits for the device, and then reads and clears those records.
@@ -52,14 +59,15 @@ class Device {
     std::map<std::string, void*> kernels;
   };
   Module& module_of(std::string_view family);
-  void clear(FaultRecords* records) const;
 
   const RuntimeLibrary& runtime_;
   int number_;
   void* context_;
+  DeviceTraits traits_;
   std::mutex mutex_;
   std::optional<PackContents> pack_;
   std::map<std::string, Module, std::less<>> modules_;
+  std::vector<FaultRecords*> spare_records_;
   FaultRecords* deferred_faults_ = nullptr;
 };
 

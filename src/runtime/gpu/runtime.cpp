@@ -54,7 +54,7 @@ RuntimeLibrary::RuntimeLibrary(Runtime runtime) : cuda_(runtime == Runtime::cuda
   find(cuda_error_, "cuGetErrorString", nullptr);
   if (!cuda_) symbol(hip_error_, "hipGetErrorString");
   find(get_handle_, "cuDeviceGet", "hipDeviceGet");
-  find(get_attribute_, "cuDeviceGetAttribute", nullptr);
+  find(get_attribute_, "cuDeviceGetAttribute", "hipDeviceGetAttribute");
   find(retain_context_, "cuDevicePrimaryCtxRetain", nullptr);
   find(push_context_, "cuCtxPushCurrent_v2", nullptr);
   find(pop_context_, "cuCtxPopCurrent_v2", nullptr);
@@ -63,6 +63,9 @@ RuntimeLibrary::RuntimeLibrary(Runtime runtime) : cuda_(runtime == Runtime::cuda
   find(set_device_, nullptr, "hipSetDevice");
   find(load_module_, "cuModuleLoad", "hipModuleLoad");
   find(find_kernel_, "cuModuleGetFunction", "hipModuleGetFunction");
+  find(find_variable_, "cuModuleGetGlobal_v2", "hipModuleGetGlobal");
+  find(set_kernel_attribute_, "cuFuncSetAttribute", nullptr);
+  find(is_capturing_, "cuStreamIsCapturing", "hipStreamIsCapturing");
   find(launch_, "cuLaunchKernel", "hipModuleLaunchKernel");
   find(allocate_, "cuMemAlloc_v2", "hipMalloc");
   find(free_, "cuMemFree_v2", "hipFree");
@@ -90,13 +93,24 @@ void* RuntimeLibrary::retain_context(int device) const {
   return context;
 }
 
+int RuntimeLibrary::attribute(int device, int which) const {
+  int handle = 0, value = 0;
+  call(get_handle_, &handle, device);
+  call(get_attribute_, &value, which, handle);
+  return value;
+}
+
+DeviceTraits RuntimeLibrary::traits(int device) const {
+  if (!cuda_) return {attribute(device, hip_multiprocessors_attribute), 0, false};
+  return {.multiprocessors = attribute(device, cuda_multiprocessors_attribute),
+          .shared_bytes = attribute(device, cuda_shared_bytes_attribute),
+          .tensor_cores = attribute(device, cuda_major_attribute) >= 8};
+}
+
 std::string RuntimeLibrary::architecture(int device) const {
   if (cuda_) {
-    int handle = 0, major = 0, minor = 0;
-    call(get_handle_, &handle, device);
-    call(get_attribute_, &major, cuda_major_attribute, handle);
-    call(get_attribute_, &minor, cuda_minor_attribute, handle);
-    return format_text("sm_{}{}", major, minor);
+    return format_text("sm_{}{}", attribute(device, cuda_major_attribute),
+                       attribute(device, cuda_minor_attribute));
   }
   // The struct's layout changes between releases. It starts with the product's name, and its only
   // other text is the architecture, such as "gfx1011:xnack-".
@@ -135,12 +149,30 @@ void* RuntimeLibrary::find_kernel(void* module, const std::string& name) const {
   return kernel;
 }
 
-void RuntimeLibrary::launch(void* kernel, uint32_t blocks, uint32_t layers, const void* arguments,
-                            size_t bytes, void* stream) const {
+void* RuntimeLibrary::find_variable(void* module, const char* name) const {
+  void* address = nullptr;
+  size_t bytes = 0;
+  call(find_variable_, &address, &bytes, module, name);
+  return address;
+}
+
+void RuntimeLibrary::allow_shared_bytes(void* kernel, int bytes) const {
+  call(set_kernel_attribute_, kernel, cuda_kernel_shared_bytes_attribute, bytes);
+}
+
+bool RuntimeLibrary::is_capturing(void* stream) const {
+  int status = not_capturing;
+  call(is_capturing_, stream, &status);
+  return status != not_capturing;
+}
+
+void RuntimeLibrary::launch(void* kernel, LaunchShape shape, const void* arguments, size_t bytes,
+                            void* stream) const {
   const auto marker = [](uintptr_t value) { return reinterpret_cast<void*>(value); };
   void* extra[] = {marker(launch_buffer), const_cast<void*>(arguments), marker(launch_buffer_size),
                    &bytes, marker(cuda_ ? cuda_launch_end : hip_launch_end)};
-  call(launch_, kernel, blocks, layers, 1U, block_threads, 1U, 1U, 0U, stream, nullptr, extra);
+  call(launch_, kernel, shape.blocks, shape.layers, 1U, block_threads, 1U, 1U, shape.shared_bytes,
+       stream, nullptr, extra);
 }
 
 void* RuntimeLibrary::allocate(int64_t bytes) const {
@@ -160,8 +192,10 @@ void RuntimeLibrary::zero(void* memory, int64_t bytes, void* stream) const {
 
 void RuntimeLibrary::read(void* to, const void* from, int64_t bytes, void* stream) const {
   call(read_, to, from, bytes, stream);
-  call(wait_for_stream_, stream);
+  wait_for_stream(stream);
 }
+
+void RuntimeLibrary::wait_for_stream(void* stream) const { call(wait_for_stream_, stream); }
 
 void RuntimeLibrary::wait_for_device() const { call(wait_for_device_); }
 

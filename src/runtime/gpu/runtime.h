@@ -12,6 +12,21 @@
 
 namespace opsmith::gpu {
 
+/// What operators choose their kernels and their grids by.
+struct DeviceTraits {
+  int multiprocessors;
+  /// The most shared memory that a launch may ask for. Kernels for HIP ask for none.
+  int shared_bytes;
+  /// Whether its pack has the family `tensor_gemm`, as NVIDIA's do from sm_80 on.
+  bool tensor_cores;
+};
+
+struct LaunchShape {
+  uint32_t blocks;
+  uint32_t layers;
+  uint32_t shared_bytes;
+};
+
 /// Every failure is an Error that names the function and the runtime's reason.
 class RuntimeLibrary {
  public:
@@ -22,6 +37,7 @@ class RuntimeLibrary {
   void* retain_context(int device) const;
   /// Empty if HIP does not say.
   std::string architecture(int device) const;
+  DeviceTraits traits(int device) const;
   /// Makes the device this thread's current one. `leave` takes the result, and undoes it.
   int enter(int device, void* context) const;
   void leave(int previous) const noexcept;
@@ -29,14 +45,20 @@ class RuntimeLibrary {
   // These use the current device.
   void* load_module(const std::string& path) const;
   void* find_kernel(void* module, const std::string& name) const;
-  void launch(void* kernel, uint32_t blocks, uint32_t layers, const void* arguments, size_t bytes,
+  void* find_variable(void* module, const char* name) const;
+  /// Lets the kernel's launches ask for this much shared memory.
+  void allow_shared_bytes(void* kernel, int bytes) const;
+  void launch(void* kernel, LaunchShape shape, const void* arguments, size_t bytes,
               void* stream) const;
+  /// Whether the stream is recording a graph, in which case it runs nothing.
+  bool is_capturing(void* stream) const;
   void* allocate(int64_t bytes) const;
   /// Waits for the stream first.
   void release(void* memory, void* stream) const noexcept;
   void zero(void* memory, int64_t bytes, void* stream) const;
   /// Waits for the stream.
   void read(void* to, const void* from, int64_t bytes, void* stream) const;
+  void wait_for_stream(void* stream) const;
   void wait_for_device() const;
 
  private:
@@ -50,6 +72,7 @@ class RuntimeLibrary {
   explicit RuntimeLibrary(Runtime runtime);
   template <class... Parameters, class... Arguments>
   void call(const Function<Parameters...>& function, Arguments... arguments) const;
+  int attribute(int device, int which) const;
 
   bool cuda_;
   Function<unsigned> init_;
@@ -65,6 +88,9 @@ class RuntimeLibrary {
   Function<int> set_device_;
   Function<void**, const char*> load_module_;
   Function<void**, void*, const char*> find_kernel_;
+  Function<void**, size_t*, void*, const char*> find_variable_;
+  Function<void*, int, int> set_kernel_attribute_;
+  Function<void*, int*> is_capturing_;
   Function<void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*,
            void**, void**>
       launch_;

@@ -9,6 +9,12 @@ namespace opsmith::gpu {
 
 inline constexpr int cuda_major_attribute = 75;
 inline constexpr int cuda_minor_attribute = 76;
+inline constexpr int cuda_multiprocessors_attribute = 16;
+inline constexpr int hip_multiprocessors_attribute = 63;
+inline constexpr int cuda_shared_bytes_attribute = 97;
+inline constexpr int cuda_kernel_shared_bytes_attribute = 8;
+
+inline constexpr int not_capturing = 0;
 
 // The markers in a launch's list of extra options.
 inline constexpr uintptr_t launch_buffer = 1;

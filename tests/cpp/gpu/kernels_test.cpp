@@ -20,8 +20,9 @@ TEST_F(GpuKernels, SampleWeightsGradientMatchesFloat64) {
 }
 
 TEST_F(GpuKernels, UpdateMatchesFloat64) {
+  const int64_t before = ask("emulated_allocations");
   check_update(cuda_, 150);
-  EXPECT_LE(ask("emulated_allocations"), 1) << "only the deferred faults may stay";
+  EXPECT_LE(ask("emulated_allocations"), before + 1) << "only the fault records may stay";
 }
 
 TEST_F(GpuKernels, QuantizedLookupsMatchTheCpu) {
@@ -49,13 +50,42 @@ TEST_F(GpuKernels, QuantizedLookupsMatchTheCpu) {
 }
 
 TEST_F(GpuKernels, ProductsStayWithinTheErrorBound) {
-  for (int seed = 0; seed < 60 && !HasFailure(); ++seed) {
+  for (int seed = 0; seed < 90 && !HasFailure(); ++seed) {
     Random random(seed);
+    const gpu::Stream& stream = *std::array{&cuda_, &older_cuda_, &hip_}[seed % 3];
     check_product(random, random.integer(0, 110),
-                  [&](const GemmOperands& m, const GemmOptions& options, bool again) {
-                    gemm(again ? hip_ : cuda_, m.a, m.b, m.c, m.d, options);
+                  [&](const GemmOperands& m, const GemmOptions& options, bool /*again*/) {
+                    gemm(stream, m.a, m.b, m.c, m.d, options);
                     wait();
                   });
+  }
+}
+
+// Sums of small integers are exact in every type and in any order.
+TEST_F(GpuKernels, EachKindOfDeviceMultipliesEveryLayoutExactly) {
+  const auto matrix = [](const Array& array, int64_t rows, int64_t columns, bool by_columns) {
+    return ConstView(array.data(), array.dtype(), {rows, columns},
+                     by_columns ? Dims{1, rows} : Dims{columns, 1});
+  };
+  int seed = 0;
+  for (const gpu::Stream* stream : {&cuda_, &older_cuda_, &hip_}) {
+    for (const int64_t n : {56, 248, 504}) {
+      for (int layout = 0; layout < 4; ++layout, ++seed) {
+        Random random(seed);
+        const DType dtype = std::array{DType::float16, DType::bfloat16, DType::int8}[seed % 3];
+        const int64_t m = 120, k = n == 56 ? 720 : 144;
+        const Array a(dtype, random.uniform(DType::int8, {m * k}, -9, 9).values());
+        const Array b(dtype, random.uniform(DType::int8, {k * n}, -9, 9).values());
+        const Array d(dtype == DType::int8 ? DType::int32 : DType::float32, Dims{m, n});
+        const Array expected = d.clone();
+        const ConstView left = matrix(a, m, k, layout < 2),
+                        right = matrix(b, k, n, layout % 2 == 0);
+        gemm(*stream, left, right, {}, d);
+        wait();
+        gemm(SerialContext(), left, right, {}, expected);
+        ASSERT_EQ(d.values(), expected.values()) << "seed " << seed;
+      }
+    }
   }
 }
 
@@ -100,6 +130,54 @@ TEST_F(GpuKernels, DeferredCallsNeverWait) {
   EXPECT_REFUSED(gpu::check_deferred(), "copy_blocks: the destination of copy 0 is block 3");
   EXPECT_EQ(cache.values(), (std::vector{1.0, 1.0, 3.0}));
   EXPECT_EQ(gpu::check_deferred().violations, 0);
+}
+
+/// Like a caching allocator, it needs no help from the driver while a graph is captured.
+class PooledStream final : public gpu::Stream {
+ public:
+  PooledStream() : Stream(gpu::Runtime::cuda) {}
+  std::shared_ptr<void> allocate(int64_t bytes) const override {
+    return {kept_.emplace_back(DType::int8, Dims{bytes}).data(), [](void*) {}};
+  }
+
+ private:
+  mutable std::vector<Array> kept_;
+};
+
+TEST_F(GpuKernels, ReplaysReadTheirInputsAnewAndRecordTheirFaults) {
+  const PooledStream stream;
+  const Array table(DType::float32, std::vector{1, 2, 4, 8}), out(DType::float32, Dims{1, 1});
+  const Array offsets(DType::int32, std::vector{0, 2});
+  Array ids(DType::int32, std::vector{0, 1});
+  const std::vector<EmbeddingTable> tables{{View(table.data(), DType::float32, {4, 1})}};
+  const std::vector<View> caches{table};
+  ask<void>("emulated_begin_capture");
+  copy_blocks(stream, caches, ConstView(ids.data(), DType::int32, {1, 2}));
+  embedding_forward(stream, tables, {ids, offsets}, out);
+  gemm(stream, out, out, {}, View(table.data(), DType::float32, {1, 1}));
+  ask<void>("emulated_end_capture");
+
+  const auto replay = [&](int source, int destination) {
+    ids.set(0, source);
+    ids.set(1, destination);
+    ask<void>("emulated_replay");
+    wait();
+    return table.values();
+  };
+  EXPECT_EQ(replay(2, 3), (std::vector{64.0, 2.0, 4.0, 4.0}));
+  EXPECT_EQ(gpu::check_deferred().violations, 0);
+  EXPECT_EQ(replay(1, 4), (std::vector{4.0, 2.0, 4.0, 4.0}));
+  EXPECT_EQ(replay(1, 2), (std::vector{16.0, 2.0, 2.0, 4.0}));
+  EXPECT_REFUSED(gpu::check_deferred(), "the destination of copy 0 is block 4");
+}
+
+TEST_F(GpuKernels, TheDefaultAllocatorSaysWhyItCannotBeCaptured) {
+  const Array cache(DType::float32, std::vector{1, 2, 3}), pair(DType::int32, std::vector{0, 1});
+  const std::vector<View> caches{cache};
+  ask<void>("emulated_begin_capture");
+  EXPECT_REFUSED(copy_blocks(cuda_, caches, ConstView(pair.data(), DType::int32, {1, 2})),
+                 "override Stream::allocate");
+  ask<void>("emulated_end_capture");
 }
 
 }  // namespace

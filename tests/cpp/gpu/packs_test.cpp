@@ -52,7 +52,7 @@ TEST_F(GpuPacks, AMissingOneNamesTheArchitectureAndThePlaces) {
   EXPECT_REFUSED(embedding_initialize(gpu::Stream(gpu::Runtime::hip, 1), weights, 0, 1, 0),
                  "no GPU pack for gfx1030 in [/nowhere, " + folder_.string() + "]");
   EXPECT_REFUSED(gpu::choose_pack("sm_120"), "Install opsmith-device-sm_120");
-  EXPECT_REFUSED(embedding_initialize(gpu::Stream(gpu::Runtime::cuda, 2), weights, 0, 1, 0),
+  EXPECT_REFUSED(embedding_initialize(gpu::Stream(gpu::Runtime::cuda, 3), weights, 0, 1, 0),
                  "cuDeviceGet failed with status 101");
 }
 

@@ -49,6 +49,23 @@ def running():
     return contextlib.nullcontext() if REAL else _AsIfOnGpu()
 
 
+@contextlib.contextmanager
+def capturing():
+    """Records the block's work in place of running it, and gives a function that replays it."""
+    if REAL:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            yield graph.replay
+        return
+    driver = ctypes.CDLL(os.fspath(EMULATOR))
+    driver.emulated_begin_capture()
+    try:
+        with running():
+            yield driver.emulated_replay
+    finally:
+        driver.emulated_end_capture()
+
+
 def _copy_to(device, value):
     if isinstance(value, torch.nn.Module):
         return copy.deepcopy(value).to(device)

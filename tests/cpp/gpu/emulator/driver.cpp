@@ -1,6 +1,8 @@
 // A stand-in for the CUDA driver and the HIP runtime, whose code objects are shared libraries.
 // It refuses what they would: calls without a current context, and launches past their limits.
 // Work waits in a queue until the host waits for it, unless OPSMITH_EMULATE_AT_ONCE is set.
+// Between `emulated_begin_capture` and `emulated_end_capture` it is recorded for `emulated_replay`
+// instead, and waiting or allocating is an error, as it is while a stream captures a graph.
 
 #include <dlfcn.h>
 #include <sys/mman.h>
@@ -16,7 +18,10 @@
 #include <string>
 #include <vector>
 
+#include "runtime/gpu/runtime_constants.h"
 #include "threads.h"
+
+using namespace opsmith::gpu;
 
 namespace {
 
@@ -27,12 +32,16 @@ enum Status : int {
   bad_image = 200,
   no_context = 201,
   not_found = 500,
-  deadlock = 719
+  deadlock = 719,
+  not_under_capture = 900
 };
 
 std::recursive_mutex mutex;
 std::vector<std::function<bool()>> queue;
+std::vector<std::function<bool()>> graph;
+bool capturing = false;
 std::map<void*, std::span<char>> mappings;
+std::map<void*, unsigned> allowed_shared_bytes;
 thread_local int contexts = 0;
 int64_t launches = 0;
 int64_t waits = 0;
@@ -47,19 +56,20 @@ int drain() {
 
 int enqueue(std::function<bool()> work) {
   const std::lock_guard lock(mutex);
-  queue.push_back(std::move(work));
+  (capturing ? graph : queue).push_back(std::move(work));
   return std::getenv("OPSMITH_EMULATE_AT_ONCE") != nullptr ? drain() : success;
 }
 
 int wait_for_queue() {
   const std::lock_guard lock(mutex);
+  if (capturing) return not_under_capture;
   ++waits;
   return drain();
 }
 
 int get_device(int* handle, int number) {
   *handle = number;
-  return number == 0 || number == 1 ? success : bad_device;
+  return 0 <= number && number <= 2 ? success : bad_device;
 }
 
 int load_module(void** module, const char* path) {
@@ -74,31 +84,42 @@ int find_kernel(void** kernel, void* module, const char* name) {
   return *kernel != nullptr ? success : not_found;
 }
 
+int find_variable(void** address, size_t* /*bytes*/, void* module, const char* name) {
+  return find_kernel(address, module, name);
+}
+
+int is_capturing(void* /*stream*/, int* status) {
+  *status = capturing ? 1 : 0;
+  return success;
+}
+
 template <uintptr_t end_marker>
 int launch(void* kernel, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned threads_y,
            unsigned threads_z, unsigned shared, void* /*stream*/, void** parameters, void** extra) {
   const auto marker = [&](int i) { return reinterpret_cast<uintptr_t>(extra[i]); };
   const size_t bytes = *static_cast<size_t*>(extra[3]);
   if (x == 0 || y == 0 || y > 65535 || uint64_t{x} * threads >> 32 != 0 ||
-      z * threads_y * threads_z != 1 || threads > 1024 || shared != 0 || parameters != nullptr ||
-      marker(0) != 1 || marker(2) != 2 || marker(4) != end_marker || bytes > 4096) {
+      z * threads_y * threads_z != 1 || threads > 1024 || parameters != nullptr || marker(0) != 1 ||
+      marker(2) != 2 || marker(4) != end_marker || bytes > 4096) {
     return bad_value;
   }
   std::vector<uint64_t> arguments((bytes + 7) / 8);
   std::memcpy(arguments.data(), extra[1], bytes);
   const std::lock_guard lock(mutex);
+  if (shared > std::max(allowed_shared_bytes[kernel], 48U << 10)) return bad_value;
   ++launches;
   // A small grid makes every kernel loop over its work.
   return enqueue([=] {
     return opsmith::emulator::run_grid(reinterpret_cast<void (*)(const void*)>(kernel),
                                        arguments.data(), {std::min(x, 3U), std::min(y, 2U)},
-                                       threads);
+                                       threads, shared);
   });
 }
 
 // Full of NaNs, and followed by an unreadable page.
 int allocate(void** memory, size_t bytes) {
   if (bytes == 0) return bad_value;
+  if (capturing) return not_under_capture;
   const size_t page = sysconf(_SC_PAGESIZE);
   const size_t usable = (bytes + page - 1) / page * page;
   auto* start = static_cast<char*>(
@@ -145,6 +166,15 @@ int64_t emulated_waits() { return waits; }
 int64_t emulated_modules() { return modules; }
 int64_t emulated_allocations() { return std::ssize(mappings); }
 
+void emulated_begin_capture() {
+  graph.clear();
+  capturing = true;
+}
+void emulated_end_capture() { capturing = false; }
+void emulated_replay() {
+  for (const auto& work : graph) enqueue(work);
+}
+
 int cuInit(unsigned) { return success; }
 int hipInit(unsigned) { return success; }
 int cuDeviceGet(int* handle, int number) { return get_device(handle, number); }
@@ -155,10 +185,30 @@ int cuGetErrorString(int status, const char** text) {
 }
 const char* hipGetErrorString(int status) { return reason(status); }
 
-// Under CUDA, device 0 is an sm_90 and device 1 an sm_86. Under HIP they are gfx1011 and gfx1030.
+// Under CUDA, the devices are an sm_90, an sm_86 and an sm_89. Under HIP, the first is a gfx1011
+// and the others are gfx1030.
+// With only two multiprocessors, small problems get the tiles that large ones do on a real GPU.
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
-  *value = attribute == 75 ? 9 - device : 6 * device;
-  return attribute == 75 || attribute == 76 ? success : bad_value;
+  const std::map<int, int> values{
+      {cuda_major_attribute, device == 0 ? 9 : 8},
+      {cuda_minor_attribute, device == 0 ? 0 : 3 + 3 * device},
+      {cuda_multiprocessors_attribute, 2},
+      {cuda_shared_bytes_attribute, device == 0 ? 227 << 10 : 99 << 10}};
+  if (!values.contains(attribute)) return bad_value;
+  *value = values.at(attribute);
+  return success;
+}
+int hipDeviceGetAttribute(int* value, int attribute, int /*device*/) {
+  *value = 2;
+  return attribute == hip_multiprocessors_attribute ? success : bad_value;
+}
+int cuFuncSetAttribute(void* kernel, int attribute, int value) {
+  if (attribute != cuda_kernel_shared_bytes_attribute ||
+      value > opsmith::emulator::most_shared_bytes)
+    return bad_value;
+  const std::lock_guard lock(mutex);
+  allowed_shared_bytes[kernel] = value;
+  return success;
 }
 int hipGetDeviceProperties(char* properties, int device) {
   std::strcpy(properties, "Emulated gfx device");
@@ -180,6 +230,10 @@ int hipSetDevice(int device) { return get_device(&device, device); }
 OPSMITH_EXPORT(cuModuleLoad, hipModuleLoad, load_module, (void** m, const char* path), (m, path))
 OPSMITH_EXPORT(cuModuleGetFunction, hipModuleGetFunction, find_kernel,
                (void** kernel, void* m, const char* name), (kernel, m, name))
+OPSMITH_EXPORT(cuModuleGetGlobal_v2, hipModuleGetGlobal, find_variable,
+               (void** address, size_t* n, void* m, const char* name), (address, n, m, name))
+OPSMITH_EXPORT(cuStreamIsCapturing, hipStreamIsCapturing, is_capturing, (void* s, int* status),
+               (s, status))
 OPSMITH_EXPORT(cuMemAlloc_v2, hipMalloc, allocate, (void** memory, size_t n), (memory, n))
 OPSMITH_EXPORT(cuMemFree_v2, hipFree, release, (void* memory), (memory))
 OPSMITH_EXPORT(cuMemsetD8Async, hipMemsetD8Async, fill,

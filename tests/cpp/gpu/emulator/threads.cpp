@@ -2,6 +2,7 @@
 
 #include <ucontext.h>
 
+#include <algorithm>
 #include <array>
 #include <memory>
 #include <vector>
@@ -9,6 +10,7 @@
 namespace opsmith::emulator {
 
 Place place;
+std::span<std::byte> launch_memory;
 
 namespace {
 
@@ -43,6 +45,8 @@ Continuation scheduler;
 void (*running_kernel)(const void*);
 const void* running_arguments;
 bool reversed;
+bool any_vote;
+alignas(1024) std::array<std::byte, most_shared_bytes> shared_memory;
 
 Fiber& wait_as(State state) {
   Fiber& fiber = *fibers[place.thread.x];
@@ -113,12 +117,18 @@ bool run_block(unsigned threads) {
       if (fibers[thread]->state != state || state == State::at_lanes) return false;
     }
     if (state == State::done) return true;
+    any_vote = std::any_of(fibers.begin(), fibers.begin() + threads,
+                           [](const auto& fiber) { return fiber->value != 0; });
   }
 }
 
 }  // namespace
 
-void meet_block() { wait_as(State::at_block); }
+bool meet_block(bool vote) {
+  fibers[place.thread.x]->value = vote;
+  wait_as(State::at_block);
+  return any_vote;
+}
 
 const uint64_t* meet_lanes(uint32_t lanes, uint64_t value) {
   fibers[place.thread.x]->lanes = lanes;
@@ -126,16 +136,19 @@ const uint64_t* meet_lanes(uint32_t lanes, uint64_t value) {
   return wait_as(State::at_lanes).received.data();
 }
 
-bool run_grid(void (*kernel)(const void*), const void* arguments, Index grid, unsigned threads) {
+bool run_grid(void (*kernel)(const void*), const void* arguments, Index grid, unsigned threads,
+              unsigned shared_bytes) {
   while (fibers.size() < threads) add_fiber();
   running_kernel = kernel;
   running_arguments = arguments;
   reversed = !reversed;
   place.grid = grid;
+  launch_memory = std::span(shared_memory).first(shared_bytes);
   const unsigned blocks = grid.x * grid.y;
   for (unsigned turn = 0; turn < blocks; ++turn) {
     const unsigned block = reversed ? blocks - 1 - turn : turn;
     place.block = {block % grid.x, block / grid.x};
+    std::ranges::fill(launch_memory, std::byte{0xff});
     if (!run_block(threads)) {
       fibers.clear();
       return false;

@@ -17,11 +17,14 @@
 // A kernel then takes the address of its arguments, whatever their type.
 #define __grid_constant__ &
 
+#define __builtin_assume(condition) static_cast<void>(0)
+
 #define threadIdx opsmith::emulator::place.thread
 #define blockIdx opsmith::emulator::place.block
 #define gridDim opsmith::emulator::place.grid
 
-inline void __syncthreads() { opsmith::emulator::meet_block(); }
+inline void __syncthreads() { opsmith::emulator::meet_block(false); }
+inline bool __syncthreads_or(bool vote) { return opsmith::emulator::meet_block(vote); }
 inline void __syncwarp(uint32_t lanes) { opsmith::emulator::meet_lanes(lanes, 0); }
 inline void __threadfence() {}
 

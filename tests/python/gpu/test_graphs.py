@@ -1,0 +1,89 @@
+"""Every call is right under a graph's replay, or raises when it is captured."""
+
+import pytest
+import torch
+
+import opsmith
+from opsmith.nn import QuantizedTableBatchedEmbedding, TableBatchedEmbedding
+from opsmith.random import Generator
+from support import gpu
+
+# PyTorch keeps a graph's scratch memory for it only on a GPU. The C++ tests replay under emulation.
+real = pytest.mark.skipif(not gpu.REAL, reason="needs a GPU")
+
+
+def assert_replays(function, *batches):
+    """Captures `function` on the first of `batches`, and replays it on each."""
+    inputs = gpu.placed(batches[0])
+    with gpu.capturing() as replay:
+        out = function(*inputs)
+    for batch in batches:
+        for held, new in zip(inputs, batch, strict=True):
+            held.copy_(new)
+        replay()
+        assert torch.equal(out.cpu(), gpu.on_gpu(function, *batch))
+    opsmith.gpu.check()
+
+
+@real
+@pytest.mark.parametrize("quantized", [False, True])
+@pytest.mark.parametrize("bounds_check", ["fatal", "warning", "ignore"])
+def test_lookups(quantized, bounds_check):
+    module = TableBatchedEmbedding({"a": (9, 8), "b": (9, 5)}, bounds_check=bounds_check)
+    module = QuantizedTableBatchedEmbedding.from_float(module) if quantized else module
+    offsets = [0, 1, 3, 3, 6], [0, 0, 4, 5, 6]
+    batches = [(torch.randint(9, (6,)), torch.tensor(each)) for each in offsets]
+    assert_replays(gpu.placed(module).requires_grad_(False), *batches)
+
+
+@real
+def test_block_copy():
+    def copy(keys, values, mapping):
+        opsmith.copy_blocks([keys], [values], mapping)
+        return keys
+
+    batches = [(*torch.randn(2, 8, 16), torch.randperm(8).view(4, 2)) for _ in range(3)]
+    assert_replays(copy, *batches)
+
+
+@real
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_products(dtype):
+    assert_replays(opsmith.gemm, *(list(torch.randn(2, 67, 67).to(dtype)) for _ in range(2)))
+
+
+@real
+@pytest.mark.parametrize("length", [64, 1031])
+def test_transforms(length):
+    batches = [[torch.randn(2, length, dtype=torch.complex64)] for _ in range(2)]
+    assert_replays(opsmith.fft.fft, *batches)
+
+
+@real
+def test_a_replay_records_its_faults_and_the_next_starts_afresh():
+    keys, values, mapping = gpu.placed([torch.arange(4.0), torch.zeros(4), torch.tensor([[0, 9]])])
+    with gpu.capturing() as replay:
+        opsmith.copy_blocks([keys], [values], mapping)
+    replay()
+    mapping[0, 1] = 2
+    replay()
+    assert keys.tolist() == [0, 1, 0, 3]
+    with pytest.raises(RuntimeError, match="the destination of copy 0 is block 9"):
+        opsmith.gpu.check()
+
+
+def test_random_numbers_are_refused_and_the_generator_stays_where_it_was():
+    generator, out = Generator(1), gpu.placed(torch.zeros(8))
+    with gpu.capturing():
+        out.zero_()
+        with pytest.raises(RuntimeError, match="every replay would use the same random numbers"):
+            generator.uniform_(out)
+    assert torch.equal(generator.uniform_(torch.empty(8)), Generator(1).uniform_(torch.empty(8)))
+
+
+def test_a_training_step_is_refused_and_not_counted():
+    module = gpu.placed(TableBatchedEmbedding({"a": (9, 8)}, "sum", opsmith.optim.Adam()))
+    batch = gpu.placed([torch.tensor([1]), torch.tensor([0, 1])])
+    with gpu.capturing(), pytest.raises(RuntimeError, match="would use the same step count"):
+        module(*batch).sum().backward()
+    assert module.step == 0
