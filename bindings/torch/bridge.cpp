@@ -41,7 +41,8 @@ int32_t dtype_code(const Tensor& tensor) {
   return code;
 }
 
-DType element_type(const Tensor& tensor) {
+/// PyTorch's code for each type that opsmith computes with.
+const auto& known_types() {
   static const std::pair<int32_t, DType> known[] = {
       {aoti_torch_dtype_float32(), DType::float32},
       {aoti_torch_dtype_int64(), DType::int64},
@@ -56,8 +57,12 @@ DType element_type(const Tensor& tensor) {
       {aoti_torch_dtype_complex64(), DType::complex64},
       {aoti_torch_dtype_complex128(), DType::complex128},
   };
+  return known;
+}
+
+DType element_type(const Tensor& tensor) {
   const int32_t code = dtype_code(tensor);
-  for (const auto& [known_code, dtype] : known) {
+  for (const auto& [known_code, dtype] : known_types()) {
     if (known_code == code) return dtype;
   }
   return opaque_of_size(tensor.element_size());
@@ -159,6 +164,13 @@ TensorDevice device_of(const Tensor& tensor) {
 
 Tensor new_tensor(const Dims& shape, ScalarType dtype, TensorDevice device) {
   return allocate(shape, shape.contiguous_strides(), dtype_code(dtype), device);
+}
+
+Tensor new_tensor(const Dims& shape, DType dtype) {
+  for (const auto& [code, known] : known_types()) {
+    if (known == dtype) return allocate(shape, shape.contiguous_strides(), code, {});
+  }
+  throw Error(format_text("PyTorch has no type for {}", dtype));
 }
 
 Tensor new_tensor(const Dims& shape, const Tensor& like, TensorDevice device) {

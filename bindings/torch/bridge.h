@@ -66,6 +66,7 @@ TensorDevice device_of(const Tensor& tensor);
 
 /// A new contiguous tensor. On the CPU, a large one is on huge pages.
 Tensor new_tensor(const Dims& shape, ScalarType dtype, TensorDevice device = {});
+Tensor new_tensor(const Dims& shape, DType dtype);
 /// The same, with the dtype of `like`.
 Tensor new_tensor(const Dims& shape, const Tensor& like, TensorDevice device = {});
 /// On the CPU, with its axes in memory in this order, outermost first.

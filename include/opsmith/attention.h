@@ -18,6 +18,8 @@ struct AttentionOptions {
   ConstView mask{};
   bool causal = false;           ///< Then query i sees only keys 0 to i.
   std::optional<float> scale{};  ///< Of the scores. By default it is 1 / sqrt(width).
+  /// A query whose mask hides every key then gives NaN, as a softmax of its scores would.
+  bool nan_if_all_hidden = false;
 };
 
 /// out = softmax(scale * query * key^T + mask) * value. The scores are made a tile at a time, so

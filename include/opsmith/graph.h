@@ -70,7 +70,7 @@ enum class Op : uint8_t {
   resize,        ///< Such images, bilinearly, to the two `sizes`. See `align_corners`.
   softmax,       ///< x. Along `axis`.
   normalize,     ///< x, [weight], [bias], [residual]. See `norm`, `epsilon` and `groups`.
-  attention,     ///< query, key, value, [mask]. See `causal` and `scale`.
+  attention,     ///< query, key, value, [mask]. Its fields are as in `AttentionOptions`.
   rotary,        ///< x, cos, sin. See `interleaved`.
 };
 
@@ -207,6 +207,7 @@ struct Node {
   float epsilon = 1e-5F;
   bool causal = false;
   std::optional<float> scale{};
+  bool nan_if_all_hidden = false;
   bool interleaved = false;
 
   /// These four are as in `LinearOptions`. Only a linear node can be gated.

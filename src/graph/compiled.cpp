@@ -6,6 +6,7 @@
 #include "formats/table.h"
 #include "graph/constants.h"
 #include "graph/names.h"
+#include "graph/rewrites/rewriter.h"
 #include "graph/symbols.h"
 #include "graph/types.h"
 
@@ -94,14 +95,6 @@ PreparedLayer prepare_layer(const Context& context, const Graph& graph, const No
 }
 
 }  // namespace
-
-Graph emptied(const Graph& graph) {
-  Graph empty;
-  for (const Symbol& symbol : graph.symbols()) empty.symbol(symbol);
-  for (const Requirement& requirement : graph.requirements()) empty.require(requirement);
-  empty.notes = graph.notes;
-  return empty;
-}
 
 Compiled::Compiled(const Context& context, Graph given, const Rewrites& chosen)
     : graph(emptied(given)), isa(context.isa()), rewrites(chosen) {

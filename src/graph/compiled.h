@@ -38,7 +38,4 @@ struct Compiled {
   std::vector<Observed> observed;
 };
 
-/// The symbols, requirements and notes of a graph, with no nodes.
-Graph emptied(const Graph& graph);
-
 }  // namespace opsmith::graph

@@ -7,9 +7,9 @@
 #include <tuple>
 
 #include "graph/file/graph_text.h"
-#include "graph/file/program_file.h"
 #include "graph/names.h"
 #include "handles.h"
+#include "ops/common/fingerprint.h"
 
 namespace opsmith::bindings {
 namespace {
@@ -31,7 +31,7 @@ class SharedProgram {
     std::vector<View> outputs;
     for (const Dims& shape : runner->output_shapes(torch_context(), views)) {
       const DType dtype = graph.type(graph.outputs()[results.size()].value).dtype;
-      results.push_back(new_tensor(shape, scalar_types[static_cast<size_t>(dtype)]));
+      results.push_back(new_tensor(shape, dtype));
       outputs.push_back(mutable_view_of(results.back()));
     }
     body(*runner, views, outputs);
@@ -48,12 +48,6 @@ class SharedProgram {
     }
     SharedProgram* owner;
   };
-
-  // In the order of `DType`.
-  static constexpr ScalarType scalar_types[] = {
-      ScalarType::Float, ScalarType::Half,  ScalarType::BFloat16, ScalarType::Double,
-      ScalarType::Char,  ScalarType::Short, ScalarType::Int,      ScalarType::Long,
-      ScalarType::Byte,  ScalarType::Bool};
 
   std::unique_ptr<Runner> take() {
     const std::scoped_lock lock(mutex_);
@@ -160,23 +154,10 @@ std::string calibrated_ranges(const Tensor& calibration) {
   return graph::ranges_to_text(calibrations[calibration]->ranges());
 }
 
-/// A hash of where each tensor lies, and of all its bytes. PyTorch does not count a write through
-/// `.data` or NumPy, so nothing less would notice every change.
+/// PyTorch does not count a write through `.data` or NumPy, so only a hash of all the bytes notices
+/// every change.
 int64_t fingerprint(const Tensors& tensors) {
-  const Context& context = torch_context();
-  graph::Checksum hash;
-  for (const Tensor& tensor : tensors) {
-    const ConstView view = view_of(tensor);
-    uint64_t place = reinterpret_cast<uintptr_t>(view.data());
-    int64_t bytes = size_of(view.dtype());
-    for (int axis = 0; axis < view.rank(); ++axis) {
-      place = (place * 31 + view.size(axis)) * 31 + view.stride(axis);
-      bytes += (view.size(axis) - 1) * view.byte_stride(axis);
-    }
-    hash.add(context, &place, sizeof place);
-    if (view.elements() > 0) hash.add(context, view.data(), bytes);
-  }
-  return static_cast<int64_t>(hash.value());
+  return static_cast<int64_t>(fingerprint_of(torch_context(), views_of(tensors)));
 }
 
 }  // namespace

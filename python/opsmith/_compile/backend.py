@@ -15,6 +15,7 @@ from opsmith._compile.lowered import Lowered
 from opsmith._compile.progress import progress
 from opsmith._compile.traced import tensors_of
 from opsmith._ops.graph import run_program
+from opsmith._weights.tensor import QuantizedWeight
 
 
 class _WithWeights(nn.Module):
@@ -41,6 +42,14 @@ def _is_a_float(node: fx.Node) -> bool:
     return is_scalar and all(user.target == "item" for user in node.users)
 
 
+def _is_only_a_table(node: fx.Node) -> bool:
+    """Lookups read a few of its rows, so it is cheaper as an input than as a weight to watch."""
+    lookups = (nn.functional.embedding, nn.functional.embedding_bag)
+    return not isinstance(node.meta["example_value"], QuantizedWeight) and all(
+        user.target in lookups and user.args[1:2] == (node,) for user in node.users
+    )
+
+
 class _CompiledGraph:
     """One of the compiler's graphs. Its guards have checked the shapes and types. Modules of one
     class share a graph, so each set of weights has a program of its own."""
@@ -62,7 +71,9 @@ class _CompiledGraph:
                 graph.graph.erase_node(reader)
             self._examples[position] = None
         graph.recompile()
-        self._weights = [i for i in self._weights if i not in self._floats]
+        self._weights = [
+            i for i in self._weights if i not in self._floats and not _is_only_a_table(nodes[i])
+        ]
         self._traces = Traces()
         self._programs: Any = WeakIdKeyDictionary()
 

@@ -1,5 +1,3 @@
-// It is apart from the rest of a program's file, because it is also needed where there is no JSON.
-
 #include <cstring>
 #include <string>
 

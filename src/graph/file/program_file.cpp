@@ -23,6 +23,7 @@ constexpr const char* checksum_name = "checksum";
 // In the order of `DType`.
 constexpr std::string_view safetensors_types[] = {"F32", "F16", "BF16", "F64", "I8",
                                                   "I16", "I32", "I64",  "U8",  "BOOL"};
+static_assert(std::size(safetensors_types) == static_cast<size_t>(DType::boolean) + 1);
 
 class ProgramReader {
  public:

@@ -61,9 +61,10 @@ Slot plan_attention_node(const NodeCall& call) {
   const auto& [query, key, value, mask] = operands;
   // A token's heads lie side by side, which is how the next layer reads them.
   const Slot out = builder.allocate(DType::float32, call.shape, {0, 2, 1, 3});
-  builder.call(plan_attention(builder.context(), query.layout, key.layout, value.layout,
-                              out.scaled(), {mask.layout, call.node.causal, call.node.scale}),
-               operands, out);
+  builder.call(
+      plan_attention(builder.context(), query.layout, key.layout, value.layout, out.scaled(),
+                     {mask.layout, call.node.causal, call.node.scale, call.node.nan_if_all_hidden}),
+      operands, out);
   return out;
 }
 

@@ -130,7 +130,8 @@ Value attention_of(Rewriter& r, Value value, Value scores, Value values,
       r.in_place_of(value, {.op = Op::attention,
                             .inputs = {with_heads(query), r.permute(with_heads(keys), {0, 1, 3, 2}),
                                        with_heads(values), mask()},
-                            .scale = scale});
+                            .scale = scale,
+                            .nan_if_all_hidden = true});
   return shape.size() == 4 ? result : r.reshape(result, shape);
 }
 

@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "base/unaligned.h"
-#include "graph/compiled.h"
 #include "graph/constants.h"
 
 namespace opsmith::graph {
@@ -17,6 +16,14 @@ Node with_inputs_from(Node node, const std::vector<Value>& copies) {
 }
 
 }  // namespace
+
+Graph emptied(const Graph& graph) {
+  Graph empty;
+  for (const Symbol& symbol : graph.symbols()) empty.symbol(symbol);
+  for (const Requirement& requirement : graph.requirements()) empty.require(requirement);
+  empty.notes = graph.notes;
+  return empty;
+}
 
 std::vector<int32_t> reader_counts(const Graph& graph) {
   std::vector<int32_t> readers(graph.nodes().size());

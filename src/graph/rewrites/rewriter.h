@@ -19,6 +19,9 @@ class Rewriter;
 /// Returns the value's replacement, or `no_value` to keep it.
 using Rule = FunctionRef<Value(Rewriter&, Value)>;
 
+/// The symbols, requirements and notes of a graph, with no nodes.
+Graph emptied(const Graph& graph);
+
 Graph rewrite(const Graph& graph, Rule rule);
 /// Repeats that for as long as the graph shrinks, since a node that loses readers may then match.
 Graph rewrite_fully(Graph graph, Rule rule);

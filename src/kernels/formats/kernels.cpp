@@ -1,6 +1,7 @@
 #include "simd/target.h"
 
 #include "kernels/formats/encode_values.h"
+#include "kernels/formats/fingerprint.h"
 #include "kernels/formats/kernels.h"
 #include "kernels/formats/measure_grids.h"
 
@@ -46,6 +47,7 @@ constinit const FormatKernels format_kernels_table{
     .encode_values = encode_values<Vector>,
     .encode_bytes = encode_bytes<Vector>,
     .measure_grids = measure_grids<Vector>,
+    .fingerprint = fingerprint<Vector>,
 };
 
 }  // namespace opsmith::OPSMITH_TARGET

@@ -54,6 +54,8 @@ struct FormatKernels {
   void (*encode_bytes)(const void* values, DType dtype, int64_t count,
                        const DynamicQuantization& quantization, uint8_t flip, std::byte* codes);
   void (*measure_grids)(const WeightGroup& group, const Grids& grids, GridErrors& errors);
+  /// A hash of the bytes, which depends on the instruction set.
+  uint64_t (*fingerprint)(const std::byte* data, int64_t bytes);
 };
 
 OPSMITH_DISPATCH(FormatKernels, format_kernels)

@@ -32,13 +32,17 @@ struct AttentionArrays {
 
 class TiledAttention {
  public:
-  TiledAttention(const Context& context, const AttentionArrays& arrays, float scale, bool causal)
+  TiledAttention(const Context& context, const AttentionArrays& arrays, float scale,
+                 const AttentionOptions& options)
       : kernels_(attention_kernels(context.isa())),
         floats_(float_kernels(context.isa())),
         kernel_(floats_.float32),
         arrays_(arrays),
         scale_(scale),
-        causal_(causal),
+        causal_(options.causal),
+        factor_if_all_hidden_(options.nan_if_all_hidden && arrays.key.size(2) > 0
+                                  ? std::numeric_limits<float>::quiet_NaN()
+                                  : 0),
         heads_(arrays.query.size(1)),
         group_(heads_ / arrays.key.size(1)),
         queries_(arrays.query.size(2)),
@@ -212,7 +216,8 @@ class TiledAttention {
       multiply(tiles, value_width_, keys_ * panel_bytes_, std::exchange(begun, true));
     }
     if (!begun) std::fill_n(sums, queries.count * sums_stride_, 0.0F);
-    for (int64_t r = 0; r < queries.count; ++r) factors[r] = totals[r] == 0 ? 0 : 1 / totals[r];
+    for (int64_t r = 0; r < queries.count; ++r)
+      factors[r] = totals[r] == 0 ? factor_if_all_hidden_ : 1 / totals[r];
     const Block out = rows_of(task.frame, arrays_.out, queries);
     kernels_.scale_rows(
         sums, sums_stride_, factors,
@@ -225,6 +230,7 @@ class TiledAttention {
   AttentionArrays arrays_;
   float scale_;
   bool causal_;
+  float factor_if_all_hidden_;
   int64_t heads_, group_, queries_, keys_, width_, value_width_, blocks_, blocks_each_;
   int64_t panel_bytes_;
   int64_t scores_stride_, sums_stride_;  ///< In floats.
@@ -264,7 +270,7 @@ void add_tiled_attention(Planner& planner, const ConstView& query, const ConstVi
   const auto width = static_cast<double>(std::max<int64_t>(query.size(3), 1));
   const auto& phase = planner.keep(std::make_shared<const TiledAttention>(
       planner.context(), arrays, options.scale.value_or(static_cast<float>(1 / std::sqrt(width))),
-      options.causal));
+      options));
   planner.add_phase(phase.workers, phase.tasks, phase.scratch.bytes(),
                     [&phase](const Task& task) { phase.run(task); });
   output.commit(planner);

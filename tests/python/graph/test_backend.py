@@ -64,6 +64,23 @@ def test_it_sees_new_weights(change, mode):
         assert_same_results(native_call(compiled, x), model(x))
 
 
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_a_table_is_read_where_it_lies(kind, dynamic):
+    model, ids = nn.Sequential(kind(50, 8), nn.Linear(8, 3)), torch.randint(50, (4, 2))
+    compiled = torch.compile(model, backend="opsmith", dynamic=dynamic)
+    with torch.no_grad():
+        compiled(ids)
+        model[0].weight.data[ids[0, 0]] = 7
+        with profile() as seen:
+            assert_same_results(compiled(ids), model(ids))
+        assert "opsmith::_compile_program" not in {event.name for event in seen.events()}
+        assert_same_results(native_call(compiled, ids), model(ids))
+    model[1].requires_grad_(False)
+    with pytest.raises(RuntimeError, match=r"gradient|backward|derivative"):
+        compiled(ids).sum().backward()
+
+
 @torch.no_grad()
 def test_modules_that_share_a_graph_have_their_own_weights():
     models, x = [block() for _ in range(3)], torch.randn(3, 8)

@@ -73,6 +73,21 @@ def test_attention_and_rotary_embedding_are_found_where_they_are_written_out():
     assert not {"matmul", "softmax", "concat"} & set(found)
 
 
+@pytest.mark.parametrize("hidden_rows", [slice(1, 2), slice(None)])
+def test_a_query_that_sees_no_key_gets_what_its_spelling_gives(hidden_rows, tmp_path):
+    def attend(x, seen):
+        added = (2 * x) @ x.mT + torch.where(seen, 0, -torch.inf)
+        spelled = [(x @ x.mT).masked_fill(~seen, -torch.inf).softmax(-1) @ x, added.softmax(-1) @ x]
+        return *spelled, torch.nn.functional.scaled_dot_product_attention(x, x, x, seen)
+
+    x, seen = torch.randn(2, 3, 5, 4), torch.ones(5, 5, dtype=torch.bool)
+    opsmith.compile(Function(attend), (x, seen)).save(tmp_path / "program")
+    program = opsmith.load(tmp_path / "program")
+    assert operators_of(program).count("attention") == 3
+    seen[hidden_rows] = False
+    torch.testing.assert_close(program(x, seen), attend(x, seen), equal_nan=True)
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [
