@@ -1,6 +1,7 @@
 """Builds the library and this GPU's pack in build/gpu, then runs the GPU tests and benchmarks.
 
 It needs PyTorch, pytest, CMake and nvcc or the HIP compiler. It installs and downloads nothing.
+Each step can run on its own once `build` has. `sanitize` needs NVIDIA's compute-sanitizer.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -47,16 +49,41 @@ def build(target: str) -> None:
     build_and_install(ROOT / "packs", target, "pack", f"ARCHITECTURE={target}")
 
 
+def run_tests(*options: str, under: Sequence[str] = ()) -> None:
+    tests = "tests/python/gpu"
+    run(*under, sys.executable, "-m", "pytest", "-q", tests, f"--confcutdir={tests}", *options)
+
+
+def sanitize() -> None:
+    # The allocator's large blocks would hide an access past a tensor's end. Graphs need it.
+    uncached = ("env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1")
+    own_kernels = "not graphs and not devices"
+    for tool in ("memcheck", "racecheck", "synccheck", "initcheck"):
+        sanitizer = ("compute-sanitizer", f"--tool={tool}", "--error-exitcode=1")
+        run_tests("-k", own_kernels, under=(*uncached, *sanitizer))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--steps",
+        nargs="+",
+        choices=["build", "test", "sanitize", "bench"],
+        default=["build", "test", "bench"],
+    )
     parser.add_argument("--only", nargs="+", default=[], metavar="NAME", help="these benchmarks")
-    only = parser.parse_args().only
+    arguments = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("PyTorch finds no GPU. `make test` runs the same cases under emulation.")
-    build(architecture())
-    tests = "tests/python/gpu"
-    run(sys.executable, "-m", "pytest", "-q", tests, f"--confcutdir={tests}")
-    run(sys.executable, "-m", "opsmith", "bench", "gpu", "--json", *(only and ["--only", *only]))
+    if "build" in arguments.steps:
+        build(architecture())
+    if "test" in arguments.steps:
+        run_tests()
+    if "sanitize" in arguments.steps:
+        sanitize()
+    if "bench" in arguments.steps:
+        only = ["--only", *arguments.only] if arguments.only else []
+        run(sys.executable, "-m", "opsmith", "bench", "gpu", "--json", *only)
 
 
 if __name__ == "__main__":

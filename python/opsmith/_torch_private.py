@@ -51,6 +51,11 @@ def native_redispatch(operator: Operator) -> Callable[..., Any]:
     return redispatch
 
 
+def keep_out_of_cuda_graphs(operator: Operator) -> None:
+    """Tags the operator for PyTorch's compiler. The stable C++ API cannot give a schema tags."""
+    operator._tags = [*operator.tags, torch.Tag.cudagraph_unsafe]
+
+
 def unregister(library: torch.library.Library) -> None:
     library._destroy()
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from opsmith._ops.library import fake, library, ops, returns_nothing
+from opsmith._torch_private import keep_out_of_cuda_graphs
 
 
 class LookupOptions(NamedTuple):
@@ -23,6 +24,7 @@ class LookupOptions(NamedTuple):
 returns_nothing(
     "embedding_update", "embedding_dense_gradient", "embedding_initialize", "bounds_check_indices"
 )
+keep_out_of_cuda_graphs(ops.embedding_update.default)
 
 
 def output_shape(

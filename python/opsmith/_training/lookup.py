@@ -132,3 +132,4 @@ library.define(
 )
 library.impl("_fused_lookup_backward", _compiled_backward, "CompositeExplicitAutograd")
 torch.library.register_fake("opsmith::_fused_lookup_backward", _fake_backward)
+_torch_private.keep_out_of_cuda_graphs(ops._fused_lookup_backward.default)

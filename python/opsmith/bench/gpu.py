@@ -1,8 +1,13 @@
 """`opsmith bench gpu`: lookups and block copy beside a plain copy, training beside PyTorch's sparse
-embeddings, and products beside the vendor's BLAS."""
+embeddings, and products beside the vendor's BLAS.
 
+A call from Python takes the host longer than many of these kernels take the GPU. So whatever a
+graph can capture is timed twice: replayed, which shows the kernels, and called from Python.
+"""
+
+import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -21,37 +26,59 @@ SQUARES = {"gemm-1024": 1024, "gemm-4096": 4096}
 SIGNAL_POINTS = 1 << 24
 _SIGNALS = ("fft", "uniform", "normal")
 PROBE_BYTES = 1 << 30
-# A timing covers this many calls and one wait, so that launching overlaps with running.
-QUEUED_CALLS = 10
+# The workloads' batches suit a CPU. Lookups are also timed with this many times the samples.
+LARGER_BATCH = 16
+# A timing covers this many calls and one wait. Each has its own input and its own output, so that
+# the L2 cache does not serve one call with what the last has left there.
+QUEUED_CALLS = 16
 
-_BATCHES = 8
+
+def _queued(call: harness.Call) -> Callable[[], object]:
+    return lambda: [call(number) for number in range(QUEUED_CALLS)]
 
 
-def _seconds(calls: Sequence[harness.Call], seconds: float) -> list[float]:
-    def queued(call: harness.Call) -> harness.Call:
-        def run(number: int) -> None:
-            for i in range(QUEUED_CALLS):
-                call(number * QUEUED_CALLS + i)
-            torch.get_device_module(DEVICE).synchronize()
+def _captured(call: harness.Call) -> Callable[[], object]:
+    call(0)  # The vendors' libraries set themselves up in their first call.
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        _queued(call)()
+    return graph.replay
 
-        return run
+
+def _seconds(queues: Sequence[Callable[[], object]], seconds: float) -> list[float]:
+    """The time of one call in each."""
+
+    def waited_for(queue: Callable[[], object]) -> harness.Call:
+        return lambda _: (queue(), torch.get_device_module(DEVICE).synchronize())
 
     with opsmith.gpu.deferred_checks():
-        times = harness.median_seconds([queued(call) for call in calls], seconds)
+        times = harness.median_seconds([waited_for(queue) for queue in queues], seconds)
     return [time / QUEUED_CALLS for time in times]
 
 
-def _beside_a_copy(call: harness.Call, moved: float, seconds: float) -> Row:
+def _beside_a_copy(call: harness.Call, moved: int, seconds: float) -> Row:
     """`moved` counts the bytes read and the bytes written."""
-    source, destination = torch.zeros(2, PROBE_BYTES, dtype=torch.uint8, device=DEVICE)
-    ours, copy = _seconds([call, lambda _: destination.copy_(source)], seconds)
-    rate, bandwidth = moved / ours / 1e9, 2 * PROBE_BYTES / copy / 1e9
+    source, destination = torch.empty(2, PROBE_BYTES // 4, device=DEVICE).normal_()
+    length = min(moved // 8, len(source))
+    pieces = len(source) // length
+
+    def copy_as_much(number: int) -> None:
+        start = number % pieces * length // 64 * 64
+        destination[start : start + length].copy_(source[start : start + length])
+
+    queues = [_captured(call), _queued(call), _captured(copy_as_much)]
+    replayed, called, equal, large = _seconds(
+        [*queues, _queued(lambda _: destination.copy_(source))], seconds
+    )
+    bandwidth = 2 * PROBE_BYTES / large
     return {
-        "µs": 1e6 * ours,
-        "GB/s": rate,
-        "copy GB/s": bandwidth,
-        "share": rate / bandwidth,
+        "MB": moved / 1e6,
+        "µs": 1e6 * replayed,
+        "copy GB/s": bandwidth / 1e9,
+        "share": moved / replayed / bandwidth,
         "target": 0.7,
+        "share of a copy as small": 8 * length / equal / bandwidth,
+        "share from Python": moved / called / bandwidth,
     }
 
 
@@ -59,20 +86,32 @@ def _on_device(batches: Sequence[Batch]) -> list[Batch]:
     return [Batch(*(tensor.to(DEVICE) for tensor in batch)) for batch in batches]
 
 
-def _lookup(name: str, workload: Workload, row_type: str, seconds: float) -> Row:
-    on_cpu = workload.batches("uniform", _BATCHES)
-    batches = _on_device(on_cpu)
-    floats = trainers.Opsmith(workload, "sgd").module
+def _lookups(name: str, given: Workload, seconds: float) -> Iterator[Row]:
+    floats = trainers.Opsmith(given, "sgd").module
     assert isinstance(floats, opsmith.nn.TableBatchedEmbedding)
-    module = opsmith.nn.QuantizedTableBatchedEmbedding.from_float(floats, row_type)
-    expected = module(*on_cpu[0])
-    module.to(DEVICE)
-    harness.require_same("the CPU's lookup", module(*batches[0]).cpu(), expected, 1e-4)
-    by_table = zip(workload.ids_by_table(on_cpu[0]), module.tables.values(), strict=True)
+    workloads = given, dataclasses.replace(given, samples=LARGER_BATCH * given.samples)
+    inputs = [workload.batches("uniform", QUEUED_CALLS) for workload in workloads]
+    for row_type in ("float32", "float16", "int8", "int4"):
+        module = opsmith.nn.QuantizedTableBatchedEmbedding.from_float(floats, row_type)
+        results = [module(*batches[0]) for batches in inputs]
+        module.to(DEVICE)
+        for workload, batches, expected in zip(workloads, inputs, results, strict=True):
+            figures = _lookup(module, workload, _on_device(batches), expected, seconds)
+            yield {"workload": name, "samples": workload.samples, "rows": row_type, **figures}
+
+
+def _lookup(
+    module: opsmith.nn.QuantizedTableBatchedEmbedding,
+    workload: Workload,
+    batches: Sequence[Batch],
+    expected: Tensor,
+    seconds: float,
+) -> Row:
+    harness.require_same("the CPU's lookup", module(*batches[0]), expected.to(DEVICE), 1e-4)
+    by_table = zip(workload.ids_by_table(batches[0]), module.tables.values(), strict=True)
     moved = sum(len(ids) * table.weight.size(1) for ids, table in by_table)
-    moved += expected.nbytes + sum(tensor.nbytes for tensor in on_cpu[0])
-    figures = _beside_a_copy(lambda n: module(*batches[n % _BATCHES]), moved, seconds)
-    return {"workload": name, "rows": row_type, **figures}
+    moved += expected.nbytes + sum(tensor.nbytes for tensor in batches[0])
+    return _beside_a_copy(lambda n: module(*batches[n]), moved, seconds)
 
 
 def _training(
@@ -81,21 +120,21 @@ def _training(
     with torch.device(DEVICE):
         ours = trainers.Opsmith(workload, optimizer)
         theirs = trainers.Pytorch(workload, optimizer)
-    batches = _on_device(workload.batches(distribution, _BATCHES))
+    batches = _on_device(workload.batches(distribution, QUEUED_CALLS))
     theirs.prepare(batches)
     gradients = [torch.randn(workload.output_shape(b), device=DEVICE) for b in batches]
     for own, other in zip(ours.weights, theirs.weights, strict=True):
         other.detach().copy_(own)
 
     def stepper(trainer: trainers.Trainer) -> harness.Call:
-        return lambda n: trainer.step(batches[n % _BATCHES], gradients[n % _BATCHES])
+        return lambda n: trainer.step(batches[n], gradients[n]).shape
 
     steps = [stepper(ours), stepper(theirs)]
     for step in steps:
         step(0)
     for own, other in zip(ours.weights, theirs.weights, strict=True):
         harness.require_same("PyTorch's update", own, other.detach(), 1e-3)
-    fused, stock = _seconds(steps, seconds)
+    fused, stock = _seconds([_queued(step) for step in steps], seconds)
     return {
         "workload": name,
         "optimizer": optimizer,
@@ -121,57 +160,77 @@ def _copy(name: str, seconds: float) -> Row:
     return {"workload": name, **_beside_a_copy(copy, 2 * expected.nbytes, seconds)}
 
 
-def _product(side: int, dtype: torch.dtype, seconds: float) -> Row:
-    # Sums of these are exact in every type, and the vendor's int8 kernel wants `b` by columns.
-    a, b = torch.randint(-2, 3, (2, _BATCHES, side, side), device=DEVICE).to(dtype)
+def _product(side: int, dtype: torch.dtype, transposed: bool, seconds: float) -> Row:
+    shape = (2, QUEUED_CALLS, side, side)
+    if dtype == torch.int8:
+        a, b = torch.randint(-128, 128, shape, dtype=dtype, device=DEVICE)
+    else:
+        a, b = torch.randn(shape, dtype=dtype, device=DEVICE)
+    lefts, rights = a.unbind(), (b.mT if transposed else b).unbind()
     peer = torch._int_mm if dtype == torch.int8 else torch.mm
 
     def ours(number: int) -> Tensor:
-        return opsmith.gemm(a[number % _BATCHES], b[number % _BATCHES].T)
+        return opsmith.gemm(lefts[number], rights[number])
 
     def theirs(number: int) -> Tensor:
-        return peer(a[number % _BATCHES], b[number % _BATCHES].T)
+        return peer(lefts[number], rights[number])
 
-    tolerance = {torch.float16: 0.25, torch.bfloat16: 2}.get(dtype, 0)
-    if (ours(0) - theirs(0)).abs().max() > tolerance:
+    expected = theirs(0)
+    tolerance = 0 if dtype == torch.int8 else max(2 * torch.finfo(dtype).eps, 1e-5)
+    if (ours(0) - expected).abs().max() > tolerance * expected.abs().max():
         raise RuntimeError("the vendor's product differs from opsmith's")
-    own, vendor = _seconds([ours, theirs], seconds)
+    queues = [how(call) for how in (_captured, _queued) for call in (ours, theirs)]
+    own, vendor, own_called, vendor_called = _seconds(queues, seconds)
     operations = (8 if dtype.is_complex else 2) * side**3
     return {
         "side": side,
         "type": str(dtype).removeprefix("torch."),
+        "product": "a @ b.T" if transposed else "a @ b",
         "TOP/s": operations / own / 1e12,
         "vendor TOP/s": operations / vendor / 1e12,
         "ratio": vendor / own,
+        "target": 0.5 if dtype.itemsize <= 2 else None,
+        "ratio from Python": vendor_called / own_called,
     }
 
 
+def _products(side: int, seconds: float) -> Iterator[Row]:
+    narrow = (torch.float16, torch.bfloat16, torch.int8)
+    for dtype, transposed in itertools.product(narrow, (True, False)):
+        yield _product(side, dtype, transposed, seconds)
+    for dtype in (torch.float32, torch.float64, torch.complex64, torch.complex128):
+        yield _product(side, dtype, True, seconds)
+
+
 def _beside_the_vendor(name: str, seconds: float) -> Row:
-    x = torch.randn(_BATCHES, SIGNAL_POINTS // 1024, 1024, device=DEVICE)
+    x = torch.randn(QUEUED_CALLS, SIGNAL_POINTS // 1024, 1024, device=DEVICE)
     if name == "fft":
         signals = torch.complex(x, x.flip(1))
         harness.require_same(
             "torch.fft", opsmith.fft.fft(signals[0]), torch.fft.fft(signals[0]), 1e-3
         )
         calls: list[harness.Call] = [
-            lambda n: opsmith.fft.fft(signals[n % _BATCHES]),
-            lambda n: torch.fft.fft(signals[n % _BATCHES]),
+            lambda n: opsmith.fft.fft(signals[n]),
+            lambda n: torch.fft.fft(signals[n]),
         ]
     else:
         fill = getattr(opsmith.random.Generator(1), name + "_")
-        calls = [lambda n: fill(x[n % _BATCHES]), lambda n: getattr(x[n % _BATCHES], name + "_")()]
-    own, vendor = _seconds(calls, seconds)
+        calls = [lambda n: fill(x[n]), lambda n: getattr(x[n], name + "_")()]
+    own, vendor = _seconds([_queued(call) for call in calls], seconds)
     return {"workload": name, "µs": 1e6 * own, "x PyTorch": vendor / own}
 
 
 def run(settings: harness.Settings) -> list[Table]:
-    lookups = Table("GPU lookups of uniform ids. GB/s counts what is read and what is written.")
+    lookups = Table(
+        "GPU lookups of uniform ids, replayed. The shares are of a large copy's bandwidth, and "
+        "count what is read and what is written."
+    )
     steps = Table(
-        "GPU training steps, beside sparse EmbeddingBag and torch.optim.",
+        "GPU training steps from Python, beside sparse EmbeddingBag and torch.optim.",
         charted={"x PyTorch": "GPU embedding step / PyTorch"},
     )
-    copies = Table("GPU block copy.")
-    products = Table("GPU square products, beside torch.mm.")
+    copies = Table("GPU block copy, replayed.")
+    products = Table("GPU square products, replayed, beside torch.mm.")
     signals = Table(
         f"GPU transforms of length 1024, and random numbers: {SIGNAL_POINTS} of each.",
         charted={"x PyTorch": "GPU FFT and random numbers / PyTorch"},
@@ -180,8 +239,7 @@ def run(settings: harness.Settings) -> list[Table]:
     for name in settings.select({**WORKLOADS, **COPIES, **SQUARES, **dict.fromkeys(_SIGNALS)}):
         harness.progress(name)
         if name in WORKLOADS:
-            for row_type in ("float32", "float16", "int8", "int4"):
-                lookups.rows.append(_lookup(name, WORKLOADS[name], row_type, seconds))
+            lookups.rows.extend(_lookups(name, WORKLOADS[name], seconds))
             for optimizer, ids in itertools.product(("sgd", "adagrad", "adam"), DISTRIBUTIONS):
                 steps.rows.append(_training(name, WORKLOADS[name], optimizer, ids, seconds))
         elif name in _SIGNALS:
@@ -189,7 +247,5 @@ def run(settings: harness.Settings) -> list[Table]:
         elif name in COPIES:
             copies.rows.append(_copy(name, seconds))
         else:
-            reals = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int8)
-            for dtype in (*reals, torch.complex64, torch.complex128):
-                products.rows.append(_product(SQUARES[name], dtype, seconds))
+            products.rows.extend(_products(SQUARES[name], seconds))
     return [lookups, steps, copies, products, signals]

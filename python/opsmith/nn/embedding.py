@@ -287,7 +287,7 @@ class TableBatchedEmbedding(_batched.ModuleOfTables):
         self.register_parameter("_gradient", placeholder if self.deferred else None)
 
     def _start_training(self) -> None:
-        self._keep_counters_on_cpu()
+        self._place_own_tensors()
         _torch_private.expect_no_stand_ins_in_checkpoints(self)
         self._trainer = Trainer(self)
         self._trainer_number = torch.tensor(self._trainer.number, device="cpu")
@@ -295,17 +295,22 @@ class TableBatchedEmbedding(_batched.ModuleOfTables):
             table._on_new_weight = functools.partial(self._trainer.watch, number)
             table._settle()
 
-    def _keep_counters_on_cpu(self) -> None:
+    def _place_own_tensors(self) -> None:
         # The host reads `step` and `seed` for each update, and must not wait for a GPU to do so.
         for name, counter in self._buffers.items():
             if counter is not None and counter.is_cuda:
                 self._buffers[name] = counter.cpu()
+        # DistributedDataParallel refuses a model whose parameters are on two kinds of device.
+        table = next(next(self.children()).parameters())
+        for stand_in in self._parameters.values():
+            if type(stand_in) is torch.nn.Parameter and stand_in.is_cpu and table.is_cuda:
+                stand_in.data = stand_in.data.to(table.device)
 
     def _apply(
         self, fn: Callable[[Tensor], Tensor], recurse: bool = True
     ) -> "TableBatchedEmbedding":
         super()._apply(fn, recurse)
-        self._keep_counters_on_cpu()
+        self._place_own_tensors()
         return self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -333,7 +338,7 @@ class TableBatchedEmbedding(_batched.ModuleOfTables):
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any, **more: Any) -> None:
         stand_ins = {prefix + n: p for n, p in self._parameters.items() if p is not None}
         super()._load_from_state_dict({**state_dict, **stand_ins}, prefix, *rest, **more)
-        self._keep_counters_on_cpu()
+        self._place_own_tensors()
 
 
 def _checked_shapes(tables: Mapping[str, tuple[int, int] | Tensor]) -> dict[str, tuple[int, ...]]:

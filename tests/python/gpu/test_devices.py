@@ -4,6 +4,8 @@ import sys
 
 import pytest
 import torch
+from torch import distributed
+from torch.nn.parallel import DistributedDataParallel
 
 import opsmith
 from opsmith.bench import gpu as benchmark
@@ -58,9 +60,11 @@ def test_the_benchmark_checks_and_times_each_kernel(monkeypatch):
     monkeypatch.setattr(benchmark, "SIGNAL_POINTS", 1024)
     monkeypatch.setattr(benchmark, "PROBE_BYTES", 4096)
     monkeypatch.setattr(benchmark, "QUEUED_CALLS", 1)
+    if not gpu.REAL:
+        monkeypatch.setattr(benchmark, "_captured", benchmark._queued)
     with gpu.running():
         tables = benchmark.run(harness.Settings(1, 0))
-    assert [len(table.rows) for table in tables] == [4, 6, 1, 7, 3]
+    assert [len(table.rows) for table in tables] == [8, 6, 1, 10, 3]
 
 
 @real
@@ -77,3 +81,25 @@ def test_kernels_run_on_the_current_stream():
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(10**8)
         assert opsmith.gemm(a.add_(1), a).eq(64).all()
+
+
+@real
+@pytest.mark.parametrize("deferred", [False, True])
+def test_tables_that_are_built_on_the_gpu_train_under_ddp(deferred, tmp_path):
+    def build():
+        options = {"deferred": deferred, "seed": 1, "device": "cuda"}
+        return opsmith.nn.TableBatchedEmbedding(
+            {"a": (5, 4)}, "sum", opsmith.optim.SGD(), **options
+        )
+
+    alone, replicated = build(), build()
+    assert all(parameter.is_cuda for parameter in replicated.parameters())
+    distributed.init_process_group("nccl", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        for model, module in ((alone, alone), (DistributedDataParallel(replicated), replicated)):
+            model(*gpu.placed([torch.tensor([1, 3]), torch.tensor([0, 2])])).sum().backward()
+            module.optimizer.step()
+    finally:
+        distributed.destroy_process_group()
+    assert torch.equal(replicated.weights["a"], alone.weights["a"])
+    assert not torch.equal(alone.weights["a"], build().weights["a"])

@@ -87,3 +87,28 @@ def test_a_training_step_is_refused_and_not_counted():
     with gpu.capturing(), pytest.raises(RuntimeError, match="would use the same step count"):
         module(*batch).sum().backward()
     assert module.step == 0
+
+
+@pytest.mark.parametrize("name", ["draw_into", "embedding_update", "_fused_lookup_backward"])
+def test_the_compiler_is_told_what_not_to_capture(name):
+    assert torch.Tag.cudagraph_unsafe in getattr(torch.ops.opsmith, name).default.tags
+
+
+@real
+def test_compiled_training_with_graphs_equals_eager_training():
+    def train(compile_step):
+        optimizer, generator = opsmith.optim.Adam(0.1), Generator(3)
+        module = TableBatchedEmbedding({"a": (9, 8)}, "sum", optimizer, seed=1, device="cuda")
+
+        @compile_step
+        def loss_of(ids, offsets):
+            pooled = module(ids, offsets)
+            return (pooled * generator.normal_(torch.empty_like(pooled))).square().sum()
+
+        for step in range(5):
+            ids = (torch.arange(6, device="cuda") + step) % 9
+            loss_of(ids, torch.tensor([0, 2, 6], device="cuda")).backward()
+        return module.weights["a"], module.step
+
+    compiled = train(torch.compile(mode="reduce-overhead"))
+    torch.testing.assert_close(compiled, train(lambda function: function))
