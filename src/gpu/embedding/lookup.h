@@ -119,7 +119,7 @@ class TileLookup {
       for (int q = 0; q < quads; ++q) {
         const int column = part_.column_of(q);
         if (column >= part_.width) continue;
-        store_packet<whole>(row + column * uint32_t{sizeof(T)}, narrow<T>(sums[q]),
+        store_packet<whole>(row + bytes_before<T>(column), narrow<T>(sums[q]),
                             part_.width - column);
       }
     });

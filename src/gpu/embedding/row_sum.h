@@ -16,6 +16,12 @@ namespace opsmith::gpu {
 
 using Quad = Packet<float, quad_columns>;
 
+/// In 32 bits, which takes one register where an offset of a pointer's width would take two.
+template <class T>
+OPSMITH_DEVICE uint32_t bytes_before(int column) {
+  return column * uint32_t{sizeof(T)};
+}
+
 /// Loads narrow elements as `Words`. Held one to a register, they would take more registers, and
 /// the thread would wait for each load to unpack it before it started the next.
 template <class Words, class T, bool whole>
@@ -32,7 +38,7 @@ struct FloatDecoder {
   using Raw = Packet<uint32_t, sizeof(T)>;
 
   OPSMITH_DEVICE static Raw fetch(const std::byte* row, int first, int width) {
-    return load_words<Raw, T, whole>(row + first * uint32_t{sizeof(T)}, width - first);
+    return load_words<Raw, T, whole>(row + bytes_before<T>(first), width - first);
   }
   OPSMITH_DEVICE static Quad values(const Raw& raw) {
     return widen(__builtin_bit_cast(Packet<T, quad_columns>, raw));

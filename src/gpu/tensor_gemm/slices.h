@@ -44,7 +44,7 @@ class SliceCopier {
         rows_(static_cast<int>(rows - first_row < tile_rows ? rows - first_row : tile_rows)),
         from_(matrices.data +
               (number * matrices.batch_stride + first_row * matrices.row_stride) * element_bytes +
-              first_line() * line_stride_ + chunk() * copy_bytes) {}
+              first_line() * line_stride_ + int64_t{chunk()} * copy_bytes) {}
 
   /// Starts to copy the next slice, from which on `left` columns remain.
   OPSMITH_DEVICE void start(uint32_t slice, int64_t left) {
