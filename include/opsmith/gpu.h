@@ -23,7 +23,8 @@ namespace opsmith::gpu {
 enum class Runtime : uint8_t { cuda, hip };
 
 /// Kernels check indices themselves, skip the bad ones, and record what was wrong. An operator that
-/// works in place then changes nothing. This says when the host reads that record.
+/// works in place then changes nothing. This says when the host reads that record. A call that a
+/// graph captures is always deferred.
 enum class Checks : uint8_t {
   immediate,  ///< Before the call returns, which waits for the stream.
   deferred,   ///< In `check_deferred`. Calls never wait.
@@ -44,7 +45,7 @@ class Stream {
 
   /// Scratch memory on the device, aligned to 16 bytes. It is released as soon as a call's kernels
   /// are queued, and must stay theirs until they have run. This one waits for them to free it:
-  /// override it with a stream-ordered allocator.
+  /// override it with a stream-ordered allocator, which a graph's capture also needs.
   virtual std::shared_ptr<void> allocate(int64_t bytes) const;
 
  private:
@@ -79,7 +80,8 @@ BoundsReport embedding_forward(const gpu::Stream& stream, std::span<const Embedd
                                const EmbeddingBatch& batch, View out,
                                const EmbeddingOptions& options = {});
 
-/// Needs about 33 + width / 16 bytes of scratch per id, and fewer than 2^32 ids in all.
+/// Needs about 33 + width / 16 bytes of scratch per id, and fewer than 2^32 ids in all. A graph
+/// cannot capture it.
 void embedding_update(const gpu::Stream& stream, std::span<const BatchGradient> gradients,
                       std::span<const EmbeddingTable> tables, const EmbeddingOptimizer& optimizer,
                       const EmbeddingOptions& options = {});
@@ -117,7 +119,7 @@ void gemm_batch(const gpu::Stream& stream, std::span<const GemmOperands> batch,
 void fft(const gpu::Stream& stream, const Dims& lengths, ConstView x, View out,
          const FftOptions& options = {});
 
-/// For Philox, and the uniform, normal and log-normal distributions.
+/// For Philox, and the uniform, normal and log-normal distributions. A graph cannot capture it.
 uint64_t draw(const gpu::Stream& stream, const RandomStream& from, const Distribution& distribution,
               View out);
 

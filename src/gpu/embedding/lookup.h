@@ -16,7 +16,7 @@ namespace opsmith::gpu {
 /// A group turns this many ids for each of its threads into terms at a time.
 inline constexpr int staged_ids = 4;
 /// How many groups share a long bag.
-inline constexpr int team_groups = block_warps;
+inline constexpr int crew_groups = block_warps;
 
 template <Encoding encoding, bool whole>
 class TileLookup {
@@ -29,7 +29,7 @@ class TileLookup {
     LookupTile tile;
     union {
       Term terms[staged_ids * block_threads];  ///< By position, and then by group.
-      Quad team_sums[quads][block_threads];
+      Quad crew_sums[quads][block_threads];
     };
     uint16_t long_bags[most_tile_bags];
     int long_bag_count;
@@ -148,33 +148,33 @@ class TileLookup {
       if (tile_.is_long(bag)) memory_.long_bags[atomicAdd(&memory_.long_bag_count, 1)] = bag;
     }
     __syncthreads();
-    const int member = group_.number() % team_groups;
+    const int member = group_.number() % crew_groups;
 #pragma unroll 1
     for (int round = 0; round < memory_.long_bag_count;
-         round += (block_threads >> group_.shift) / team_groups) {
-      const int turn = round + group_.number() / team_groups;
+         round += (block_threads >> group_.shift) / crew_groups) {
+      const int turn = round + group_.number() / crew_groups;
       const int bag = turn < memory_.long_bag_count ? memory_.long_bags[turn] : -1;
       const auto start_for = [&](int part) {
         return tile_.starts[bag] +
-               static_cast<int>(int64_t{tile_.length_of(bag)} * part / team_groups);
+               static_cast<int>(int64_t{tile_.length_of(bag)} * part / crew_groups);
       };
       Sums sums{};
       if (bag >= 0) add_ids(start_for(member), start_for(member + 1), sums, [](int) {});
       __syncthreads();
 #pragma unroll
-      for (int q = 0; q < quads; ++q) memory_.team_sums[q][thread_in_block()] = sums[q];
+      for (int q = 0; q < quads; ++q) memory_.crew_sums[q][thread_in_block()] = sums[q];
       __syncthreads();
-      if (bag >= 0 && member == 0) store(bag, with_rest_of_team(sums));
+      if (bag >= 0 && member == 0) store(bag, with_rest_of_crew(sums));
       __syncthreads();
     }
   }
 
-  OPSMITH_DEVICE Sums with_rest_of_team(Sums sums) const {
+  OPSMITH_DEVICE Sums with_rest_of_crew(Sums sums) const {
 #pragma unroll 1
-    for (int member = 1; member < team_groups; ++member) {
+    for (int member = 1; member < crew_groups; ++member) {
 #pragma unroll
       for (int q = 0; q < quads; ++q) {
-        const Quad other = memory_.team_sums[q][thread_in_block() + member * group_.size()];
+        const Quad other = memory_.crew_sums[q][thread_in_block() + member * group_.size()];
 #pragma unroll
         for (int c = 0; c < quad_columns; ++c) sums[q][c] += other[c];
       }

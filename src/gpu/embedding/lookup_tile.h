@@ -9,7 +9,7 @@
 
 namespace opsmith::gpu {
 
-/// One group would keep its block waiting for a longer bag than this, so a team shares it.
+/// One group would keep its block waiting for a longer bag than this, so a crew shares it.
 inline constexpr int longest_unshared_bag = 96;
 
 /// It lives in shared memory. Were it in the launch's arguments, the compiler would keep most of it

@@ -1,4 +1,4 @@
-"""How a lookup divides its work: tiles, shares of short bags, teams for long ones, and slices."""
+"""How a lookup divides its work: tiles, shares of short bags, crews for long ones, and slices."""
 
 import pytest
 import torch
