@@ -18,8 +18,9 @@ struct AttentionOptions {
   ConstView mask{};
   bool causal = false;           ///< Then query i sees only keys 0 to i.
   std::optional<float> scale{};  ///< Of the scores. By default it is 1 / sqrt(width).
-  /// A query whose mask hides every key then gives NaN, as a softmax of its scores would.
-  bool nan_if_all_hidden = false;
+  /// Gives NaN wherever a softmax and a product would: for a query whose mask hides every key, and
+  /// from a hidden key's NaN. The keys that the mask hides then take as long as the others.
+  bool keeps_nans = false;
 };
 
 /// out = softmax(scale * query * key^T + mask) * value. The scores are made a tile at a time, so

@@ -58,6 +58,11 @@ enum class Op : uint8_t {
   sort,
   matmul,  ///< a [..., m, k], b [..., k, n], of float32 or float64. The leading axes broadcast.
 
+  /// table [rows, n] of float32, float16 or bfloat16, ids [count], offsets [bags + 1], [factors
+  /// [count]]. Row b is the sum of the rows, times their factors, that the ids from offsets[b] up
+  /// to offsets[b + 1] name. See `padding_row`.
+  pool_rows,
+
   // Weights and biases are constants, or are made from constants alone.
   lookup,  ///< weights [rows, n], ids of any shape. It gives those rows. See `weight_format`.
   /// x [..., k], weights [n, k], [bias], [residual]. See the fields from `activation` on.
@@ -193,6 +198,7 @@ struct Node {
   Fold fold = Fold::sum;
   bool accumulates = false;
   bool descending = false;
+  int64_t padding_row = -1;  ///< An id that adds nothing, unless it is -1.
   std::string message{};
 
   Window window{};
@@ -207,7 +213,7 @@ struct Node {
   float epsilon = 1e-5F;
   bool causal = false;
   std::optional<float> scale{};
-  bool nan_if_all_hidden = false;
+  bool keeps_nans = false;
   bool interleaved = false;
 
   /// These four are as in `LinearOptions`. Only a linear node can be gated.

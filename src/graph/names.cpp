@@ -5,10 +5,11 @@ namespace graph {
 
 std::span<const std::string_view> names_of(Op) {
   static constexpr std::string_view names[] = {
-      "input",    "constant",     "size",   "arange",  "reshape",   "permute",   "slice",
-      "expand",   "concat",       "pad",    "gather",  "scatter",   "check",     "map",
-      "reduce",   "scan",         "sort",   "matmul",  "lookup",    "linear",    "convolution",
-      "max_pool", "average_pool", "resize", "softmax", "normalize", "attention", "rotary"};
+      "input",     "constant", "size",      "arange",      "reshape",  "permute",
+      "slice",     "expand",   "concat",    "pad",         "gather",   "scatter",
+      "check",     "map",      "reduce",    "scan",        "sort",     "matmul",
+      "pool_rows", "lookup",   "linear",    "convolution", "max_pool", "average_pool",
+      "resize",    "softmax",  "normalize", "attention",   "rotary"};
   static_assert(std::size(names) == static_cast<size_t>(Op::rotary) + 1);
   return names;
 }

@@ -69,6 +69,8 @@ class TypeRules {
         return along_axis();
       case Op::matmul:
         return matmul();
+      case Op::pool_rows:
+        return pool_rows();
       case Op::lookup:
         return lookup();
       case Op::linear:
@@ -310,6 +312,17 @@ class TypeRules {
     Shape shape = broadcast({a.begin(), a.end() - 2}, {b.begin(), b.end() - 2});
     shape.insert(shape.end(), {a.end()[-2], b.back()});
     return {dtype, shape};
+  }
+
+  ValueType pool_rows() const {
+    takes(3, 4);
+    const DType dtype = in(0).dtype;
+    check_.that(is_kernel_float(dtype), "the table must be float32, float16 or bfloat16, got {}",
+                dtype);
+    same_shape(3, indices(1, 1, 1));
+    const Size offsets = indices(2, 1, 1)[0];
+    check_.that(!known_to_exceed(1, offsets), "there must be at least one offset");
+    return {DType::float32, {offsets - 1, typed(0, dtype, 2, 2)[1]}};
   }
 
   ValueType lookup() const {

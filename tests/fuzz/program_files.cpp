@@ -243,6 +243,13 @@ Graph graph_of_every_node() {
       g.add({.op = Op::scatter, .inputs = {scores, spread, best}, .axis = 1, .accumulates = true}),
       "scores");
   g.output(g.cast(features, DType::float16), "features");
+  const Value bagged = g.reshape(ids, {3 * batch});
+  g.output(g.add({.op = Op::pool_rows,
+                  .inputs = {wavy_constant(g, {5, 16}), bagged,
+                             g.add({.op = Op::arange, .sizes = {batch + 1}}),
+                             g.cast(bagged, DType::float32)},
+                  .padding_row = 4}),
+           "bags");
   return g;
 }
 

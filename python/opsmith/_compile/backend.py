@@ -1,5 +1,6 @@
 """`torch.compile(model, backend="opsmith")`. The package's entry points name this module."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,12 +43,32 @@ def _is_a_float(node: fx.Node) -> bool:
     return is_scalar and all(user.target == "item" for user in node.users)
 
 
+def _is_known(argument: Any) -> bool:
+    """Whether it depends on no tensor that the caller gives."""
+    if not isinstance(argument, fx.Node):
+        return True
+    seen, waiting = {argument}, [argument]
+    while waiting:
+        node = waiting.pop()
+        if node.op == "placeholder" and not private.is_a_models_own(node):
+            return False
+        waiting += set(node.all_input_nodes) - seen
+        seen.update(node.all_input_nodes)
+    return True
+
+
 def _is_only_a_table(node: fx.Node) -> bool:
     """Lookups read a few of its rows, so it is cheaper as an input than as a weight to watch."""
-    lookups = (nn.functional.embedding, nn.functional.embedding_bag)
-    return not isinstance(node.meta["example_value"], QuantizedWeight) and all(
-        user.target in lookups and user.args[1:2] == (node,) for user in node.users
-    )
+
+    def looks_up(user: fx.Node) -> bool:
+        if user.target in (nn.functional.embedding, nn.functional.embedding_bag):
+            return user.args[1:2] == (node,)
+        # Indexing by a tensor is a lookup too. A slice may be on its way to becoming a layer.
+        selects = user.target in (operator.getitem, torch.index_select, "index_select")
+        return selects and user.args[:1] == (node,) and not _is_known(user.args[-1])
+
+    is_plain = not isinstance(node.meta["example_value"], QuantizedWeight)
+    return is_plain and all(map(looks_up, node.users))
 
 
 class _CompiledGraph:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sympy
@@ -33,6 +33,8 @@ class Value:
     """Whether it depends on no input, nor on the size of one."""
     weight: str | None = None
     """For a constant, the name of the model's matrix or filters that it was made from."""
+    narrow: "Value | None" = None
+    """The 16-bit floats that it was widened from. Whatever reads only a part reads those."""
 
     @property
     def rank(self) -> int:
@@ -169,7 +171,8 @@ class Builder:
         if x.dtype == dtype:
             return x
         step = {"function": "cast", "operands": [0], "dtype": name_of(dtype)}
-        return self.add("map", [x], dtype, x.shape, steps=[step])
+        result = self.add("map", [x], dtype, x.shape, steps=[step])
+        return replace(result, narrow=x) if dtype == computed_as(x.dtype) else result
 
     def apply(self, function: str, *operands: Any, **fields: Any) -> Value:
         """Numbers get the type of the last operand that is a tensor."""
@@ -208,7 +211,10 @@ class Builder:
 
     def gather(self, x: Value, axis: int, indices: Value) -> Value:
         shape = broadcast(replaced(x.shape, axis, 1), indices.shape)
-        return self.add("gather", [x, indices], x.dtype, shape, axis=axis)
+        source = x if x.is_constant else x.narrow or x
+        return self.cast(
+            self.add("gather", [source, indices], source.dtype, shape, axis=axis), x.dtype
+        )
 
     def take(self, x: Value, axis: int, positions: Value) -> Value:
         """The slices of `x` at a vector of positions."""

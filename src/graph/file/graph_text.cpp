@@ -32,7 +32,8 @@ void for_each_field(const auto& visit) {
     OPSMITH_FIELD(scale), OPSMITH_FIELD(interleaved), OPSMITH_FIELD(activation),
         OPSMITH_FIELD(clamp);
     OPSMITH_FIELD(gated), OPSMITH_FIELD(quantize_input), OPSMITH_FIELD(weight_format);
-    OPSMITH_FIELD(codes), OPSMITH_FIELD(message), OPSMITH_FIELD(nan_if_all_hidden);
+    OPSMITH_FIELD(codes), OPSMITH_FIELD(message), OPSMITH_FIELD(keeps_nans);
+    OPSMITH_FIELD(padding_row);
   } else if constexpr (std::is_same_v<Record, Step>) {
     OPSMITH_FIELD(function), OPSMITH_FIELD(operands), OPSMITH_FIELD(dtype), OPSMITH_FIELD(bounds);
     OPSMITH_FIELD(alpha);

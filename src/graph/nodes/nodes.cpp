@@ -63,7 +63,7 @@ Slot plan_attention_node(const NodeCall& call) {
   const Slot out = builder.allocate(DType::float32, call.shape, {0, 2, 1, 3});
   builder.call(
       plan_attention(builder.context(), query.layout, key.layout, value.layout, out.scaled(),
-                     {mask.layout, call.node.causal, call.node.scale, call.node.nan_if_all_hidden}),
+                     {mask.layout, call.node.causal, call.node.scale, call.node.keeps_nans}),
       operands, out);
   return out;
 }
@@ -118,6 +118,8 @@ Slot plan_operator(const NodeCall& call) {
       return plan_sort(call);
     case Op::matmul:
       return plan_matmul(call);
+    case Op::pool_rows:
+      return plan_pool_rows(call);
     case Op::lookup:
       return plan_lookup(call);
     case Op::linear:

@@ -32,6 +32,7 @@ Slot plan_counting(const NodeCall& call);
 Slot plan_concat(const NodeCall& call);
 Slot plan_pad(const NodeCall& call);
 Slot plan_lookup(const NodeCall& call);
+Slot plan_pool_rows(const NodeCall& call);
 Slot plan_scatter(const NodeCall& call);
 Slot plan_check(const NodeCall& call);
 Slot plan_fold(const NodeCall& call);

@@ -131,7 +131,7 @@ Value attention_of(Rewriter& r, Value value, Value scores, Value values,
                             .inputs = {with_heads(query), r.permute(with_heads(keys), {0, 1, 3, 2}),
                                        with_heads(values), mask()},
                             .scale = scale,
-                            .nan_if_all_hidden = true});
+                            .keeps_nans = true});
   return shape.size() == 4 ? result : r.reshape(result, shape);
 }
 

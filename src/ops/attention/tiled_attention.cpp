@@ -40,9 +40,7 @@ class TiledAttention {
         arrays_(arrays),
         scale_(scale),
         causal_(options.causal),
-        factor_if_all_hidden_(options.nan_if_all_hidden && arrays.key.size(2) > 0
-                                  ? std::numeric_limits<float>::quiet_NaN()
-                                  : 0),
+        keeps_nans_(options.keeps_nans),
         heads_(arrays.query.size(1)),
         group_(heads_ / arrays.key.size(1)),
         queries_(arrays.query.size(2)),
@@ -144,7 +142,7 @@ class TiledAttention {
     if (!arrays_.mask.present()) return;
     const Block mask = columns_of(rows_of(task.frame, arrays_.mask, queries), first, block.keys);
     block.mask_is_bool = mask.dtype == DType::boolean;
-    if (block.mask_is_bool) block.keys = keys_in_use(mask);
+    if (block.mask_is_bool && !keeps_nans_) block.keys = keys_in_use(mask);
     block.mask = mask.data;
     block.mask_stride = mask.row_stride;
     if (mask.column_stride == (block.mask_is_bool ? 1 : 4) && size_of(mask.dtype) != 2) return;
@@ -215,9 +213,11 @@ class TiledAttention {
       tiles.sums_stride = 4 * sums_stride_;
       multiply(tiles, value_width_, keys_ * panel_bytes_, std::exchange(begun, true));
     }
+    const float if_all_hidden =
+        keeps_nans_ && keys_ > 0 ? std::numeric_limits<float>::quiet_NaN() : 0;
     if (!begun) std::fill_n(sums, queries.count * sums_stride_, 0.0F);
     for (int64_t r = 0; r < queries.count; ++r)
-      factors[r] = totals[r] == 0 ? factor_if_all_hidden_ : 1 / totals[r];
+      factors[r] = totals[r] == 0 ? if_all_hidden : 1 / totals[r];
     const Block out = rows_of(task.frame, arrays_.out, queries);
     kernels_.scale_rows(
         sums, sums_stride_, factors,
@@ -230,7 +230,7 @@ class TiledAttention {
   AttentionArrays arrays_;
   float scale_;
   bool causal_;
-  float factor_if_all_hidden_;
+  bool keeps_nans_;
   int64_t heads_, group_, queries_, keys_, width_, value_width_, blocks_, blocks_each_;
   int64_t panel_bytes_;
   int64_t scores_stride_, sums_stride_;  ///< In floats.

@@ -64,7 +64,22 @@ def test_it_sees_new_weights(change, mode):
         assert_same_results(native_call(compiled, x), model(x))
 
 
+class Indexed(nn.Embedding):
+    def forward(self, ids):
+        return self.weight[ids] + self.weight.index_select(0, ids[0])
+
+
 @pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+@torch.no_grad()
+def test_a_16_bit_table_is_not_widened_whole(kind):
+    # Widened, this one row that is repeated would take 2 TB.
+    table = torch.randn(1, 4).half().expand(2**37, 4)
+    model, ids = kind.from_pretrained(table), torch.randint(2**37, (3, 2))
+    found = torch.compile(model, backend="opsmith")(ids)
+    assert torch.equal(found, table[0].expand_as(found))
+
+
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag, Indexed])
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_a_table_is_read_where_it_lies(kind, dynamic):
     model, ids = nn.Sequential(kind(50, 8), nn.Linear(8, 3)), torch.randint(50, (4, 2))

@@ -1,5 +1,7 @@
 """Each operator that is lowered, against PyTorch's own."""
 
+import copy
+
 import pytest
 import torch
 from torch.export import Dim
@@ -86,6 +88,78 @@ def test_a_query_that_sees_no_key_gets_what_its_spelling_gives(hidden_rows, tmp_
     assert operators_of(program).count("attention") == 3
     seen[hidden_rows] = False
     torch.testing.assert_close(program(x, seen), attend(x, seen), equal_nan=True)
+
+
+def test_spelled_out_attention_keeps_the_nan_of_a_hidden_value():
+    def attend(x, values):
+        return (x @ x.mT).masked_fill(torch.arange(5) > 2, -torch.inf).softmax(-1) @ values
+
+    arguments = torch.randn(1, 1, 5, 4), torch.randn(1, 1, 5, 4)
+    arguments[1][..., 4, 0] = torch.nan
+    program = opsmith.compile(Function(attend), arguments)
+    assert "attention" in operators_of(program)
+    torch.testing.assert_close(program(*arguments), attend(*arguments), equal_nan=True)
+
+
+class PooledEmbedding(torch.nn.Embedding):
+    """Unlike an `EmbeddingBag`, it is a table that `tables=` quantizes."""
+
+    def __init__(self, **options):
+        super().__init__(9, 70)
+        self.options = options
+
+    def forward(self, ids, offsets, factors=None):
+        return torch.nn.functional.embedding_bag(
+            ids, self.weight, offsets, per_sample_weights=factors, **self.options
+        )
+
+
+@pytest.mark.parametrize("stored", ["float32", "float16", "bfloat16", "int8"])
+@pytest.mark.parametrize(
+    ("mode", "padding"), [("sum", None), ("sum", 2), ("mean", None), ("mean", 2)]
+)
+@torch.no_grad()
+def test_bags_of_any_length(stored, mode, padding):
+    last = padding is None
+    model = PooledEmbedding(mode=mode, padding_idx=padding, include_last_offset=last)
+    model.weight[2] = 100
+    model = model if stored == "int8" else model.to(getattr(torch, stored))
+
+    def batch(*lengths):
+        offsets = torch.tensor([0, *lengths]).cumsum(0)
+        ids = torch.randint(9, (sum(lengths),))
+        factors = [torch.rand(len(ids)).to(model.weight.dtype)] if mode == "sum" else []
+        return ids, offsets if last else offsets[:-1].clone(), *factors
+
+    example = batch(2, 0, 3)
+    options = {"tables": "int8"} if stored == "int8" else {}
+    shapes = ({0: torch.export.Dim.AUTO},) * len(example)
+    program = opsmith.compile(model, example, dynamic_shapes=shapes, **options)
+    assert program.fallbacks == []
+    assert ("lookup" in operators_of(program)) == (stored == "int8")
+    for given in (example, batch(0, 300, 1, 0, 7, 0), batch(*[3] * 2000)):
+        exact = [x.double() if x.is_floating_point() else x for x in given]
+        expected = copy.deepcopy(model).double()(*exact)
+        tolerance = 1e-5 if stored == "float32" else 2e-2
+        scale = expected.abs().amax(1, keepdim=True)
+        assert ((program(*given) - expected).abs() <= tolerance * scale).all()
+
+
+@pytest.mark.parametrize(
+    ("ids", "offsets", "message"),
+    [
+        ([0, 1, 2, 3], [1, 2, 3], "the first offset must be 0, got 1"),
+        ([0, 1, 2, 3], [0, 3, 1], "bag 1 runs from 3 to 1"),
+        ([0, 1, 2, 3], [0, 2, 9], "within the 4 ids, but bag 1 runs from 2 to 9"),
+        ([0, 1, 2, 3], [0, -5, 2], "bag 0 runs from 0 to -5"),
+        ([0, -1, 2, 3], [0, 1, 2], "is -1, but there are 4"),
+    ],
+)
+def test_bad_bags_are_refused(ids, offsets, message):
+    model = torch.nn.EmbeddingBag(4, 2, mode="sum", padding_idx=0)
+    program = opsmith.compile(model, (torch.arange(4), torch.arange(3)))
+    with pytest.raises(RuntimeError, match=message):
+        program(torch.tensor(ids), torch.tensor(offsets))
 
 
 @pytest.mark.parametrize(

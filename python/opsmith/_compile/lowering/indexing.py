@@ -151,31 +151,31 @@ def _embedding_bag(
     mode: int,
     __: bool,
     factors: Value | None,
-    ___: bool,
+    includes_last_offset: bool,
     padding: int,
 ) -> tuple[Value, None, None, None]:
     require(mode in (0, 1), "the greatest of a bag")
+    require(weights.dtype == torch.float32, "bags of float64")
     count, (bags, width) = ids.shape[0], g.shape
-    if weights.is_constant and weights.dtype == torch.float32:
-        rows = g.add(
-            "lookup", [weights, ids], g.dtype, (count, width), **g.quantization_of(weights)
-        )
-    else:
-        rows = g.take(weights, 0, ids)
+    if not includes_last_offset:
+        offsets = g.concat([offsets, g.reshape(g.number(count, offsets.dtype), (1,))], 0)
+
+    def pooled(table: Value, rows: Value, scales: Value | None, padding_row: int = -1) -> Value:
+        inputs, shape = [table, rows, offsets, scales], (bags, table.shape[1])
+        return g.add("pool_rows", inputs, torch.float32, shape, padding_row=padding_row)
+
     used = g.reshape(g.apply("not_equal", ids, padding), (count, 1))
-    rows = g.apply("mul", rows, g.reshape(factors, (count, 1))) if factors else rows
-    rows = g.apply("where", used, rows, 0) if padding >= 0 else rows
-    # An id's bag is one less than the number of offsets up to it. A spare bag takes those past the
-    # last offset.
-    starts = _scatter(g, g.expand(g.number(0, torch.int64), (count + 1,)), 0, offsets, 1, True)
-    bag = g.apply("sub", g.add("scan", [g.slice(starts, 0, 0, count)], torch.int64, (count,)), 1)
-
-    def pooled(values: Value) -> Value:
-        zeros = g.expand(g.number(0, values.dtype), (bags + 1, values.shape[1]))
-        where = g.expand(g.reshape(bag, (count, 1)), values.shape)
-        return g.slice(_scatter(g, zeros, 0, where, values, True), 0, 0, bags)
-
-    sums = pooled(rows)
+    if quantization := g.quantization_of(weights):
+        rows = g.add("lookup", [weights, ids], g.dtype, (count, width), **quantization)
+        rows = g.apply("where", used, rows, 0) if padding >= 0 else rows
+        sums = pooled(rows, g.arange(count), factors)
+    else:
+        sums = pooled(weights.narrow or weights, ids, factors, padding)
     if mode == 1:
-        sums = g.apply("div", sums, g.apply("maximum", pooled(g.cast(used, sums.dtype)), 1))
+        if padding >= 0:
+            lengths = pooled(g.cast(used, sums.dtype), g.arange(count), None)
+        else:
+            ends, starts = g.slice(offsets, 0, 1, bags), g.slice(offsets, 0, 0, bags)
+            lengths = g.cast(g.reshape(g.apply("sub", ends, starts), (bags, 1)), sums.dtype)
+        sums = g.apply("div", sums, g.apply("maximum", lengths, 1))
     return sums, None, None, None
