@@ -55,7 +55,8 @@ def run_tests(*options: str, under: Sequence[str] = ()) -> None:
 
 
 def sanitize() -> None:
-    # The allocator's large blocks would hide an access past a tensor's end. Graphs need it.
+    # The allocator's large blocks would hide an access past a tensor's end. Graphs cannot do
+    # without them, so their tests, and the benchmark's, are left out.
     uncached = ("env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1")
     own_kernels = "not graphs and not devices"
     for tool in ("memcheck", "racecheck", "synccheck", "initcheck"):

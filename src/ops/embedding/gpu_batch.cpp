@@ -54,6 +54,7 @@ class LookupLaunches {
 
   /// A group waits for its offsets and then for its ids before it reads any row, so it should have
   /// enough rows to make that worth it. But every multiprocessor should have a few tiles too.
+  /// Both numbers are estimates, which no GPU has measured.
   void choose_shares(const gpu::DeviceTraits& device) {
     constexpr int64_t worthwhile_rows = 16;
     constexpr int64_t tiles_each = 3;

@@ -67,7 +67,8 @@ int64_t tiles_of(const gpu::Multiply& task, int columns) {
 
 /// A wide tile loads less for each product, and narrow ones leave fewer multiprocessors idle.
 int tile_columns_for(const gpu::DeviceTraits& device, const gpu::Multiply& task) {
-  // Each width, and the time that a multiprocessor spends on a tile of it, in any unit.
+  // Each width, and the time that a multiprocessor spends on a tile of it, in any unit. The times
+  // are estimated from the bytes that a tile loads, and have not been measured.
   constexpr std::pair<int, int64_t> times[] = {{64, 45}, {128, 60}, {256, 100}};
   int best = 0;
   int64_t least = std::numeric_limits<int64_t>::max();
