@@ -152,30 +152,29 @@ struct alignas(16) Term {
 /// Adds terms [begin, end) to `sums` in order, and calls `before(i)` before it adds term i. Term i
 /// is `term_of(key_of(i), i)`. Memory is kept busy by the loads that are under way at once, so it
 /// reads a few terms at a time, and each stage starts all its loads before the next uses any.
-template <int ahead = rows_ahead, class Part, class Position, class KeyOf, class TermOf,
-          class Before>
+template <class Part, class Position, class KeyOf, class TermOf, class Before>
 OPSMITH_DEVICE void add_rows(const Part& part, Position begin, Position end, const KeyOf& key_of,
                              const TermOf& term_of, typename Part::Sums& sums,
                              const Before& before) {
 #pragma unroll 1
-  for (Position left = end - begin; left > 0; left -= ahead) {
+  for (Position left = end - begin; left > 0; left -= rows_ahead) {
     const Position next = end - left;
-    int64_t keys[ahead] = {};
-    Term terms[ahead] = {};
-    typename Part::Raw raws[ahead];
+    int64_t keys[rows_ahead] = {};
+    Term terms[rows_ahead] = {};
+    typename Part::Raw raws[rows_ahead];
 #pragma unroll
-    for (int t = 0; t < ahead; ++t) {
+    for (int t = 0; t < rows_ahead; ++t) {
       if (t < left) keys[t] = key_of(next + t);
     }
 #pragma unroll
-    for (int t = 0; t < ahead; ++t) {
+    for (int t = 0; t < rows_ahead; ++t) {
       if (t < left) terms[t] = term_of(keys[t], next + t);
     }
 #pragma unroll
-    for (int t = 0; t < ahead; ++t)
+    for (int t = 0; t < rows_ahead; ++t)
       raws[t] = terms[t].row != nullptr ? part.fetch(terms[t].row) : typename Part::Raw{};
 #pragma unroll
-    for (int t = 0; t < ahead; ++t) {
+    for (int t = 0; t < rows_ahead; ++t) {
       if (t < left) before(next + t);
       if (terms[t].row != nullptr) part.add(raws[t], terms[t].scale, sums);
     }
