@@ -13,6 +13,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string_view>
 
 #include "opsmith/linear.h"
@@ -93,7 +94,18 @@ class Communicator {
   /// types of one size apart, so that ranks which disagree on it are noticed.
   void all_gather(const Context& context, ConstView input, View out,
                   std::string_view type_name = {});
-  void broadcast(const Context& context, View data, int root);
+  void broadcast(const Context& context, View data, int root, std::string_view type_name = {});
+  /// Sends `inputs[r]` to rank r, and fills `outputs[r]` from it. They have one type, and any sizes
+  /// that the two ends agree on. An absent one is empty, so this also gathers and scatters. No
+  /// output overlaps another array.
+  void all_to_all(const Context& context, std::span<const ConstView> inputs,
+                  std::span<const View> outputs, std::string_view type_name = {});
+  void barrier();
+
+  /// Promises that this rank's next call will come without its waiting for anything else, and says
+  /// whether all the others make or promise theirs in time. If they do, making that call here and
+  /// now cannot deadlock, and otherwise a caller that must not block makes it on another thread.
+  bool others_arrive_within(Timeout patience);
 
   /// The sum over ranks of `linear`, rounded once. Ranks agree on m, n and the type of `out`, and
   /// may differ in all else. Each rank's bias and residual are part of its term. There is no clamp,

@@ -71,6 +71,17 @@ using Distribution =
 uint64_t draw(const Context& context, const RandomStream& from, const Distribution& distribution,
               View out);
 
+struct Dropout {
+  double probability = 0;  ///< That an element is dropped.
+  uint64_t seed = 0;       ///< Of the Philox stream that chooses them.
+};
+
+/// Multiplies each element by zero or by 1 / (1 - probability). Element i, in row-major order, gets
+/// zero if the top 24 bits of the stream's word i, as a fraction, are below the probability. The
+/// same call on a gradient is the backward pass. `x` is float32, float16 or bfloat16, and `out` has
+/// its type and shape, and may be `x`.
+void dropout(const Context& context, ConstView x, View out, const Dropout& options);
+
 struct SobolOptions {
   int bits = 32;        ///< A direction number is a fraction of 2^bits. At most 64.
   uint64_t first = 0;   ///< The number of the first point.

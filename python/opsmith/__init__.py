@@ -17,13 +17,17 @@ from opsmith import (
     optim,
     random,
 )
+from opsmith._accelerate import accelerate_
 from opsmith._attention import block_copy, copy_blocks, paged_attention, write_kv_cache
+from opsmith._collective import process_group
 from opsmith._collective.communicator import Communicator
 from opsmith._collective.matmul import matmul_all_reduce
 from opsmith._compile.frontend import compile
 from opsmith._compile.program import Profile, Program, load
 from opsmith._gemm import gemm, gemm_batch, linear
 from opsmith._info import Info, info
+from opsmith._interaction import dot_interaction
+from opsmith._jagged_attention import hstu_attention, jagged_attention
 from opsmith._quantize import quantize_
 from opsmith._quantize.report import QuantizationReport, quantization_report
 
@@ -36,10 +40,12 @@ __all__ = [
     "QuantizationReport",
     "__version__",
     "_ops",
+    "accelerate_",
     "audio",
     "block_copy",
     "compile",
     "copy_blocks",
+    "dot_interaction",
     "fbgemm",
     "fft",
     "formats",
@@ -47,7 +53,9 @@ __all__ = [
     "gemm",
     "gemm_batch",
     "gpu",
+    "hstu_attention",
     "info",
+    "jagged_attention",
     "linear",
     "load",
     "matmul_all_reduce",
@@ -62,6 +70,8 @@ __all__ = [
 
 
 _transformers.register_when_imported()
+process_group.register()
+del process_group
 
 
 def __getattr__(name: str) -> Any:

@@ -380,6 +380,20 @@ def has_call_hooks(module: Any) -> bool:
     return bool(forward or module._backward_hooks or module._backward_pre_hooks)
 
 
+def only_forwards(module: Any) -> bool:
+    """Whether a call of the module does nothing but run its class's `forward`."""
+    wrapped = module._compiled_call_impl is not None or "forward" in module.__dict__
+    return not (wrapped or has_call_hooks(module) or torch.nn.modules.module._has_any_global_hook())
+
+
+def onednn_takes(dtype: torch.dtype) -> bool:
+    """Whether PyTorch gives its products of bfloat16 or float16 to oneDNN on this CPU."""
+    if not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+        return False
+    name = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
+    return bool(getattr(torch.ops.mkldnn, name)())
+
+
 def share_hooks(source: torch.nn.Module, destination: torch.nn.Module) -> None:
     """Gives a module all of another's hooks. Their handles still remove them."""
     vars(destination).update({name: v for name, v in vars(source).items() if "_hook" in name})
@@ -434,6 +448,18 @@ def is_joining(ddp: torch.nn.parallel.DistributedDataParallel) -> bool:
 
 def communication_hooks(ddp: torch.nn.parallel.DistributedDataParallel) -> list[Any]:
     return [hook for hook, _ in ddp._comm_hooks]
+
+
+def give_gloo_to(gloo: Any, *groups: Any) -> None:
+    """Gives process groups the backend for the calls that their classes do not take over.
+
+    A group then also tells PyTorch that its backend is named gloo, without which a
+    `ShardedTensor` asks for a CUDA device on a rank that has no shard.
+    """
+    gloo._set_sequence_number_for_group()
+    for group in groups:
+        group._register_backend(_CPU, group.BackendType.GLOO, gloo)
+        group._set_default_backend(group.BackendType.GLOO)
 
 
 def empty_int4(rows: int, columns: int) -> torch.Tensor:

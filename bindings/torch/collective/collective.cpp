@@ -6,6 +6,7 @@
 #include <torch/csrc/stable/c/shim.h>
 #include <unistd.h>
 
+#include "base/loop_nest.h"
 #include "gemm/layer_call.h"
 #include "handles.h"
 #include "registry.h"
@@ -25,12 +26,13 @@ bool handler_raised() {
          unbox<bool>(raised);
 }
 
+int as_int(int64_t value) {
+  return static_cast<int>(std::clamp<int64_t>(value, INT32_MIN, INT32_MAX));
+}
+
 Tensor open_communicator(const std::string& name, int64_t rank, int64_t size, double timeout) {
-  const auto narrow = [](int64_t value) {
-    return static_cast<int>(std::clamp<int64_t>(value, INT32_MIN, INT32_MAX));
-  };
   return communicators.add(
-      {name, narrow(rank), narrow(size), Communicator::Timeout(timeout), handler_raised});
+      {name, as_int(rank), as_int(size), Communicator::Timeout(timeout), handler_raised});
 }
 
 Tensor count_of_calls(const Tensor& handle) {
@@ -70,8 +72,60 @@ void all_gather(const Tensor& handle, const Tensor& out, const Tensor& input) {
                                     opaque_name(input, own.dtype()));
 }
 
-void broadcast(const Tensor& handle, const Tensor& data) {
-  communicators[handle]->broadcast(torch_context(), mutable_view_of(data), 0);
+void broadcast(const Tensor& handle, const Tensor& data, int64_t root) {
+  const View view = mutable_view_of(data);
+  communicators[handle]->broadcast(torch_context(), view, as_int(root),
+                                   opaque_name(data, view.dtype()));
+}
+
+void exchange(const Tensor& handle, const Tensors& outputs, const Tensors& inputs) {
+  std::vector<View> targets;
+  std::string_view type_name;
+  for (const Tensor& output : outputs) targets.push_back(mutable_view_of(output));
+  for (const Tensors* side : {&outputs, &inputs}) {
+    for (const Tensor& tensor : *side)
+      if (tensor.numel() > 0) type_name = opaque_name(tensor, view_of(tensor).dtype());
+  }
+  communicators[handle]->all_to_all(torch_context(), views_of(inputs), targets, type_name);
+}
+
+/// Cuts the first axis into a part for each rank: of so many rows, or else equal.
+template <class Void>
+std::vector<BasicView<Void>> parts_of(std::string_view name, const BasicView<Void>& whole,
+                                      const Ints& rows, int ranks) {
+  const Check check("all_to_all");
+  check.that(whole.rank() > 0, "{} needs at least one axis", name);
+  check.that(rows.empty() ? whole.size(0) % ranks == 0 : std::ssize(rows) == ranks,
+             "{} has {} rows and {} split sizes, which do not suit {} ranks", name, whole.size(0),
+             rows.size(), ranks);
+  std::vector<BasicView<Void>> parts;
+  int64_t first = 0;
+  for (int rank = 0; rank < ranks; ++rank) {
+    const int64_t count = rows.empty() ? whole.size(0) / ranks : rows[rank];
+    const int64_t left = whole.size(0) - first;
+    check.that(count >= 0 && (rank + 1 < ranks ? count <= left : count == left),
+               "the split sizes of {} must add up to its {} rows, and none may be negative", name,
+               whole.size(0));
+    parts.push_back(sliced(whole, 0, first, first + count));
+    first += count;
+  }
+  return parts;
+}
+
+void all_to_all(const Tensor& handle, const Tensor& out, const Tensor& input, const Ints& out_rows,
+                const Ints& input_rows) {
+  const auto communicator = communicators[handle];
+  const ConstView own = view_of(input);
+  communicator->all_to_all(
+      torch_context(), parts_of("the input", own, input_rows, communicator->size()),
+      parts_of("the output", mutable_view_of(out), out_rows, communicator->size()),
+      opaque_name(input, own.dtype()));
+}
+
+void barrier(const Tensor& handle) { communicators[handle]->barrier(); }
+
+bool others_arrive_within(const Tensor& handle, double seconds) {
+  return communicators[handle]->others_arrive_within(Communicator::Timeout(seconds));
 }
 
 Compression compression_of(const std::string& format, const OptionalTensor& partial_scales,
@@ -158,7 +212,11 @@ const Family collective_family{
     bind<all_reduce>("_all_reduce(Tensor(a!) handle, Tensor(b!) out, Tensor? input=None) -> ()"),
     bind<reduce_scatter>("_reduce_scatter(Tensor(a!) handle, Tensor(b!) out, Tensor input) -> ()"),
     bind<all_gather>("_all_gather(Tensor(a!) handle, Tensor(b!) out, Tensor input) -> ()"),
-    bind<broadcast>("_broadcast(Tensor(a!) handle, Tensor(b!) data) -> ()"),
+    bind<broadcast>("_broadcast(Tensor(a!) handle, Tensor(b!) data, int root=0) -> ()"),
+    bind<exchange>("_exchange(Tensor(a!) handle, Tensor(b!)[] outputs, Tensor[] inputs) -> ()"),
+    bind<all_to_all>("_all_to_all(Tensor(a!) handle, Tensor(b!) out, Tensor input, int[] out_rows, "
+                     "int[] input_rows) -> ()"),
+    bind<barrier>("_barrier(Tensor(a!) handle) -> ()"),
     bind<matmul_all_reduce>(
         "_matmul_all_reduce(Tensor(a!) handle, Tensor(b!) out, Tensor x1, Tensor x2, str "
         "x1_format, "
@@ -185,6 +243,7 @@ const Family collective_family{
 STABLE_TORCH_LIBRARY_FRAGMENT(opsmith, m) {
   m.def("_refuse(Tensor handle, str reason) -> ()");
   m.def("_abort(Tensor handle, str reason) -> ()");
+  m.def("_others_arrive_within(Tensor handle, float seconds) -> bool");
   m.def("_count_of_calls(Tensor handle) -> Tensor");
   m.def("_open_communicator(str name, int rank, int size, float timeout) -> Tensor");
 }
@@ -192,6 +251,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(opsmith, m) {
 STABLE_TORCH_LIBRARY_IMPL(opsmith, CPU, m) {
   m.impl("_refuse", TORCH_BOX(&refuse));
   m.impl("_abort", TORCH_BOX(&abort_group));
+  m.impl("_others_arrive_within", TORCH_BOX(&others_arrive_within));
   m.impl("_count_of_calls", TORCH_BOX(&count_of_calls));
 }
 

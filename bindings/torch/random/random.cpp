@@ -52,7 +52,16 @@ void sobol_into(const Tensor& out, const Tensor& directions, int64_t bits, int64
         {static_cast<int>(bits), static_cast<uint64_t>(first), view_of(shifts), normal});
 }
 
+Tensor dropped(const Tensor& x, const Tensor& seed, double p) {
+  const ConstView input = view_of(x);
+  Tensor out = new_tensor(input.shape(), x);
+  dropout(torch_context(), input, mutable_view_of(out),
+          {p, static_cast<uint64_t>(scalar_of<int64_t>(Check("dropout"), "seed", seed))});
+  return out;
+}
+
 const Family random_family{
+    bind<dropped>("dropout(Tensor x, Tensor seed, float p) -> Tensor"),
     bind<draw_into<OnCpu>, draw_into<OnGpu>>(
         "draw_into(Tensor(a!) out, Tensor(b!) state, str engine, str distribution, float first=0, "
         "float second=1, Tensor? weights=None) -> ()"),

@@ -1,16 +1,18 @@
-"""Collectives that span hosts. Each host's first rank speaks for it, and then tells the rest.
+"""Collectives that span hosts. Where all ranks get the same result, each host's first rank speaks
+for it, and then tells the rest. Otherwise data goes straight to the rank that needs it.
 
 A collective first allocates all that it needs, and takes its step within the host. Then all ranks
 agree on the call through the network. A failure up to there leaves the group usable. After it
 nothing but the transport should fail, and anything that does breaks the group.
 """
 
+import functools
 import hashlib
 import os
 import secrets
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +24,9 @@ from opsmith._collective.link import Link, reason_of
 from opsmith._collective.network import Network
 from opsmith._collective.term import Term
 from opsmith._ops.library import direct, ops
-from opsmith._torch_private import never_compiled
+from opsmith._torch_private import never_compiled, storage_id
 
-_all_reduce, _broadcast = direct(ops._all_reduce.default), direct(ops._broadcast.default)
+_all_reduce = direct(ops._all_reduce.default)
 _TILE_COLUMNS, _TILE_BYTES = 128, 132
 
 
@@ -33,6 +35,10 @@ def _identity(label: str | None) -> str:
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     facts = (boot, os.stat("/proc/self/ns/net").st_ino, os.geteuid(), label)
     return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+def _summed_as(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
 class Hosts:
@@ -54,7 +60,7 @@ class Hosts:
             raise
         self._leaders = [ranks[0] for ranks in self.ranks]
         self._leads = network.rank in self._leaders
-        self._local_size = next(len(ranks) for ranks in self.ranks if network.rank in ranks)
+        self._local = next(ranks for ranks in self.ranks if network.rank in ranks)
 
     def _meet(self, timeout: float, label: str | None) -> list[list[int]]:
         network = self._network
@@ -80,12 +86,12 @@ class Hosts:
         return hosts
 
     @never_compiled
-    def run(self, collective: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    def run(self, collective: Callable[..., Any], *arguments: Any) -> Any:
         """Runs all of one collective, from its first check on, so that any failure reaches all."""
         if os.getpid() != self._process:
             raise RuntimeError("a communicator cannot be used in a forked process")
         if not self._in_use.acquire(blocking=False):
-            self._break("two threads of a rank used it at once")
+            self.abort("two threads of a rank used it at once")
             raise RuntimeError("another thread is using this communicator")
         calls, rounds = self.link.calls.value, self._network.rounds
         try:
@@ -94,7 +100,7 @@ class Hosts:
             try:
                 self._report(error, self.link.calls.value > calls, self._network.rounds > rounds)
             except BaseException as cause:
-                self._break(f"rank {self._network.rank} failed: {reason_of(cause)}")
+                self.abort(f"rank {self._network.rank} failed: {reason_of(cause)}")
                 raise
             raise
         finally:
@@ -113,7 +119,7 @@ class Hosts:
         if not network_knows:
             self._network.refuse(reason_of(error))
 
-    def _break(self, reason: str) -> None:
+    def abort(self, reason: str) -> None:
         self.link.abort(reason)
         self._network.close(reason)
 
@@ -122,7 +128,10 @@ class Hosts:
         self._agreed = True
 
     def all_reduce(self, tensor: Tensor) -> None:
-        total, finish = self._sum_within_host(tensor)
+        partial = tensor.new_empty(tensor.shape, dtype=_summed_as(tensor.dtype))
+        total = partial if partial.dtype == tensor.dtype else tensor.new_empty(tensor.shape)
+        finish = self._sum_of_hosts(partial, total)
+        _all_reduce(self.link.handle, partial, tensor)
         # This changes no value, and finds out in time whether the sum can be written back.
         tensor.mul_(1)
         self._agree("all_reduce", tensor)
@@ -130,13 +139,86 @@ class Hosts:
         tensor.copy_(total)
 
     def reduce_scatter(self, tensor: Tensor, out: Tensor) -> None:
-        total, finish = self._sum_within_host(tensor)
+        """Each rank sums its host's terms of its own part, and of a few other hosts' ranks' parts.
+        So a part crosses the network once from each other host."""
+        rank, size = self._network.rank, self._network.size
+
+        def duties(host: list[int]) -> dict[int, list[int]]:
+            others = [each for each in range(size) if each not in host]
+            return {own: [own, *others[i :: len(host)]] for i, own in enumerate(host)}
+
+        local = duties(self._local)
+        most = len(local[self._local[0]])
+        # A rank with fewer duties than the first sums its own part again, in the place of padding.
+        order = [part for own, parts in local.items() for part in [*parts, own][:most]]
+        parts = tensor.reshape(size, out.numel()).index_select(0, torch.tensor(order, device="cpu"))
+        sums = parts.new_empty((most, out.numel()), dtype=_summed_as(tensor.dtype))
+        sends = dict(zip(local[rank], sums, strict=False))
+        senders = (own for host in self.ranks for own, due in duties(host).items() if rank in due)
+        terms = {sender: torch.empty_like(sums[0]) for sender in senders}
+        self.link.reduce_scatter(parts, sums)
         self._agree("reduce_scatter", tensor)
-        finish()
-        out.copy_(total.narrow(0, self._network.rank * len(out), len(out)))
+        self._network.exchange(sends, terms)
+        out.copy_(functools.reduce(Tensor.add_, terms.values()).view(out.shape))
+
+    def broadcast(self, tensor: Tensor, root: int) -> None:
+        rank = self._network.rank
+        if not 0 <= root < self._network.size:
+            raise ValueError(f"broadcast: root must be below {self._network.size}, got {root}")
+        speakers = [root if root in host else host[0] for host in self.ranks]
+        speaker = next(each for each in speakers if each in self._local)
+        data = tensor.contiguous()
+        self.link.barrier()
+        self._agree(f"broadcast from rank {root}", tensor)
+        if rank == root:
+            self._network.exchange(dict.fromkeys(set(speakers) - {root}, data.view(-1)), {})
+        elif rank == speaker:
+            self._network.exchange({}, {root: data.view(-1)})
+        self.link.broadcast(data, self._local.index(speaker))
+        if data is not tensor and rank != root:
+            tensor.copy_(data)
+
+    def exchange(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        size = self._network.size
+        dtypes = {t.dtype for t in (*inputs, *outputs) if t.numel()}
+        if len(inputs) != size or len(outputs) != size or len(dtypes) > 1:
+            raise ValueError(
+                f"all_to_all: it needs an input and an output of one dtype for each of {size} "
+                f"ranks, got {len(inputs)} and {len(outputs)} of {sorted(map(str, dtypes))}"
+            )
+        remote = [rank for rank in range(size) if rank not in self._local]
+        sends = {rank: inputs[rank].contiguous().view(-1) for rank in remote}
+        # What arrives waits in a copy if its place has gaps, or may hold what is still to be sent.
+        sources = {storage_id(t) for t in inputs}
+        arrivals = {
+            rank: t if t.is_contiguous() and storage_id(t) not in sources else t.new_empty(t.shape)
+            for rank, t in ((rank, outputs[rank]) for rank in remote)
+        }
+        self.link.barrier()
+        sizes = [t.nbytes for t in (*inputs, *outputs)]
+        self._network.agree_on_pairs(sizes, "".join(map(str, dtypes)).removeprefix("torch."))
+        self._agreed = True
+        self._network.exchange(sends, {rank: t.view(-1) for rank, t in arrivals.items()})
+        self.link.exchange([inputs[r] for r in self._local], [outputs[r] for r in self._local])
+        for rank, tensor in arrivals.items():
+            if tensor is not outputs[rank]:
+                outputs[rank].copy_(tensor)
+
+    def all_to_all(
+        self, tensor: Tensor, rows: Sequence[int], out: Tensor, out_rows: Sequence[int]
+    ) -> None:
+        def parts(whole: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
+            size = self._network.size
+            return whole.split_with_sizes(list(sizes) or [whole.size(0) // size] * size)
+
+        self.exchange(parts(tensor, rows), parts(out, out_rows))
+
+    def barrier(self) -> None:
+        self.link.barrier()
+        self._network.agree("barrier")
 
     def all_gather(self, tensor: Tensor, out: Tensor) -> None:
-        own = tensor.new_empty((self._local_size, tensor.numel()))
+        own = tensor.new_empty((len(self._local), tensor.numel()))
         hosts = self.ranks if self._leads else []
         parts = {ranks[0]: own.new_empty((len(ranks), own.size(1))) for ranks in hosts}
         ops._all_gather(self.link.handle, own, tensor.reshape(1, tensor.numel()))
@@ -147,7 +229,7 @@ class Hosts:
             for ranks in self.ranks:
                 for rank, part in zip(ranks, parts[ranks[0]], strict=True):
                     by_rank[rank] = part
-        _broadcast(self.link.handle, out)
+        self.link.broadcast(out)
 
     def sum_products(self, term: Term, out: Tensor) -> None:
         partial = out.new_empty(out.shape, dtype=torch.float32)
@@ -169,7 +251,7 @@ class Hosts:
         shares = dict(zip(ranks, tiles.tensor_split(len(ranks)), strict=True))
         terms = tiles.new_empty((len(ranks), *shares[rank].shape))
         # The host's other ranks may have made some other call, and be waiting there.
-        _all_reduce(self.link.handle, out.new_empty(0))
+        self.link.barrier()
         ops._matmul_all_reduce(self._alone.handle, partial, *term, compress=False)
         ops._compress_partial(tiles, partial.view(out.shape), *term.compression)
         values = [None if each is None else each.tolist() for each in scales]
@@ -181,20 +263,11 @@ class Hosts:
         self._network.exchange(dict.fromkeys(ranks, shares[rank]), shares)
         ops._expand_sum(out, tiles, *term.compression)
 
-    def _sum_within_host(self, tensor: Tensor) -> tuple[Tensor, Callable[[], None]]:
-        """Returns room for the whole sum, and the step that puts it there."""
-        narrow = tensor.dtype in (torch.float16, torch.bfloat16)
-        partial = tensor.new_empty(tensor.shape, dtype=torch.float32 if narrow else tensor.dtype)
-        total = tensor.new_empty(tensor.shape) if narrow else partial
-        finish = self._sum_of_hosts(partial, total)
-        _all_reduce(self.link.handle, partial, tensor)
-        return total, finish
-
     def _sum_of_hosts(self, partial: Tensor, out: Tensor) -> Callable[[], None]:
         """Allocates for the step that it returns, in which each leader sums a share in the order
         of the hosts, and rounds it."""
         if not self._leads:
-            return lambda: _broadcast(self.link.handle, out)
+            return lambda: self.link.broadcast(out)
         shares, results = (
             dict(zip(self._leaders, t.view(-1).tensor_split(len(self._leaders)), strict=True))
             for t in (partial, out)
@@ -204,10 +277,8 @@ class Hosts:
 
         def finish() -> None:
             self._network.exchange(shares, terms)
-            total, *rest = terms.values()
-            for each in rest:
-                total += each
+            total = functools.reduce(Tensor.add_, terms.values())
             self._network.exchange(dict.fromkeys(self._leaders, own.copy_(total)), results)
-            _broadcast(self.link.handle, out)
+            self.link.broadcast(out)
 
         return finish

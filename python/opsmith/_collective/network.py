@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import itertools
 import threading
 import time
 import weakref
@@ -137,6 +138,24 @@ class Network:
                 raise RuntimeError(
                     f"the ranks disagree: rank 0 called {texts[0][1:]}, "
                     f"but rank {rank} called {text[1:]}"
+                )
+
+    def agree_on_pairs(self, sizes: list[int], dtype: str) -> None:
+        """`agree` for an all-to-all. `sizes` has the bytes that this rank sends to each rank, and
+        then those that it expects from each."""
+        self.agree("all_to_all")
+        room = 21 * len(sizes) + 32
+        lists = [
+            text.split()
+            for text in self.gather_texts(" ".join(map(str, [*sizes, dtype or "nothing"])), room)
+        ]
+        for source, target in itertools.product(range(self.size), repeat=2):
+            sent, expected = lists[source][target], lists[target][self.size + source]
+            if sent != expected or (sent != "0" and lists[source][-1] != lists[target][-1]):
+                raise RuntimeError(
+                    f"all_to_all: the ranks disagree: rank {source} sends {sent} bytes of "
+                    f"{lists[source][-1]} to rank {target}, which expects {expected} bytes of "
+                    f"{lists[target][-1]}"
                 )
 
     def refuse(self, reason: str) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from opsmith._accelerate import as_written
 from opsmith._compile.following import Traces, compiling, text_of
 from opsmith._compile.lowered import NO_RANGES
 from opsmith._compile.program import Program
@@ -58,7 +59,8 @@ def compile(
     without = [without] if isinstance(without, str) else without
     calibrated = calibration is not None
     request = Request(weights, activations, group_size, offsets, skip, overrides, calibrated)
-    formats = _formats_of(model, request, tables)
+    with as_written(model):
+        formats = _formats_of(model, request, tables)
     with compiling, progress() as stage:
         stage("tracing the model")
         ranges = NO_RANGES

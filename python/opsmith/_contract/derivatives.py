@@ -172,7 +172,7 @@ class _History(private.KernelFunction):
                 f"{signature.name}: this operator has no gradient for {signature.names[position]}; "
                 "detach that, or make the call under torch.no_grad()"
             )
-            like = next(filter(is_continuous, gradients))
+            like = next(filter(is_continuous, tensors_in(gradients)))
             return torch.ops.opsmith._missing_gradient(like, shape, dtype, why)
 
         needed = zip(ctx.places, ctx.needs_input_grad, strict=False)

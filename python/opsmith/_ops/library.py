@@ -58,6 +58,18 @@ def differentiate(keep: Callable[..., None], *names: str) -> Callable[[Function]
     return register
 
 
+def of_first_result(formula: Callable[..., Any]) -> Callable[..., Any]:
+    """The gradient formula of an operator whose later results only serve its backward pass. Its
+    keeper turns off the materializing of gradients, and a pass through those results raises."""
+
+    def whole(ctx: Any, gradient: torch.Tensor | None, *later: Any) -> Any:
+        if any(each is not None for each in later):
+            return {}
+        return dict.fromkeys(range(len(ctx.needed))) if gradient is None else formula(ctx, gradient)
+
+    return whole
+
+
 def push_forward(*names: str) -> Callable[[Function], Function]:
     """Registers a forward-mode formula, as `derivatives.TANGENTS` describes it."""
 

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from torch import nn
 
+from opsmith._accelerate import as_written
 from opsmith._compile.samples import Sample, calls_of
 from opsmith._quantize import buffers, calibrated, dataflow, folding, released_pickles
 from opsmith._quantize.plan import Decision, decide
@@ -51,7 +52,8 @@ def quantize_(
     """
     fixed = calibration is not None
     request = Request(weights, activations, group_size, offsets, skip, overrides, fixed)
-    carry_out(model, request, decide(model, request), calibration)
+    with as_written(model, for_good=True):
+        carry_out(model, request, decide(model, request), calibration)
     return model
 
 

@@ -2,50 +2,21 @@
 
 import functools
 import itertools
-import json
-import os
-import statistics
-import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor, distributed
 from torch.nn import functional
 
 import opsmith
-from opsmith.bench import harness
+from opsmith.bench import harness, ranks
 from opsmith.bench.report import Row, Table
 from opsmith.formats import ScaledMatrix
 from opsmith.nn import QuantizedLinear
 
-_RANKS, _K, _N = 2, 2048, 4096
+_K, _N = 2048, 4096
 _ALL_REDUCE_TARGETS = {8 << 10: 50, 256 << 10: None, 4 << 20: 4, 64 << 20: None}
 _ROTATED_BYTES = 96 << 20
-_TURN_SECONDS = 0.02
-
-
-def _seconds_in_step(calls: Sequence[Callable[[], object]], seconds: float) -> list[float]:
-    """As `harness.median_seconds`, but all ranks make as many calls, and the slower one counts."""
-
-    def turn(call: Callable[[], object], count: int) -> float:
-        distributed.barrier()
-        call()  # Brings the ranks closer together than gloo's barrier does.
-        times = []
-        for _ in range(count):
-            start = time.perf_counter()
-            call()
-            times.append(time.perf_counter() - start)
-        # Not the mean: some of gloo's calls wait milliseconds for its own thread to get a core.
-        taken = torch.tensor(statistics.median(times))
-        distributed.all_reduce(taken, distributed.ReduceOp.MAX)
-        return float(taken)
-
-    counts = [max(int(_TURN_SECONDS / turn(call, 5)), 3) for call in calls]
-    rounds = max(int(seconds / _TURN_SECONDS), 7)
-    times = [list(map(turn, calls, counts)) for _ in range(rounds)]
-    return [statistics.median(each) for each in zip(*times, strict=True)]
 
 
 def _summed(tensor: Tensor) -> Tensor:
@@ -58,7 +29,7 @@ def _all_reduce(communicator: opsmith.Communicator, size: int, seconds: float) -
     harness.require_same("gloo", communicator.all_reduce(values.clone()), _summed(values))
     # Zeros, because sums in place would soon overflow.
     tensors = itertools.cycle(torch.zeros(max(min(_ROTATED_BYTES // size, 64), 2), size // 4))
-    ours, gloo = _seconds_in_step(
+    ours, gloo = ranks.seconds_in_step(
         [lambda: communicator.all_reduce(next(tensors)), lambda: _summed(next(tensors))], seconds
     )
     return {
@@ -100,7 +71,7 @@ def _fused(communicator: opsmith.Communicator, name: str, seconds: float) -> Ite
     for m in (1, 64):
         rivals = calls(m)
         harness.require_same("F.linear + gloo", rivals[0]().float(), rivals[2]().float(), 0.08)
-        together, alone, stock = _seconds_in_step(rivals, seconds)
+        together, alone, stock = ranks.seconds_in_step(rivals, seconds)
         yield {
             "operands": name,
             "M": m,
@@ -113,29 +84,19 @@ def _fused(communicator: opsmith.Communicator, name: str, seconds: float) -> Ite
         }
 
 
-def _rank(rank: int, folder: Path, chosen: Sequence[str], seconds: float) -> None:
-    torch.set_num_threads(1)
-    torch.manual_seed(rank)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    distributed.init_process_group(
-        "gloo", (folder / "store").as_uri(), rank=rank, world_size=_RANKS
-    )
+def _rank(chosen: Sequence[str], seconds: float) -> list[list[Row]]:
     communicator = opsmith.Communicator()
     sizes = _ALL_REDUCE_TARGETS if "all_reduce" in chosen else {}
     names = ("bfloat16", "int8") if "fused" in chosen else ()
     with torch.inference_mode():
         sums = [_all_reduce(communicator, size, seconds) for size in sizes]
-        products = [row for name in names for row in _fused(communicator, name, seconds)]
-    (folder / f"{rank}.json").write_text(json.dumps([sums, products]))
-    distributed.destroy_process_group()
+        return [sums, [row for name in names for row in _fused(communicator, name, seconds)]]
 
 
 def run(settings: harness.Settings) -> list[Table]:
     chosen = list(settings.select(dict.fromkeys(("all_reduce", "fused"))))
     harness.progress("collectives, on two ranks")
-    with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_rank, (Path(folder), chosen, settings.seconds), _RANKS)  # type: ignore[attr-defined]
-        sums, products = json.loads((Path(folder) / "0.json").read_text())
+    sums, products = ranks.on_two_ranks(1, _rank, chosen, settings.seconds)
     return [
         Table(
             "All-reduce of float32 on two ranks of one thread.",

@@ -4,6 +4,7 @@
 #include "kernels/attention/kernels.h"
 #include "kernels/attention/rotary.h"
 #include "kernels/attention/scores.h"
+#include "kernels/attention/seen_scores.h"
 
 namespace opsmith::OPSMITH_TARGET {
 namespace {
@@ -40,6 +41,9 @@ constinit const AttentionKernels attention_kernels_table{
     .add_values = add_values<Vector>,
     .weigh_scores = weigh_scores<Vector>,
     .scale_rows = scale_rows<Vector>,
+    .silu_weights = silu_weights<Vector>,
+    .silu_gradients = silu_gradients<Vector>,
+    .softmax_gradients = softmax_gradients<Vector>,
     .rotate_row = rotate_row<Vector>,
 };
 

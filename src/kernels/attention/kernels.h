@@ -47,6 +47,37 @@ struct ScoreBlock {
   float* shrinkage;  ///< It gets the factor by which each row's earlier weights have shrunk.
 };
 
+/// The keys of a tile that one query sees: those from `first` to `gap`, and the one before `end`.
+/// Only a candidate has anything between the two, since it sees the history and then itself.
+struct SeenKeys {
+  int64_t first;
+  int64_t gap;
+  int64_t end;
+};
+
+/// A tile of jagged attention. Its rows have room for whole vectors, and what a query does not see
+/// becomes zero.
+struct SeenScores {
+  float* weights;  ///< They come as scores.
+  /// Null in a forward pass. They come as the gradient of the weights, and leave as that of the
+  /// scaled scores.
+  float* slopes;
+  int64_t stride;  ///< In floats.
+  int64_t rows;
+  int64_t keys;
+  const SeenKeys* seen;
+  float scale;
+};
+
+/// What the backward pass of a softmax needs to know of a tile's queries.
+struct SoftmaxResults {
+  const float* out;  ///< With `gradient`, it has a row of `width` for each.
+  const float* gradient;
+  int64_t width;
+  const float* log_totals;
+  int64_t log_totals_stride;
+};
+
 struct RotaryRow {
   const float* x;
   const float* cos;
@@ -71,6 +102,10 @@ struct AttentionKernels {
   void (*weigh_scores)(const ScoreBlock& block);
   /// Multiplies each row by its factor. Whole vectors are read, and the stride is in floats.
   void (*scale_rows)(const float* from, int64_t from_stride, const float* factors, const Rows& to);
+  void (*silu_weights)(const SeenScores& tile);
+  void (*silu_gradients)(const SeenScores& tile);
+  void (*softmax_gradients)(const SeenScores& tile, const SoftmaxResults& results);
+
   void (*rotate_row)(const RotaryRow& row);
 };
 

@@ -1,7 +1,8 @@
-// Except for Philox, these are plain loops that the compiler vectorises.
+// Except for Philox and dropout, these are plain loops that the compiler vectorises.
 
 #include "simd/target.h"
 
+#include "base/half.h"
 #include "kernels/random/kernels.h"
 #include "kernels/random/philox.h"
 #include "kernels/random/threefry.h"
@@ -108,6 +109,20 @@ void make_variates(const Variates& wanted, const uint32_t* __restrict w, int64_t
   }
 }
 
+template <class V>
+void drop(const DropoutWords& given, const void* x, DType dtype, int64_t count, void* out) {
+  const DropoutWords mask = given;
+  with_float_type(dtype, [&]<class T>(T) {
+    simd::for_each_vector<V>(count, [&](int64_t i, auto... rest) OPSMITH_INLINE_LAMBDA {
+      const auto factor =
+          V::if_less(V::convert(V::shift_right(V::load_bits(mask.words + i), 8)),
+                     V::splat(mask.probability * 0x1p24F), V::splat(0.0F), V::splat(mask.scale));
+      V::store(static_cast<T*>(out) + i,
+               V::mul(V::load(static_cast<const T*>(x) + i, rest...), factor), rest...);
+    });
+  });
+}
+
 }  // namespace
 
 constinit const RandomKernels random_kernels_table{
@@ -117,6 +132,7 @@ constinit const RandomKernels random_kernels_table{
     .temper = temper,
     .floats = make_variates<float>,
     .doubles = make_variates<double>,
+    .drop = drop<Vector>,
 };
 
 }  // namespace opsmith::OPSMITH_TARGET

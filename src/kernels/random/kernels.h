@@ -26,6 +26,12 @@ struct Variates {
   double scale;
 };
 
+struct DropoutWords {
+  const uint32_t* words;  ///< One for each element. Whole vectors are read.
+  float probability;
+  float scale;  ///< Of the elements that are kept.
+};
+
 struct RandomKernels {
   /// By engine, for Philox and Threefry. The offset is a multiple of `random_words_together`.
   void (*count[5])(const RandomStream& from, int64_t words, uint32_t* out);
@@ -34,6 +40,7 @@ struct RandomKernels {
   void (*temper)(const uint32_t* state, int64_t count, uint32_t* out);
   void (*floats)(const Variates& variates, const uint32_t* words, int64_t count, float* out);
   void (*doubles)(const Variates& variates, const uint32_t* words, int64_t count, double* out);
+  void (*drop)(const DropoutWords& mask, const void* x, DType dtype, int64_t count, void* out);
 };
 
 OPSMITH_DISPATCH(RandomKernels, random_kernels)

@@ -1,16 +1,12 @@
 #include <algorithm>
-#include <cstring>
 
+#include "ops/collective/moving.h"
 #include "ops/collective/reduction.h"
 #include "ops/common/contiguous.h"
-#include "runtime/tasks.h"
 
 namespace opsmith {
 namespace ops::collective {
 namespace {
-
-// Small enough that a ring of them, and what is read beside it, stay in the second-level cache.
-constexpr int64_t chunk_bytes = 128 << 10;
 
 /// Contiguous memory for an output: its own, or else a copy that `finish` writes back.
 class FlatOutput {
@@ -47,12 +43,6 @@ Dims joined(const Check& check, const ConstView& part, int ranks) {
   Dims shape = part.shape();
   shape[0] *= ranks;
   return shape;
-}
-
-void copy_bytes(const Context& context, const std::byte* from, int64_t bytes, std::byte* to) {
-  for_each_range(context, bytes, 2, [&](int64_t first, int64_t last) {
-    std::memmove(to + first, from + first, last - first);
-  });
 }
 
 /// Cuts `total` into chunks. Calls `send(first, count, message)` for each, and one chunk later
@@ -169,15 +159,17 @@ void Communicator::all_gather(const Context& context, ConstView input, View out,
   });
 }
 
-void Communicator::broadcast(const Context& context, View data, int root) {
+void Communicator::broadcast(const Context& context, View data, int root,
+                             std::string_view type_name) {
   const Check check("broadcast");
   link_->run(check, [&] {
     check.that(below(root, size()), "root must be from 0 to {}, got {}", size() - 1, root);
     const bool sends = rank() == root;
     const Contiguous source(context, sends ? data : View());
     const ops::collective::FlatOutput target(check, "data", sends ? View() : data);
-    link_->announce(
-        format_text("broadcast of {} {} from rank {}", data.dtype(), data.shape(), root));
+    link_->announce(format_text("broadcast of {} {} from rank {}",
+                                type_name.empty() ? name_of(data.dtype()) : type_name, data.shape(),
+                                root));
     ops::collective::stream(
         *link_, data.bytes(), ops::collective::chunk_for(data.bytes()),
         [&](int64_t first, int64_t count, std::byte* message) {
@@ -190,6 +182,14 @@ void Communicator::broadcast(const Context& context, View data, int root) {
         });
     target.finish(context);
   });
+}
+
+void Communicator::barrier() {
+  link_->run(Check("barrier"), [&] { link_->announce("barrier"); });
+}
+
+bool Communicator::others_arrive_within(Timeout patience) {
+  return link_->others_arrive_within(patience);
 }
 
 void Communicator::refuse(std::string_view reason) {

@@ -54,6 +54,8 @@ struct Link::Shared {
 struct alignas(2 * cache_line) Link::Counter {
   std::atomic<uint32_t> posted;
   std::atomic<uint32_t> sleepers;
+  /// In the channel of calls: what `posted` is about to be, if the rank has promised a call.
+  std::atomic<uint32_t> promised;
 };
 
 /// A message in the channel of calls.
@@ -232,6 +234,25 @@ bool Link::has_posted(Channel channel, int rank) const {
   // The counter wraps around, and after an abandoned call it may be behind.
   const auto received = static_cast<uint32_t>(rings_[channel].received);
   return static_cast<int32_t>(counter(channel, rank).posted.load() - received) > 0;
+}
+
+bool Link::others_arrive_within(Communicator::Timeout patience) {
+  // A forked child is no member, and its call will say so.
+  if (getpid() != process_) return true;
+  const auto next = static_cast<uint32_t>(rings_[calls].posted + 1);
+  counter(calls, rank_).promised.store(next);
+  const auto start = Clock::now();
+  for (int rank = 0; rank < size_;) {
+    const Counter& theirs = counter(calls, rank);
+    if (theirs.promised.load() == next || static_cast<int32_t>(theirs.posted.load() - next) >= 0) {
+      ++rank;
+    } else if (const auto waited = Clock::now() - start; waited > patience) {
+      return false;
+    } else {
+      waited < spinning ? relax() : std::this_thread::yield();
+    }
+  }
+  return true;
 }
 
 void Link::wait_for(Channel channel, int rank) {

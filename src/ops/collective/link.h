@@ -56,6 +56,7 @@ class Link {
   void announce(std::string_view call);
   /// Makes all waits and later calls throw, on every rank. The first reason given is kept.
   void break_group(std::string_view reason);
+  bool others_arrive_within(Communicator::Timeout patience);
 
   /// Where to write the next message. At most one earlier one may be `unreceived`.
   std::byte* outgoing(Channel channel) const;
