@@ -20,9 +20,17 @@ _ACTIVATIONS: dict[Any, str] = {
     **dict.fromkeys((nn.Tanh, torch.tanh, functional.tanh), "tanh"),
 }
 
-# Below these, what our kernels save is less than the Python that records their history costs.
-_LEAST_PRODUCTS = {torch.float32: 0, torch.bfloat16: 0, torch.float16: 0}
-_LEAST_DROPPED = 1 << 12
+# Recording a call's history in Python costs about a tenth of a millisecond. These are the sizes at
+# which our kernels had saved that much on Zen 3.
+_LEAST_DROPPED = 1 << 14
+_LEAST_FLOAT32_WORK, _LEAST_NARROW_PRODUCTS = 1 << 25, 1 << 16
+
+
+def _repays(rows: int, inputs: int, outputs: int, dtype: torch.dtype) -> bool:
+    if dtype != torch.float32:
+        return rows * inputs * outputs >= _LEAST_NARROW_PRODUCTS
+    # We gain most where there are few rows for each weight, or few inputs for each output.
+    return (rows + 16) * (inputs + 64) * outputs >= _LEAST_FLOAT32_WORK
 
 
 def linear(
@@ -34,7 +42,7 @@ def linear(
     # Among these are the calls that are wrong, for which PyTorch has its own message.
     if x.dim() == 0 or weight.dim() != 2 or x.size(-1) != weight.size(1):
         return None
-    if x.numel() * weight.size(0) <= _LEAST_PRODUCTS[dtype]:
+    if x.numel() == 0 or not _repays(x.numel() // x.size(-1), x.size(-1), weight.size(0), dtype):
         return None
     if bias is not None and bias.shape != weight.shape[:1]:
         return None
