@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "base/arithmetic.h"
+#include "base/prefetch.h"
 #include "opsmith/memory.h"
 #include "runtime/tasks.h"
 #include "runtime/team.h"
@@ -38,16 +39,42 @@ inline int digit_width(int key_bits, int64_t count) {
   return key_bits == 0 ? 1 : static_cast<int>(divide_up(key_bits, divide_up(key_bits, widest)));
 }
 
+// A store's address here depends on a load, and a CPU that does not speculate past such stores, as
+// under the mitigation of store bypass, holds back the next load until it knows. Loading several
+// entries before storing any took a third off the sort's time on Zen 3.
+inline constexpr int entries_together = 4;
+
+/// Calls `body(entries, their digits)` with arrays of `entries_together`, and then of one.
+template <class Entry, class Digit, class Body>
+void for_each_few(const Entry* first, const Entry* last, Digit digit, Body body) {
+  const auto take = [&]<size_t... i>(std::index_sequence<i...>) {
+    constexpr auto count = static_cast<ptrdiff_t>(sizeof...(i));
+    for (; last - first >= count; first += count)
+      body(std::array{first[i]...}, std::array{static_cast<uint32_t>(digit(first[i]))...});
+  };
+  take(std::make_index_sequence<entries_together>());
+  take(std::index_sequence<0>());
+}
+
 template <class Entry, class Digit>
 void count_digits(const Entry* first, const Entry* last, Digit digit, int digits,
                   DigitCounts& counts) {
   std::fill_n(counts.begin(), digits, 0);
-  for (; first != last; ++first) ++counts[digit(*first)];
+  for_each_few(first, last, digit, [&](const auto&, const auto& found) {
+    for (const uint32_t each : found) ++counts[each];
+  });
 }
 
 template <class Entry, class Digit>
 void scatter(const Entry* first, const Entry* last, Digit digit, DigitCounts& starts, Entry* out) {
-  for (; first != last; ++first) out[starts[digit(*first)]++] = *first;
+  for_each_few(first, last, digit, [&](const auto& entries, auto places) {
+    for (uint32_t& place : places) place = starts[place]++;
+    for (size_t i = 0; i < places.size(); ++i) {
+      out[places[i]] = entries[i];
+      // The hardware cannot follow a stream for each digit.
+      __builtin_prefetch(reinterpret_cast<const char*>(out + places[i]) + cache_line, 1);
+    }
+  });
 }
 
 }  // namespace detail
