@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from torch import nn
 
+from opsmith import _memory
 from opsmith._accelerate import layers
 from opsmith._accelerate.faster import SUBCLASSES, Faster
 
@@ -27,6 +28,8 @@ def accelerate_(model: Model, enabled: bool = True) -> Model:
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     if "torchrec" in sys.modules:
         from opsmith._accelerate import torchrec  # noqa: F401
+    if enabled:
+        _memory.keep_freed_memory()
     for module in model.modules():
         kind = type(module)
         if not enabled and issubclass(kind, Faster) and SUBCLASSES[kind.original] is kind:

@@ -3,14 +3,18 @@
 // and so all find a disagreement, and know how many messages there are, before anything is written.
 
 #include <algorithm>
+#include <array>
 #include <cstring>
+#include <optional>
 #include <vector>
 
 #include "base/arithmetic.h"
 #include "base/prefetch.h"
+#include "kernels/attention/kernels.h"
 #include "ops/collective/link.h"
 #include "ops/collective/moving.h"
 #include "ops/common/contiguous.h"
+#include "runtime/cpu.h"
 
 namespace opsmith {
 namespace ops::collective {
@@ -33,13 +37,14 @@ class Exchange {
         context_(context),
         link_(link),
         header_bytes_(round_up(sizeof(TypeName) + link.size() * sizeof(PairBytes), cache_line)),
-        slot_bytes_(std::min(chunk_bytes, (message_bytes - header_bytes_) /
+        slot_bytes_(std::min(2 * chunk_bytes, (message_bytes - header_bytes_) /
                                               std::max(link.size() - 1, 1) / cache_line *
                                               cache_line)) {
     check.that(std::ssize(inputs) == link.size() && std::ssize(outputs) == link.size(),
                "it needs an input and an output for each of {} ranks, got {} and {}", link.size(),
                inputs.size(), outputs.size());
     std::optional<DType> dtype;
+    int64_t output_bytes = 0;
     for (int rank = 0; rank < link.size(); ++rank) {
       for (const ConstView& view : {inputs[rank], ConstView(outputs[rank])}) {
         if (view.elements() == 0) continue;
@@ -48,8 +53,10 @@ class Exchange {
       }
       check.writable("an output", outputs[rank]);
       inputs_.emplace_back(context, inputs[rank]);
-      outputs_.emplace_back(outputs[rank]);
+      output_bytes += outputs_.emplace_back(outputs[rank]).bytes();
     }
+    // All the ranks' inputs and outputs go through the same cache.
+    streams_ = 2 * output_bytes * link.size() >= cache_sizes().shared;
     (type_name.empty() && dtype ? name_of(*dtype) : type_name).copy(type_.data(), type_.size() - 1);
   }
 
@@ -93,10 +100,17 @@ class Exchange {
     for (int from = 0; from < link_.size(); ++from) {
       const int64_t bytes = part_bytes(outputs_[from], done);
       if (bytes == 0) continue;
-      copy_bytes(context_,
-                 from == link_.rank() ? inputs_[from].as<std::byte>() + done
-                                      : all.from(from) + slot_at(from, link_.rank()),
-                 bytes, outputs_[from].as<std::byte>() + done);
+      const std::byte* source = from == link_.rank() ? inputs_[from].as<std::byte>() + done
+                                                     : all.from(from) + slot_at(from, link_.rank());
+      std::byte* target = outputs_[from].as<std::byte>() + done;
+      if (!streams_) {
+        copy_bytes(context_, source, bytes, target);
+        continue;
+      }
+      for_each_range(context_, bytes, 2, [&](int64_t first, int64_t last) {
+        attention_kernels(context_.isa())
+            .stream_bytes(source + first, last - first, target + first, nullptr);
+      });
     }
   }
 
@@ -127,6 +141,7 @@ class Exchange {
   Link& link_;
   int64_t header_bytes_;
   int64_t slot_bytes_;
+  bool streams_;  ///< Whether the outputs are written past the caches.
   TypeName type_{};
   std::vector<Contiguous> inputs_;
   std::vector<ContiguousOutput> outputs_;

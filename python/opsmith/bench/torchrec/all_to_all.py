@@ -1,5 +1,6 @@
-"""`all_to_all_single` on our backend and on gloo."""
+"""`all_to_all_single` on our backend and on gloo, beside a plain copy of as many bytes."""
 
+import ctypes
 import functools
 import itertools
 from typing import Any
@@ -25,17 +26,22 @@ def _row(ours: Any, size: int, seconds: float) -> Row:
         distributed.all_to_all_single(out, given, group=group)
         return out
 
+    def copy() -> None:
+        out, given = next(pairs)
+        ctypes.memmove(out.data_ptr(), given.data_ptr(), size)
+
     out, given = next(pairs)
     distributed.all_to_all_single(out, given, group=ours)
     distributed.all_to_all_single(expected := torch.empty_like(out), given)
     harness.require_same("gloo", out, expected)
     calls = [functools.partial(exchange, group) for group in (ours, None)]
-    mine, gloo = ranks.seconds_in_step(calls, seconds)
+    mine, gloo, copying = ranks.seconds_in_step([*calls, copy], seconds)
     return {
         "KiB": str(size >> 10),
         "opsmith us": 1e6 * mine,
         "gloo us": 1e6 * gloo,
         "x gloo": gloo / mine,
+        "memcpy us": 1e6 * copying,
     }
 
 

@@ -1,5 +1,6 @@
 """Jagged attention, forward and backward, beside PyTorch on padded sequences."""
 
+import importlib
 from collections.abc import Callable, Iterator
 
 import torch
@@ -23,7 +24,7 @@ def _history_lengths() -> Tensor:
 
 
 class _Batch:
-    """The same sequences end to end and padded. PyTorch is not charged for padding them."""
+    """The same sequences end to end, and padded beforehand."""
 
     def __init__(self, lengths: Tensor, dtype: torch.dtype) -> None:
         self.offsets = functional.pad(lengths.cumsum(0), (1, 0))
@@ -65,6 +66,20 @@ def _softmax(causal: bool) -> tuple[Attend, Attend]:
     )
 
 
+def _with_padding(attend: Attend) -> Attend:
+    """Pads the sequences and unpads the result in each call, as Meta's HSTU does on a CPU."""
+
+    def padding(batch: _Batch, *arrays: Tensor) -> Tensor:
+        to_dense, offsets = torch.ops.fbgemm.jagged_to_padded_dense, [batch.offsets]
+        padded = (to_dense(t.flatten(1), offsets, [batch.is_token.size(1)]) for t in arrays)
+        out = attend(batch, *(t.unflatten(2, (_HEADS, _WIDTH)).transpose(1, 2) for t in padded))
+        rows = out.transpose(1, 2).flatten(2)
+        jagged: Tensor = torch.ops.fbgemm.dense_to_jagged(rows, offsets, len(arrays[0]))[0]
+        return jagged.view(arrays[0].shape)
+
+    return padding
+
+
 def _step(attend: Attend, batch: _Batch, arrays: list[Tensor]) -> tuple[Tensor, ...]:
     out = attend(batch, *arrays[:3])
     return out, *torch.autograd.grad(out, arrays[:3], arrays[3])
@@ -77,19 +92,26 @@ def _race(ours: Attend, padded: Attend, batches: list[_Batch], seconds: float) -
     def theirs(number: int) -> tuple[Tensor, ...]:
         return _step(padded, batch := batches[number % len(batches)], batch.padded)
 
+    def converting(number: int) -> tuple[Tensor, ...]:
+        return _step(_with_padding(padded), batch := batches[number % len(batches)], batch.jagged)
+
     tolerance = 1e-4 if batches[0].jagged[0].dtype == torch.float32 else 5e-2
-    for found, expected in zip(mine(0), theirs(0), strict=True):
+    for found, expected, converted in zip(mine(0), theirs(0), converting(0), strict=True):
         unpadded = expected.transpose(1, 2)[batches[0].is_token]
         harness.require_same("padded attention", found, unpadded, tolerance)
-    times = harness.median_seconds([mine, theirs], 3 * seconds)
+        harness.require_same("attention that pads", found, converted, tolerance)
+    times = harness.median_seconds([mine, theirs, converting], 5 * seconds)
     return {
         "opsmith ms": 1e3 * times[0],
-        "PyTorch ms": 1e3 * times[1],
+        "padded beforehand ms": 1e3 * times[1],
         "speed-up": times[1] / times[0],
+        "padded in the call ms": 1e3 * times[2],
+        "x that": times[2] / times[0],
     }
 
 
 def rows(seconds: float) -> Iterator[Row]:
+    importlib.import_module("fbgemm_gpu")
     torch.manual_seed(0)
     histories = _history_lengths()
     drawn = [histories[torch.randperm(len(histories))[:_SEQUENCES]] for _ in range(_BATCHES)]
