@@ -1,4 +1,4 @@
-"""Trains TorchRec's own DLRM, sharded over gloo, with opsmith's kernels under it.
+"""Trains TorchRec's own DLRM, sharded, with opsmith's kernels, layers and backend under it.
 
     torchrun --standalone --nproc-per-node 2 examples/torchrec_dlrm.py [--optimizer adam] [--stock]
 
@@ -28,12 +28,16 @@ BAG_LENGTH = 4
 OPTIMIZERS = {"adagrad": (torch.optim.Adagrad, 0.05), "adam": (torch.optim.Adam, 0.01)}
 
 
-def build(rows: int, optimizer_name: str) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
+def build(
+    rows: int, optimizer_name: str, stock: bool
+) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
     tables = [
         EmbeddingBagConfig(rows, WIDTH, f"table_{name}", feature_names=[name]) for name in FEATURES
     ]
     bags = EmbeddingBagCollection(tables, device=torch.device("meta"))
     dlrm = DLRM(bags, DENSE_FEATURES, [256, WIDTH], [256, 128, 1])
+    if not stock:
+        opsmith.accelerate_(dlrm)
     optimizer_class, rate = OPTIMIZERS[optimizer_name]
     apply_optimizer_in_backward(optimizer_class, bags.parameters(), {"lr": rate})
     model = DistributedModelParallel(dlrm, device=torch.device("cpu"))
@@ -55,18 +59,17 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--optimizer", choices=OPTIMIZERS, default="adagrad")
-    parser.add_argument("--stock", action="store_true", help="leave FBGEMM's kernels in place")
+    parser.add_argument("--stock", action="store_true", help="use nothing of opsmith's")
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--rows", type=int, default=100_000)
     parser.add_argument("--batch-size", type=int, default=1024)
     arguments = parser.parse_args()
 
     if not arguments.stock:
-        opsmith.fbgemm.enable()  # The only line that opsmith needs.
-
-    dist.init_process_group("gloo")
+        opsmith.fbgemm.enable()
+    dist.init_process_group("gloo" if arguments.stock else "opsmith")
     torch.manual_seed(dist.get_rank())
-    model, optimizer = build(arguments.rows, arguments.optimizer)
+    model, optimizer = build(arguments.rows, arguments.optimizer, arguments.stock)
     seconds = []
     for step in range(1, arguments.steps + 1):
         dense, sparse, clicks = make_batch(arguments.rows, arguments.batch_size)

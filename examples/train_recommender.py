@@ -7,6 +7,8 @@ Needs `pip install opsmith[examples]`.
 
 import argparse
 import copy
+import itertools
+import math
 import statistics
 import sys
 import tempfile
@@ -65,19 +67,28 @@ class Ratings:
         return Batch(indices, lengths.cumsum(0), self.labels[samples])
 
 
+def pytorch_interaction(first: Tensor, others: Tensor) -> Tensor:
+    """What `opsmith.dot_interaction` computes."""
+    vectors = [first, *others.unbind(1)]
+    dots = [(a * b).sum(1, keepdim=True) for a, b in itertools.combinations(vectors, 2)]
+    return torch.cat([first, *dots], dim=1)
+
+
 class Head(nn.Module):
     """The dense part of a DLRM: dot products between features, then a perceptron."""
 
-    def __init__(self, features: int) -> None:
+    def __init__(self, features: int, interaction: Callable[[Tensor, Tensor], Tensor]) -> None:
         super().__init__()
-        self.pairs = torch.triu_indices(features, features, 1)
-        inputs = features * WIDTH + self.pairs.size(1)
-        self.layers = nn.Sequential(nn.Linear(inputs, 64), nn.ReLU(), nn.Linear(64, 1))
+        self.interaction = interaction
+        inputs = features * WIDTH + math.comb(features, 2)
+        self.layers = nn.Sequential(
+            nn.Linear(inputs, 64), nn.ReLU(), nn.Dropout(0.1), nn.Linear(64, 1)
+        )
 
     def forward(self, pooled: Tensor) -> Tensor:
-        vectors = pooled.unflatten(1, (-1, WIDTH)).unbind(1)
-        dots = [(vectors[i] * vectors[j]).sum(1, keepdim=True) for i, j in self.pairs.T.tolist()]
-        logits: Tensor = self.layers(torch.cat([pooled, *dots], dim=1))
+        user, others = pooled.split([WIDTH, pooled.size(1) - WIDTH], dim=1)
+        products = self.interaction(user, others.unflatten(1, (-1, WIDTH)))
+        logits: Tensor = self.layers(torch.cat([products, others], dim=1))
         return logits.squeeze(1)
 
 
@@ -94,11 +105,14 @@ class Lookup:
 
 class Model:
     def __init__(
-        self, embed: Callable[[Batch], Tensor], optimizers: Sequence[torch.optim.Optimizer] = ()
+        self,
+        embed: Callable[[Batch], Tensor],
+        interaction: Callable[[Tensor, Tensor], Tensor],
+        optimizers: Sequence[torch.optim.Optimizer] = (),
     ) -> None:
         torch.manual_seed(1)
         self.embed = embed
-        self.head = Head(features=3)
+        self.head = Head(3, interaction)
         self.optimizers = [torch.optim.Adam(self.head.parameters(), 2e-3, fused=True), *optimizers]
         self.step_seconds: list[float] = []
 
@@ -114,6 +128,7 @@ class Model:
     @torch.no_grad()
     def auc(self, batches: Sequence[Batch]) -> float:
         """The chance that a liked film outscores one that was not."""
+        self.head.eval()
         scores = torch.cat([self.head(self.embed(batch)) for batch in batches])
         liked = torch.cat([batch.labels for batch in batches]).bool()
         ranks = torch.tensor(pd.Series(scores.numpy()).rank().to_numpy())
@@ -138,9 +153,11 @@ def make_models(rows: dict[str, int]) -> dict[str, Model]:
         return torch.cat([bag(*feature) for bag, feature in inputs], dim=1)
 
     sparse_adagrad = torch.optim.Adagrad([b.weight for b in bags.values()], EMBEDDING_RATE, eps=EPS)
+    ours = Model(Lookup(tables), opsmith.dot_interaction)
+    opsmith.accelerate_(ours.head)
     return {
-        "opsmith": Model(Lookup(tables)),
-        "plain PyTorch": Model(embed_with_pytorch, [sparse_adagrad]),
+        "opsmith": ours,
+        "plain PyTorch": Model(embed_with_pytorch, pytorch_interaction, [sparse_adagrad]),
     }
 
 

@@ -5,6 +5,7 @@
 #include "opsmith/conv.h"
 #include "opsmith/error.h"
 #include "opsmith/jagged.h"
+#include "opsmith/jagged_attention.h"
 #include "opsmith/kv_cache.h"
 #include "opsmith/linear.h"
 #include "opsmith/pruning.h"
@@ -280,6 +281,17 @@ constexpr void (*calls[])(Case&) = {
       paged_attention(c.context, c.floats({c.samples, 2, c.width}), c.cache(), c.cache(),
                       c.ids({c.samples, 3}, c.rows), c.ids({c.samples}, 13),
                       c.floats({c.samples, 2, c.width}));
+    },
+    [](Case& c) {
+      const int64_t queries = c.below(2) == 0 ? c.count : c.bags;
+      const auto rows = [&](int64_t count) { return c.floats({count, 2, c.width}); };
+      const JaggedSequences sequences{rows(queries), rows(c.count), rows(c.count), c.starts};
+      const HstuOptions options{
+          c.about(20), 1,          c.below(2) == 0, c.ids({c.bags}, 1 + c.below(3)),
+          c.about(0),  c.about(3), c.about(2)};
+      hstu_attention(c.context, sequences, rows(queries), options);
+      hstu_attention_backward(c.context, sequences, rows(queries),
+                              {rows(queries), rows(c.count), rows(c.count)}, options);
     },
     [](Case& c) {
       convolve_sparse(c.context, c.floats({1, 2, c.width, c.rows}),

@@ -1,6 +1,8 @@
 import pytest
+import torch
 
 import movielens
+import train_hstu
 import train_recommender
 
 CLEAN = "userId,movieId,rating,timestamp\n1,10,4.5,99\n2,20,3.0,99\n"
@@ -65,3 +67,26 @@ def test_bad_ratings_name_the_cause(tmp_path, text, message):
 def test_training_works_without_genres():
     frame = movielens.sample().head(3000).assign(genres="")
     assert train_recommender.train(frame, epochs=3)["opsmith"][0] > 0.6
+
+
+def test_histories_are_in_the_order_of_time(tmp_path):
+    (path := tmp_path / "ratings.csv").write_text(CLEAN + "1,30,2,100\n1,40,2,7\n")
+    assert movielens.histories(tmp_path) == [[40, 10, 30], [20]]
+    path.write_text(CLEAN + "1,30,2,9.65E+08\n")
+    with pytest.raises(ValueError, match="line 4: time must be a whole number"):
+        movielens.histories(path)
+
+
+def test_hstu_gives_the_same_jagged_and_padded():
+    films = train_hstu.Films(movielens.histories()[:40])
+    models = [model.eval() for model in train_hstu.make_models(films.count).values()]
+    batch = train_hstu.Batch(films.known[:9])
+    torch.testing.assert_close(*(model(batch) for model in models), rtol=1e-3, atol=1e-4)
+
+
+def test_hstu_learns_what_popularity_cannot():
+    # Each user goes round the same 60 films, from a start of their own.
+    films = train_hstu.Films([[(start + i) % 60 for i in range(12)] for start in range(120)])
+    model = train_hstu.make_models(films.count)["opsmith"]
+    train_hstu.train({"opsmith": model}, films, epochs=10)
+    assert films.hit_rate(model.scores_of_next) > 0.9 > 0.4 > films.hit_rate(films.popularity)

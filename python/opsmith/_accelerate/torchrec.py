@@ -156,5 +156,7 @@ class LowRankMixtureCrossNet(Faster, crossnet.LowRankMixtureCrossNet):  # type: 
                 hidden = [each * shares[:, e, None] for e, each in enumerate(hidden)]
             # The shares add up to one, so the experts' last products are one, with one bias.
             mixed = _product(torch.cat(hidden, 1), ups.transpose(0, 1).flatten(1))
-            x = torch.addcmul(x, input, mixed + bias.T)
+            crossed = torch.addcmul(x, input, mixed + bias.T)
+            # Under autocast, TorchRec's weighing of several experts is a product, and so narrow.
+            x = crossed if self.gates is None else crossed.to(torch.result_type(x, mixed))
         return x

@@ -171,9 +171,9 @@ class Hosts:
         self.link.barrier()
         self._agree(f"broadcast from rank {root}", tensor)
         if rank == root:
-            self._network.exchange(dict.fromkeys(set(speakers) - {root}, data.view(-1)), {})
+            self._network.exchange(dict.fromkeys(set(speakers) - {root}, data), {})
         elif rank == speaker:
-            self._network.exchange({}, {root: data.view(-1)})
+            self._network.exchange({}, {root: data})
         self.link.broadcast(data, self._local.index(speaker))
         if data is not tensor and rank != root:
             tensor.copy_(data)
@@ -187,7 +187,7 @@ class Hosts:
                 f"ranks, got {len(inputs)} and {len(outputs)} of {sorted(map(str, dtypes))}"
             )
         remote = [rank for rank in range(size) if rank not in self._local]
-        sends = {rank: inputs[rank].contiguous().view(-1) for rank in remote}
+        sends = {rank: inputs[rank].contiguous() for rank in remote}
         # What arrives waits in a copy if its place has gaps, or may hold what is still to be sent.
         sources = {storage_id(t) for t in inputs}
         arrivals = {
@@ -198,7 +198,7 @@ class Hosts:
         sizes = [t.nbytes for t in (*inputs, *outputs)]
         self._network.agree_on_pairs(sizes, "".join(map(str, dtypes)).removeprefix("torch."))
         self._agreed = True
-        self._network.exchange(sends, {rank: t.view(-1) for rank, t in arrivals.items()})
+        self._network.exchange(sends, arrivals)
         self.link.exchange([inputs[r] for r in self._local], [outputs[r] for r in self._local])
         for rank, tensor in arrivals.items():
             if tensor is not outputs[rank]:

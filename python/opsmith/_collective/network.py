@@ -87,8 +87,10 @@ class Network:
         for post, tensors in ((self._group.recv, receives), (self._group.send, sends)):
             for other, tensor in tensors.items():
                 if other != self.rank and tensor.numel():
+                    # One element is contiguous with any stride, but gives its bytes only with 1.
+                    data = tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
                     try:
-                        transfers.append((other, post([tensor.view(torch.uint8)], other, _TAG)))
+                        transfers.append((other, post([data], other, _TAG)))
                     except RuntimeError as error:
                         return other, error
         self._jobs.put(transfers)

@@ -38,8 +38,8 @@ class Exchange {
         link_(link),
         header_bytes_(round_up(sizeof(TypeName) + link.size() * sizeof(PairBytes), cache_line)),
         slot_bytes_(std::min(2 * chunk_bytes, (message_bytes - header_bytes_) /
-                                              std::max(link.size() - 1, 1) / cache_line *
-                                              cache_line)) {
+                                                  std::max(link.size() - 1, 1) / cache_line *
+                                                  cache_line)) {
     check.that(std::ssize(inputs) == link.size() && std::ssize(outputs) == link.size(),
                "it needs an input and an output for each of {} ranks, got {} and {}", link.size(),
                inputs.size(), outputs.size());

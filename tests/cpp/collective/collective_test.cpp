@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <cmath>
+#include <numeric>
 #include <thread>
 
 #include "support/testing.h"
@@ -22,6 +23,56 @@ void on_ranks(int size, FunctionRef<void(Communicator&)> body) {
       body(communicator);
     });
   }
+}
+
+TEST_P(Collective, AllToAllTakesAnySizesThatBothEndsAgreeOn) {
+  for (uint64_t seed = 0; seed < 9; ++seed) {
+    Random random(seed);
+    const int size = seed == 8 ? 2 : static_cast<int>(random.integer(1, 5));
+    // The last is too large for any cache, and its ends are not aligned.
+    const int64_t most = seed < 6 ? 50 : seed < 8 ? 300'000 : 9'000'001;
+    std::vector<Array> parts(size_t{1} * size * size);
+    for (Array& part : parts) {
+      if (seed < 8 && random.one_in(4)) continue;
+      part = Array(DType::int16, {random.integer(seed == 8 ? most : 0, most)});
+      std::iota(part.as<uint16_t>(), part.as<uint16_t>() + part.elements(), random.integer(0, 999));
+    }
+    on_ranks(size, [&](Communicator& communicator) {
+      const int rank = communicator.rank();
+      std::vector<ConstView> inputs;
+      std::vector<Array> arrived;
+      for (int other = 0; other < size; ++other) {
+        inputs.push_back(parts[rank * size + other]);
+        arrived.emplace_back(DType::int16, Dims{parts[other * size + rank].elements()});
+      }
+      const BackwardsContext context(rank + 1, GetParam());
+      communicator.all_to_all(context, inputs, std::vector<View>(arrived.begin(), arrived.end()));
+      communicator.barrier();
+      for (int other = 0; other < size; ++other) {
+        const Array& sent = parts[other * size + rank];
+        EXPECT_TRUE(!sent.present() || arrived[other].same_bits(sent));
+      }
+    });
+  }
+}
+
+TEST_P(Collective, AllRanksNoticeWhenTwoDisagreeOnAnAllToAll) {
+  on_ranks(3, [&](Communicator& communicator) {
+    const SerialContext context(GetParam());
+    const Array part(DType::int32, std::vector{communicator.rank()});
+    const Array all(DType::int32, std::vector{7, 7, 7});
+    const std::vector<ConstView> inputs(3, part);
+    std::vector<View> outputs;
+    outputs.reserve(3);
+    for (int from = 0; from < 3; ++from) outputs.emplace_back(all.as<int32_t>() + from, Dims{1});
+    std::vector<View> lacking = outputs;
+    if (communicator.rank() == 2) lacking[1] = {};
+    EXPECT_REFUSED(communicator.all_to_all(context, inputs, lacking),
+                   "rank 1 sends 4 bytes of int32 to rank 2, which expects 0");
+    EXPECT_EQ(all.values(), std::vector<double>(3, 7));
+    communicator.all_to_all(context, inputs, outputs);
+    EXPECT_EQ(all.values(), (std::vector<double>{0, 1, 2}));
+  });
 }
 
 TEST_P(Collective, SumsInRankOrderAndRoundsOnce) {

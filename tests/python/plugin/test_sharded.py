@@ -1,4 +1,4 @@
-"""TorchRec on two gloo ranks, and on one."""
+"""TorchRec on two ranks, of gloo and of opsmith's backend, and on one."""
 
 import json
 import os
@@ -62,10 +62,10 @@ def on_two_ranks(*arguments):
     return result.stdout
 
 
-@pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
+@pytest.fixture(scope="module", params=["gloo", "opsmith"])
+def outcomes(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sharded")
-    on_two_ranks("-m", "support.sharded_scenarios", folder)
+    on_two_ranks("-m", "support.sharded_scenarios", folder, request.param)
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
 
 

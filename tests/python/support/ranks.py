@@ -28,11 +28,13 @@ def on_threads(size, body):
         return list(threads.map(rank, range(size)))
 
 
-def _rank(body, rank, size, folder, arguments, enter, parent):
+def _rank(body, rank, size, folder, arguments, enter, backend, parent):
     torch.set_num_threads(1)
     try:
         os.environ["GLOO_SOCKET_IFNAME"] = enter(rank) if enter else "lo"
-        distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
+        distributed.init_process_group(
+            backend, f"file://{folder}/store", rank=rank, world_size=size
+        )
         result = body(rank, *arguments)
     except BaseException:
         torch.save(AssertionError(f"rank {rank}: {traceback.format_exc()}"), f"{folder}/{rank}")
@@ -44,13 +46,13 @@ def _rank(body, rank, size, folder, arguments, enter, parent):
     os._exit(0)
 
 
-def on_processes(size, body, *arguments, enter=None):
+def on_processes(size, body, *arguments, enter=None, backend="gloo"):
     """Returns each `body(rank, *arguments)`, or None for a rank that died."""
     with tempfile.TemporaryDirectory() as folder:
         ranks, reports = [], []
         for rank in range(size):
             report, parent = _PROCESSES.Pipe(duplex=False)
-            given = (body, rank, size, folder, arguments, enter, parent)
+            given = (body, rank, size, folder, arguments, enter, backend, parent)
             ranks.append(_PROCESSES.Process(target=_rank, args=given))
             ranks[-1].start()
             reports.append(report)

@@ -158,6 +158,20 @@ def attention(n):
     x = torch.randn(n, 2, 5, 8)
     f.scaled_dot_product_attention(x, x.flip(2), -x, torch.randn(n, 1, 5, 5), is_causal=True)
     f.rotary_embedding(x, torch.randn(5, 4), torch.randn(5, 4))
+    offsets = 3 * torch.arange(n + 1)
+    q, k, v = (torch.randn(3 * n, 2, 8, requires_grad=True) for _ in range(3))
+    opsmith.jagged_attention(q, k, v, offsets, scale=0.1, dropout_p=0.2).square().sum().backward()
+    out = opsmith.hstu_attention(q, k, v, offsets, max_seq_len=3, alpha=0.1, num_targets=blocks % 2)
+    out.square().sum().backward()
+
+
+def dense(n):
+    def leaf(*shape):
+        return (0.1 * torch.randn(shape)).requires_grad_()
+
+    x = opsmith.dot_interaction(leaf(n, 9), leaf(n, 3, 9), order=[2, 0, 1])
+    x = ops.dense_layer(ops.dropout(x, tensor(5), 0.3), leaf(12, 15), leaf(12), "sigmoid")
+    ops.cross_layer(x, -x, leaf(4, 12), leaf(12, 4), leaf(12))[0].square().sum().backward()
 
 
 def conv(n):
@@ -235,6 +249,7 @@ def calls_of_size(n):
             sparse,
             gemm,
             attention,
+            dense,
             conv,
             signal,
             collective,

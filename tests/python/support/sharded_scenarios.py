@@ -227,19 +227,19 @@ def outcomes_of(found):
 
 
 @contextlib.contextmanager
-def world(**options):
-    dist.init_process_group("gloo", **options)
+def world(backend="gloo", **options):
+    dist.init_process_group(backend, **options)
     yield
     dist.barrier()
     dist.destroy_process_group()
 
 
-def main(folder):
+def main(folder, backend):
     rank = int(os.environ["RANK"])
     # On their own, the two processes share the work: one of them corrects the bias by row.
     with world(store=dist.HashStore(), rank=0, world_size=1):
         save_each_sharding(folder, bool(rank))
-    with world():
+    with world(backend):
         for rowwise_correction in (False, True):
             save_each_sharding(folder, rowwise_correction)
         dist.barrier()
@@ -251,4 +251,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2])
