@@ -206,14 +206,11 @@ class JaggedForward : JaggedPass {
   void finish(const JaggedTask& task, const Running& running, const Matrix& sums) const {
     float factors[most_forward_queries];
     for (int64_t r = 0; r < task.queries.count(); ++r) {
-      // A query whose scores are all minus infinity gives zeros, and has no gradient.
-      const float total = running.totals[r];
-      factors[r] = weighting_.silu_factor.value_or(total == 0 ? 0 : 1 / total);
+      factors[r] = weighting_.silu_factor ? *weighting_.silu_factor : 1 / running.totals[r];
       if (!log_totals_.present()) continue;
       const int64_t query = task.sequence->queries.first + task.queries.first + r;
       log_totals_.as<float>()[query * log_totals_.size(1) + task.head] =
-          total == 0 ? std::numeric_limits<float>::infinity()
-                     : running.largest[r] + std::log(total);
+          running.largest[r] + std::log(running.totals[r]);
     }
     write(sums, factors, of_queries(out_, task, task.queries));
   }

@@ -35,7 +35,7 @@ INDEX = (torch.int32, torch.int64)
 # State is never copied, so its layout and type are fixed. So are those of a quantizer's outputs.
 FIXED = re.compile(
     r"""\w+\.(packed|lxu_cache_\w+|\w*state|uvm_cache_stats|dev_weights|D_offsets|hash_table
-             |address_lookups|remappings|table_gradients|squares|step|warning)
+             |address_lookups|remappings|table_gradients|squares|step|warning|seed)
       | \w*(embedding|populate)\w*\.weights
       | (paged_attention|write_kv_cache)\.\w+_cache
       | \w+_into\.(codes|scales)
