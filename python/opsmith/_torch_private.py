@@ -72,6 +72,12 @@ def breaks_the_graph(function: Function) -> Function:
     return cast(Function, _disable_dynamo(function))
 
 
+def has_constant_result(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without its cost at import."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
 def never_traced(kind: type[torch.Tensor]) -> None:
     """Makes the compiler treat tensors of this class as plain Python objects."""
     torch._dynamo.config.nontraceable_tensor_subclasses.add(kind)
@@ -388,7 +394,7 @@ def only_forwards(module: Any) -> bool:
 
 def onednn_takes(dtype: torch.dtype) -> bool:
     """Whether PyTorch gives its products of bfloat16 or float16 to oneDNN on this CPU."""
-    if not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+    if not torch.backends.mkldnn.is_available():
         return False
     name = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
     return bool(getattr(torch.ops.mkldnn, name)())
@@ -448,6 +454,19 @@ def is_joining(ddp: torch.nn.parallel.DistributedDataParallel) -> bool:
 
 def communication_hooks(ddp: torch.nn.parallel.DistributedDataParallel) -> list[Any]:
     return [hook for hook, _ in ddp._comm_hooks]
+
+
+def register_cpu_backend(name: str, create: Callable[..., Any]) -> None:
+    """Once any backend is listed among the plug-ins, PyTorch gives a group such as "cpu:gloo" no
+    default backend, and its sharded tensors ask for CUDA. So this one is found, but not listed."""
+
+    class Plugins(dict[str, Any]):
+        def keys(self) -> Any:
+            return [key for key in self if key != name.upper()]
+
+    backend: Any = torch.distributed.Backend
+    backend._plugins = Plugins(backend._plugins)
+    backend.register_backend(name, create, devices=["cpu"])
 
 
 def give_gloo_to(gloo: Any, *groups: Any) -> None:

@@ -34,10 +34,15 @@ def accelerate_(model: Model, enabled: bool = True) -> Model:
         kind = type(module)
         if not enabled and issubclass(kind, Faster) and SUBCLASSES[kind.original] is kind:
             module.__class__ = kind.original
-        elif enabled and kind in SUBCLASSES and "forward" not in vars(module):
-            if kind is not nn.Sequential or layers.has_activated_layer(module):
-                module.__class__ = SUBCLASSES[kind]
+        elif enabled and _gains(module):
+            module.__class__ = SUBCLASSES[kind]
     return model
+
+
+def _gains(module: nn.Module) -> bool:
+    if type(module) not in SUBCLASSES or "forward" in vars(module):
+        return False
+    return type(module) is not nn.Sequential or layers.has_activated_layer(module)
 
 
 @contextlib.contextmanager

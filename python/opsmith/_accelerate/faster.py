@@ -2,7 +2,7 @@
 
 import functools
 import platform
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,10 @@ class Faster(nn.Module):
         if cls.__bases__[0] is Faster:
             cls.original = cls.__bases__[1]
             SUBCLASSES[cls.original] = cls
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
 
     def __prepare_scriptable__(self) -> nn.Module:
         """TorchScript compiles the layer as it was written."""
@@ -68,7 +72,7 @@ def dtype_of_products(*tensors: Tensor | None) -> torch.dtype | None:
     return None if dtype != torch.float32 and _pytorch_has_instructions(dtype) else dtype
 
 
-@torch.compiler.assume_constant_result
+@private.has_constant_result
 def _pytorch_has_instructions(dtype: torch.dtype) -> bool:
     return _has_instructions(dtype)
 
@@ -77,4 +81,6 @@ def _pytorch_has_instructions(dtype: torch.dtype) -> bool:
 def _has_instructions(dtype: torch.dtype) -> bool:
     # On x86, oneDNN also takes bfloat16 on any CPU with AVX-512, and then emulates it.
     emulates = dtype == torch.bfloat16 and platform.machine() == "x86_64"
-    return private.onednn_takes(dtype) and (not emulates or "avx512bf16" in info().available_isas)
+    return private.onednn_takes(dtype) and (
+        not emulates or "avx512bf16" in info()["available_isas"]
+    )

@@ -123,7 +123,7 @@ def _product(x: Tensor, weight: Tensor) -> Tensor:
     return functional.linear(x, weight) if out is None else out
 
 
-# TorchRec gives each sample of the next two a matrix of one column, and multiplies those in a batch.
+# In the next two, TorchRec makes each sample a matrix of one column, which is slow to multiply.
 
 
 class VectorCrossNet(Faster, crossnet.VectorCrossNet):  # type: ignore[misc]

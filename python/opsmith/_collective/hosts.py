@@ -37,7 +37,7 @@ def _identity(label: str | None) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
-def _summed_as(dtype: torch.dtype) -> torch.dtype:
+def summed_as(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
@@ -128,7 +128,7 @@ class Hosts:
         self._agreed = True
 
     def all_reduce(self, tensor: Tensor) -> None:
-        partial = tensor.new_empty(tensor.shape, dtype=_summed_as(tensor.dtype))
+        partial = tensor.new_empty(tensor.shape, dtype=summed_as(tensor.dtype))
         total = partial if partial.dtype == tensor.dtype else tensor.new_empty(tensor.shape)
         finish = self._sum_of_hosts(partial, total)
         _all_reduce(self.link.handle, partial, tensor)
@@ -152,7 +152,7 @@ class Hosts:
         # A rank with fewer duties than the first sums its own part again, in the place of padding.
         order = [part for own, parts in local.items() for part in [*parts, own][:most]]
         parts = tensor.reshape(size, out.numel()).index_select(0, torch.tensor(order, device="cpu"))
-        sums = parts.new_empty((most, out.numel()), dtype=_summed_as(tensor.dtype))
+        sums = parts.new_empty((most, out.numel()), dtype=summed_as(tensor.dtype))
         sends = dict(zip(local[rank], sums, strict=False))
         senders = (own for host in self.ranks for own, due in duties(host).items() if rank in due)
         terms = {sender: torch.empty_like(sums[0]) for sender in senders}

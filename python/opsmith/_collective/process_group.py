@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, distributed
 
 from opsmith import _torch_private as private
-from opsmith._collective.hosts import Hosts
+from opsmith._collective.hosts import Hosts, summed_as
 from opsmith._collective.link import Link
 from opsmith._collective.turns import Turns
 
@@ -27,7 +27,7 @@ _PATIENCE = 0.002
 
 
 def register() -> None:
-    distributed.Backend.register_backend("opsmith", ProcessGroup, devices=["cpu"])
+    private.register_cpu_backend("opsmith", ProcessGroup)
 
 
 def _are_plain(*tensors: Tensor) -> bool:
@@ -48,11 +48,9 @@ class ProcessGroup(distributed.ProcessGroup):
     hosts: The ranks of each host.
     """
 
-    def __init__(
-        self, store: distributed.Store, rank: int, size: int, timeout: datetime.timedelta
-    ) -> None:
-        super().__init__(rank, size)  # type: ignore[call-overload]
-        gloo: Any = distributed.ProcessGroupGloo(store, rank, size, timeout=timeout)  # type: ignore[attr-defined]
+    def __init__(self, store: Any, rank: int, size: int, timeout: datetime.timedelta) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg]
+        gloo: Any = distributed.ProcessGroupGloo(store, rank, size, timeout=timeout)
         self._gloo: Any = distributed.ProcessGroup(store, rank, size)
         private.give_gloo_to(gloo, self, self._gloo)
         hosts = Hosts(gloo, timeout.total_seconds(), os.environ.get("OPSMITH_HOST"))
@@ -132,13 +130,13 @@ class ProcessGroup(distributed.ProcessGroup):
         self._average(out, options)
 
     def _sum_parts(self, out: Tensor, parts: list[Tensor], options: Any) -> None:
-        """The parts may differ in size, and then travel padded to the largest."""
-        self._check_list("reduce_scatter", parts, out)
-        padded = out.new_zeros((self.size(), max(part.numel() for part in parts)))
-        for row, part in zip(padded, parts, strict=True):
-            row[: part.numel()].view(part.shape).copy_(part)
-        self._scatter_sum(total := torch.empty_like(padded[0]), padded, options)
-        out.copy_(total[: out.numel()].view(out.shape))
+        if len(parts) == self.size() and all(part.shape == out.shape for part in parts):
+            return self._scatter_sum(out, torch.stack(parts), options)
+        # Parts of different sizes go to their ranks as they are, and are summed there.
+        terms = out.new_empty((self.size(), *out.shape)).unbind()
+        self._route.exchange(parts, terms)
+        out.copy_(functools.reduce(Tensor.add_, terms[1:], terms[0].to(summed_as(out.dtype))))
+        return self._average(out, options)
 
     # Movement.
 
@@ -162,7 +160,7 @@ class ProcessGroup(distributed.ProcessGroup):
                 return self._start(options, [out], self._route.all_to_all, arguments)
         return self._gloo.alltoall_base(*given, **named)
 
-    def alltoall(self, outs: Any, tensors: Any, opts: Any = None) -> Any:  # type: ignore[override]
+    def alltoall(self, outs: Any, tensors: Any, opts: Any = None) -> Any:
         options = opts or distributed.AllToAllOptions()
         return self._start(options, outs, self._route.exchange, (tensors, outs))
 
@@ -189,7 +187,7 @@ class ProcessGroup(distributed.ProcessGroup):
                 return self._start(options, [tensor], self._route.broadcast, arguments)
         return self._gloo.broadcast(*given, **named)
 
-    def barrier(self, opts: Any = None) -> Any:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> Any:
         options = (
             opts if isinstance(opts, distributed.BarrierOptions) else distributed.BarrierOptions()
         )
@@ -217,25 +215,14 @@ class ProcessGroup(distributed.ProcessGroup):
                 f"{part.dtype} {list(part.shape)}"
             )
 
-    def _check_list(self, call: str, parts: list[Tensor], own: Tensor) -> None:
-        sizes = [part.numel() for part in parts]
-        if len(parts) != self.size() or sizes[self.rank()] != own.numel():
-            raise RuntimeError(
-                f"{call}: each of {self.size()} ranks needs a part, and this one's must have "
-                f"{own.numel()} elements, but they have {sizes}"
-            )
-
     # The names that these have before PyTorch 2.13.
+    _allgather_base: Any = all_gather_single
+    allgather_into_tensor_coalesced: Any = all_gather_single_coalesced
+    _reduce_scatter_base: Any = reduce_scatter_single
+    reduce_scatter_tensor_coalesced: Any = reduce_scatter_single_coalesced
+    alltoall_base: Any = all_to_all_single
 
-    _allgather_base, allgather_into_tensor_coalesced = (
-        all_gather_single,
-        all_gather_single_coalesced,
-    )
-    _reduce_scatter_base = reduce_scatter_single
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
-    alltoall_base = all_to_all_single
-
-    def get_group_store(self) -> distributed.Store:
+    def get_group_store(self) -> Any:
         return self._store
 
     def shutdown(self) -> None:

@@ -49,7 +49,7 @@ class Work(distributed.Work):
         return self.results
 
     def get_future(self) -> torch.futures.Future[list[Tensor]]:
-        """It waits first. A future's callbacks may start collectives, as DDP's hooks do, and only on
+        """It waits first. A future's callbacks may start collectives, as DDP's hooks do. Only on
         the caller's thread are those sure to come in the same order on all ranks."""
         future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
         future.set_result(self.result())

@@ -125,7 +125,8 @@ def _through_cross(ctx: Any, gradient: Tensor) -> dict[int, Any]:
     saved = ctx.saved_tensors
     if not torch.is_grad_enabled():
         return dict(enumerate(_cross_backward(gradient, *saved)))
-    first, x, down, up, bias = (t if t is None else t.float() for t in saved[2:])
+    first, x, up, bias = (t.float() for t in (*saved[2:4], *saved[5:]))
+    down = None if saved[4] is None else saved[4].float()
     hidden = x if down is None else x @ down.T
     sums = gradient * first
     of_hidden = sums @ up

@@ -127,7 +127,8 @@ def test_a_nan_stays_in_its_own_sequence(function, options):
             array[40:70] = torch.nan
     for result in with_gradients(function, arrays, **options):
         assert result[40:70].isnan().all()
-        assert result[:40].isfinite().all() and result[70:].isfinite().all()
+        assert result[:40].isfinite().all()
+        assert result[70:].isfinite().all()
 
 
 def test_large_scores_do_not_overflow():

@@ -1,6 +1,8 @@
 """`init_process_group("opsmith")`. Labels make ranks act as if they were on other hosts."""
 
 import functools
+import subprocess
+import sys
 
 import pytest
 
@@ -52,7 +54,8 @@ def test_ranks_that_disagree_all_raise_and_can_go_on(labels):
 @pytest.mark.parametrize(("how", "is_async"), [("dies", False), ("dies", True), ("is late", False)])
 def test_a_missing_rank_raises_on_the_others(labels, how, is_async):
     for error, seconds, later in on_ranks(labels, scenarios.one_goes_missing, how, is_async)[::2]:
-        assert "broken" in error and "broken" in later
+        assert "broken" in error
+        assert "broken" in later
         assert seconds < (30 if how == "dies" else 3.4)
 
 
@@ -67,3 +70,13 @@ def test_a_part_of_a_reduce_scatter_crosses_the_network_once():
 
 def test_destroyed_groups_leave_nothing_behind():
     assert on_ranks("aa", scenarios.groups_leave_nothing_behind) == [True, True]
+
+
+def test_importing_opsmith_changes_no_other_group():
+    program = """
+import sys, opsmith, torch.distributed as dist
+assert "torch._dynamo" not in sys.modules
+dist.init_process_group("cpu:gloo", store=dist.HashStore(), rank=0, world_size=1)
+assert dist.group.WORLD.name() == "gloo"
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, env={"GLOO_SOCKET_IFNAME": "lo"})

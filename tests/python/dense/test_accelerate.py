@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import opsmith
+from opsmith._accelerate import faster
 from support.accelerated import calls_of, check_training, small_layers_too
 
 pytestmark = pytest.mark.usefixtures(small_layers_too.__name__)
@@ -37,7 +38,8 @@ def test_an_activation_is_part_of_its_layer_unless_a_hook_would_notice():
     model(x), hook.remove()
     with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
         model(x)
-    assert seen[0] < 0 and seen[1:] == [*model, model]
+    assert seen[0] < 0
+    assert seen[1:] == [*model, model]
 
 
 def test_the_model_keeps_its_parameters_and_checkpoint():
@@ -132,7 +134,8 @@ def test_a_saved_program_has_pytorchs_operators(save):
     program = save(opsmith.accelerate_(model), x)
     with calls_of() as ran:
         assert_close(program(x), expected)
-    assert "dense_layer" not in ran and not getattr(program, "fallbacks", None)
+    assert "dense_layer" not in ran
+    assert not getattr(program, "fallbacks", None)
 
 
 def test_a_traced_dropout_still_follows_the_mode():
@@ -166,9 +169,11 @@ def test_dropout_keeps_the_mean_the_layout_and_one_mask(dtype, layout):
     with calls_of() as ran:
         out = layer(x)
         out.backward(torch.ones_like(out, memory_format=torch.contiguous_format))
-    assert ran == {"dropout": 2} and out.stride() == x.stride()
+    assert ran == {"dropout": 2}
+    assert out.stride() == x.stride()
     assert (out == 0).float().mean() == pytest.approx(0.75, abs=0.01)
-    assert torch.equal(out, x * 4 * (out != 0)) and torch.equal(x.grad, (4 * (out != 0)).to(dtype))
+    assert torch.equal(out, x * 4 * (out != 0))
+    assert torch.equal(x.grad, (4 * (out != 0)).to(dtype))
     assert not torch.equal(out, layer(x))
     assert layer.eval()(x) is x
 
@@ -198,3 +203,17 @@ def test_a_small_call_is_left_to_pytorch(monkeypatch):
         with calls_of() as ran:
             model(torch.randn(rows, 256))
         assert ran == expected
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize("levels", [["avx512"], ["avx512", "avx512bf16"]])
+def test_bfloat16_is_left_to_pytorch_only_where_it_has_instructions(monkeypatch, onednn, levels):
+    monkeypatch.undo()
+    monkeypatch.setattr(faster, "_has_instructions", faster._has_instructions.__wrapped__)
+    monkeypatch.setattr(faster.private, "onednn_takes", lambda _: onednn)
+    monkeypatch.setattr(faster.platform, "machine", lambda: "x86_64")
+    facts = {**opsmith.info(), "available_isas": levels}
+    monkeypatch.setattr(faster, "info", lambda: facts)
+    with calls_of() as ran, torch.autocast("cpu"):
+        opsmith.accelerate_(nn.Linear(64, 64))(torch.randn(64, 64))
+    assert bool(ran) != (onednn and "avx512bf16" in levels)

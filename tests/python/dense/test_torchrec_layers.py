@@ -135,7 +135,8 @@ def test_whole_models_train_as_before(kind, names):
     assert_close(
         *([p.grad for p in each.parameters()] for each in (model, stock)), rtol=1e-4, atol=1e-5
     )
-    assert ("dot_interaction" in ran) == (kind == "DLRM") and ran["dense_layer"] >= 4
+    assert ("dot_interaction" in ran) == (kind == "DLRM")
+    assert ran["dense_layer"] >= 4
 
 
 def test_hooks_see_the_features_in_the_models_order():

@@ -218,6 +218,9 @@ def disagreements(rank):
             torch.ones(1, dtype=torch.int32 if odd else torch.float32),
         ),
         "disagree at the wait": lambda: dist.all_reduce(kept[odd:], async_op=True).wait(),
+        "disagree on a part": lambda: dist.reduce_scatter(
+            kept[: rank + 1], [torch.ones(1 + r + (odd and r == 0)) for r in range(size)]
+        ),
         "split": lambda: exchange(torch.ones(size), None, [7] * size if odd else None),
         "parts": lambda: dist.all_gather_into_tensor(kept[odd:], torch.ones(1)),
     }
@@ -225,7 +228,7 @@ def disagreements(rank):
     for name, call in calls.items():
         errors[name] = error_of(call)
         dist.all_reduce(usable := torch.ones(1))
-        assert usable == size and (kept == 5).all(), name
+        assert [*usable, *kept] == [size, *[5] * size], name
     return errors
 
 
