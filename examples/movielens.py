@@ -96,6 +96,8 @@ def _read_columns(path: Path, columns: Sequence[str]) -> pd.DataFrame:
     """The columns as text, except for ids. The index is the line number."""
     # Only titles, which are not used, have characters outside ASCII.
     text = path.read_text(encoding="utf-8-sig", errors="replace").replace("::", "\t")
+    if "\0" in text:
+        raise ValueError(f"{path} is not UTF-8 text: unpack it, or save it as CSV in UTF-8")
     skipped, separator, places, fields = _find_start(path, text, columns)
     try:
         frame = pd.read_csv(

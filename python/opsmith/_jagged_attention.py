@@ -9,6 +9,13 @@ _softmax = direct(ops.jagged_attention.default)
 _hstu = direct(ops.hstu_attention.default)
 
 
+def _refuse_learned(call: str, name: str, factor: object) -> None:
+    if isinstance(factor, Tensor) and factor.requires_grad:
+        raise TypeError(
+            f"{call}: {name} is a number, and gets no gradient; multiply q by it instead"
+        )
+
+
 def jagged_attention(
     q: Tensor,
     k: Tensor,
@@ -28,6 +35,7 @@ def jagged_attention(
         scale: By default `1 / sqrt(width)`.
         dropout_p: It always applies, so pass 0 in evaluation. `torch.manual_seed` fixes its mask.
     """
+    _refuse_learned("jagged_attention", "scale", scale)
     seed = fresh_seed() if dropout_p > 0 else None
     out: Tensor = _softmax(q, k, v, offsets, causal, scale, dropout_p, seed)[0]
     return out
@@ -61,6 +69,7 @@ def hstu_attention(
         min_full_attn_seq_len: `max_attn_len` applies neither to so many of the history's last
             tokens, nor then to the candidates.
     """
+    _refuse_learned("hstu_attention", "alpha", alpha)
     limits = (max_attn_len, contextual_seq_len, min_full_attn_seq_len)
     out: Tensor = _hstu(q, k, v, offsets, num_targets, max_seq_len, alpha, causal, *limits)
     return out

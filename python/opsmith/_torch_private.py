@@ -469,6 +469,12 @@ def register_cpu_backend(name: str, create: Callable[..., Any]) -> None:
     backend.register_backend(name, create, devices=["cpu"])
 
 
+@functools.cache
+def collective_options(call: str) -> Any:
+    """The class of a collective's options, which torch.distributed does not export for all."""
+    return getattr(_C._distributed_c10d, f"{call}Options")
+
+
 def give_gloo_to(gloo: Any, *groups: Any) -> None:
     """Gives process groups the backend for the calls that their classes do not take over.
 

@@ -53,6 +53,7 @@ def test_ratings_as_people_save_them(tmp_path, text):
     [
         ("", "found no UTF-8 header"),
         ("userId,movieId,rating\n", "no rows"),
+        ("\0".join(CLEAN), "is not UTF-8 text"),
         (CLEAN + "3,30,great,99\n", "line 4: rating must be a number from 0 to 5, got 'great'"),
         (CLEAN + "\n3,,4,99\n", "line 5: film must be a whole number"),
         (CLEAN + "3,30,4,5,99\n", "line 4: last field must be empty or absent"),

@@ -2,6 +2,7 @@
 
 #include <tuple>
 
+#include "ops/common/contiguous.h"
 #include "options.h"
 #include "registry.h"
 
@@ -41,16 +42,41 @@ DenseActivation dense_activation(const Check& check, const OptionalName& name) {
               : none;
 }
 
+/// A contiguous array, with its leading axes taken together as rows.
+template <class Void>
+BasicView<Void> as_matrix(const BasicView<Void>& view) {
+  if (view.rank() == 2 || !view.present()) return view;
+  const int last = view.rank() - 1;
+  return {view.data(),
+          view.dtype(),
+          {Dims(std::span(view.shape().begin(), last)).product(), view.size(last)}};
+}
+
+/// The same for an input, which is copied if it is neither a matrix nor contiguous.
+class LayerRows : public ConstView {
+ public:
+  LayerRows(const Check& check, std::string_view name, const OptionalTensor& tensor) {
+    const ConstView given = view_of(tensor);
+    check.that(!given.present() || given.rank() > 0, "{} needs at least one axis", name);
+    if (given.rank() != 2) copy_ = Contiguous(torch_context(), given);
+    ConstView::operator=(given.rank() == 2 ? given : as_matrix<const void>(copy_));
+  }
+
+ private:
+  Contiguous copy_;
+};
+
 Tensor through_dense_layer(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
                            const OptionalName& activation, std::optional<ScalarType> dtype) {
   const Check check("dense_layer");
-  check.rank("x", view_of(x), 2);
   check.rank("weight", view_of(weight), 2);
-  const Dims shape{x.size(0), weight.size(0)};
+  const LayerRows rows(check, "x", x);
+  Dims shape = view_of(x).shape();
+  shape[shape.rank() - 1] = weight.size(0);
   Tensor out = dtype ? new_tensor(shape, *dtype) : new_tensor(shape, x);
-  dense_layer(torch_context(), view_of(x),
+  dense_layer(torch_context(), rows,
               {view_of(weight), view_of(bias), dense_activation(check, activation)},
-              mutable_view_of(out));
+              as_matrix(mutable_view_of(out)));
   return out;
 }
 
@@ -67,9 +93,11 @@ std::tuple<Tensor, Tensor, Tensor> dense_layer_gradients(
   };
   std::tuple results{result(of_x, x, views.x), result(of_weight, weight, views.weight),
                      result(bias.has_value(), bias.value_or(weight), views.bias)};
-  dense_layer_backward(torch_context(), view_of(x),
-                       {view_of(weight), {}, dense_activation(check, activation)}, view_of(out),
-                       view_of(gradient), views);
+  const LayerRows rows(check, "x", x);
+  dense_layer_backward(torch_context(), rows,
+                       {view_of(weight), {}, dense_activation(check, activation)},
+                       LayerRows(check, "out", out), LayerRows(check, "gradient", gradient),
+                       {as_matrix(views.x), views.weight, views.bias});
   return results;
 }
 

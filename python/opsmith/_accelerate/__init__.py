@@ -3,9 +3,11 @@
 import contextlib
 import sys
 from collections.abc import Iterator
+from importlib import import_module
 from typing import TypeVar
 
 from torch import nn
+from torch.nn.utils import parametrize
 
 from opsmith import _memory
 from opsmith._accelerate import layers
@@ -26,16 +28,22 @@ def accelerate_(model: Model, enabled: bool = True) -> Model:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    if "torchrec" in sys.modules:
-        from opsmith._accelerate import torchrec  # noqa: F401
     if enabled:
+        # These import modules that are slow or optional.
+        import_module("opsmith._accelerate.flops")
+        if "torchrec" in sys.modules:
+            import_module("opsmith._accelerate.torchrec")
         _memory.keep_freed_memory()
     for module in model.modules():
         kind = type(module)
-        if not enabled and issubclass(kind, Faster) and SUBCLASSES[kind.original] is kind:
-            module.__class__ = kind.original
-        elif enabled and _gains(module):
+        if enabled and _gains(module):
             module.__class__ = SUBCLASSES[kind]
+        elif not enabled and issubclass(kind, Faster):
+            if SUBCLASSES[kind.original] is kind:
+                module.__class__ = kind.original
+            elif parametrize.is_parametrized(module):
+                # A parametrized layer has a class of its own, made from the one that it had then.
+                kind.__bases__ = (kind.original,)
     return model
 
 

@@ -46,9 +46,8 @@ def linear(
         return None
     if bias is not None and bias.shape != weight.shape[:1]:
         return None
-    rows = x if x.dim() == 2 else x.reshape(-1, x.size(-1))
-    out: Tensor = _dense_layer(rows, weight, bias, activation, dtype)
-    return out if x.dim() == 2 else out.view(*x.shape[:-1], out.size(1))
+    out: Tensor = _dense_layer(x, weight, bias, activation, dtype)
+    return out
 
 
 def _name_of(activation: Any) -> str | None:
@@ -74,11 +73,11 @@ def has_activated_layer(sequence: Any) -> bool:
     return any(isinstance(a, nn.Linear) and type(b) in _ACTIVATIONS for a, b in pairs)
 
 
-def _as_leaf(module: nn.Module, x: fx.Proxy) -> Any:
+def _as_leaf(module: nn.Module, x: Any) -> Tensor:
     """torch.fx records a call of one of PyTorch's layers without looking inside, and so a traced
     dropout still follows `eval()`. It looks inside ours, which therefore record their own call."""
-    tracer: Any = x.tracer
-    return tracer.create_proxy("call_module", tracer.path_of_module(module), (x,), {})
+    out: Tensor = x.tracer.create_proxy("call_module", x.tracer.path_of_module(module), (x,), {})
+    return out
 
 
 def _is_inner_proxy(module: nn.Module, x: Any) -> bool:
@@ -86,7 +85,7 @@ def _is_inner_proxy(module: nn.Module, x: Any) -> bool:
 
 
 class Linear(Faster, nn.Linear):
-    def forward(self, input: Any) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         if _is_inner_proxy(self, input):
             return _as_leaf(self, input)
         weight, bias = self.weight, self.bias
@@ -95,7 +94,8 @@ class Linear(Faster, nn.Linear):
 
 
 class Sequential(Faster, nn.Sequential):
-    def forward(self, input: Any) -> Any:
+    # It has no annotations, as the original has none: torch.fx would copy them for TorchScript.
+    def forward(self, input):  # type: ignore[no-untyped-def]
         layers, position = list(self), 0
         while position < len(layers):
             pair = layers[position : position + 2]
@@ -105,7 +105,7 @@ class Sequential(Faster, nn.Sequential):
 
 
 class Dropout(Faster, nn.Dropout):
-    def forward(self, input: Any) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         if _is_inner_proxy(self, input):
             return _as_leaf(self, input)
         if not (self.training and 0 < self.p < 1 and are_ours(input)):
@@ -113,7 +113,7 @@ class Dropout(Faster, nn.Dropout):
         if input.numel() < _LEAST_DROPPED:
             return super().forward(input)
         if input.is_contiguous():
-            out = _dropout(input, fresh_seed(), self.p)
+            out: Tensor = _dropout(input, fresh_seed(), self.p)
         else:
             # The result keeps the input's layout, as PyTorch's does.
             order = list(input.dim_order())

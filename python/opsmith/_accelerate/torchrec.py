@@ -1,4 +1,9 @@
-"""TorchRec's dense layers, on our kernels."""
+"""TorchRec's dense layers, on our kernels.
+
+Each `forward` has the annotations of TorchRec's, which torch.fx copies and TorchScript then reads.
+"""
+
+# mypy: disable-error-code="no-any-return"
 
 from typing import Any
 
@@ -7,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torchrec.models import dlrm
 from torchrec.modules import crossnet, mlp
+from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from opsmith import _torch_private as private
 from opsmith._accelerate.faster import Faster, are_ours, dtype_of_products
@@ -18,14 +24,14 @@ _cross_layer = direct(ops.cross_layer.default)
 
 
 class Perceptron(Faster, mlp.Perceptron):  # type: ignore[misc]
-    def forward(self, input: Any) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         out = activated(self._linear, self._activation_fn, input)
         return super().forward(input) if out is None else out
 
 
 def _in_place(arch: Any, pooled: Any) -> tuple[Tensor, list[int]] | None:
     """The pooled embeddings as [samples, features, width], where they lie, and the place of each of
-    the model's features among them. A sharded collection gives them in the order of its ranks."""
+    the model's features among them, if that is another. Sharding orders them by rank."""
     values = pooled.values()
     if not are_ours(values) or values.dim() != 2 or pooled.key_dim() != 1:
         return None
@@ -33,12 +39,12 @@ def _in_place(arch: Any, pooled: Any) -> tuple[Tensor, list[int]] | None:
     order = [places.get(name, -1) for name in arch.sparse_feature_names]
     if sorted(order) != list(range(arch.F)) or list(pooled.length_per_key()) != [arch.D] * arch.F:
         return None
-    return values.unflatten(1, (arch.F, arch.D)), order
+    return values.unflatten(1, (arch.F, arch.D)), [] if order == sorted(order) else order
 
 
 def _joined(arch: Any, pooled: Any) -> Tensor:
     found = _in_place(arch, pooled)
-    if found is not None and found[1] == list(range(arch.F)):
+    if found is not None and not found[1]:
         return found[0]
     by_name = pooled.to_dict()
     parts = [by_name[name] for name in arch.sparse_feature_names]
@@ -46,7 +52,7 @@ def _joined(arch: Any, pooled: Any) -> Tensor:
 
 
 class SparseArch(Faster, dlrm.SparseArch):  # type: ignore[misc]
-    def forward(self, features: Any) -> Any:
+    def forward(self, features: KeyedJaggedTensor) -> Tensor:
         return _joined(self, self.embedding_bag_collection(features))
 
 
@@ -57,7 +63,7 @@ def _fit(arch: Any, dense: Any, sparse: Any) -> bool:
 
 
 class InteractionArch(Faster, dlrm.InteractionArch):  # type: ignore[misc]
-    def forward(self, dense_features: Any, sparse_features: Any) -> Any:
+    def forward(self, dense_features: Tensor, sparse_features: Tensor) -> Tensor:
         if _fit(self, dense_features, sparse_features):
             return dot_interaction(dense_features, sparse_features)
         return super().forward(dense_features, sparse_features)
@@ -66,7 +72,7 @@ class InteractionArch(Faster, dlrm.InteractionArch):  # type: ignore[misc]
 class DLRM(Faster, dlrm.DLRM):  # type: ignore[misc]
     """It hands the interaction the pooled embeddings in whatever order they come."""
 
-    def forward(self, dense_features: Any, sparse_features: Any) -> Any:
+    def forward(self, dense_features: Tensor, sparse_features: KeyedJaggedTensor) -> Tensor:
         sparse_arch, inter_arch = self.sparse_arch, self.inter_arch
         if not (
             are_ours(dense_features)
@@ -99,7 +105,7 @@ def _dtype_of_cross(network: Any, x: Any) -> torch.dtype | None:
 
 
 class CrossNet(Faster, crossnet.CrossNet):  # type: ignore[misc]
-    def forward(self, input: Any) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         if (dtype := _dtype_of_cross(self, input)) is None:
             return super().forward(input)
         x = first = input.to(dtype)
@@ -109,7 +115,7 @@ class CrossNet(Faster, crossnet.CrossNet):  # type: ignore[misc]
 
 
 class LowRankCrossNet(Faster, crossnet.LowRankCrossNet):  # type: ignore[misc]
-    def forward(self, input: Any) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         if (dtype := _dtype_of_cross(self, input)) is None:
             return super().forward(input)
         x = first = input.to(dtype)
@@ -127,7 +133,7 @@ def _product(x: Tensor, weight: Tensor) -> Tensor:
 
 
 class VectorCrossNet(Faster, crossnet.VectorCrossNet):  # type: ignore[misc]
-    def forward(self, input: Any) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         if _dtype_of_cross(self, input) is None:
             return super().forward(input)
         x = input
@@ -137,7 +143,7 @@ class VectorCrossNet(Faster, crossnet.VectorCrossNet):  # type: ignore[misc]
 
 
 class LowRankMixtureCrossNet(Faster, crossnet.LowRankMixtureCrossNet):  # type: ignore[misc]
-    def forward(self, input: Any) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         if _dtype_of_cross(self, input) is None:
             return super().forward(input)
 

@@ -167,16 +167,13 @@ class Hosts:
             raise ValueError(f"broadcast: root must be below {self._network.size}, got {root}")
         speakers = [root if root in host else host[0] for host in self.ranks]
         speaker = next(each for each in speakers if each in self._local)
-        data = tensor.contiguous()
         self.link.barrier()
         self._agree(f"broadcast from rank {root}", tensor)
         if rank == root:
-            self._network.exchange(dict.fromkeys(set(speakers) - {root}, data), {})
+            self._network.exchange(dict.fromkeys(set(speakers) - {root}, tensor), {})
         elif rank == speaker:
-            self._network.exchange({}, {root: data})
-        self.link.broadcast(data, self._local.index(speaker))
-        if data is not tensor and rank != root:
-            tensor.copy_(data)
+            self._network.exchange({}, {root: tensor})
+        self.link.broadcast(tensor, self._local.index(speaker))
 
     def exchange(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         size = self._network.size

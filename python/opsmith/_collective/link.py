@@ -65,7 +65,7 @@ class Link:
             signals.raise_caught()
             raise
 
-    # `Hosts` has the same collectives. Those that reduce or gather take whole, contiguous outputs.
+    # `Hosts` has the same collectives. There, only an all-reduce or an all-to-all may have gaps.
 
     def all_reduce(self, tensor: Tensor) -> None:
         _all_reduce(self.handle, tensor, None)

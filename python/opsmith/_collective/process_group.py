@@ -1,10 +1,14 @@
 """The torch.distributed backend "opsmith": a communicator's collectives, and gloo for the rest.
 
-Each method takes the one form of its arguments that torch.distributed and DDP use. Any other form,
-like any other method, goes to gloo.
+Each method takes all the forms of arguments that the base class's does, so that ranks which spell
+one collective differently still meet.
 """
 
+# The base class has an overload for each form, with other names for the same arguments.
+# mypy: disable-error-code="override"
+
 import atexit
+import collections
 import datetime
 import functools
 import os
@@ -18,12 +22,13 @@ from torch import Tensor, distributed
 from opsmith import _torch_private as private
 from opsmith._collective.hosts import Hosts, summed_as
 from opsmith._collective.link import Link
-from opsmith._collective.turns import Turns
+from opsmith._collective.turns import Turns, Work
 
 _SUMMED = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int32, torch.int64)
 _MOST_AXES = 8
 # Ranks in step arrive within this of each other. Waiting is then cheaper than waking a thread.
 _PATIENCE = 0.002
+_NO_TIMEOUT = datetime.timedelta(0)
 
 
 def register() -> None:
@@ -41,6 +46,28 @@ def _is_sum(options: Any, *tensors: Tensor) -> bool:
     else:
         summed = _SUMMED if options.reduceOp == distributed.ReduceOp.SUM else ()
     return all(t.dtype in summed for t in tensors) and _are_plain(*tensors)
+
+
+def _is_one_number(tensor: Tensor) -> bool:
+    return tensor.untyped_storage().nbytes() <= 8 and not tensor.requires_grad
+
+
+def _listed(tensors: Any) -> Any:
+    return [tensors] if isinstance(tensors, Tensor) else tensors
+
+
+def _options(call: str, given: Any, timeout: Any = None, op: Any = None, root: Any = None) -> Any:
+    """A call's options. In their place it may have been given its reduction, root or timeout."""
+    kind = private.collective_options(call)
+    if isinstance(given, kind):
+        return given
+    options = kind()
+    for value in (given, timeout, op, root):
+        if isinstance(value, datetime.timedelta):
+            options.timeout = value
+        elif value is not None:
+            setattr(options, "rootRank" if hasattr(options, "rootRank") else "reduceOp", value)
+    return options
 
 
 class ProcessGroup(distributed.ProcessGroup):
@@ -61,6 +88,9 @@ class ProcessGroup(distributed.ProcessGroup):
             if self._route is hosts.link
             else lambda: False
         )
+        # Under `join()`, DDP counts its ranks with a sum of one number. Only its C++ keeps the
+        # work, whose Python half must live until the backward pass has waited for it.
+        self._counts: collections.deque[Work] = collections.deque(maxlen=1024)
         _open_groups.add(self)
 
     def _start(
@@ -78,36 +108,46 @@ class ProcessGroup(distributed.ProcessGroup):
                 for arguments in calls:
                     self._route.run(collective, *arguments)
 
-        return self._turns.take(run, list(results), options.asyncOp)
+        if options.timeout <= _NO_TIMEOUT:
+            return self._turns.take(run, list(results), options.asyncOp)
+        work, seconds = self._turns.take(run, list(results), True), options.timeout.total_seconds()
+        late = f"some rank did not arrive within {seconds:g} seconds"
+        work.unless_finished_within(seconds, functools.partial(self._route.abort, late))
+        if not options.asyncOp:
+            work.wait()
+        return work
 
     # Sums.
 
-    def allreduce(self, *given: Any, **named: Any) -> Any:
-        match given:
-            case [[tensor], distributed.AllreduceOptions() as options] if _is_sum(options, tensor):
-                return self._start(options, [tensor], self._sum, (tensor, options))
-        return self._gloo.allreduce(*given, **named)
+    def allreduce(self, tensors: Any, opts: Any = None, timeout: Any = None, **named: Any) -> Any:
+        tensors, options = _listed(tensors), _options("Allreduce", opts, timeout, **named)
+        if len(tensors) != 1 or not _is_sum(options, *tensors):
+            return self._gloo.allreduce(tensors, options)
+        work = self._start(options, tensors, self._sum, (tensors[0], options))
+        if options.asyncOp and _is_one_number(tensors[0]):
+            self._counts.append(work)
+        return work
 
-    def allreduce_coalesced(self, *given: Any, **named: Any) -> Any:
-        match given:
-            case [tensors, options] if _is_sum(options, *tensors):
-                return self._start(options, tensors, self._sum, *((t, options) for t in tensors))
-        return self._gloo.allreduce_coalesced(*given, **named)
+    def allreduce_coalesced(self, tensors: Any, opts: Any = None) -> Any:
+        options = _options("AllreduceCoalesced", opts)
+        if not _is_sum(options, *tensors):
+            return self._gloo.allreduce_coalesced(tensors, options)
+        return self._start(options, tensors, self._sum, *((t, options) for t in tensors))
 
-    def reduce_scatter(self, *given: Any, **named: Any) -> Any:
-        match given:
-            case [[out], [parts], options] if _is_sum(options, out, *parts):
-                return self._start(options, [out], self._sum_parts, (out, parts, options))
-        return self._gloo.reduce_scatter(*given, **named)
+    def reduce_scatter(
+        self, outs: Any, lists: Any, opts: Any = None, timeout: Any = None, **named: Any
+    ) -> Any:
+        outs, lists = ([outs], [lists]) if isinstance(outs, Tensor) else (outs, lists)
+        options = _options("ReduceScatter", opts, timeout, **named)
+        if len(outs) != 1 or not _is_sum(options, *outs, *lists[0]):
+            return self._gloo.reduce_scatter(outs, lists, options)
+        return self._start(options, outs, self._sum_parts, (outs[0], lists[0], options))
 
     def reduce_scatter_single(self, out: Tensor, tensor: Tensor, opts: Any = None) -> Any:
-        options = opts or distributed.ReduceScatterOptions()
-        if not _is_sum(options, out, tensor):
-            return self._gloo._reduce_scatter_base(out, tensor, options)
-        return self._start(options, [out], self._scatter_sum, (out, tensor, options))
+        return self.reduce_scatter_single_coalesced([out], [tensor], opts)
 
     def reduce_scatter_single_coalesced(self, outs: Any, tensors: Any, opts: Any = None) -> Any:
-        options = opts or distributed.ReduceScatterOptions()
+        options = _options("ReduceScatter", opts)
         if not _is_sum(options, *outs, *tensors):
             return self._gloo.reduce_scatter_tensor_coalesced(outs, tensors, options)
         calls = ((*pair, options) for pair in zip(outs, tensors, strict=True))
@@ -140,58 +180,64 @@ class ProcessGroup(distributed.ProcessGroup):
 
     # Movement.
 
-    def allgather(self, *given: Any, **named: Any) -> Any:
-        match given:
-            case [[parts], [tensor], options] if _are_plain(tensor, *parts):
-                return self._start(options, parts, self._gather_parts, (parts, tensor))
-        return self._gloo.allgather(*given, **named)
+    def allgather(self, lists: Any, tensors: Any, opts: Any = None, timeout: Any = None) -> Any:
+        lists, tensors = ([lists], [tensors]) if isinstance(tensors, Tensor) else (lists, tensors)
+        options = _options("Allgather", opts, timeout)
+        if len(tensors) != 1 or not _are_plain(*tensors, *lists[0]):
+            return self._gloo.allgather(lists, tensors, options)
+        # As an all-to-all, it writes each part in its place, and lets them differ in size.
+        arguments = (list(tensors) * self.size(), lists[0])
+        return self._start(options, lists[0], self._route.exchange, arguments)
 
     def all_gather_single(self, out: Tensor, tensor: Tensor, opts: Any = None) -> Any:
         return self.all_gather_single_coalesced([out], [tensor], opts)
 
     def all_gather_single_coalesced(self, outs: Any, tensors: Any, opts: Any = None) -> Any:
-        options = opts or distributed.ReduceScatterOptions()
-        return self._start(options, outs, self._gather, *zip(outs, tensors, strict=True))
+        calls = zip(outs, tensors, strict=True)
+        return self._start(_options("Allgather", opts), outs, self._gather, *calls)
 
-    def all_to_all_single(self, *given: Any, **named: Any) -> Any:
-        match given:
-            case [out, tensor, out_rows, rows, distributed.AllToAllOptions() as options]:
-                arguments = (tensor, rows, out, out_rows)
-                return self._start(options, [out], self._route.all_to_all, arguments)
-        return self._gloo.alltoall_base(*given, **named)
+    def all_to_all_single(
+        self, out: Any, tensor: Any, out_rows: Any, rows: Any, opts: Any = None, timeout: Any = None
+    ) -> Any:
+        options = _options("AllToAll", opts, timeout)
+        return self._start(options, [out], self._route.all_to_all, (tensor, rows, out, out_rows))
 
     def alltoall(self, outs: Any, tensors: Any, opts: Any = None) -> Any:
-        options = opts or distributed.AllToAllOptions()
-        return self._start(options, outs, self._route.exchange, (tensors, outs))
+        return self._start(_options("AllToAll", opts), outs, self._route.exchange, (tensors, outs))
 
-    def gather(self, *given: Any, **named: Any) -> Any:
-        match given:
-            case [lists, [tensor], distributed.GatherOptions() as options] if _are_plain(tensor):
-                parts = lists[0] if self.rank() == options.rootRank else self._only(tensor, None)
-                arguments = (self._only(tensor, options.rootRank), parts)
-                return self._start(options, parts, self._route.exchange, arguments)
-        return self._gloo.gather(*given, **named)
+    def gather(
+        self, lists: Any, tensors: Any, opts: Any = None, timeout: Any = None, **named: Any
+    ) -> Any:
+        lists, (tensor,) = ([lists], [tensors]) if isinstance(tensors, Tensor) else (lists, tensors)
+        options = _options("Gather", opts, timeout, **named)
+        parts = lists[0] if self.rank() == options.rootRank else self._only(tensor, None)
+        arguments = (self._only(tensor, options.rootRank), parts)
+        return self._start(options, parts, self._route.exchange, arguments)
 
-    def scatter(self, *given: Any, **named: Any) -> Any:
-        match given:
-            case [[out], lists, distributed.ScatterOptions() as options] if _are_plain(out):
-                parts = lists[0] if self.rank() == options.rootRank else self._only(out, None)
-                arguments = (parts, self._only(out, options.rootRank))
-                return self._start(options, [out], self._route.exchange, arguments)
-        return self._gloo.scatter(*given, **named)
+    def scatter(
+        self, outs: Any, lists: Any, opts: Any = None, timeout: Any = None, **named: Any
+    ) -> Any:
+        (out,), lists = ([outs], [lists]) if isinstance(outs, Tensor) else (outs, lists)
+        options = _options("Scatter", opts, timeout, **named)
+        parts = lists[0] if self.rank() == options.rootRank else self._only(out, None)
+        arguments = (parts, self._only(out, options.rootRank))
+        return self._start(options, [out], self._route.exchange, arguments)
 
-    def broadcast(self, *given: Any, **named: Any) -> Any:
-        match given:
-            case [[tensor], distributed.BroadcastOptions() as options] if _are_plain(tensor):
-                arguments = (tensor, options.rootRank)
-                return self._start(options, [tensor], self._route.broadcast, arguments)
-        return self._gloo.broadcast(*given, **named)
+    def broadcast(self, tensors: Any, opts: Any = None, timeout: Any = None, **named: Any) -> Any:
+        tensors, options = _listed(tensors), _options("Broadcast", opts, timeout, **named)
+        if len(tensors) != 1 or not _are_plain(*tensors):
+            return self._gloo.broadcast(tensors, options)
+        return self._start(options, tensors, self._broadcast, (tensors[0], options.rootRank))
 
-    def barrier(self, opts: Any = None) -> Any:
-        options = (
-            opts if isinstance(opts, distributed.BarrierOptions) else distributed.BarrierOptions()
-        )
-        return self._start(options, [], self._route.barrier, ())
+    def barrier(self, opts: Any = None, timeout: Any = None) -> Any:
+        return self._start(_options("Barrier", opts, timeout), [], self._route.barrier, ())
+
+    def _broadcast(self, tensor: Tensor, root: int) -> None:
+        # Gloo lets the ranks' shapes differ, and programs send a flat buffer into a shaped one.
+        flat = tensor.view(-1) if tensor.is_contiguous() else tensor.flatten().clone()
+        self._route.broadcast(flat, root)
+        if not tensor.is_contiguous() and self.rank() != root:
+            tensor.copy_(flat.view(tensor.shape))
 
     def _only(self, tensor: Tensor, rank: int | None) -> list[Tensor]:
         """One side of an all-to-all, which is empty for all the other ranks."""
@@ -203,10 +249,6 @@ class ProcessGroup(distributed.ProcessGroup):
         self._route.all_gather(tensor.reshape(-1), flat)
         if not out.is_contiguous():
             out.copy_(flat.view(out.shape))
-
-    def _gather_parts(self, parts: list[Tensor], tensor: Tensor) -> None:
-        """As an all-to-all, which writes each part in its place, and lets them differ in size."""
-        self._route.exchange([tensor] * self.size(), parts)
 
     def _check_joined(self, call: str, part: Tensor, whole: Tensor) -> None:
         if whole.numel() != self.size() * part.numel() or whole.dtype != part.dtype:

@@ -172,6 +172,8 @@ class _History(private.KernelFunction):
                 f"{signature.name}: this operator has no gradient for {signature.names[position]}; "
                 "detach that, or make the call under torch.no_grad()"
             )
+            if (forward := signature.name.removesuffix("_backward")) != signature.name:
+                why = f"{why.partition(';')[0]}, so {forward} has no second derivative"
             like = next(filter(is_continuous, tensors_in(gradients)))
             return torch.ops.opsmith._missing_gradient(like, shape, dtype, why)
 

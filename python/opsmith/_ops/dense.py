@@ -4,6 +4,7 @@ The backward operators have no derivatives of their own. So a pass that builds a
 gradient penalty's does, spells its formula out in PyTorch's operators.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,13 +36,14 @@ def _interaction_gradients(_: Tensor, dense: Tensor, sparse: Tensor, *__: Any) -
 
 
 def _keep_features(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:2])
     ctx.order = list(inputs[2])
+    # With this mark, checkpointing raises if only one of its runs has the features in an order.
+    ctx.save_for_backward(*inputs[:2], output.new_empty(0) if ctx.order else None)
 
 
 @differentiate(_keep_features, "dot_interaction")
 def _through_interaction(ctx: Any, gradient: Tensor) -> dict[int, Any]:
-    dense, sparse = ctx.saved_tensors
+    dense, sparse, _ = ctx.saved_tensors
     if not torch.is_grad_enabled():
         return dict(enumerate(_interaction_backward(gradient, dense, sparse, ctx.order)))
     samples, count, width = sparse.shape
@@ -59,7 +61,7 @@ def _through_interaction(ctx: Any, gradient: Tensor) -> dict[int, Any]:
 def _layer_output(
     x: Tensor, weight: Tensor, _: Any = None, __: Any = None, dtype: torch.dtype | None = None
 ) -> Tensor:
-    return x.new_empty((x.size(0), weight.size(0)), dtype=dtype)
+    return x.new_empty((*x.shape[:-1], weight.size(0)), dtype=dtype)
 
 
 @fake("dense_layer_backward")
@@ -77,27 +79,31 @@ def _keep_layer(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
         # A tensor that the backward pass does not read may be freed or changed before it.
         return tensor if is_read else tensor.new_empty(()).expand(tensor.shape)
 
+    # The output comes last, where a separate activation's would, so that a checkpointed layer may
+    # be fused in only one of its two runs.
     ctx.save_for_backward(
-        output if ctx.activation else None,
         kept(x, weight.requires_grad),
         kept(weight, x.requires_grad),
         kept(bias, False) if bias is not None and bias.requires_grad else None,
+        output if ctx.activation else None,
     )
 
 
 @differentiate(_keep_layer, "dense_layer")
 def _through_layer(ctx: Any, gradient: Tensor) -> dict[int, Any]:
-    out, x, weight, _ = saved = ctx.saved_tensors
+    x, weight, bias, out = ctx.saved_tensors
     if not torch.is_grad_enabled():
-        return dict(enumerate(_layer_backward(gradient, *saved, ctx.activation, *ctx.needed[:2])))
+        found = _layer_backward(gradient, out, x, weight, bias, ctx.activation, *ctx.needed[:2])
+        return dict(enumerate(found))
     if ctx.activation == "relu":
         gradient = gradient.where(out != 0, 0)
     elif ctx.activation:
         gradient = gradient * (out * (1 - out) if ctx.activation == "sigmoid" else 1 - out * out)
-    sums = gradient.float()
+    rows = math.prod(x.shape[:-1])
+    sums = gradient.float().reshape(rows, weight.size(0))
     return {
-        0: sums @ weight.float() if ctx.needed[0] else None,
-        1: sums.T @ x.float() if ctx.needed[1] else None,
+        0: (sums @ weight.float()).view(x.shape) if ctx.needed[0] else None,
+        1: sums.T @ x.float().reshape(rows, weight.size(1)) if ctx.needed[1] else None,
         2: sums.sum(0),
     }
 

@@ -21,7 +21,10 @@ void check_arrays(const Check& check, const JaggedSequences& given, bool may_be_
     check.that(view.rank() == 3, "{} must be [tokens, heads, width], got shape {}", name,
                view.shape());
   }
-  const int64_t tokens = (may_be_cached ? given.key : given.query).size(0);
+  const int64_t tokens = given.key.size(0);
+  check.that(may_be_cached || given.query.size(0) == tokens,
+             "q has {} tokens, but k has {}; only hstu_attention takes a cached history",
+             given.query.size(0), tokens);
   check.shape("k", given.key, {tokens, given.query.size(1), given.query.size(2)});
   check.shape("v", given.value, {tokens, given.query.size(1), given.value.size(2)});
 }

@@ -195,3 +195,13 @@ def test_mistakes_are_named(change, message):
 def test_a_probability_is_from_0_to_1(p):
     with pytest.raises(RuntimeError, match="dropout_p must be from 0 to 1"):
         opsmith.jagged_attention(*sequences([3]), dropout_p=p)
+
+
+def test_no_gradient_is_dropped_in_silence():
+    arrays = sequences([5])
+    with pytest.raises(TypeError, match="alpha is a number, and gets no gradient"):
+        opsmith.hstu_attention(*arrays, max_seq_len=5, alpha=torch.ones((), requires_grad=True))
+    out = opsmith.jagged_attention(*arrays)
+    (slope,) = torch.autograd.grad(out.sum(), arrays[0], create_graph=True)
+    with pytest.raises(RuntimeError, match="jagged_attention has no second derivative"):
+        slope.sum().backward()

@@ -43,6 +43,26 @@ def test_ddp_trains_as_on_gloo(labels):
     assert first == second
 
 
+@pytest.mark.parametrize("labels", ["aa", "ab"])
+def test_ddp_joins_ranks_with_uneven_inputs(labels):
+    assert on_ranks(labels, scenarios.uneven_inputs) == [True, True]
+
+
+def test_ddp_says_why_its_all_reduce_failed():
+    assert "rank 1 has died" in on_ranks("aa", scenarios.a_replica_dies)[0]
+
+
+def test_ranks_may_spell_a_collective_differently():
+    assert on_ranks("aa", scenarios.spelled_differently) == [[7], [7]]
+
+
+@pytest.mark.parametrize("labels", ["aa", "ab"])
+def test_a_calls_own_timeout_holds(labels):
+    first, late = on_ranks(labels, scenarios.later_than_the_calls_timeout)
+    assert "did not arrive within 0.2 seconds" in first
+    assert "broken" in late
+
+
 @pytest.mark.parametrize("labels", ["aaa", "aab", "aba"])
 def test_ranks_that_disagree_all_raise_and_can_go_on(labels):
     for errors in on_ranks(labels, scenarios.disagreements):
@@ -75,7 +95,7 @@ def test_destroyed_groups_leave_nothing_behind():
 def test_importing_opsmith_changes_no_other_group():
     program = """
 import sys, opsmith, torch.distributed as dist
-assert "torch._dynamo" not in sys.modules
+assert not {"torch._dynamo", "triton"} & sys.modules.keys()
 dist.init_process_group("cpu:gloo", store=dist.HashStore(), rank=0, world_size=1)
 assert dist.group.WORLD.name() == "gloo"
 """

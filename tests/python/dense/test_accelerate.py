@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import opsmith
 from opsmith._accelerate import faster
@@ -125,6 +126,7 @@ def test_mistakes_raise_as_before():
         lambda m, x: torch.export.export(m, (x,)).module(),
         lambda m, x: torch.jit.trace(m, x),
         lambda m, x: torch.jit.script(m),
+        lambda m, x: torch.jit.script(torch.fx.symbolic_trace(m[0])),
         lambda m, x: opsmith.compile(m, (x,)),
     ],
 )
@@ -217,3 +219,27 @@ def test_bfloat16_is_left_to_pytorch_only_where_it_has_instructions(monkeypatch,
     with calls_of() as ran, torch.autocast("cpu"):
         opsmith.accelerate_(nn.Linear(64, 64))(torch.randn(64, 64))
     assert bool(ran) != (onednn and "avx512bf16" in levels)
+
+
+@pytest.mark.parametrize("shape", [(5, 20), (2, 3, 20)])
+def test_a_hook_may_come_or_go_between_a_checkpoints_two_runs(shape):
+    stock, x = perceptron(), torch.randn(shape, requires_grad=True)
+    model = opsmith.accelerate_(copy.deepcopy(stock))
+    with nn.modules.module.register_module_forward_hook(lambda *_: None):
+        out = checkpoint(model, x, use_reentrant=False)
+    assert_close(*(torch.autograd.grad(each.sum(), x) for each in (out, stock(x))))
+
+
+def test_flops_are_counted_as_before():
+    stock, counts = perceptron(), []
+    for model in (opsmith.accelerate_(copy.deepcopy(stock)), stock):
+        with FlopCounterMode(display=False) as counter:
+            model(torch.randn(2, 7, 20)).sum().backward()
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1] > 0
+
+
+def test_a_layer_that_was_parametrized_since_gets_its_class_back():
+    layer = nn.utils.parametrizations.weight_norm(opsmith.accelerate_(nn.Linear(3, 3)))
+    nn.utils.parametrize.remove_parametrizations(opsmith.accelerate_(layer, False), "weight")
+    assert type(layer) is nn.Linear

@@ -5,6 +5,8 @@ import copy
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import CheckpointError, checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import opsmith
 from support.accelerated import calls_of, check_training, small_layers_too
@@ -150,7 +152,27 @@ def test_hooks_see_the_features_in_the_models_order():
     assert_close(*seen)
 
 
-def test_torchrecs_tracer_takes_an_accelerated_model():
-    model, *batch = recommender("DLRM")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("kind", ["DLRM", "DLRM_DCN"])
+def test_an_accelerated_model_is_traced_and_scripted_as_before(kind):
+    model, *batch = recommender(kind)
     expected = model(*batch)
-    assert_close(torchrec.fx.symbolic_trace(opsmith.accelerate_(model))(*batch), expected)
+    traced = torchrec.fx.symbolic_trace(opsmith.accelerate_(model))
+    assert_close([traced(*batch), torch.jit.script(traced)(*batch)], [expected] * 2)
+
+
+def test_a_cross_networks_flops_are_counted_as_before():
+    stock, counts = network_of("low rank"), []
+    for network in (opsmith.accelerate_(copy.deepcopy(stock)), stock):
+        with FlopCounterMode(display=False) as counter:
+            network(torch.randn(9, 30, requires_grad=True) + 1).sum().backward()
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1] > 0
+
+
+def test_a_checkpoint_whose_runs_order_the_features_differently_raises():
+    model, *batch = recommender("DLRM", "cadb")
+    out = checkpoint(opsmith.accelerate_(model), *batch, use_reentrant=False)
+    model.inter_arch.register_forward_hook(lambda *_: None)
+    with pytest.raises(CheckpointError):
+        out.sum().backward()

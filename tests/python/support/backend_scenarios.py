@@ -4,6 +4,7 @@ import copy
 import datetime
 import functools
 import gc
+import itertools
 import os
 import signal
 import threading
@@ -167,7 +168,9 @@ def asynchronous_calls_do_not_block(rank):
         late = dist.all_reduce(first, async_op=True)
         assert not late.is_completed()
         assert "within 0.05" in error_of(lambda: late.wait(datetime.timedelta(seconds=0.05)))
+        future = late.get_future()
         dist.send(torch.ones(1), 1)
+        assert future.then(lambda done: done.value()[0] + 1).wait()[0] == 13
     else:
         dist.recv(torch.ones(1), 0)
         dist.all_reduce(first)
@@ -199,6 +202,61 @@ def train_replicas(rank):
         time.sleep(0.02 * (step % 2 == rank))
         replica(torch.randn(8, 600)).square().mean().backward()
     return float(model[0].weight.grad.sum())
+
+
+def uneven_inputs(rank):
+    results = []
+    for group, unused in itertools.product((None, dist.new_group(backend="gloo")), (False, True)):
+        torch.manual_seed(rank)
+        replica = nn.parallel.DistributedDataParallel(
+            nn.Linear(4, 4), process_group=group, find_unused_parameters=unused
+        )
+        with replica.join(divide_by_initial_world_size=False):
+            for _ in range(2 + 2 * rank):
+                replica(torch.randn(3, 4)).square().sum().backward()
+        results.append(replica.module.weight.grad)
+    assert_close(results[:2], results[2:])
+    return True
+
+
+def spelled_differently(rank):
+    """One rank calls the group's own methods, in their short forms."""
+    group, own = dist.group.WORLD, torch.full((2, 3), rank + 1.0)
+    parts = [torch.zeros(2, 3) for _ in range(2)]
+    pairs = [
+        (lambda: group.allreduce(own), lambda: dist.all_reduce(own)),
+        (
+            lambda: group.allreduce([own], dist.ReduceOp.AVG),
+            lambda: dist.all_reduce(own, dist.ReduceOp.AVG),
+        ),
+        (
+            lambda: group.allreduce(own, op=dist.ReduceOp.MAX),
+            lambda: dist.all_reduce(own, dist.ReduceOp.MAX),
+        ),
+        (lambda: group.allgather(parts, own), lambda: dist.all_gather(parts, own)),
+        (lambda: group.reduce_scatter(own, parts), lambda: dist.reduce_scatter(own, parts)),
+        (lambda: group.gather(parts, own, 0), lambda: dist.gather(own + 1, None, 0)),
+        (lambda: group.scatter(own, parts, root=0), lambda: dist.scatter(own, None, 0)),
+        (lambda: group.broadcast(own, 1), lambda: dist.broadcast(own.flatten(), 1)),
+        (lambda: group.barrier(datetime.timedelta(seconds=30)), dist.barrier),
+    ]
+    for short, usual in pairs:
+        usual() if rank else short().wait()
+    return own.unique().tolist()
+
+
+def later_than_the_calls_timeout(rank):
+    time.sleep(1.5 * rank)
+    return error_of(lambda: dist.group.WORLD.barrier(datetime.timedelta(seconds=0.2)).wait())
+
+
+def a_replica_dies(rank):
+    replica = nn.parallel.DistributedDataParallel(nn.Linear(4, 4))
+    loss = replica(torch.ones(4)).sum()
+    if rank == 1:
+        time.sleep(0.2)
+        os._exit(0)
+    return error_of(loss.backward)
 
 
 def disagreements(rank):
