@@ -89,6 +89,7 @@ void Communicator::all_reduce(const Context& context, ConstView input, View out)
     const Contiguous terms(context, input);
     link_->announce(
         format_text("all_reduce of {} {} into {}", input.dtype(), input.shape(), out.dtype()));
+    if (size() == 1 && terms.data() == sums.data() && input.dtype() == out.dtype()) return;
     const ops::collective::Wire wire(context, input.dtype(), out.dtype());
     ops::collective::Reduction reduction(*link_, wire, input.elements());
     const int64_t chunk = ops::collective::chunk_for(input.bytes()) / size_of(input.dtype());

@@ -31,6 +31,16 @@ void add_matrix_product(Planner& planner, const Array& a, const Array& b, const 
                              std::move(steps), gemm::StepOperand::matrix(out));
 }
 
+/// out = sums^T * x. A product transposes its left operand as it packs it, which is slow, so where
+/// `sums` is much the wider, the two change places and the small result is transposed instead.
+void add_weight_gradient(Planner& planner, const Array& sums, const Array& x, const Array& out) {
+  if (!out.present() || sums.size(1) <= 4 * x.size(1) || sums.size(0) <= 4 * x.size(1))
+    return add_matrix_product(planner, gemm::transposed(sums), x, out);
+  const Array turned = planner.temporary(out.dtype(), {out.size(1), out.size(0)});
+  add_matrix_product(planner, gemm::transposed(x), sums, turned);
+  add_copy(planner, gemm::transposed(turned), out);
+}
+
 /// The arrays of `GradientRows`, which have contiguous rows.
 struct LastStep {
   Array gradient;
@@ -150,7 +160,7 @@ void dense_layer_backward(const Context& context, ConstView x, const DenseLayer&
                                      {rows_input(planner, gradient), layer.activation,
                                       rows_input(planner, activated ? out : ConstView())},
                                      of_bias);
-    add_matrix_product(planner, ops::gemm::transposed(sums), planner.input(x), of_weight);
+    add_weight_gradient(planner, sums, planner.input(x), of_weight);
     add_matrix_product(planner, sums, planner.input(layer.weight), of_x);
   });
 }
@@ -180,7 +190,6 @@ void cross_layer_backward(const Context& context, ConstView first, ConstView x,
                           const CrossLayer& layer, ConstView hidden, ConstView factors,
                           ConstView gradient, const CrossGradients& gradients) {
   using namespace ops::dense;
-  using ops::gemm::transposed;
   run_once(context, "cross_layer_backward", [&](Planner& planner) {
     const Check check = planner.check();
     const Dims hidden_shape = check_cross(check, first, x, layer);
@@ -205,12 +214,12 @@ void cross_layer_backward(const Context& context, ConstView first, ConstView x,
                                       .factors = rows_input(planner, factors),
                                       .first_gradient = planner.output(gradients.first)},
                                      Array::fixed(gradients.bias));
-    add_matrix_product(planner, transposed(sums), low_rank ? planner.input(hidden) : input,
+    add_weight_gradient(planner, sums, low_rank ? planner.input(hidden) : input,
                        planner.output(gradients.up));
     if (!low_rank) return add_matrix_product(planner, sums, up, of_x, given);
     const Array of_hidden = planner.temporary(DType::float32, hidden_shape);
     add_matrix_product(planner, sums, up, of_hidden);
-    add_matrix_product(planner, transposed(of_hidden), input, planner.output(gradients.down));
+    add_weight_gradient(planner, of_hidden, input, planner.output(gradients.down));
     add_matrix_product(planner, of_hidden, planner.input(layer.down), of_x, given);
   });
 }
