@@ -16,8 +16,10 @@ struct GradientTerms {
   int64_t distance;
 
   OPSMITH_INLINE void prefetch_ahead(int64_t i, int64_t column, int64_t columns) const {
-    prefetch(row(i + distance < occurrences.count ? i + distance : i) + column,
-             columns * sizeof(Element));
+    prefetch(later_row(i) + column, columns * sizeof(Element));
+  }
+  OPSMITH_INLINE const Element* later_row(int64_t i) const {
+    return row(i + distance < occurrences.count ? i + distance : i);
   }
   template <class Add>
   OPSMITH_INLINE void visit(int64_t i, int64_t column, const Add& add) const {

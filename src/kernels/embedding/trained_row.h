@@ -42,7 +42,9 @@ class StateRow {
   const uint8_t* noise_;  ///< Null for float32.
 };
 
-template <class V, class Element, bool narrow_state>
+inline constexpr int64_t floats_in_line = cache_line / 4;
+
+template <class V, class Element, bool narrow_state, class Prefetch>
 struct TrainedRow {
   using Vector = V;
 
@@ -82,8 +84,16 @@ struct TrainedRow {
   }
 
   OPSMITH_INLINE void for_each(const auto& body) const {
-    simd::for_each_vector<V>(width(), [&](int64_t first, auto... rest)
-                                          OPSMITH_INLINE_LAMBDA { body(at(first, rest...)); });
+    int64_t first = 0;
+    for (; first + floats_in_line <= width(); first += floats_in_line) {
+      prefetch_later_row(first);
+      for (int64_t i = 0; i < floats_in_line; i += V::lanes()) body(at(first + i));
+    }
+    if (first == width()) return;
+    prefetch_later_row(first);
+    simd::for_each_vector<V>(width() - first, [&](int64_t i, auto... rest) OPSMITH_INLINE_LAMBDA {
+      body(at(first + i, rest...));
+    });
   }
   OPSMITH_INLINE float sum_of_squares(const auto& term) const {
     const auto value = [&](int64_t first, auto... rest)
@@ -105,6 +115,9 @@ struct TrainedRow {
   StoredRow<V, Element> weights;
   StateRow<V, narrow_state> squares;
   StateRow<V, narrow_state> momentum;
+  /// Takes a column. A later row is prefetched a line at a time, between this one's arithmetic:
+  /// with all its lines in one burst, a step took 5% longer for Adagrad and 10% for Adam, on Zen 3.
+  const Prefetch& prefetch_later_row;
 };
 
 /// How many bytes a row has of one array of state.
@@ -113,10 +126,9 @@ OPSMITH_INLINE int64_t state_bytes(const Rows& state) {
   return shape == StateShape::none ? 0 : state.width * (state.dtype == DType::float32 ? 4 : 2);
 }
 
-template <StateShape shape>
-OPSMITH_INLINE void prefetch_state(const Rows& state, int64_t row) {
-  if (shape == StateShape::per_row) __builtin_prefetch(state.at(row));
-  if (shape == StateShape::per_weight) prefetch(state.at(row), state_bytes<shape>(state));
+/// Prefetches the line that holds one column of a row.
+OPSMITH_INLINE void prefetch_column(const Rows& rows, int64_t row, int64_t column) {
+  __builtin_prefetch(rows.at(row) + column * (rows.dtype == DType::float32 ? 4 : 2), 0, 2);
 }
 
 }  // namespace opsmith::OPSMITH_TARGET

@@ -215,7 +215,7 @@ void cross_layer_backward(const Context& context, ConstView first, ConstView x,
                                       .first_gradient = planner.output(gradients.first)},
                                      Array::fixed(gradients.bias));
     add_weight_gradient(planner, sums, low_rank ? planner.input(hidden) : input,
-                       planner.output(gradients.up));
+                        planner.output(gradients.up));
     if (!low_rank) return add_matrix_product(planner, sums, up, of_x, given);
     const Array of_hidden = planner.temporary(DType::float32, hidden_shape);
     add_matrix_product(planner, sums, up, of_hidden);
