@@ -79,6 +79,21 @@ def test_the_torchrec_benchmark_times_the_plugged_in_module(capsys):
     assert opsmith.fbgemm.call_counts()["embedding_update"] > updates
 
 
+def test_the_torchrec_benchmark_checks_and_times_whole_steps(capsys, monkeypatch):
+    pytest.importorskip("torchrec")
+    from opsmith.bench.torchrec import attention, dlrm
+
+    for module, sizes in [
+        (dlrm, {"_ROWS": 50, "_SAMPLES": 16, "_FEATURES": ["a", "b"], "PLAIN": dlrm.VARIANTS[2:]}),
+        (attention, {"_SEQUENCES": 2, "_LONGEST": 30}),
+    ]:
+        for name, size in sizes.items():
+            monkeypatch.setattr(module, name, size)
+    chosen = ["dlrm", "all-to-all", "attention"]
+    assert main(["bench", "torchrec", "--only", *chosen, "--seconds", "0", "--json"]) == 0
+    assert [len(t["rows"]) for t in json.loads(capsys.readouterr().out)["tables"][2:]] == [1, 3, 6]
+
+
 def test_the_serving_benchmark_checks_and_times_every_type(capsys):
     pytest.importorskip("fbgemm_gpu")
     assert main(["bench", "serving", "--only", "small", "--seconds", "0", "--json"]) == 0
