@@ -210,18 +210,16 @@ class ProcessGroup(distributed.ProcessGroup):
     ) -> Any:
         lists, (tensor,) = ([lists], [tensors]) if isinstance(tensors, Tensor) else (lists, tensors)
         options = _options("Gather", opts, timeout, **named)
-        parts = lists[0] if self.rank() == options.rootRank else self._only(tensor, None)
-        arguments = (self._only(tensor, options.rootRank), parts)
-        return self._start(options, parts, self._route.exchange, arguments)
+        parts = lists[0] if self.rank() == options.rootRank else []
+        return self._start(options, parts, self._with_root, ("gather", tensor, parts, options))
 
     def scatter(
         self, outs: Any, lists: Any, opts: Any = None, timeout: Any = None, **named: Any
     ) -> Any:
         (out,), lists = ([outs], [lists]) if isinstance(outs, Tensor) else (outs, lists)
         options = _options("Scatter", opts, timeout, **named)
-        parts = lists[0] if self.rank() == options.rootRank else self._only(out, None)
-        arguments = (parts, self._only(out, options.rootRank))
-        return self._start(options, [out], self._route.exchange, arguments)
+        parts = lists[0] if self.rank() == options.rootRank else []
+        return self._start(options, [out], self._with_root, ("scatter", out, parts, options))
 
     def broadcast(self, tensors: Any, opts: Any = None, timeout: Any = None, **named: Any) -> Any:
         tensors, options = _listed(tensors), _options("Broadcast", opts, timeout, **named)
@@ -239,9 +237,14 @@ class ProcessGroup(distributed.ProcessGroup):
         if not tensor.is_contiguous() and self.rank() != root:
             tensor.copy_(flat.view(tensor.shape))
 
-    def _only(self, tensor: Tensor, rank: int | None) -> list[Tensor]:
-        """One side of an all-to-all, which is empty for all the other ranks."""
-        return [tensor if each == rank else tensor.new_empty(0) for each in range(self.size())]
+    def _with_root(self, call: str, own: Tensor, parts: list[Tensor], options: Any) -> None:
+        """A gather or a scatter, as an all-to-all that is empty between any two other ranks."""
+        root, nothing = options.rootRank, [own.new_empty(0)] * self.size()
+        if not 0 <= root < self.size():
+            raise ValueError(f"{call}: root must be from 0 to {self.size() - 1}, got {root}")
+        alone = [*nothing[:root], own, *nothing[root + 1 :]]
+        everyone = parts if self.rank() == root else nothing
+        self._route.exchange(*((alone, everyone) if call == "gather" else (everyone, alone)))
 
     def _gather(self, out: Tensor, tensor: Tensor) -> None:
         self._check_joined("all_gather", tensor, out)

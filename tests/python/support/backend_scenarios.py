@@ -279,6 +279,7 @@ def disagreements(rank):
         "disagree on a part": lambda: dist.reduce_scatter(
             kept[: rank + 1], [torch.ones(1 + r + (odd and r == 0)) for r in range(size)]
         ),
+        "root": lambda: dist.group.WORLD.scatter(kept[0], list(kept), size if odd else 0).wait(),
         "split": lambda: exchange(torch.ones(size), None, [7] * size if odd else None),
         "parts": lambda: dist.all_gather_into_tensor(kept[odd:], torch.ones(1)),
     }
@@ -309,6 +310,7 @@ def interrupted(rank):
     if rank == 1:
         time.sleep(1.5)
         return None
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
     start = time.monotonic()
     try:

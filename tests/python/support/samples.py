@@ -169,8 +169,8 @@ def dense(n):
     def leaf(*shape, scale=0.1):
         return (scale * torch.randn(shape)).requires_grad_()
 
-    x = 0.05 * opsmith.dot_interaction(leaf(n, 9, scale=2), leaf(n, 3, 9, scale=2), order=[2, 0, 1])
-    x = ops.dense_layer(ops.dropout(x, tensor(5), 0.3), leaf(12, 15), leaf(12), "sigmoid")
+    x = 0.2 * opsmith.dot_interaction(leaf(n, 9, scale=2), leaf(n, 3, 9, scale=2), order=[2, 0, 1])
+    x = ops.dense_layer(ops.dropout(x, tensor(5), 0.3), leaf(12, 15), leaf(12))
     ops.cross_layer(x, -x, leaf(4, 12), leaf(12, 4), leaf(12))[0].square().sum().backward()
 
 
