@@ -1,6 +1,7 @@
 """`init_process_group("opsmith")`. Labels make ranks act as if they were on other hosts."""
 
 import functools
+import os
 import subprocess
 import sys
 
@@ -99,4 +100,5 @@ assert not {"torch._dynamo", "triton"} & sys.modules.keys()
 dist.init_process_group("cpu:gloo", store=dist.HashStore(), rank=0, world_size=1)
 assert dist.group.WORLD.name() == "gloo"
 """
-    subprocess.run([sys.executable, "-c", program], check=True, env={"GLOO_SOCKET_IFNAME": "lo"})
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run([sys.executable, "-c", program], check=True, env=environment)
