@@ -2,7 +2,7 @@
 
 #include <tuple>
 
-#include "ops/common/contiguous.h"
+#include "gemm/layer_call.h"
 #include "options.h"
 #include "registry.h"
 
@@ -42,35 +42,19 @@ DenseActivation dense_activation(const Check& check, const OptionalName& name) {
               : none;
 }
 
-/// A contiguous array, with its leading axes taken together as rows.
-template <class Void>
-BasicView<Void> as_matrix(const BasicView<Void>& view) {
-  if (view.rank() == 2 || !view.present()) return view;
-  const int last = view.rank() - 1;
-  return {view.data(),
-          view.dtype(),
-          {Dims(std::span(view.shape().begin(), last)).product(), view.size(last)}};
+ConstView layer_rows(const Check& check, std::string_view name, const OptionalTensor& tensor,
+                     Contiguous& copy) {
+  const ConstView given = view_of(tensor);
+  check.that(!given.present() || given.rank() > 0, "{} needs at least one axis", name);
+  return as_rows(given, copy);
 }
-
-/// The same for an input, which is copied if it is neither a matrix nor contiguous.
-class LayerRows : public ConstView {
- public:
-  LayerRows(const Check& check, std::string_view name, const OptionalTensor& tensor) {
-    const ConstView given = view_of(tensor);
-    check.that(!given.present() || given.rank() > 0, "{} needs at least one axis", name);
-    if (given.rank() != 2) copy_ = Contiguous(torch_context(), given);
-    ConstView::operator=(given.rank() == 2 ? given : as_matrix<const void>(copy_));
-  }
-
- private:
-  Contiguous copy_;
-};
 
 Tensor through_dense_layer(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
                            const OptionalName& activation, std::optional<ScalarType> dtype) {
   const Check check("dense_layer");
   check.rank("weight", view_of(weight), 2);
-  const LayerRows rows(check, "x", x);
+  Contiguous copy;
+  const ConstView rows = layer_rows(check, "x", x, copy);
   Dims shape = view_of(x).shape();
   shape[shape.rank() - 1] = weight.size(0);
   Tensor out = dtype ? new_tensor(shape, *dtype) : new_tensor(shape, x);
@@ -93,11 +77,12 @@ std::tuple<Tensor, Tensor, Tensor> dense_layer_gradients(
   };
   std::tuple results{result(of_x, x, views.x), result(of_weight, weight, views.weight),
                      result(bias.has_value(), bias.value_or(weight), views.bias)};
-  const LayerRows rows(check, "x", x);
-  dense_layer_backward(torch_context(), rows,
-                       {view_of(weight), {}, dense_activation(check, activation)},
-                       LayerRows(check, "out", out), LayerRows(check, "gradient", gradient),
-                       {as_matrix(views.x), views.weight, views.bias});
+  Contiguous copies[3];
+  const ConstView rows = layer_rows(check, "x", x, copies[0]);
+  dense_layer_backward(
+      torch_context(), rows, {view_of(weight), {}, dense_activation(check, activation)},
+      layer_rows(check, "out", out, copies[1]), layer_rows(check, "gradient", gradient, copies[2]),
+      {as_matrix(views.x), views.weight, views.bias});
   return results;
 }
 

@@ -7,6 +7,23 @@
 
 namespace opsmith::bindings {
 
+/// A contiguous array, with its leading axes taken together as rows.
+template <class Void>
+BasicView<Void> as_matrix(const BasicView<Void>& view) {
+  if (view.rank() == 2 || !view.present()) return view;
+  const int last = view.rank() - 1;
+  return {view.data(),
+          view.dtype(),
+          {Dims(std::span(view.shape().begin(), last)).product(), view.size(last)}};
+}
+
+/// The same for an input, which goes to `copy` if it is neither a matrix nor contiguous.
+inline ConstView as_rows(const ConstView& view, Contiguous& copy) {
+  if (view.rank() == 2) return view;
+  copy = Contiguous(torch_context(), view);
+  return as_matrix<const void>(copy);
+}
+
 /// A layer's input and output, whose leading axes are taken together as rows.
 class LayerCall {
  public:
@@ -22,10 +39,7 @@ class LayerCall {
 
   ConstView x() { return as_rows(given_, x_); }
   const Tensor& result() const { return *out_; }
-  View out() const {
-    const View view = mutable_view_of(*out_);
-    return {view.data(), view.dtype(), {rows(), shape_[shape_.rank() - 1]}};
-  }
+  View out() const { return as_matrix(mutable_view_of(*out_)); }
 
   LinearOptions options(const OptionalTensor& bias, const OptionalTensor& residual,
                         std::optional<double> min, std::optional<double> max,
@@ -41,14 +55,6 @@ class LayerCall {
   }
 
  private:
-  int64_t rows() const { return Dims(std::span(shape_.begin(), shape_.rank() - 1)).product(); }
-
-  ConstView as_rows(const ConstView& view, Contiguous& copy) const {
-    if (view.rank() == 2) return view;
-    copy = Contiguous(torch_context(), view);
-    return {copy.data(), view.dtype(), {rows(), view.size(view.rank() - 1)}};
-  }
-
   ConstView given_;
   Dims shape_;
   std::optional<Tensor> out_;

@@ -168,12 +168,11 @@ class _History(private.KernelFunction):
             position, index, shape, dtype = place
             if position in found:
                 return found[position] if index is None else found[position][index]
-            why = (
-                f"{signature.name}: this operator has no gradient for {signature.names[position]}; "
-                "detach that, or make the call under torch.no_grad()"
-            )
-            if (forward := signature.name.removesuffix("_backward")) != signature.name:
-                why = f"{why.partition(';')[0]}, so {forward} has no second derivative"
+            why = f"{signature.name}: this operator has no gradient for {signature.names[position]}"
+            if signature.name.endswith("_backward"):
+                why += f", so {signature.name.removesuffix('_backward')} has no second derivative"
+            else:
+                why += "; detach that, or make the call under torch.no_grad()"
             like = next(filter(is_continuous, tensors_in(gradients)))
             return torch.ops.opsmith._missing_gradient(like, shape, dtype, why)
 

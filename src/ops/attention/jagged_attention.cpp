@@ -10,6 +10,7 @@
 
 #include "ops/attention/jagged_tile.h"
 #include "ops/common/contiguous.h"
+#include "ops/common/float_operands.h"
 #include "ops/random/dropout.h"
 #include "runtime/scratch.h"
 #include "runtime/scratch_layout.h"
@@ -364,24 +365,12 @@ Dims shape_of_out(const JaggedSequences& inputs) {
   return {inputs.query.size(0), inputs.query.size(1), inputs.value.size(2)};
 }
 
-void check_floats(const Check& check, std::string_view name, const ConstView& view,
-                  const Dims& shape) {
-  check.kernel_float(name, view);
-  check.shape(name, view, shape);
-}
-
-void check_result(const Check& check, std::string_view name, const View& view, const Dims& shape) {
-  check_floats(check, name, view, shape);
-  check.contiguous_rows(name, view);
-  check.writable(name, view);
-}
-
 void check_gradients(const Check& check, const JaggedSequences& inputs, const ConstView& gradient,
                      const JaggedGradients& gradients) {
   check_floats(check, "gradient", gradient, shape_of_out(inputs));
-  check_result(check, "the gradient of q", gradients.query, inputs.query.shape());
-  check_result(check, "the gradient of k", gradients.key, inputs.key.shape());
-  check_result(check, "the gradient of v", gradients.value, inputs.value.shape());
+  check_float_output(check, "the gradient of q", gradients.query, inputs.query.shape());
+  check_float_output(check, "the gradient of k", gradients.key, inputs.key.shape());
+  check_float_output(check, "the gradient of v", gradients.value, inputs.value.shape());
 }
 
 void check_log_totals(const Check& check, const JaggedSequences& inputs, const ConstView& view) {
@@ -409,7 +398,7 @@ void jagged_attention(const Context& context, const JaggedSequences& sequences, 
   using namespace ops::attention;
   const Check check("jagged_attention");
   const JaggedBatch batch(check, context, sequences, rule_of(options), false);
-  check_result(check, "out", out, shape_of_out(sequences));
+  check_float_output(check, "out", out, shape_of_out(sequences));
   if (log_totals.present()) check_log_totals(check, sequences, log_totals);
   JaggedForward(check, context, batch, sequences, weighting_of(sequences, options), out, log_totals)
       .run(context);
@@ -436,7 +425,7 @@ void hstu_attention(const Context& context, const JaggedSequences& sequences, Vi
   using namespace ops::attention;
   const Check check("hstu_attention");
   const JaggedBatch batch(check, context, sequences, options, true);
-  check_result(check, "out", out, shape_of_out(sequences));
+  check_float_output(check, "out", out, shape_of_out(sequences));
   JaggedForward(check, context, batch, sequences, weighting_of(options), out, {}).run(context);
 }
 

@@ -13,23 +13,6 @@ std::byte* as_bytes(const float* data) {
 
 }  // namespace
 
-Block transposed(const Block& block) {
-  return {block.data,          block.columns,    block.rows,
-          block.column_stride, block.row_stride, block.dtype};
-}
-
-Panels pack_panels(const FloatKernels& kernels, const Block& block, float* to) {
-  const Microkernel& kernel = kernels.float32;
-  for (int64_t first = 0; first < block.columns; first += kernel.columns) {
-    Block panel = block;
-    panel.data += first * block.column_stride;
-    panel.columns = std::min(kernel.columns, block.columns - first);
-    kernels.copy_block(panel, as_bytes(to + first * block.rows), 4 * kernel.columns,
-                       round_up(panel.columns, kernel.lanes));
-  }
-  return {to, block.rows, block.columns};
-}
-
 JaggedTile::JaggedTile(const FloatKernels& kernels, const Sequence& sequence, const Range& queries,
                        const Range& keys)
     : kernels_(kernels), kernel_(kernels.float32), queries_(queries.count()) {

@@ -8,6 +8,7 @@
 #include "kernels/attention/kernels.h"
 #include "kernels/gemm/kernels.h"
 #include "ops/attention/jagged_batch.h"
+#include "ops/attention/panels.h"
 
 namespace opsmith::ops::attention {
 
@@ -19,19 +20,9 @@ struct Matrix {
   float* row(int64_t r) const { return data + r * stride; }
 };
 
-/// A right operand as the microkernel reads it: `steps` rows of `columns`, a panel at a time.
-struct Panels {
-  float* data;
-  int64_t steps;
-  int64_t columns;
-};
-
 // A line more than they need, so that rows do not all fall into a few sets of the cache.
 inline constexpr int64_t scores_stride = tile_keys + 16;
 inline constexpr int64_t transposed_scores_stride = tile_queries + 16;
-
-Block transposed(const Block& block);
-Panels pack_panels(const FloatKernels& kernels, const Block& block, float* to);
 
 class JaggedTile {
  public:

@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "kernels/attention/kernels.h"
+#include "ops/attention/panels.h"
 #include "ops/common/planned_copies.h"
 #include "ops/elementwise/operands.h"
 #include "ops/gemm/tiles.h"
@@ -110,20 +111,11 @@ class TiledAttention {
   }
 
   void pack(const Task& task, int64_t batch, int64_t head) const {
-    const Block keys = rows_of(task.frame, arrays_.key, {batch, head, 0, keys_});
-    const Block transposed{keys.data,          keys.columns,    keys.rows,
-                           keys.column_stride, keys.row_stride, keys.dtype};
-    for (int64_t first = 0; first < keys_; first += kernel_.columns) {
-      floats_.copy_block(columns_of(transposed, first, kernel_.columns),
-                         task.scratch + keys_at_ + 4 * first * width_, panel_bytes_,
-                         kernel_.columns);
-    }
-    const Block values = rows_of(task.frame, arrays_.value, {batch, head, 0, keys_});
-    for (int64_t first = 0; first < value_width_; first += kernel_.columns) {
-      floats_.copy_block(columns_of(values, first, kernel_.columns),
-                         task.scratch + values_at_ + 4 * first * keys_, panel_bytes_,
-                         kernel_.columns);
-    }
+    const Span all{batch, head, 0, keys_};
+    pack_panels(floats_, transposed(rows_of(task.frame, arrays_.key, all)),
+                reinterpret_cast<float*>(task.scratch + keys_at_));
+    pack_panels(floats_, rows_of(task.frame, arrays_.value, all),
+                reinterpret_cast<float*>(task.scratch + values_at_));
   }
 
   /// Leaves out the last keys of a block if no query may see them, as with padding.

@@ -3,8 +3,8 @@
 #include <vector>
 
 #include "kernels/dense/kernels.h"
+#include "ops/common/float_operands.h"
 #include "ops/common/planned_copies.h"
-#include "ops/dense/operands.h"
 #include "opsmith/dense.h"
 
 namespace opsmith {
@@ -40,7 +40,7 @@ InteractionLayout checked_layout(const Check& check, const InteractionFeatures& 
   check.rank("sparse", given.sparse, 3);
   check.kernel_float("dense", given.dense);
   const int64_t features = given.sparse.size(1);
-  check_input(check, "sparse", given.sparse, {given.dense.size(0), features, given.dense.size(1)});
+  check_floats(check, "sparse", given.sparse, {given.dense.size(0), features, given.dense.size(1)});
   check.that(features < int64_t{1} << 30, "{} features have too many pairs", features);
   check.that(given.order.empty() || std::ssize(given.order) == features,
              "order must have an entry for each of {} features, got {}", features,
@@ -84,7 +84,7 @@ void dot_interaction(const Context& context, const InteractionFeatures& features
   using namespace ops::dense;
   run_once(context, "dot_interaction", [&](Planner& planner) {
     const InteractionLayout layout = checked_layout(planner.check(), features);
-    check_output(planner.check(), "out", out, {features.dense.size(0), layout.outputs});
+    check_float_output(planner.check(), "out", out, {features.dense.size(0), layout.outputs});
     const FeatureArrays inputs = feature_inputs(planner, features);
     add_samples(planner, dense_kernels(context.isa()).interact, layout, inputs,
                 planner.output(out));
@@ -97,9 +97,9 @@ void dot_interaction_backward(const Context& context, const InteractionFeatures&
   run_once(context, "dot_interaction_backward", [&](Planner& planner) {
     const Check check = planner.check();
     const InteractionLayout layout = checked_layout(check, features);
-    check_input(check, "gradient", gradient, {features.dense.size(0), layout.outputs});
-    check_output(check, "dense_gradient", dense_gradient, features.dense.shape());
-    check_output(check, "sparse_gradient", sparse_gradient, features.sparse.shape());
+    check_floats(check, "gradient", gradient, {features.dense.size(0), layout.outputs});
+    check_float_output(check, "dense_gradient", dense_gradient, features.dense.shape());
+    check_float_output(check, "sparse_gradient", sparse_gradient, features.sparse.shape());
     const FeatureArrays inputs = feature_inputs(planner, features);
     const Array rows = contiguous_input(planner, planner.input(gradient), 1);
     const Array dense = planner.output(dense_gradient);

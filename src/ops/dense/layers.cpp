@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "kernels/dense/kernels.h"
+#include "ops/common/float_operands.h"
 #include "ops/common/planned_copies.h"
-#include "ops/dense/operands.h"
 #include "ops/gemm/unpacked.h"
 #include "opsmith/dense.h"
 #include "opsmith/elementwise.h"
@@ -119,8 +119,8 @@ Dims check_cross(const Check& check, const ConstView& first, const ConstView& x,
   const int64_t n = x.size(1);
   check.rank("up", layer.up, 2);
   const int64_t rank = layer.down.present() ? layer.up.size(1) : n;
-  check_input(check, "up", layer.up, {n, rank});
-  if (layer.down.present()) check_input(check, "down", layer.down, {rank, n});
+  check_floats(check, "up", layer.up, {n, rank});
+  if (layer.down.present()) check_floats(check, "down", layer.down, {rank, n});
   return {x.size(0), rank};
 }
 
@@ -130,8 +130,8 @@ Dims check_cross(const Check& check, const ConstView& first, const ConstView& x,
 void dense_layer(const Context& context, ConstView x, const DenseLayer& layer, View out) {
   using namespace ops::dense;
   const Check check("dense_layer");
-  check_output(check, "out", out, check_layer(check, x, layer));
-  if (layer.bias.present()) check_input(check, "bias", layer.bias, {out.size(1)});
+  check_float_output(check, "out", out, check_layer(check, x, layer));
+  if (layer.bias.present()) check_floats(check, "bias", layer.bias, {out.size(1)});
   LinearOptions options{.bias = layer.bias};
   if (layer.activation == DenseActivation::relu) options.min = 0;
   if (layer.activation == DenseActivation::sigmoid) options.activation = Activation::sigmoid;
@@ -145,11 +145,11 @@ void dense_layer_backward(const Context& context, ConstView x, const DenseLayer&
   run_once(context, "dense_layer_backward", [&](Planner& planner) {
     const Check check = planner.check();
     const Dims shape = check_layer(check, x, layer);
-    check_input(check, "gradient", gradient, shape);
+    check_floats(check, "gradient", gradient, shape);
     const bool activated = layer.activation != DenseActivation::none;
     if (activated) check_like(check, "out", out, shape, gradient.dtype());
     const auto output = [&](std::string_view name, const View& view, const Dims& expected) {
-      if (view.present()) check_output(check, name, view, expected);
+      if (view.present()) check_float_output(check, name, view, expected);
       return planner.output(view);
     };
     const Array of_x = output("the gradient of x", gradients.x, x.shape());
@@ -170,9 +170,9 @@ void cross_layer(const Context& context, ConstView first, ConstView x, const Cro
   using namespace ops::dense;
   const Check check("cross_layer");
   const Dims hidden_shape = check_cross(check, first, x, layer);
-  check_input(check, "bias", layer.bias, {x.size(1)});
+  check_floats(check, "bias", layer.bias, {x.size(1)});
   const auto check_result = [&](std::string_view name, const View& view, const Dims& shape) {
-    check_output(check, name, view, shape);
+    check_float_output(check, name, view, shape);
     check.dtype(name, view, x.dtype());
   };
   check_result("out", results.out, x.shape());
@@ -196,14 +196,14 @@ void cross_layer_backward(const Context& context, ConstView first, ConstView x,
     const bool low_rank = layer.down.present();
     check_like(check, "factors", factors, x.shape(), x.dtype());
     check_like(check, "gradient", gradient, x.shape(), x.dtype());
-    check_output(check, "the gradient of first", gradients.first, x.shape());
+    check_float_output(check, "the gradient of first", gradients.first, x.shape());
     check.dtype("the gradient of first", gradients.first, x.dtype());
-    check_output(check, "the gradient of x", gradients.x, x.shape());
-    check_output(check, "the gradient of up", gradients.up, layer.up.shape());
-    check_output(check, "the bias's gradient", gradients.bias, {x.size(1)});
+    check_float_output(check, "the gradient of x", gradients.x, x.shape());
+    check_float_output(check, "the gradient of up", gradients.up, layer.up.shape());
+    check_float_output(check, "the bias's gradient", gradients.bias, {x.size(1)});
     if (low_rank) {
-      check_input(check, "hidden", hidden, hidden_shape);
-      check_output(check, "the gradient of down", gradients.down, layer.down.shape());
+      check_floats(check, "hidden", hidden, hidden_shape);
+      check_float_output(check, "the gradient of down", gradients.down, layer.down.shape());
     }
 
     const Array given = rows_input(planner, gradient), input = planner.input(x);
