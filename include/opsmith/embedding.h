@@ -23,9 +23,10 @@ namespace opsmith {
 /// Only `embedding_update` writes through these views. State starts at zero.
 struct EmbeddingTable {
   View weights;             ///< [rows, width]: float32, float16 or bfloat16.
-  View squares{};           ///< Adagrad's sum or Adam's mean of squared gradients: float32
-                            ///< [rows, width], or [rows] if row-wise. Adam also takes bfloat16.
-  View momentum{};          ///< Adam's mean gradient, [rows, width]: float32 or bfloat16.
+  View squares{};           ///< The sum or mean of squared gradients: float32 [rows, width], or
+                            ///< [rows] if row-wise. Adam also takes bfloat16.
+  View momentum{};          ///< The optimizer's other array, such as Adam's mean gradient: float32
+                            ///< [rows, width]. Both kinds of Adam also take bfloat16.
   View row_steps{};         ///< [rows], int64 or float32. Under global decay, the step that last
                             ///< updated each row; under row-wise bias correction, how many did.
   std::string_view name{};  ///< For error messages.
@@ -77,17 +78,29 @@ struct EmbeddingOptions {
   std::optional<GlobalDecay> global_decay{};  ///< Row-wise Adagrad only. Needs `row_steps`.
 };
 
-enum class OptimizerKind : uint8_t { sgd, adagrad, rowwise_adagrad, adam };
+enum class OptimizerKind : uint8_t {
+  sgd,
+  adagrad,
+  rowwise_adagrad,
+  adam,
+  partial_rowwise_adam,
+  lamb,
+  partial_rowwise_lamb,
+  lars,
+  ftrl,
+  rmsprop,
+  adadelta
+};
 enum class WeightDecayMode : uint8_t { none, l2, decoupled };
 
 /// One step of an optimizer. docs/embedding.md has the formulas.
 struct EmbeddingOptimizer {
   OptimizerKind kind = OptimizerKind::sgd;
   double learning_rate = 0.01;
-  double eps = 1e-8;
-  double beta1 = 0.9;       ///< Adam.
-  double beta2 = 0.999;     ///< Adam.
-  double weight_decay = 0;  ///< Row-wise Adagrad by its mode; Adam, always decoupled.
+  double eps = 1e-8;        ///< FTRL's beta, too.
+  double beta1 = 0.9;       ///< Of the mean gradient. LARS's momentum, too.
+  double beta2 = 0.999;     ///< Of the mean square. RMSprop's alpha and Adadelta's rho, too.
+  double weight_decay = 0;  ///< Not for SGD or Adagrad. Only row-wise Adagrad reads the mode.
   WeightDecayMode weight_decay_mode = WeightDecayMode::none;
   double max_norm = 0;                   ///< Row-wise Adagrad. Zero is no limit.
   bool rowwise_bias_correction = false;  ///< Adam counts each row's own updates in `row_steps`.
@@ -96,8 +109,10 @@ struct EmbeddingOptimizer {
   /// For 16-bit weights, which otherwise round to nearest even. Adam's bfloat16 state is always
   /// rounded stochastically, since a step changes it by less than half of its last place.
   bool stochastic_rounding = true;
-  uint64_t seed = 0;  ///< Rounding draws depend on seed, step, table, row and column.
-  int64_t step = 1;   ///< The number of this step, from 1.
+  uint64_t seed = 0;   ///< Rounding draws depend on seed, step, table, row and column.
+  int64_t step = 1;    ///< The number of this step, from 1.
+  double eta = 0.001;  ///< LARS's trust coefficient.
+  double l1 = 0;       ///< FTRL. Its L2 penalty is `weight_decay`.
 };
 
 /// A batch, and the gradient of the loss with respect to its lookup.
@@ -178,6 +193,11 @@ void embedding_sample_weights_gradient(const Context& context,
 /// only on `seed`, `table`, its row and its column, on every instruction set.
 void embedding_initialize(const Context& context, View weights, double low, double high,
                           uint64_t seed, int64_t table = 0);
+
+/// Zeroes some rows of each table, and of whatever state it has. `rows` has an index vector for
+/// each.
+void embedding_reset_rows(const Context& context, std::span<const EmbeddingTable> tables,
+                          std::span<const ConstView> rows);
 
 /// Checks `indices` and `offsets` against `rows_per_feature` [F], and in the repairing modes
 /// repairs them in place. Id -1 is left alone in every mode. `feature_bag_offsets` [F + 1], if

@@ -56,4 +56,30 @@ void quantize_rows(const Context& context, ConstView values, const RowType& type
 void dequantize_rows(const Context& context, ConstView rows, const RowType& type, View out,
                      HeaderPlace header = HeaderPlace::first);
 
+// The formats in which FBGEMM sends pooled embeddings between ranks. The encoders give its bytes,
+// on every instruction set, and write contiguous outputs.
+
+/// `values` [rows, width] to uint8 [rows, width + 8]: codes, and then a float32 scale and bias.
+/// A row with a value that is not finite gets unspecified bytes.
+void quantize_fused_8bit(const Context& context, ConstView values, View out);
+void dequantize_fused_8bit(const Context& context, ConstView rows, View out,
+                           HeaderPlace header = HeaderPlace::last);
+
+/// From float32 of any shape. It rounds ties away from zero, and keeps a NaN.
+void quantize_bfloat16(const Context& context, ConstView values, View out);
+void dequantize_bfloat16(const Context& context, ConstView values, View out);
+
+/// Codes like those of fp8 rows.
+struct Hfp8Format {
+  int64_t exponent_bits = 4;
+  int64_t exponent_bias = 15;
+};
+
+/// To uint8 of the same shape. Greater magnitudes, and NaN, become `limit` or the format's
+/// greatest.
+void quantize_hfp8(const Context& context, ConstView values, const Hfp8Format& format, float limit,
+                   View out);
+/// To float32.
+void dequantize_hfp8(const Context& context, ConstView codes, const Hfp8Format& format, View out);
+
 }  // namespace opsmith

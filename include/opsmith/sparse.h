@@ -8,6 +8,7 @@
 
 #include <cstdint>
 #include <span>
+#include <utility>
 
 #include "opsmith/context.h"
 #include "opsmith/memory.h"
@@ -87,6 +88,35 @@ void select_samples(const Context& context, ConstView lengths, ConstView offsets
 void permute_pooled_embs(const Context& context, ConstView pooled, ConstView block_offsets,
                          ConstView permute, View out);
 
+struct ColumnMove {
+  int64_t input;
+  int64_t input_column;
+  int64_t output;
+  int64_t output_column;
+  int64_t columns;
+};
+
+/// Copies blocks of columns among matrices of one height and dtype. Columns that no move writes
+/// become zero. Moves that write the same column are refused, or add up, as in a gradient.
+void regroup_columns(const Context& context, std::span<const ConstView> inputs,
+                     std::span<const ColumnMove> moves, std::span<const View> outputs,
+                     bool add_overlaps = false);
+
+/// Requests that each rank some ads, joined into one batch. Their bags come by request, then
+/// feature, then ad, and a lookup needs them by feature, then request, then ad.
+struct AdBatch {
+  ConstView request_offsets;  ///< Index [requests + 1], from 0 to `ads`.
+  int64_t ads = 0;
+  bool broadcast = false;  ///< A request has one bag for each feature, which all its ads get.
+};
+
+/// `out` is [features, `ads` or more]. Its further columns become zero.
+void reorder_ad_lengths(const Context& context, ConstView lengths, const AdBatch& batch, View out);
+/// The two lists of offsets are the running sums of the lengths, before and after. The rest of
+/// `out` becomes zero.
+void reorder_ad_indices(const Context& context, ConstView offsets, ConstView ids,
+                        ConstView reordered_offsets, const AdBatch& batch, View out);
+
 /// How ids are shared among ranks. docs/sparse.md has the rules.
 struct Bucketing {
   int64_t ranks = 1;
@@ -118,6 +148,18 @@ void block_bucketize(const Context& context, ConstView lengths, ConstView ids, C
 int64_t unique_indices(const Context& context, ConstView ids, View unique, View counts = {},
                        View order = {});
 
+struct UniqueBags {
+  View lengths;  ///< Index [bags]. A group's distinct ids are dealt evenly among its bags.
+  View ids;      ///< As long as the input: table by table, ascending, and then zeros.
+  View inverse;  ///< int64: each input id's place in `ids`.
+};
+
+/// Keeps each table's distinct ids, and returns how many there are in all. Neighbouring features
+/// share a table if their `table_starts` [features + 1] are equal and they are in one group. Group
+/// g is features [groups[g], groups[g + 1]). `offsets` has features * batch size + 1 entries.
+int64_t jagged_unique_indices(const Context& context, ConstView table_starts, ConstView groups,
+                              ConstView offsets, ConstView ids, const UniqueBags& out);
+
 struct RowSelection {
   ConstView from;
   ConstView rows;  ///< Index [M].
@@ -129,5 +171,24 @@ void group_index_select(const Context& context, std::span<const RowSelection> se
 
 /// Its gradient, for floats: to[r] is the sum of from[i] over all i with rows[i] == r.
 void group_index_select_backward(const Context& context, std::span<const RowSelection> selections);
+
+/// Rows to select from matrices that lie end to end in one vector.
+struct BatchSelection {
+  /// The elements of all the matrices, and of all the selected rows. Throws if the lists are bad.
+  std::pair<int64_t, int64_t> sizes() const;
+
+  ConstView rows;  ///< Index: those of each matrix in turn.
+  std::span<const int64_t> counts;
+  std::span<const int64_t> heights;
+  std::span<const int64_t> widths;
+  /// Whether the result has each matrix's first selected row, then each one's second, and so on,
+  /// which needs equal counts. Otherwise it goes matrix by matrix.
+  bool interleaved = false;
+};
+
+void batch_index_select(const Context& context, ConstView matrices, const BatchSelection& selection,
+                        View out);
+void batch_index_select_backward(const Context& context, ConstView gradient,
+                                 const BatchSelection& selection, View out);
 
 }  // namespace opsmith

@@ -24,7 +24,8 @@ class Tables(NamedTuple):
 
 
 class Rule(NamedTuple):
-    """An optimizer's settings for one step, in the order that `embedding_update` takes them."""
+    """An optimizer's settings for one step, in the order that `embedding_update` takes them. It
+    takes the last two at the very end."""
 
     optimizer: str
     learning_rate: Tensor
@@ -36,6 +37,8 @@ class Rule(NamedTuple):
     max_norm: float = 0.0
     rowwise_bias_correction: bool = False
     max_gradient: float | None = None
+    eta: float = 0.001
+    l1: float = 0.0
 
 
 class Batch(NamedTuple):
@@ -66,6 +69,8 @@ class Step(NamedTuple):
     rounding_seed: Tensor | None
     global_decay: Tensor | None
     padding_rows: Sequence[int] = ()
+    handle: Tensor | None = None
+    """Of a dynamic module's tables."""
 
     def look_up(self, batch: Batch, output_dtype: torch.dtype) -> Tensor:
         out: Tensor = _look_up(
@@ -104,10 +109,11 @@ class Step(NamedTuple):
             gradients,
             *batch_lists(batches),
             *self.options,
-            *self.rule,
+            *self.rule[:-2],
             self.rounding_seed,
             self.global_decay,
             self.padding_rows,
+            *self.rule[-2:],
         )
 
 

@@ -172,6 +172,15 @@ after_backward_pass: Callable[[Callable[[], None]], None] = (
 """Calls a function when the running pass ends, or drops it if the pass fails."""
 
 
+keeps_the_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+"""Whether the running pass was given `retain_graph=True`."""
+
+
+def in_autograd_function() -> bool:
+    """Whether this is inside the `forward` of a function, which turns off both kinds of gradient."""
+    return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 will_run: Callable[[Node], bool] = _C._will_engine_execute_node
 """Whether the running pass goes through a node."""
 

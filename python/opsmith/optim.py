@@ -1,4 +1,4 @@
-"""Optimizers that run inside the backward pass of `opsmith.nn.TableBatchedEmbedding`.
+"""Optimizers that run inside the backward pass of `TableBatchedEmbedding` and `DynamicEmbedding`.
 
 Each is a `torch.optim.Optimizer` with one parameter group, so learning-rate schedulers drive it.
 Per-row state lives in the module and its `state_dict`; an optimizer holds only its settings, and
@@ -15,7 +15,20 @@ from torch import Tensor
 from opsmith._fused import Rule
 from opsmith._ops.library import ops
 
-__all__ = ["SGD", "Adagrad", "Adam", "EmbeddingOptimizer", "RowwiseAdagrad"]
+__all__ = [
+    "FTRL",
+    "LAMB",
+    "LARS",
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "EmbeddingOptimizer",
+    "PartialRowwiseAdam",
+    "PartialRowwiseLAMB",
+    "RMSprop",
+    "RowwiseAdagrad",
+]
 
 
 class StateSpec(NamedTuple):
@@ -44,17 +57,32 @@ def _declared_state() -> Iterator[tuple[str, StateSpecs]]:
 _DECLARED_STATE = dict(_declared_state())
 
 
+def _unmet_demand(setting: str, value: Any) -> str | None:
+    if setting == "betas":
+        fits = len(value) == 2 and all(0 <= beta < 1 for beta in value)
+        return None if fits else "two numbers in [0, 1)"
+    if setting in ("beta1", "beta2"):
+        return None if 0 <= value < 1 else "in [0, 1)"
+    if setting == "state_dtype":
+        return None if value in (torch.float32, torch.bfloat16) else "float32 or bfloat16"
+    if setting == "weight_decay_mode":
+        fits = value in ("l2", "decoupled", "decoupled_global")
+        return None if fits else "'l2', 'decoupled' or 'decoupled_global'"
+    return None if value is None or value >= 0 else "0 or more"
+
+
 class EmbeddingOptimizer(torch.optim.Optimizer):
     """What the optimizers share. `max_gradient` clamps each element of the incoming gradient."""
 
     _name: ClassVar[str]
+    _fields: ClassVar[dict[str, str]] = {}
+    """The field of `Rule` that each setting goes to, where their names differ."""
 
     def __init__(self, lr: float | Tensor, max_gradient: float | None, **settings: Any) -> None:
         settings = {"lr": lr, "max_gradient": max_gradient, **settings}
-        for name in ("lr", "max_gradient", "eps", "weight_decay", "max_norm", "decay_lower_bound"):
-            value = settings.get(name)
-            if value is not None and not value >= 0:
-                raise ValueError(f"{type(self).__name__}: {name} must be 0 or more, got {value}")
+        for name, value in settings.items():
+            if wanted := _unmet_demand(self._fields.get(name, name), value):
+                raise ValueError(f"{type(self).__name__}: {name} must be {wanted}, got {value!r}")
         super().__init__([{"params": []}], settings)
         # Fused updates need no call to step(), and schedulers warn unless they find this set.
         self._opt_called = True
@@ -126,10 +154,15 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
             rate = torch.ones((), dtype=torch.float64, device="cpu") * lr
         else:
             rate = torch.scalar_tensor(lr, dtype=torch.float64, device="cpu")
-        return Rule(self._name, rate, max_gradient=group["max_gradient"], **self._settings(group))
+        return Rule(self._name, rate, **self._settings(group))
 
     def _settings(self, group: dict[str, Any]) -> dict[str, Any]:
-        return {}
+        settings = {self._fields.get(n, n): group[n] for n in self.defaults if n in group}
+        if "betas" in settings:
+            settings["beta1"], settings["beta2"] = settings["betas"]
+        if settings.get("weight_decay_mode") == "decoupled_global":
+            settings["weight_decay_mode"] = "decoupled"
+        return {name: settings[name] for name in Rule._fields[2:] if name in settings}
 
     def _state_specs(self) -> StateSpecs:
         """The arrays that the rule declares, in the types that the settings ask for."""
@@ -137,7 +170,7 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
         dtype = group.get("state_dtype", torch.float32)
         counts = group.get("rowwise_bias_correction") or self._global_decay_bound() is not None
         return StateSpecs(
-            squares and squares._replace(dtype=dtype),
+            squares if squares is None or squares.per_row else squares._replace(dtype=dtype),
             momentum and momentum._replace(dtype=dtype),
             steps._replace(dtype=torch.int64) if steps and counts else None,
         )
@@ -165,9 +198,6 @@ class Adagrad(EmbeddingOptimizer):
     ) -> None:
         super().__init__(lr, max_gradient, eps=eps)
 
-    def _settings(self, group: dict[str, Any]) -> dict[str, Any]:
-        return {"eps": group["eps"]}
-
 
 class RowwiseAdagrad(EmbeddingOptimizer):
     """Adagrad with one sum per row: the mean of the row's squared gradient.
@@ -190,11 +220,6 @@ class RowwiseAdagrad(EmbeddingOptimizer):
         max_norm: float = 0.0,
         max_gradient: float | None = None,
     ) -> None:
-        if weight_decay_mode not in ("l2", "decoupled", "decoupled_global"):
-            raise ValueError(
-                "RowwiseAdagrad: weight_decay_mode must be 'l2', 'decoupled' or "
-                f"'decoupled_global', got {weight_decay_mode!r}"
-            )
         super().__init__(
             lr,
             max_gradient,
@@ -204,14 +229,6 @@ class RowwiseAdagrad(EmbeddingOptimizer):
             decay_lower_bound=decay_lower_bound,
             max_norm=max_norm,
         )
-
-    def _settings(self, group: dict[str, Any]) -> dict[str, Any]:
-        return {
-            "eps": group["eps"],
-            "weight_decay": group["weight_decay"],
-            "weight_decay_mode": "l2" if group["weight_decay_mode"] == "l2" else "decoupled",
-            "max_norm": group["max_norm"],
-        }
 
     def _global_decay_bound(self) -> float | None:
         group = self.param_groups[0]
@@ -239,10 +256,6 @@ class Adam(EmbeddingOptimizer):
         state_dtype: torch.dtype = torch.float32,
         max_gradient: float | None = None,
     ) -> None:
-        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
-            raise ValueError(f"Adam: betas must be two numbers in [0, 1), got {betas}")
-        if state_dtype not in (torch.float32, torch.bfloat16):
-            raise ValueError(f"Adam: state_dtype must be float32 or bfloat16, got {state_dtype}")
         super().__init__(
             lr,
             max_gradient,
@@ -253,11 +266,128 @@ class Adam(EmbeddingOptimizer):
             state_dtype=state_dtype,
         )
 
-    def _settings(self, group: dict[str, Any]) -> dict[str, Any]:
-        return {
-            "eps": group["eps"],
-            "beta1": group["betas"][0],
-            "beta2": group["betas"][1],
-            "weight_decay": group["weight_decay"],
-            "rowwise_bias_correction": group["rowwise_bias_correction"],
-        }
+
+class PartialRowwiseAdam(EmbeddingOptimizer):
+    """Adam with one second moment per row: that of the mean of the row's squared gradient.
+
+    `state_dtype` is the first moment's: float32, or bfloat16, which is rounded stochastically.
+    """
+
+    _name = "partial_rowwise_adam"
+
+    def __init__(
+        self,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        state_dtype: torch.dtype = torch.float32,
+        max_gradient: float | None = None,
+    ) -> None:
+        super().__init__(
+            lr,
+            max_gradient,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            state_dtype=state_dtype,
+        )
+
+
+class LAMB(EmbeddingOptimizer):
+    """Moves a row by `lr` times its own length, in the direction that Adam would take."""
+
+    _name = "lamb"
+
+    def __init__(
+        self,
+        lr: float | Tensor = 0.001,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        max_gradient: float | None = None,
+    ) -> None:
+        super().__init__(lr, max_gradient, betas=betas, eps=eps, weight_decay=weight_decay)
+
+
+class PartialRowwiseLAMB(LAMB):
+    """LAMB with one second moment per row, as in `PartialRowwiseAdam`."""
+
+    _name = "partial_rowwise_lamb"
+
+
+class LARS(EmbeddingOptimizer):
+    """SGD with momentum. A row's rate is `lr * eta` times its length over its gradient's."""
+
+    _name = "lars"
+    _fields: ClassVar = {"momentum": "beta1"}
+
+    def __init__(
+        self,
+        lr: float | Tensor = 0.01,
+        momentum: float = 0.9,
+        eta: float = 0.001,
+        weight_decay: float = 0.0,
+        *,
+        max_gradient: float | None = None,
+    ) -> None:
+        super().__init__(lr, max_gradient, momentum=momentum, eta=eta, weight_decay=weight_decay)
+
+
+class FTRL(EmbeddingOptimizer):
+    """FTRL-Proximal: Adagrad with penalties, of which `l1` makes weak weights exactly zero.
+
+    `beta` damps the first steps. It also pulls a row's first value toward zero, as `l2` does.
+    """
+
+    _name = "ftrl"
+    _fields: ClassVar = {"l2": "weight_decay", "beta": "eps"}
+
+    def __init__(
+        self,
+        lr: float | Tensor = 0.01,
+        l1: float = 0.0,
+        l2: float = 0.0,
+        beta: float = 0.0,
+        *,
+        max_gradient: float | None = None,
+    ) -> None:
+        super().__init__(lr, max_gradient, l1=l1, l2=l2, beta=beta)
+
+
+class RMSprop(EmbeddingOptimizer):
+    """`torch.optim.RMSprop`, with no momentum or centring, on the rows that a step touches."""
+
+    _name = "rmsprop"
+    _fields: ClassVar = {"alpha": "beta2"}
+
+    def __init__(
+        self,
+        lr: float | Tensor = 0.01,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        max_gradient: float | None = None,
+    ) -> None:
+        super().__init__(lr, max_gradient, alpha=alpha, eps=eps, weight_decay=weight_decay)
+
+
+class Adadelta(EmbeddingOptimizer):
+    """`torch.optim.Adadelta`, on the rows that a step touches."""
+
+    _name = "adadelta"
+    _fields: ClassVar = {"rho": "beta2"}
+
+    def __init__(
+        self,
+        lr: float | Tensor = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0.0,
+        *,
+        max_gradient: float | None = None,
+    ) -> None:
+        super().__init__(lr, max_gradient, rho=rho, eps=eps, weight_decay=weight_decay)

@@ -50,12 +50,14 @@ OPSMITH_INLINE auto decode_minifloat(const Minifloat& format, typename V::Bits c
   return V::as_float(V::bit_or(V::as_bits(V::min(as_normal, as_subnormal)), sign));
 }
 
-/// Rounds to nearest, ties to even, and saturates. A NaN saturates too.
+/// Rounds to nearest, ties to even, and saturates, at `limit` if that is lower. A NaN saturates
+/// too.
 template <class V>
-OPSMITH_INLINE auto encode_minifloat(const Minifloat& format, typename V::Float values) {
+OPSMITH_INLINE auto encode_minifloat(const Minifloat& format, typename V::Float values,
+                                     float limit = __builtin_inff()) {
   const auto sign = V::bit_and(V::as_bits(values), V::splat_bits(0x80000000));
-  const auto magnitude =
-      V::min(V::as_float(V::bit_xor(V::as_bits(values), sign)), V::splat(format.largest()));
+  const auto magnitude = V::min(V::as_float(V::bit_xor(V::as_bits(values), sign)),
+                                V::splat(limit < format.largest() ? limit : format.largest()));
   const auto least = V::splat_bits(format.least_normal());
   const auto binade =
       V::max_bits(V::bit_and(V::as_bits(magnitude), V::splat_bits(0x7f800000)), least);

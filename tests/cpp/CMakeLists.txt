@@ -47,7 +47,8 @@ target_compile_definitions(opsmith_test_objects PRIVATE
   OPSMITH_EMULATOR="$<TARGET_FILE:opsmith_emulator>")
 
 # A program of its own, so that ThreadSanitizer need not build the other tests, or meet OpenMP.
-add_executable(opsmith_thread_tests graph/threads.cpp runtime/threads.cpp serving/threads.cpp)
+add_executable(opsmith_thread_tests
+  embedding/threads.cpp graph/threads.cpp runtime/threads.cpp serving/threads.cpp)
 target_link_libraries(opsmith_thread_tests PRIVATE opsmith_internal opsmith GTest::gtest_main)
 add_test(NAME threads COMMAND opsmith_thread_tests --gtest_brief=1)
 

@@ -1,30 +1,14 @@
 #include "opsmith/embedding.h"
 
-#include <limits>
 #include <tuple>
 
 #include "bridge.h"
-#include "lookup_arguments.h"
-#include "ops/embedding/optimizers.h"
+#include "embedding/arguments.h"
 #include "placement.h"
 #include "registry.h"
 
 namespace opsmith::bindings {
 namespace {
-
-EmbeddingOptions parse_options(const Check& check, std::string_view pooling,
-                               const Ints& feature_tables, std::string_view bounds_check,
-                               const OptionalTensor& global_decay) {
-  EmbeddingOptions options{.pooling = parse_pooling(check, pooling),
-                           .feature_tables = feature_tables,
-                           .bounds_check = parse_bounds_check(check, bounds_check)};
-  if (const ConstView decay = view_of(global_decay); decay.present()) {
-    check.output("global_decay", decay, DType::float64, {3});
-    const auto* values = decay.as<double>();
-    options.global_decay = {values[0], values[1], static_cast<int64_t>(values[2])};
-  }
-  return options;
-}
 
 class TableList : public std::vector<EmbeddingTable> {
  public:
@@ -52,10 +36,6 @@ class TableList : public std::vector<EmbeddingTable> {
   Check check_;
   View (*view_)(const Tensor&);
 };
-
-double limit_of(std::optional<double> max_gradient) {
-  return max_gradient.value_or(std::numeric_limits<double>::infinity());
-}
 
 template <class On>
 Tensor forward(const Tensors& weights, const Tensor& indices, const Tensor& offsets,
@@ -119,29 +99,6 @@ void dense_gradient(const Tensors& table_gradients, const Tensor& gradient, cons
       parse_options(check, pooling, feature_tables, bounds_check, std::nullopt));
 }
 
-std::vector<BatchGradient> zip_batches(const Check& check, const Tensors& gradients,
-                                       const Tensors& indices, const Tensors& offsets,
-                                       const std::vector<OptionalTensor>& per_sample_weights,
-                                       const std::vector<OptionalTensor>& batch_sizes) {
-  for (const size_t count :
-       {indices.size(), offsets.size(), per_sample_weights.size(), batch_sizes.size()}) {
-    check.that(count == gradients.size(),
-               "each of the {} gradients needs its indices, offsets, per_sample_weights and "
-               "batch_sizes, but one of those lists has {} entries",
-               gradients.size(), count);
-  }
-  std::vector<BatchGradient> batches;
-  batches.reserve(gradients.size());
-  for (size_t i = 0; i < gradients.size(); ++i) {
-    const ConstView sizes = view_of(batch_sizes[i]);
-    if (sizes.present()) check.output("batch_sizes", sizes, DType::int64, {sizes.elements()});
-    batches.push_back({{view_of(indices[i]), view_of(offsets[i]), view_of(per_sample_weights[i]),
-                        std::span(sizes.as<int64_t>(), sizes.elements())},
-                       view_of(gradients[i])});
-  }
-  return batches;
-}
-
 template <class On>
 void update(const Tensors& weights, const Tensors& squares, const Tensors& momentum,
             const Tensors& row_steps, const Tensor& step, const Tensors& gradients,
@@ -153,7 +110,7 @@ void update(const Tensors& weights, const Tensors& squares, const Tensors& momen
             double beta2, double weight_decay, const std::string& weight_decay_mode,
             double max_norm, bool rowwise_bias_correction, std::optional<double> max_gradient,
             const OptionalTensor& rounding_seed, const OptionalTensor& global_decay,
-            const Ints& padding_rows) {
+            const Ints& padding_rows, double eta, double l1) {
   const Check check("embedding_update");
   const On on(check, weights, squares, momentum, row_steps, gradients, indices, offsets,
               per_sample_weights);
@@ -166,24 +123,9 @@ void update(const Tensors& weights, const Tensors& squares, const Tensors& momen
   tables.fill("squares", &EmbeddingTable::squares, squares);
   tables.fill("momentum", &EmbeddingTable::momentum, momentum);
   tables.fill("row_steps", &EmbeddingTable::row_steps, row_steps);
-  const EmbeddingOptimizer settings{
-      .kind = ops::embedding::optimizer_named(check, optimizer),
-      .learning_rate = scalar_of<double>(check, "learning_rate", learning_rate),
-      .eps = eps,
-      .beta1 = beta1,
-      .beta2 = beta2,
-      .weight_decay = weight_decay,
-      .weight_decay_mode = choose<WeightDecayMode>(check, "weight_decay_mode", weight_decay_mode,
-                                                   {{"none", WeightDecayMode::none},
-                                                    {"l2", WeightDecayMode::l2},
-                                                    {"decoupled", WeightDecayMode::decoupled}}),
-      .max_norm = max_norm,
-      .rowwise_bias_correction = rowwise_bias_correction,
-      .max_gradient = limit_of(max_gradient),
-      .stochastic_rounding = rounding_seed.has_value(),
-      .seed = static_cast<uint64_t>(
-          rounding_seed ? scalar_of<int64_t>(check, "rounding_seed", *rounding_seed) : 0),
-      .step = scalar_of<int64_t>(check, "step", step) + 1};
+  const EmbeddingOptimizer settings = parse_optimizer(
+      check, step, optimizer, learning_rate, eps, beta1, beta2, weight_decay, weight_decay_mode,
+      max_norm, rowwise_bias_correction, max_gradient, eta, l1, rounding_seed);
   embedding_update(on.executor(),
                    zip_batches(check, gradients, indices, offsets, per_sample_weights, batch_sizes),
                    tables, settings,
@@ -272,7 +214,7 @@ const Family embedding_family{
         "float eps=1e-08, float beta1=0.9, float beta2=0.999, float weight_decay=0.0, "
         "str weight_decay_mode='none', float max_norm=0.0, bool rowwise_bias_correction=False, "
         "float? max_gradient=None, Tensor? rounding_seed=None, Tensor? global_decay=None, int[] "
-        "padding_rows=[]) -> ()"),
+        "padding_rows=[], float eta=0.001, float l1=0.0) -> ()"),
     bind<row_gradients>(
         "_embedding_row_gradients(Tensor[] weights, Tensor[] gradients, Tensor[] indices, "
         "Tensor[] offsets, Tensor?[] per_sample_weights, Tensor?[] batch_sizes, str pooling, "

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opsmith._ops.library import fake, library, ops, returns_nothing
+from opsmith._ops.library import fake, gives_integers, library, ops, returns_nothing
 from opsmith._torch_private import keep_out_of_cuda_graphs
 
 
@@ -25,6 +25,9 @@ returns_nothing(
     "embedding_update", "embedding_dense_gradient", "embedding_initialize", "bounds_check_indices"
 )
 keep_out_of_cuda_graphs(ops.embedding_update.default)
+gives_integers(
+    "_dynamic_admit", "_dynamic_create", "_dynamic_statistics", "_shard_ids", "_shard_of"
+)
 
 
 def output_shape(

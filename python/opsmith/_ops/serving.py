@@ -87,6 +87,32 @@ def _from_fused_to_half(input: Tensor, bit_rate: int) -> Tensor:
     return _from_fused(input, bit_rate, 1)
 
 
+@without_gradient("float_or_half_to_fused_8bit_rowwise")
+def _to_fused_8bit(input: Tensor) -> Tensor:
+    return input.new_empty((*input.shape[:-1], input.size(-1) + 8), dtype=torch.uint8)
+
+
+@without_gradient("fused_8bit_rowwise_to_float_or_half", "fused_8bit_rowwise_to_float")
+def _from_fused_8bit(
+    input: Tensor, output_dtype: int = 0, header_last: bool = True, float_header: bool = True
+) -> Tensor:
+    shape = (*input.shape[:-1], input.size(-1) - (8 if float_header else _HEADER_BYTES))
+    return input.new_empty(shape, dtype=_FLOAT_DTYPES[output_dtype])
+
+
+def _converting_to(dtype: torch.dtype) -> Callable[..., Tensor]:
+    return lambda input, *_: input.new_empty(input.shape, dtype=dtype)
+
+
+without_gradient("fused_8bit_rowwise_to_half")(lambda input: _from_fused_8bit(input, 1))
+without_gradient("fused_8bit_rowwise_to_bfloat16")(lambda input: _from_fused_8bit(input, 5))
+without_gradient("float_to_bfloat16_quantized")(_converting_to(torch.bfloat16))
+without_gradient("float_to_hfp8_quantized")(_converting_to(torch.uint8))
+without_gradient("bfloat16_quantized_to_float", "hfp8_quantized_to_float")(
+    _converting_to(torch.float32)
+)
+
+
 @without_gradient("quantized_embedding_forward")
 def _forward(
     weights: Sequence[Tensor],

@@ -1,4 +1,4 @@
-"""How the tables of a fused `TableBatchedEmbedding` are trained under PyTorch's autograd and tools.
+"""How tables with a fused optimizer are trained under PyTorch's autograd and tools.
 
 A lookup's backward does not change its tables. It leaves its ids and its gradient with the running
 `BackwardPass`, which hands them to each module's `Trainer` once the whole pass has finished. The

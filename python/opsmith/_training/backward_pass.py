@@ -90,7 +90,7 @@ class BackwardPass:
     def _check(self) -> None:
         if self.scaler is not None and not all(trainer.defers for trainer in self._parts):
             raise RuntimeError(
-                "TableBatchedEmbedding: this loss was scaled by a GradScaler, but fused tables are "
+                "embedding tables: this loss was scaled by a GradScaler, but fused tables are "
                 "updated before it can unscale their gradient or skip the step. No row has "
                 "changed. Build them with deferred=True and call scaler.step on their optimizer, "
                 "or use bfloat16 autocast, which needs no scaler."
@@ -99,7 +99,7 @@ class BackwardPass:
             # A deferred gradient is unscaled later, but `max_gradient` needs its scale now.
             if trainer.scaled_elsewhere() and not (trainer.defers and trainer.max_gradient is None):
                 raise RuntimeError(
-                    "TableBatchedEmbedding: this backward pass follows one that a GradScaler "
+                    "embedding tables: this backward pass follows one that a GradScaler "
                     "scaled and that reached no table, so its gradient may be scaled too. No row "
                     "has changed. Build the tables with deferred=True and without max_gradient, "
                     "and call scaler.step on their optimizer. If this pass is not scaled, make it "
@@ -109,7 +109,7 @@ class BackwardPass:
             starts = [w.data_ptr() for trainer in self._parts for w in trainer.weights if len(w)]
             if len(set(starts)) < len(starts):
                 raise RuntimeError(
-                    "TableBatchedEmbedding: two modules train the same table, and each would take "
+                    "embedding tables: two modules train the same table, and each would take "
                     "a step of its own. No row has changed. Call one module twice, or name the "
                     "table twice in its `features`."
                 )

@@ -29,7 +29,7 @@ def restricted_to(
                 anchors.append(anchor)
     if restricted and not accumulates:
         raise RuntimeError(
-            "TableBatchedEmbedding: autograd.grad cannot return the gradient of fused tables. "
+            "embedding tables: autograd.grad cannot return the gradient of fused tables. "
             "Leave their parameters out of its inputs, or build them without an optimizer."
         )
     try:

@@ -77,14 +77,14 @@ class _Lookup(torch.autograd.Function):
             )
             return zero.to(device), found if read else None, None
         trainer, batch = owner._trainer, Batch(indices, offsets, scales, sizes)
-        found = _scales_gradient(trainer, step, batch, gradient, wanted) if read else None
+        found = scales_gradient(trainer, step, batch, gradient, wanted) if read else None
         if trains(ctx.next_functions[0][0]):
             trainer.record(Part(batch, gradient, reading), step, changes)
         # DistributedDataParallel expects a gradient for the anchor, and nothing else needs one.
         return None if trainer.replicas is None else torch.zeros(1, device=device), found, None
 
 
-def _scales_gradient(
+def scales_gradient(
     trainer: Trainer, step: Step, batch: Batch, gradient: Tensor, wanted: Tensor | None
 ) -> Tensor:
     if (limit := step.rule.max_gradient) is not None:
@@ -111,7 +111,7 @@ def _compiled_backward(
     trainer, batch = Trainer.numbered(int(number)), Batch(indices, offsets, scales, sizes)
     module = trainer.module
     step = module._next_step(module.optimizer._rule()._replace(learning_rate=rate.clone()))
-    found = _scales_gradient(trainer, step, batch, gradient, wanted) if read else None
+    found = scales_gradient(trainer, step, batch, gradient, wanted) if read else None
     if module._anchor.requires_grad and trains(get_gradient_edge(module._anchor).node):
         reading = Reading(step.options, step.padding_rows, step.rule.max_gradient, frozen)
         trainer.record(Part(batch, gradient, reading).copy(), step, None)

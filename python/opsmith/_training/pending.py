@@ -33,6 +33,12 @@ class PendingGradient(torch.nn.Parameter):
         pending._trainer, pending._parts, pending._shown = trainer, [], None
         return pending  # type: ignore[no-any-return]
 
+    @property
+    def group_of_shards(self) -> Any:
+        """The process group whose other ranks have the rest of this gradient, or None."""
+        shards = getattr(self._trainer.module, "_shards", None)
+        return None if shards is None else shards.group
+
     def parts(self) -> list[Part]:
         """All that is pending. Change the list to change that."""
         if self._shown is not None:
@@ -54,7 +60,7 @@ class PendingGradient(torch.nn.Parameter):
             return None
         # Rows are summed only if somebody asks, since a plain step does that as it updates them.
         if self._shown is None:
-            self._shown, self._parts = sum_rows(self._parts, self._trainer.weights), []
+            self._shown, self._parts = sum_rows(self._parts, self._trainer.shapes), []
         # The largest element of an empty tensor is an error to PyTorch.
         values = self._shown.values
         return values if len(values) else values.new_zeros(1)

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from opsmith import _torch_private
 from opsmith._training.backward_pass import BackwardPass
 from opsmith._training.gradient import Part, RowGradients, sum_rows
+from opsmith._training.shared_admission import SharedAdmissions
 from opsmith._training.weight import trainer_of
 
 _numbers = itertools.count()
@@ -54,6 +55,9 @@ class Replicas:
 
     def attach(self, ddp: DistributedDataParallel) -> None:
         self._group, self.number = ddp.process_group, next(_numbers)
+        dynamic = list(filter(_is_dynamic, self._modules))
+        # The group alone is bound, because a cycle through this object would keep the tables.
+        self.admissions = SharedAdmissions(dynamic, functools.partial(_gather, self._group))
         for trainer in self.trainers():
             trainer.replicas = self
 
@@ -64,14 +68,14 @@ class Replicas:
             return
         if _torch_private.is_joining(ddp):
             raise RuntimeError(
-                "TableBatchedEmbedding: a rank that has joined cannot take part in the exchange "
+                "embedding tables: a rank that has joined cannot take part in the exchange "
                 "of fused tables' gradients. Give every rank as many batches, which may be empty, "
                 "or pass throw_on_early_termination=True."
             )
         for hook in _torch_private.communication_hooks(ddp):
             if hook not in _AVERAGING_HOOKS:
                 raise RuntimeError(
-                    "TableBatchedEmbedding: the gradients of fused tables are always averaged, "
+                    "embedding tables: the gradients of fused tables are always averaged, "
                     f"and do not pass through the communication hook {hook!r}. Use one of "
                     "PyTorch's hooks that average, or build the tables without an optimizer."
                 )
@@ -84,6 +88,10 @@ class Replicas:
                 if parameter.requires_grad:
                     parameter.register_post_accumulate_grad_hook(hook)
 
+    def after_forward(self, ddp: DistributedDataParallel, *_: Any) -> None:
+        if ddp.find_unused_parameters or ddp.static_graph:
+            self.admissions.finish_forward()
+
     def before_lookup(self) -> None:
         # Checkpointing repeats a lookup during the backward pass, which is no new forward pass.
         if not self.awaits_backward and _torch_private.current_backward_pass() < 0:
@@ -91,32 +99,47 @@ class Replicas:
 
     def copy_from_first_rank(self) -> None:
         """Does once for the tables and their state what the wrapper does for other parameters."""
+        states = [module.state_dict() if _is_dynamic(module) else {} for module in self._modules]
         tensors = [
             tensor.detach()
             for module in self._modules
+            if not _is_dynamic(module)
             for tensor in (*module.weights.values(), *module.buffers())
         ]
-        layout = [(list(tensor.shape), tensor.dtype) for tensor in tensors]
+        layout: list[Any] = [f"a tensor of {list(t.shape), t.dtype}" for t in tensors]
+        for module in filter(_is_dynamic, self._modules):
+            layout += [*module._settings().items(), module.features]
         layouts: list[Any] = [None] * self.size
         distributed.all_gather_object(layouts, layout, self._group)
         for rank, other in enumerate(layouts):
             for first, theirs in itertools.zip_longest(layouts[0], other):
                 if theirs != first:
                     raise RuntimeError(
-                        "TableBatchedEmbedding: every rank needs the same tables and optimizer, "
-                        f"but rank 0 has a tensor of {first} where rank {rank} has {theirs}"
+                        "embedding tables: every rank needs the same tables and optimizer, "
+                        f"but rank 0 has {first} where rank {rank} has {theirs}"
                     )
+        # Dynamic tables may differ in size, so the others first make room for rank 0's.
+        shapes = [{key: tensor.shape for key, tensor in state.items()} for state in states]
+        distributed.broadcast_object_list(shapes, group=self._group, group_src=0)
+        for state, wanted in zip(states, shapes, strict=True):
+            state.update(
+                {k: t.new_empty(wanted[k]) for k, t in state.items() if t.shape != wanted[k]}
+            )
+            tensors += state.values()
         device = self.trainers()[0].weights[0].device
         for tensor in tensors:
             sent = tensor.to(device).contiguous()
             distributed.broadcast(sent, group=self._group, group_src=0)
             if sent is not tensor:
                 tensor.copy_(sent)
+        for module, state in zip(self._modules, states, strict=True):
+            if state:
+                module.load_state_dict(state)
 
     def average(self, parts: Sequence[Part], weights: Sequence[Tensor]) -> list[Part]:
         """The mean of all ranks' gradients, as the same parts on every rank."""
         own = sum_rows(parts, weights)
-        headers = self._gather(own.rows.new_tensor([bool(parts), *own.counts]))
+        headers = _gather(self._group, own.rows.new_tensor([bool(parts), *own.counts]))
         if not any(header[0] for header in headers):
             return []
         counts = [header[1:].tolist() for header in headers]
@@ -134,14 +157,28 @@ class Replicas:
         return [
             RowGradients(words[:start].view(torch.int64), words[start:end], each).part()
             for words, start, end, each in zip(
-                self._gather(message), starts, ends, counts, strict=True
+                _gather(self._group, message), starts, ends, counts, strict=True
             )
         ]
 
-    def _gather(self, tensor: Tensor) -> list[Tensor]:
-        gathered = [torch.empty_like(tensor) for _ in range(self.size)]
-        distributed.all_gather(gathered, tensor, self._group)
-        return gathered
+
+def _gather(group: Any, tensor: Tensor) -> list[Tensor]:
+    gathered = [torch.empty_like(tensor) for _ in range(distributed.get_world_size(group))]
+    distributed.all_gather(gathered, tensor, group)
+    return gathered
+
+
+def _is_dynamic(module: Any) -> bool:
+    return module._trainer.shapes is not module._trainer.weights
+
+
+def _check_shards(module: Any, ddp: DistributedDataParallel) -> None:
+    ranks = map(distributed.get_process_group_ranks, (module._shards.group, ddp.process_group))
+    if (own := sorted(next(ranks))) != (wrapped := sorted(next(ranks))):
+        raise RuntimeError(
+            f"DynamicEmbedding: it is sharded over ranks {own}, but the model is replicated over "
+            f"{wrapped}. Its shards would have copies that nothing keeps equal."
+        )
 
 
 def _take_part(replicas: "weakref.ref[Replicas]", _: Tensor) -> None:
@@ -171,21 +208,26 @@ def _take_over_tables(parent: torch.nn.Module, name: str, model: torch.nn.Module
         is_stray = trainer_of(weight) is not None and id(weight) not in shared
         if is_stray and weight.requires_grad and ignored.isdisjoint(names[id(weight)]):
             raise RuntimeError(
-                "TableBatchedEmbedding: a fused table is being replicated without its module, as "
+                "embedding tables: a fused table is being replicated without its module, as "
                 "replicate() does, so its ranks would drift apart. Wrap a model that contains the "
                 "module in DistributedDataParallel."
             )
-    if not modules:
-        return
     for module in modules:
         # The anchor stays, because the wrapper refuses a model that leaves it no parameter.
         for tensor in itertools.chain(module.parameters(), module.buffers()):
             if tensor is not module._anchor:
                 ignored.update(names[id(tensor)])
+    for module in [module for module in modules if getattr(module, "_shards", None)]:
+        _check_shards(module, parent)
+        modules.remove(module)
+    if not modules:
+        return
     replicas = Replicas(modules)
     replicas.attach(parent)
     replicas.copy_from_first_rank()
     parent.register_forward_pre_hook(replicas.before_forward)
+    if any(map(_is_dynamic, modules)):
+        parent.register_forward_hook(replicas.after_forward)
 
 
 @functools.cache

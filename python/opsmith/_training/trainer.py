@@ -4,7 +4,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
@@ -21,10 +21,6 @@ from opsmith._training.gradient_hooks import after_hooks
 from opsmith._training.pending import PendingGradient
 from opsmith._training.prepared import PreparedStep
 from opsmith._training.weight import TableWeight, changes
-
-if TYPE_CHECKING:
-    from opsmith.nn.embedding import TableBatchedEmbedding
-
 
 _numbers = itertools.count()
 
@@ -51,7 +47,9 @@ class Trainer:
     full collection.
     """
 
-    def __init__(self, module: "TableBatchedEmbedding") -> None:
+    def __init__(
+        self, module: torch.nn.Module, weights: list[Tensor], shapes: list[Tensor] | None = None
+    ) -> None:
         loss_scaling.watch_scalers()
         replicas.watch_wrappers()
         _watch_passes()
@@ -59,7 +57,9 @@ class Trainer:
         trainers[self.number] = self
         self._module = weakref.ref(module)
         self._replicas: Callable[[], replicas.Replicas | None] = lambda: None
-        self.weights: list[Tensor] = list(module.weights.values())
+        self.weights = weights
+        self.shapes = weights if shapes is None else shapes
+        """The parameter of a dynamic table is empty, and this has a tensor as large as it can get."""
         self.left_out: set[int] = set()
         """The tables that are not among the `inputs` of the running pass."""
         self.scaled_elsewhere: Callable[[], bool] = lambda: False
@@ -136,7 +136,11 @@ class Trainer:
         """What a finished pass has found on this rank, after the program's hooks have seen it."""
         if scale is not None or self.replicas is not None:
             parts = [self._with_true_limit(part, scale) for part in parts]
-        return after_hooks(parts, self.weights, self.left_out) if changes.any_hooks else parts
+        return (
+            after_hooks(parts, self.weights, self.shapes, self.left_out)
+            if changes.any_hooks
+            else parts
+        )
 
     def conclude(self, parts: list[Part], step: Step | None) -> None:
         """Takes the gradient of a finished pass, which is nothing on a rank that skipped it."""
@@ -144,11 +148,11 @@ class Trainer:
         if module is None or not (parts or any(weight.requires_grad for weight in self.weights)):
             return
         if not module.deferred:
-            self.update(parts if shared is None else shared.average(parts, self.weights), step)
+            self.update(parts if shared is None else shared.average(parts, self.shapes), step)
         elif shared is not None and shared.synchronizes:
             # What earlier passes have averaged is the same on every rank, so it stays as it is.
             earlier = [] if self.pending is None else self.pending.parts()
-            parts = shared.average(earlier + parts, self.weights)
+            parts = shared.average(earlier + parts, self.shapes)
             self.discard_pending()
             self._defer(parts)
         else:

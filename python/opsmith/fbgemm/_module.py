@@ -9,6 +9,11 @@ from typing import Any
 
 import torch
 
+from opsmith.fbgemm import _evictions
+
+# By their names in FBGEMM's OptimType. All but the last count their steps and have two moments.
+_OPTIMIZERS = ("ADAM", "PARTIAL_ROWWISE_ADAM", "LAMB", "PARTIAL_ROWWISE_LAMB", "LARS_SGD")
+
 
 @contextlib.contextmanager
 def patched() -> Iterator[None]:
@@ -17,16 +22,19 @@ def patched() -> Iterator[None]:
     module_class = tbe.SplitTableBatchedEmbeddingBagsCodegen
     stock_init, stock_state = module_class.__init__, module_class.get_optimizer_state
     signature = inspect.signature(stock_init)
+    *with_moments, lars = (tbe.OptimType[name] for name in _OPTIMIZERS)
 
     @functools.wraps(stock_init)
     def init(self: Any, *arguments: Any, **keywords: Any) -> None:
+        # TorchRec may have been imported after the plug-in was enabled.
+        mend_torchrec()
         # apply_optimizer_in_backward hands on torch.optim.Adam's own spelling.
-        if keywords.get("optimizer") == tbe.OptimType.ADAM and "betas" in keywords:
+        if keywords.get("optimizer") in with_moments and "betas" in keywords:
             keywords["beta1"], keywords["beta2"] = keywords.pop("betas")
         given = signature.bind(self, *arguments, **keywords).arguments
         on_cpu = any(spec[3] == tbe.ComputeDevice.CPU for spec in given["embedding_specs"])
-        if on_cpu and given.get("optimizer") == tbe.OptimType.ADAM:
-            _build_adam(tbe, stock_init, given)
+        if on_cpu and given.get("optimizer") in (*with_moments, lars):
+            _build_from_adagrad(tbe, stock_init, given)
         else:
             stock_init(self, *arguments, **keywords)
         if on_cpu and self._used_rowwise_adagrad_with_global_weight_decay:
@@ -36,42 +44,61 @@ def patched() -> Iterator[None]:
 
     @functools.wraps(stock_state)
     def get_optimizer_state(self: Any) -> list[dict[str, torch.Tensor]]:
+        if self.use_cpu and self.optimizer == lars:
+            return [{"momentum_buffer": state} for (state,) in self.split_optimizer_states()]
         states: list[dict[str, torch.Tensor]] = stock_state(self)
-        if self.use_cpu and self.optimizer == tbe.OptimType.ADAM:
+        if self.use_cpu and self.optimizer in with_moments:
             # TorchRec checkpoints these. Without the step, bias correction would start again.
             return [{**state, "iter": self.iter} for state in states]
         return states
 
-    module_class.__init__, module_class.get_optimizer_state = init, get_optimizer_state
-    try:
-        yield
-    finally:
-        module_class.__init__, module_class.get_optimizer_state = stock_init, stock_state
+    with _evictions.patched(module_class) as mend_torchrec:
+        module_class.__init__, module_class.get_optimizer_state = init, get_optimizer_state
+        try:
+            yield
+        finally:
+            module_class.__init__, module_class.get_optimizer_state = stock_init, stock_state
 
 
-def _build_adam(tbe: Any, stock_init: Any, given: dict[str, Any]) -> None:
-    """Builds the module for Adagrad, whose state is Adam's first moment, and adds the rest."""
-    module = given["self"]
+def _build_from_adagrad(tbe: Any, stock_init: Any, given: dict[str, Any]) -> None:
+    """Builds the module for Adagrad, whose state has the first moment's shape, and adds the rest."""
+    module, optimizer = given["self"], given["optimizer"]
     extra = given.get("extra_optimizer_config") or tbe.UserEnabledConfigDefinition()
-    changes = {
-        "optimizer": tbe.OptimType.EXACT_ADAGRAD,
-        "extra_optimizer_config": dataclasses.replace(extra, use_rowwise_bias_correction=False),
-    }
+    corrects_by_row = extra.use_rowwise_bias_correction and optimizer == tbe.OptimType.ADAM
+    changes: dict[str, Any] = {"optimizer": tbe.OptimType.EXACT_ADAGRAD}
+    if corrects_by_row:
+        changes["extra_optimizer_config"] = dataclasses.replace(
+            extra, use_rowwise_bias_correction=False
+        )
+    first_dtype = torch.float32
+    if optimizer == tbe.OptimType.PARTIAL_ROWWISE_ADAM:
+        # The second moment is one number for each row, and always stays float32.
+        dtypes = given.pop("optimizer_state_dtypes", None) or {}
+        first_dtype = dtypes.get("momentum1", tbe.SparseType.FP32).as_dtype()
     buffers = dict(given.get("preallocated_host_buffers") or {})
-    second_moment = buffers.pop("momentum2", None)
-    if second_moment is not None:
+    own = {
+        prefix: buffers.pop(prefix, None)
+        for prefix in (
+            ["momentum2"] if first_dtype == torch.float32 else ["momentum1", "momentum2"]
+        )
+    }
+    if any(buffer is not None for buffer in own.values()):
         changes["preallocated_host_buffers"] = buffers
     stock_init(**{**given, **changes})
 
-    def add_state(prefix: str, rowwise: bool, buffer: torch.Tensor | None = None) -> None:
+    def add_state(prefix: str, rowwise: bool, dtype: torch.dtype = torch.float32) -> None:
         for suffix in ("dev", "host", "uvm", "placements", "offsets"):
             delattr(module, f"{prefix}_{suffix}")
         split = tbe.construct_split_state(given["embedding_specs"], rowwise, cacheable=False)
-        module._apply_split(split, prefix, torch.float32, preallocated_host_buffer=buffer)
+        module._apply_split(split, prefix, dtype, preallocated_host_buffer=own.get(prefix))
 
-    module.optimizer = tbe.OptimType.ADAM
-    add_state("momentum2", rowwise=False, buffer=second_moment)
-    if extra.use_rowwise_bias_correction:
+    module.optimizer = optimizer
+    if optimizer == tbe.OptimType.LARS_SGD:
+        return
+    if first_dtype != torch.float32:
+        add_state("momentum1", rowwise=False, dtype=first_dtype)
+    add_state("momentum2", rowwise="ROWWISE" in optimizer.name)
+    if corrects_by_row:
         add_state("row_counter", rowwise=True)
         module.use_rowwise_bias_correction = True
         module.optimizer_args = module.optimizer_args._replace(use_rowwise_bias_correction=True)

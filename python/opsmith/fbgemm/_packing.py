@@ -1,4 +1,4 @@
-"""All that opsmith knows about how FBGEMM packs its arguments. True of releases 1.8 and 1.9."""
+"""How FBGEMM packs the arguments of its lookups. True of releases 1.8 and 1.9."""
 
 import itertools
 import math
@@ -12,11 +12,9 @@ from torch import Tensor
 
 from opsmith._fused import Batch, Rule
 from opsmith._ops.library import direct, ops
-from opsmith.fbgemm import _rounding
+from opsmith.fbgemm import _rounding, _sparse
 
 _check_bounds = direct(ops.bounds_check_indices.default)
-_select_rows = direct(ops.group_index_select_dim0.default)
-_unselect_rows = direct(ops.group_index_select_dim0_backward.default)
 
 
 class UnsupportedError(Exception):
@@ -37,7 +35,8 @@ def define_missing_operators(package: ModuleType) -> None:
 
 
 def fused_lookup_name(optimizer: str) -> str:
-    return f"split_embedding_codegen_lookup_{optimizer}_function_pt2"
+    theirs = "lars_sgd" if optimizer == "lars" else optimizer
+    return f"split_embedding_codegen_lookup_{theirs}_function_pt2"
 
 
 _LOOKUP = (
@@ -46,17 +45,20 @@ _LOOKUP = (
     "Tensor? indice_weights, Tensor? feature_requires_grad, int output_dtype"
 )
 _VARIABLE_BATCH = "SymInt max_B=-1, SymInt max_B_feature_rank=-1, SymInt vbe_output_size=-1"
+_TWO_MOMENTS = "Tensor[](g!) momentum1, Tensor[](j!) momentum2, Tensor learning_rate_tensor"
 _OPTIMIZER_ARGUMENTS = {
     "sgd": "Tensor learning_rate_tensor",
     "adagrad": "Tensor[](g!) momentum1, Tensor learning_rate_tensor, float[] optim_float",
     "rowwise_adagrad": (
         "Tensor[](g!) momentum1, Tensor learning_rate_tensor, int[] optim_int, float[] optim_float"
     ),
-    "adam": (
-        "Tensor[](g!) momentum1, Tensor[](j!) momentum2, Tensor learning_rate_tensor, "
-        "Tensor?[] optim_tensor, float[] optim_float, bool[] optim_bool"
-    ),
+    "adam": f"{_TWO_MOMENTS}, Tensor?[] optim_tensor, float[] optim_float, bool[] optim_bool",
+    "partial_rowwise_adam": f"{_TWO_MOMENTS}, float[] optim_float",
+    "lamb": f"{_TWO_MOMENTS}, float[] optim_float",
+    "partial_rowwise_lamb": f"{_TWO_MOMENTS}, float[] optim_float",
+    "lars": "Tensor[](g!) momentum1, Tensor learning_rate_tensor, float[] optim_float",
 }
+OPTIMIZERS = tuple(_OPTIMIZER_ARGUMENTS)
 
 # Of the operators whose schemas differ from their counterparts in torch.ops.opsmith.
 SCHEMAS = {
@@ -80,10 +82,7 @@ SCHEMAS = {
         "Tensor? b_t_map=None, int info_B_num_bits=-1, int info_B_mask=-1, "
         "int bounds_check_version=1, bool prefetch_pipeline=False) -> ()"
     ),
-    "group_index_select_dim0_gpu_impl": "(Tensor[] inputs, int group_size) -> Tensor[]",
-    "group_index_select_dim0_gpu_backward": (
-        "(Tensor[] inputs, SymInt[] output_shape_group) -> Tensor[]"
-    ),
+    **_sparse.SCHEMAS,
 }
 
 _POOLING = {0: "sum", 1: "mean", 2: "none"}
@@ -233,11 +232,18 @@ def fused_lookup(
             "weight_decay_mode", code, _WEIGHT_DECAY_MODES
         )
         settings["weight_decay"] = 0.0 if mode == "none" else weight_decay
+    elif optimizer == "lars":
+        state, rate, numbers = own[:count]
+        momentum, given = _state("momentum1", state), _entries("optim_float", numbers, 3)
+        settings.update(zip(("eta", "beta1", "weight_decay"), given, strict=True))
     else:
-        first, second, rate, counters, numbers, options = own[:count]
-        momentum, squares = _state("momentum1", first), _state("momentum2", second)
-        names = ("eps", "beta1", "beta2", "weight_decay")
-        settings.update(zip(names, _entries("optim_float", numbers, 4), strict=True))
+        first, second, rate = own[:3]
+        momentum = _state("momentum1", first)
+        squares = _state("momentum2", second, per_row="rowwise" in optimizer)
+        given = _entries("optim_float", own[4 if optimizer == "adam" else 3], 4)
+        settings.update(zip(("eps", "beta1", "beta2", "weight_decay"), given, strict=True))
+    if optimizer == "adam":
+        counters, _, options = own[3:count]
         (settings["rowwise_bias_correction"],) = _entries("optim_bool", options, 1)
         if settings["rowwise_bias_correction"]:
             host, _, _, placements, counter_starts = _entries("optim_tensor", counters, 5)
@@ -283,36 +289,6 @@ def bounds_check(
         # Violations are counted in the first element, and only in the warning mode.
         warning = warning.view(-1)[:1] if check == "warning" else warning.new_zeros(1)
     _check_bounds(rows, indices, offsets, check, warning, bag_offsets)
-
-
-def group_index_select(tensors: Sequence[Tensor], groups: int) -> list[Tensor]:
-    """[indices..., inputs...] to [outputs..., two tensors that only the GPU build fills]."""
-    indices, inputs = tensors[:groups], tensors[groups:]
-    try:
-        outputs = _select_rows(inputs, indices)
-    except RuntimeError as error:
-        # FBGEMM calls index_select, so its callers catch what that raises.
-        for rows, source in zip(indices, inputs, strict=False):
-            if rows.dim() > 1:
-                raise IndexError(*error.args) from None
-            if (
-                source.dim() > 0
-                and len(source) > 0
-                and ((rows < 0) | (rows >= source.size(0))).any()
-            ):
-                raise IndexError(f"{error}: index out of range in self") from None
-        raise
-    return [*outputs, *(torch.empty(0, dtype=torch.int64) for _ in range(2))]
-
-
-def group_index_select_backward(tensors: Sequence[Tensor], shapes: Sequence[int]) -> list[Tensor]:
-    """[gradients..., indices..., three more] and the inputs' shapes, end to end, to
-    [a placeholder per index tensor..., the inputs' gradients...]."""
-    groups = (len(tensors) - 3) // 2
-    gradients, indices = tensors[:groups], tensors[groups : 2 * groups]
-    starts = itertools.accumulate((gradient.dim() for gradient in gradients[:-1]), initial=0)
-    sums = _unselect_rows(gradients, indices, [shapes[i] for i in starts])
-    return [*[torch.empty(0, dtype=torch.int64)] * groups, *sums]
 
 
 class TableLayout(NamedTuple):

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from opsmith._ops.library import direct, ops
+from opsmith._ops.sparse.regroup import regroup_by_keys
 from opsmith._torch_private import schema_of
-from opsmith.fbgemm import _kernels, _packing
+from opsmith.fbgemm import _kernels, _packing, _sparse
 
 Kernel = Callable[..., Any]
 
@@ -86,15 +87,27 @@ def _lent(name: str, ours: str | None = None, *, gradient: bool = False) -> Rout
     return Route(name, ours, autograd=direct(getattr(ops, ours).default) if gradient else None)
 
 
+def _unpacked(name: str, kernel: Kernel) -> Route:
+    return Route(name, cpu=kernel, autograd=kernel)
+
+
 def _lookup(name: str, kernel: Kernel) -> Route:
-    padded = functools.partial(_packing.allowing_padding, kernel)
-    return Route(name, cpu=padded, autograd=padded)
+    return _unpacked(name, functools.partial(_packing.allowing_padding, kernel))
 
 
 def _fused(optimizer: str) -> Route:
     kernel = functools.partial(_kernels.fused_lookup, optimizer)
     return _lookup(_packing.fused_lookup_name(optimizer), kernel)
 
+
+_JAGGED_ARITHMETIC = (
+    "jagged_dense_dense_elementwise_add_jagged_output",
+    "jagged_dense_elementwise_mul",
+    "batched_dense_vec_jagged_2d_mul",
+    "jagged_dense_bmm",
+    "jagged_jagged_bmm",
+    "jagged_softmax",
+)
 
 ROUTES = (
     _lent("asynchronous_complete_cumsum"),
@@ -120,6 +133,23 @@ ROUTES = (
     _lent("jagged_to_padded_dense_backward"),
     _lent("dense_to_jagged_forward", "dense_to_jagged"),
     _lent("keyed_jagged_index_select_dim1", gradient=True),
+    # FBGEMM's own autograd functions call these inner operators.
+    *(_lent(f"{name}_forward", name) for name in _JAGGED_ARITHMETIC),
+    _lent("jagged_dense_elementwise_mul_backward"),
+    _lent("batched_dense_vec_jagged_2d_mul_backward"),
+    _lent("jagged_softmax_backward"),
+    _unpacked("jagged_dense_elementwise_add_jagged_output", _sparse.add_dense),
+    _lent("permute_multi_embedding"),
+    _lent("permute_multi_embedding_function"),
+    Route("regroup_keyed_tensor", cpu=regroup_by_keys),
+    _lent("batch_index_select_dim0", gradient=True),
+    _unpacked("batch_index_select_dim0_tensor", _sparse.batch_index_select),
+    _lent("jagged_index_select", gradient=True),
+    _lent("reorder_batched_ad_lengths"),
+    _lent("reorder_batched_ad_indices"),
+    _lent("jagged_unique_indices"),
+    _lent("reset_weight_momentum"),
+    Route("zero_collision_hash", cpu=direct(ops.zero_collision_hash.default)),
     _lent("get_unique_indices"),
     _lent("get_unique_indices_with_inverse"),
     _lent("int_nbit_split_embedding_codegen_lookup_function"),
@@ -130,6 +160,18 @@ ROUTES = (
     _lent("FusedNBitRowwiseQuantizedSBHalfToFloat", "fused_nbit_rowwise_to_float"),
     _lent("FusedNBitRowwiseQuantizedSBHalfToHalf", "fused_nbit_rowwise_to_half"),
     _lent("FusedNBitRowwiseQuantizedSBHalfToFloatOrHalf", "fused_nbit_rowwise_to_float_or_half"),
+    *(
+        _lent(f"{source}ToFused8BitRowwiseQuantized", "float_or_half_to_fused_8bit_rowwise")
+        for source in ("Float", "Half", "FloatOrHalf")
+    ),
+    _lent("Fused8BitRowwiseQuantizedToFloat", "fused_8bit_rowwise_to_float"),
+    _lent("Fused8BitRowwiseQuantizedToHalf", "fused_8bit_rowwise_to_half"),
+    _lent("Fused8BitRowwiseQuantizedToBfloat16", "fused_8bit_rowwise_to_bfloat16"),
+    _lent("Fused8BitRowwiseQuantizedToFloatOrHalf", "fused_8bit_rowwise_to_float_or_half"),
+    _lent("FloatToBfloat16Quantized", "float_to_bfloat16_quantized"),
+    _lent("Bfloat16QuantizedToFloat", "bfloat16_quantized_to_float"),
+    _lent("FloatToHFP8Quantized", "float_to_hfp8_quantized"),
+    _lent("HFP8QuantizedToFloat", "hfp8_quantized_to_float"),
     _lent("pruned_array_lookup"),
     _lent("pruned_array_lookup_from_row_idx"),
     _lent("pruned_hashmap_lookup"),
@@ -143,9 +185,9 @@ ROUTES = (
     _lent("direct_mapped_lru_cache_populate_byte"),
     _lent("lxu_cache_lookup"),
     _lent("direct_mapped_lxu_cache_lookup"),
-    Route("group_index_select_dim0_gpu_impl", cpu=_packing.group_index_select),
-    Route("group_index_select_dim0_gpu_backward", cpu=_packing.group_index_select_backward),
+    Route("group_index_select_dim0_gpu_impl", cpu=_sparse.group_index_select),
+    Route("group_index_select_dim0_gpu_backward", cpu=_sparse.group_index_select_backward),
     Route("bounds_check_indices", cpu=_packing.bounds_check),
     _lookup("dense_embedding_codegen_lookup_function", _kernels.dense_lookup),
-    *map(_fused, ("sgd", "adagrad", "rowwise_adagrad", "adam")),
+    *map(_fused, _packing.OPTIMIZERS),
 )

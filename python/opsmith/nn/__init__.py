@@ -3,6 +3,7 @@
 from opsmith._weights import QuantizedWeight
 from opsmith.nn.conv import Conv2d
 from opsmith.nn.disk_embedding import DiskEmbedding, DiskStatistics
+from opsmith.nn.dynamic_embedding import DynamicEmbedding, DynamicStatistics
 from opsmith.nn.embedding import TableBatchedEmbedding
 from opsmith.nn.parallel_linear import ColumnParallelLinear, RowParallelLinear
 from opsmith.nn.quantized_embedding import QuantizedTableBatchedEmbedding
@@ -15,6 +16,8 @@ __all__ = [
     "Conv2d",
     "DiskEmbedding",
     "DiskStatistics",
+    "DynamicEmbedding",
+    "DynamicStatistics",
     "QuantizedLinear",
     "QuantizedTable",
     "QuantizedTableBatchedEmbedding",

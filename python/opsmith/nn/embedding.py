@@ -16,10 +16,11 @@ from opsmith._training.trainer import Trainer
 from opsmith.nn import _batched
 from opsmith.nn._batched import FLOAT_DTYPES, BatchSizes, BoundsCheck, Pooling, check_choice
 from opsmith.nn._table import Start, Table, padding_row, seed_or_new
+from opsmith.nn._trained import TrainedTables, check_optimizer
 from opsmith.optim import EmbeddingOptimizer, StateSpec
 
 
-class TableBatchedEmbedding(_batched.ModuleOfTables):
+class TableBatchedEmbedding(TrainedTables):
     """Many embedding tables, looked up and trained in one call.
 
     Args:
@@ -42,9 +43,6 @@ class TableBatchedEmbedding(_batched.ModuleOfTables):
         device: Of new weights.
     """
 
-    step: Tensor
-    seed: Tensor
-    _trainer: Trainer
     _given_seed: int | None = None
 
     def __init__(
@@ -69,11 +67,11 @@ class TableBatchedEmbedding(_batched.ModuleOfTables):
         check_choice("bounds_check", bounds_check, get_args(BoundsCheck))
         check_choice("dtype", dtype, FLOAT_DTYPES)
         check_choice("output_dtype", output_dtype, FLOAT_DTYPES)
-        if optimizer is not None and not isinstance(optimizer, EmbeddingOptimizer):
-            raise TypeError(
-                f"optimizer must be one of opsmith.optim, got {optimizer!r}. To use a torch.optim "
-                "optimizer, leave it out and give that optimizer the module's parameters."
-            )
+        check_optimizer(
+            optimizer,
+            ". To use a torch.optim optimizer, leave it out and give that optimizer the module's "
+            "parameters.",
+        )
         if deferred and optimizer is None:
             raise ValueError("deferred=True needs an optimizer; dense gradients accumulate anyway")
         self.features = tuple(tables if features is None else features)
@@ -279,17 +277,10 @@ class TableBatchedEmbedding(_batched.ModuleOfTables):
             self._padding_rows,
         )
 
-    def _add_stand_ins(self) -> None:
-        """The anchor stands for the tables in autograd's graph, and `_gradient` keeps a place among
-        the parameters for a `PendingGradient`. Neither holds anything, so checkpoints omit them."""
-        self._anchor = torch.nn.Parameter(torch.zeros(1, device="cpu"))
-        placeholder = torch.nn.Parameter(torch.empty(0, device="cpu"), requires_grad=False)
-        self.register_parameter("_gradient", placeholder if self.deferred else None)
-
     def _start_training(self) -> None:
         self._place_own_tensors()
         _torch_private.expect_no_stand_ins_in_checkpoints(self)
-        self._trainer = Trainer(self)
+        self._trainer = Trainer(self, list(self.weights.values()))
         self._trainer_number = torch.tensor(self._trainer.number, device="cpu")
         for number, table in enumerate(cast(dict[str, Table], self._modules).values()):
             table._on_new_weight = functools.partial(self._trainer.watch, number)
@@ -313,13 +304,6 @@ class TableBatchedEmbedding(_batched.ModuleOfTables):
         self._place_own_tensors()
         return self
 
-    def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = dict(super().__getstate__())
-        state.pop("_trainer_number", None)
-        if (trainer := state.pop("_trainer", None)) is not None and trainer.pending is not None:
-            state["_parameters"] = {**self._parameters, "_gradient": trainer.placeholder}
-        return state
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if self.optimizer is None:
@@ -330,14 +314,8 @@ class TableBatchedEmbedding(_batched.ModuleOfTables):
             self.requires_grad_(is_trained)
         self._start_training()
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name in self._parameters:
-            destination.pop(prefix + name, None)
-
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any, **more: Any) -> None:
-        stand_ins = {prefix + n: p for n, p in self._parameters.items() if p is not None}
-        super()._load_from_state_dict({**state_dict, **stand_ins}, prefix, *rest, **more)
+        super()._load_from_state_dict(state_dict, prefix, *rest, **more)
         self._place_own_tensors()
 
 

@@ -22,6 +22,9 @@ struct QuadVector {
   OPSMITH_DEVICE static Quad add(Quad a, Quad b) {
     return each([&](int c) { return a[c] + b[c]; });
   }
+  OPSMITH_DEVICE static Quad sub(Quad a, Quad b) {
+    return each([&](int c) { return a[c] - b[c]; });
+  }
   OPSMITH_DEVICE static Quad mul(Quad a, Quad b) {
     return each([&](int c) { return a[c] * b[c]; });
   }
@@ -33,6 +36,12 @@ struct QuadVector {
   }
   OPSMITH_DEVICE static Quad fma(Quad a, Quad b, Quad addend) {
     return each([&](int c) { return fmaf(a[c], b[c], addend[c]); });
+  }
+  OPSMITH_DEVICE static Quad if_less(Quad a, Quad b, Quad then, Quad otherwise) {
+    return each([&](int c) { return a[c] < b[c] ? then[c] : otherwise[c]; });
+  }
+  OPSMITH_DEVICE static Quad clamp(Quad a, Quad low, Quad high) {
+    return if_less(a, low, low, if_less(high, a, high, a));
   }
 
  private:

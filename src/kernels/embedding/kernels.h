@@ -73,6 +73,20 @@ struct UpdateTask {
   RowScratch scratch;
 };
 
+/// Entries [first, last) of a list of rows, each with the Philox subsequence of its values. With no
+/// lists, entry i is row i and has subsequence i.
+struct FilledRows {
+  int64_t first;
+  int64_t last;
+  const int32_t* rows = nullptr;
+  const int64_t* subsequences = nullptr;
+
+  OPSMITH_INLINE int64_t row(int64_t i) const { return rows != nullptr ? rows[i] : i; }
+  OPSMITH_INLINE int64_t subsequence(int64_t i) const {
+    return rows != nullptr ? subsequences[i] : i;
+  }
+};
+
 struct EmbeddingKernels {
   /// Writes each bag's sum or mean to the next row of `out`.
   void (*pool)(const Rows& table, const Bags& bags, const Rows& out);
@@ -83,8 +97,8 @@ struct EmbeddingKernels {
   void (*sum_gradients)(const Occurrences& occurrences, int64_t width, float* out);
   /// Sums the gradient of each distinct row, and applies the optimizer to it.
   void (*update)(const UpdateTask& task);
-  /// Fills rows [first, last) with `low + range * u`, for u uniform on [0, 1).
-  void (*fill_uniform)(const Rows& table, int64_t first, int64_t last, float low, float range,
+  /// Fills rows with `low + range * u`, for u uniform on [0, 1).
+  void (*fill_uniform)(const Rows& table, const FilledRows& filled, float low, float range,
                        PhiloxKey key, RowScratch scratch);
 };
 

@@ -25,16 +25,19 @@ struct FloatDecoder {
   }
 };
 
-template <class V, int bits>
+template <class V, int bits, class Header = RowHeader>
 struct IntegerDecoder {
-  static constexpr int64_t header_bytes = sizeof(RowHeader);
+  static constexpr int64_t header_bytes = sizeof(Header);
   OPSMITH_INLINE static int64_t bytes(int64_t columns) { return (columns * bits) >> 3; }
 
   // Summing codes and biases apart would save an operation, but the two sums nearly cancel, and a
-  // long bag would lose digits. The product is exact, so fused or not it gives the same bits.
+  // long bag would lose digits. With a float16 scale the product is exact, so fused or not it gives
+  // the same bits.
   OPSMITH_INLINE static void open(const std::byte* header, const std::byte* data, const auto& use) {
-    const auto scale = V::splat(read_unaligned<Float16>(header + offsetof(RowHeader, scale)));
-    const auto bias = V::splat(read_unaligned<Float16>(header + offsetof(RowHeader, bias)));
+    const auto scale =
+        V::splat(read_unaligned<decltype(Header::scale)>(header + offsetof(Header, scale)));
+    const auto bias =
+        V::splat(read_unaligned<decltype(Header::scale)>(header + offsetof(Header, bias)));
     use([&](int64_t column, auto... count) OPSMITH_INLINE_LAMBDA {
       const auto* codes = reinterpret_cast<const uint8_t*>(data);
       return V::fma(V::convert(V::template load_codes<bits>(codes, column, count...)), scale, bias);

@@ -84,6 +84,37 @@ void encode_integer_rows(const Rows values, const CodedRows out, int64_t first, 
   }
 }
 
+template <class V>
+void encode_wide_rows(const Rows& given, const CodedRows& coded, int64_t first, int64_t last) {
+  // These are copies, so that stores to the rows cannot alias them.
+  const Rows values = given;
+  const CodedRows out = coded;
+  with_float_type(values.dtype, [&]<class Element>(Element) {
+    // The ranges of a few rows are found first, so that their chains of divisions overlap.
+    constexpr int64_t block = 8;
+    for (; first < last; first += block) {
+      const int64_t count = last - first < block ? last - first : block;
+      float low[block], factors[block];
+      for (int64_t r = 0; r < count; ++r) {
+        float high = 0;
+        find_range<V>(values.at<Element>(first + r), values.width, low[r], high);
+        write_unaligned(out.rows.at(first + r) + out.header_offset,
+                        WideRowHeader{(high - low[r]) / 255, low[r]});
+        factors[r] = 255 / (high - low[r] + 1e-8F);
+      }
+      for (int64_t r = 0; r < count; ++r) {
+        const auto bias = V::splat(low[r]), factor = V::splat(factors[r]);
+        prefetch(values.at(first + r + 4 * block), values.width * sizeof(Element));
+        store_row<V, 8>(values.at<Element>(first + r), values.width, out.rows.at(first + r),
+                        [&](auto x) OPSMITH_INLINE_LAMBDA {
+                          const auto scaled = V::mul(V::sub(x, bias), factor);
+                          return V::round(V::min(V::max(scaled, V::splat(0.0F)), V::splat(255.0F)));
+                        });
+      }
+    }
+  });
+}
+
 template <class V, class Element>
 void encode_float_rows(const Rows values, const CodedRows out, int64_t first, int64_t last) {
   const Minifloat fp8 = fp8_format(out.type);
@@ -99,8 +130,9 @@ void encode_float_rows(const Rows values, const CodedRows out, int64_t first, in
     } else if (out.type.format == RowFormat::float16) {
       convert(out.rows.at<Float16>(r));
     } else {
-      store_row<V, 8>(row, values.width, out.rows.at(r),
-                      [&](auto x) OPSMITH_INLINE_LAMBDA { return encode_minifloat<V>(fp8, x); });
+      store_row<V, 8>(row, values.width, out.rows.at(r), [&](auto x) OPSMITH_INLINE_LAMBDA {
+        return encode_minifloat<V>(fp8, x, out.fp8_limit);
+      });
     }
   }
 }

@@ -34,6 +34,27 @@ void decode_rows(const CodedRows& coded, const Rows& values, int64_t first, int6
 }
 
 template <class V>
+void decode_wide_rows(const CodedRows& coded, const Rows& values, int64_t first, int64_t last) {
+  with_float_type(values.dtype, [&]<class Out>(Out) {
+    decode_rows_with<V, Out>(IntegerDecoder<V, 8, WideRowHeader>{}, coded, values, first, last);
+  });
+}
+
+template <class V>
+void round_half_away(const float* values, int64_t count, BFloat16* out) {
+  simd::for_each_vector<V>(count, [&](int64_t i, auto... rest) OPSMITH_INLINE_LAMBDA {
+    const auto given = V::load(values + i, rest...);
+    const auto bits = V::as_bits(given);
+    // A set last bit takes a tie past the half, and moves no other value across it. But it would
+    // turn an infinity into a NaN.
+    const auto nudged = V::if_less(V::as_float(V::bit_and(bits, V::splat_bits(0x7fffffff))),
+                                   V::splat(__builtin_inff()),
+                                   V::as_float(V::bit_or(bits, V::splat_bits(1))), given);
+    V::store(out + i, nudged, rest...);
+  });
+}
+
+template <class V>
 bool rows_within(const Rows& values, int64_t first, int64_t last, float limit) {
   // As integers, magnitudes keep their order, and NaNs come after infinity.
   auto largest = V::splat_bits(0);
@@ -58,6 +79,9 @@ bool rows_within(const Rows& values, int64_t first, int64_t last, float limit) {
 constinit const RowCodecKernels row_codec_kernels_table{
     .encode_rows = encode_rows<Vector>,
     .decode_rows = decode_rows<Vector>,
+    .encode_wide_rows = encode_wide_rows<Vector>,
+    .decode_wide_rows = decode_wide_rows<Vector>,
+    .round_half_away = round_half_away<Vector>,
     .rows_within = rows_within<Vector>,
 };
 

@@ -14,6 +14,12 @@ struct RowHeader {
   Float16 bias;
 };
 
+/// The same in FBGEMM's fused 8-bit rows.
+struct WideRowHeader {
+  float scale;
+  float bias;
+};
+
 OPSMITH_INLINE constexpr bool has_header(RowFormat format) {
   return format == RowFormat::int8 || format == RowFormat::int4 || format == RowFormat::int2;
 }

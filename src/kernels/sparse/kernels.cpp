@@ -1,6 +1,9 @@
 #include "simd/target.h"
 
+#include "kernels/sparse/column_softmax.h"
+#include "kernels/sparse/combine.h"
 #include "kernels/sparse/kernels.h"
+#include "kernels/sparse/small_products.h"
 #include "simd/loops.h"
 
 namespace opsmith::OPSMITH_TARGET {
@@ -50,6 +53,10 @@ void scan32(const int32_t* values, int64_t count, int32_t carry, int32_t* out) {
 constinit const SparseKernels sparse_kernels_table{
     .totals32 = totals32<Vector>,
     .scan32 = scan32<Vector>,
+    .combine = combine<Vector>,
+    .multiply_small = multiply_small<Vector>,
+    .dot_rows = dot_rows<Vector>,
+    .column_softmax = column_softmax<Vector>,
 };
 
 }  // namespace opsmith::OPSMITH_TARGET

@@ -17,7 +17,7 @@ void embedding_initialize(const Context& context, View weights, double low, doub
   for_each_range(context, rows.count, rows.width * static_cast<int64_t>(sizeof(float)),
                  [&](int64_t first, int64_t last) {
                    Scratch scratch(ops::embedding::RowScratches::bytes(tables, 1));
-                   fill(rows, first, last, static_cast<float>(low), range, key,
+                   fill(rows, {first, last}, static_cast<float>(low), range, key,
                         ops::embedding::RowScratches(tables, 1, scratch)[0]);
                  });
 }

@@ -38,7 +38,9 @@ void check_settings(const Check& check, const EmbeddingOptimizer& optimizer,
              optimizer.learning_rate);
   for (const auto& [name, value] : {std::pair{"eps", optimizer.eps},
                                     {"weight_decay", optimizer.weight_decay},
-                                    {"max_norm", optimizer.max_norm}}) {
+                                    {"max_norm", optimizer.max_norm},
+                                    {"eta", optimizer.eta},
+                                    {"l1", optimizer.l1}}) {
     check.that(value >= 0, "{} must not be negative, got {}", name, value);
   }
   for (const double beta : {optimizer.beta1, optimizer.beta2}) {
@@ -49,6 +51,7 @@ void check_settings(const Check& check, const EmbeddingOptimizer& optimizer,
 
   const OptimizerTraits& rule = traits_of(optimizer.kind);
   check.that(rule.takes_max_norm || optimizer.max_norm == 0, "{} has no max_norm", rule.name);
+  check.that(rule.takes_l1 || optimizer.l1 == 0, "{} has no l1", rule.name);
   check.that(rule.takes_global_decay || !options.global_decay, "{} has no global decay", rule.name);
   check.that(rule.takes_rowwise_bias_correction || !optimizer.rowwise_bias_correction,
              "{} has no rowwise_bias_correction", rule.name);
@@ -66,7 +69,7 @@ void check_state(const Check& check, const TableLabel& label, const EmbeddingTab
     if (array.shape == StateShape::none) return;
     const Dims shape =
         array.shape == StateShape::per_row ? Dims{table.weights.size(0)} : table.weights.shape();
-    if (rule.narrow_state)
+    if (rule.narrow_state && array.shape == StateShape::per_weight)
       return check_rows(check, name, label, view, shape, {DType::float32, DType::bfloat16});
     check_rows(check, name, label, view, shape, {DType::float32});
   };

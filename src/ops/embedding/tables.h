@@ -2,6 +2,7 @@
 
 // Checking tables and optimizers, and handing them to kernels.
 
+#include <array>
 #include <cstdint>
 #include <span>
 #include <string>
@@ -16,6 +17,10 @@
 namespace opsmith::ops::embedding {
 
 using Tables = std::span<const EmbeddingTable>;
+
+inline constexpr std::array table_arrays{&EmbeddingTable::weights, &EmbeddingTable::squares,
+                                         &EmbeddingTable::momentum, &EmbeddingTable::row_steps};
+inline constexpr std::array table_array_names{"weights", "squares", "momentum", "row_steps"};
 
 /// A table in an error message: by name if it has one, and otherwise by number.
 struct TableLabel {

@@ -13,7 +13,7 @@ TEST_P(EmbeddingProperty, SampleWeightsGradientMatchesFloat64) {
   check_sample_weights_gradient(context_, 200);
 }
 
-TEST_P(EmbeddingProperty, UpdateMatchesFloat64) { check_update(context_, 600); }
+TEST_P(EmbeddingProperty, UpdateMatchesFloat64) { check_update(context_, 900); }
 
 TEST_P(EmbeddingProperty, PaddingIsLeftOut) {
   check_forward(context_, 100, Padding::sometimes);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 namespace opsmith::test {
 namespace {
@@ -60,22 +61,83 @@ void rowwise_adagrad(const EmbeddingOptimizer& o, const Array& squares, int64_t 
   for (double& value : w) value *= o.max_norm > 0 && norm > o.max_norm ? o.max_norm / norm : 1;
 }
 
-void elementwise(const EmbeddingOptimizer& o, const OwnedTable& table, int64_t i, double step,
-                 double g, double& w) {
+double length_of(const std::vector<double>& row) {
+  return std::sqrt(std::inner_product(row.begin(), row.end(), row.begin(), 0.0));
+}
+
+void lars(const EmbeddingOptimizer& o, const Array& momentum, int64_t row,
+          const std::vector<double>& g, std::vector<double>& w) {
+  const double pull = length_of(g) + o.weight_decay * length_of(w);
+  const double rate = pull == 0 ? 0 : o.learning_rate * o.eta * length_of(w) / pull;
+  for (int64_t d = 0, i = row * std::ssize(g); d < std::ssize(g); ++d, ++i) {
+    const double velocity = o.beta1 * momentum.get(i) + rate * (g[d] + o.weight_decay * w[d]);
+    momentum.set(i, velocity);
+    w[d] -= velocity;
+  }
+}
+
+/// Both kinds of Adam, and both of LAMB.
+void two_moments(const EmbeddingOptimizer& o, const OwnedTable& table, int64_t row, double step,
+                 const std::vector<double>& g, std::vector<double>& w) {
+  const int64_t width = std::ssize(g);
+  const bool rowwise = table.squares.rank() == 1;
+  const auto update_squares = [&](int64_t i, double square) {
+    const double v = o.beta2 * table.squares.get(i) + (1 - o.beta2) * square;
+    table.squares.set(i, v);
+    return v;
+  };
+  const double mean_square = std::pow(length_of(g), 2) / static_cast<double>(width);
+  const double of_row = rowwise ? update_squares(row, mean_square) : 0;
+  std::vector<double> direction(width);
+  for (int64_t d = 0, i = row * width; d < width; ++d, ++i) {
+    const double m = o.beta1 * table.momentum.get(i) + (1 - o.beta1) * g[d];
+    table.momentum.set(i, m);
+    const double v = rowwise ? of_row : update_squares(i, g[d] * g[d]);
+    const double size = std::sqrt(v / (1 - std::pow(o.beta2, step))) + o.eps;
+    direction[d] = m / (1 - std::pow(o.beta1, step)) / size + o.weight_decay * w[d];
+  }
+  const bool lamb = o.kind == OptimizerKind::lamb || o.kind == OptimizerKind::partial_rowwise_lamb;
+  const double rate = o.learning_rate * (lamb ? length_of(w) / length_of(direction) : 1);
+  for (int64_t d = 0; d < width; ++d) w[d] -= rate * direction[d];
+}
+
+// Algorithm 1 of McMahan and others (2013), whose z is the stored term over the learning rate.
+void ftrl(const EmbeddingOptimizer& o, const OwnedTable& table, int64_t i, double g, double& w) {
+  const double before = table.squares.get(i), n = before + g * g, alpha = o.learning_rate;
+  const double z =
+      table.momentum.get(i) / alpha + g - (std::sqrt(n) - std::sqrt(before)) / alpha * w;
+  table.squares.set(i, n);
+  table.momentum.set(i, z * alpha);
+  const double excess = std::abs(z) <= o.l1 ? 0 : z - std::copysign(o.l1, z);
+  w = -excess / ((o.eps + std::sqrt(n)) / alpha + o.weight_decay);
+}
+
+void elementwise(const EmbeddingOptimizer& o, const OwnedTable& table, int64_t i, double g,
+                 double& w) {
   if (o.kind == OptimizerKind::sgd) {
     w -= o.learning_rate * g;
   } else if (o.kind == OptimizerKind::adagrad) {
     const double h = table.squares.get(i) + g * g;
     table.squares.set(i, h);
     w -= o.learning_rate * g / (std::sqrt(h) + o.eps);
+  } else if (o.kind == OptimizerKind::ftrl) {
+    ftrl(o, table, i, g, w);
   } else {
-    const double m = o.beta1 * table.momentum.get(i) + (1 - o.beta1) * g;
+    g += o.weight_decay * w;
     const double v = o.beta2 * table.squares.get(i) + (1 - o.beta2) * g * g;
-    table.momentum.set(i, m);
     table.squares.set(i, v);
-    const double size = std::sqrt(v / (1 - std::pow(o.beta2, step))) + o.eps;
-    w -= o.learning_rate * (m / (1 - std::pow(o.beta1, step)) / size + o.weight_decay * w);
+    if (o.kind == OptimizerKind::rmsprop) {
+      w -= o.learning_rate * g / (std::sqrt(v) + o.eps);
+      return;
+    }
+    const double delta = std::sqrt(table.momentum.get(i) + o.eps) / std::sqrt(v + o.eps) * g;
+    table.momentum.set(i, o.beta2 * table.momentum.get(i) + (1 - o.beta2) * delta * delta);
+    w -= o.learning_rate * delta;
   }
+}
+
+bool is_one_of(OptimizerKind kind, std::initializer_list<OptimizerKind> kinds) {
+  return std::ranges::count(kinds, kind) > 0;
 }
 
 }  // namespace
@@ -167,7 +229,10 @@ Problem Problem::clone() const {
 
 EmbeddingOptimizer Problem::add_optimizer(Random& random) {
   using enum OptimizerKind;
-  EmbeddingOptimizer o{.kind = random.pick({sgd, adagrad, rowwise_adagrad, rowwise_adagrad, adam}),
+  const OptimizerKind rarer = random.pick(
+      {partial_rowwise_adam, lamb, partial_rowwise_lamb, lars, ftrl, rmsprop, adadelta});
+  EmbeddingOptimizer o{.kind = random.pick({sgd, adagrad, rowwise_adagrad, rowwise_adagrad, adam,
+                                            rarer, rarer, rarer}),
                        .learning_rate = 0.1,
                        .eps = 1e-3,
                        .stochastic_rounding = random.one_in(2),
@@ -185,17 +250,28 @@ EmbeddingOptimizer Problem::add_optimizer(Random& random) {
   } else if (o.kind == adam) {
     o.weight_decay = random.pick({0.0, 0.3});
     o.rowwise_bias_correction = random.one_in(2);
+  } else if (o.kind == rarer) {
+    o.weight_decay = random.pick({0.0, 0.3});
+    o.beta1 = 0.7;
+    o.beta2 = 0.8;
+    o.eta = 0.4;
+    o.l1 = o.kind == ftrl ? random.pick({0.0, 3.0}) : 0;
   }
+  const bool rowwise =
+      is_one_of(o.kind, {rowwise_adagrad, partial_rowwise_adam, partial_rowwise_lamb});
   for (OwnedTable& table : tables) {
     const Dims shape = table.weights.shape();
     const auto state_dtype = [&] {
-      return o.kind == adam && random.one_in(3) ? DType::bfloat16 : DType::float32;
+      return is_one_of(o.kind, {adam, partial_rowwise_adam}) && random.one_in(3) ? DType::bfloat16
+                                                                                 : DType::float32;
     };
-    if (o.kind != sgd) {
-      table.squares =
-          random.uniform(state_dtype(), o.kind == rowwise_adagrad ? Dims{shape[0]} : shape, 0.1, 1);
+    if (rowwise) {
+      table.squares = random.uniform(DType::float32, {shape[0]}, 0.1, 1);
+    } else if (!is_one_of(o.kind, {sgd, lars})) {
+      table.squares = random.uniform(state_dtype(), shape, 0.1, 1);
     }
-    if (o.kind == adam) table.momentum = random.uniform(state_dtype(), shape);
+    if (!is_one_of(o.kind, {sgd, adagrad, rowwise_adagrad, rmsprop}))
+      table.momentum = random.uniform(state_dtype(), shape, o.kind == adadelta ? 0 : -1, 1);
     if (options.global_decay || o.rowwise_bias_correction) {
       table.row_steps = Array(random.pick({DType::int64, DType::float32}),
                               random.uniform(DType::int64, {shape[0]}, 0, 6).values());
@@ -256,10 +332,16 @@ void reference_update(const Problem& problem, const std::vector<Array>& gradient
     const double step =
         o.rowwise_bias_correction ? table.row_steps.get(row) + 1 : static_cast<double>(o.step);
     if (table.row_steps.present()) table.row_steps.set(row, step);
-    if (o.kind == OptimizerKind::rowwise_adagrad) {
+    using Kind = OptimizerKind;
+    if (o.kind == Kind::rowwise_adagrad) {
       rowwise_adagrad(o, table.squares, row, g, w);
+    } else if (o.kind == Kind::lars) {
+      lars(o, table.momentum, row, g, w);
+    } else if (is_one_of(o.kind, {Kind::adam, Kind::partial_rowwise_adam, Kind::lamb,
+                                  Kind::partial_rowwise_lamb})) {
+      two_moments(o, table, row, step, g, w);
     } else {
-      for (int64_t d = 0; d < width; ++d) elementwise(o, table, row * width + d, step, g[d], w[d]);
+      for (int64_t d = 0; d < width; ++d) elementwise(o, table, row * width + d, g[d], w[d]);
     }
     for (int64_t d = 0; d < width; ++d) table.weights.set(row * width + d, w[d]);
   }

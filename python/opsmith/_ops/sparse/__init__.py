@@ -1,5 +1,5 @@
 """Fake kernels and derivatives of the sparse and jagged operators."""
 
-from opsmith._ops.sparse import jagged, permute, positions
+from opsmith._ops.sparse import arithmetic, jagged, permute, positions, raw_ids, regroup
 
-__all__ = ["jagged", "permute", "positions"]
+__all__ = ["arithmetic", "jagged", "permute", "positions", "raw_ids", "regroup"]

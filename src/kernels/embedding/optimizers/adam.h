@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/embedding/optimizers/rule.h"
+#include "kernels/embedding/optimizers/running_mean.h"
 
 namespace opsmith::optimizers {
 
@@ -11,17 +11,15 @@ class Adam {
                                           .momentum = {StateShape::per_weight, "exp_avg"},
                                           .narrow_state = true,
                                           .row_steps = {StateShape::per_row, "steps"},
-                                          .weight_decay = WeightDecay::decoupled,
+                                          .weight_decay = WeightDecay::by_formula,
                                           .takes_rowwise_bias_correction = true};
 
   OPSMITH_INLINE explicit Adam(const OptimizerStep& step)
       : step_(step),
         decay_(static_cast<float>(step.settings.learning_rate * step.settings.weight_decay)),
         eps_(static_cast<float>(step.settings.eps)),
-        beta1_(static_cast<float>(step.settings.beta1)),
-        share1_(static_cast<float>(1 - step.settings.beta1)),
-        beta2_(static_cast<float>(step.settings.beta2)),
-        share2_(static_cast<float>(1 - step.settings.beta2)) {}
+        mean_(step.settings.beta1),
+        squares_(step.settings.beta2) {}
 
   template <class Row>
   OPSMITH_INLINE void apply(Row& row) const {
@@ -34,11 +32,9 @@ class Adam {
     }
     row.for_each([&](const auto& at) OPSMITH_INLINE_LAMBDA {
       const auto gradient = at.gradient();
-      const auto mean =
-          V::fma(at.momentum(), V::splat(beta1_), V::mul(V::splat(share1_), gradient));
+      const auto mean = mean_.of<V>(at.momentum(), gradient);
       at.set_momentum(mean);
-      const auto squares = V::fma(at.squares(), V::splat(beta2_),
-                                  V::mul(V::mul(V::splat(share2_), gradient), gradient));
+      const auto squares = squares_.of_squares<V>(at.squares(), gradient);
       at.set_squares(squares);
       const auto spread =
           V::add(V::sqrt(V::mul(squares, V::splat(correction.squares_scale))), V::splat(eps_));
@@ -52,8 +48,8 @@ class Adam {
   const OptimizerStep& step_;
   float decay_;
   float eps_;
-  float beta1_, share1_;
-  float beta2_, share2_;
+  RunningMean mean_;
+  RunningMean squares_;
 };
 
 }  // namespace opsmith::optimizers

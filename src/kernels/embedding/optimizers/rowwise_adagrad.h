@@ -27,9 +27,7 @@ class RowwiseAdagrad {
   OPSMITH_INLINE void apply(Row& row) const {
     using V = typename Row::Vector;
     if (regularised_) return apply_regularised(row);
-    const float rate = next_rate(row, row.sum_of_squares([](const auto& at) OPSMITH_INLINE_LAMBDA {
-      return at.gradient();
-    }));
+    const float rate = next_rate(row, squares_of_gradient(row));
     row.for_each([&](const auto& at) OPSMITH_INLINE_LAMBDA {
       at.set_weights(V::fma(at.gradient(), V::splat(-rate), at.weights()));
     });

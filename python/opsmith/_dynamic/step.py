@@ -1,0 +1,69 @@
+"""The operators on a dynamic module's tables."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from opsmith._fused import Batch, Step, batch_lists
+from opsmith._ops.library import direct, ops
+
+_admit = direct(ops._dynamic_admit.default)
+_look_up = direct(ops._dynamic_lookup.default)
+_sample_weights_gradient = direct(ops._dynamic_sample_weights_gradient.default)
+_update = direct(ops._dynamic_update.default)
+
+
+class DynamicStep(Step):
+    """Its `tables` give only shapes, and the rows are behind its `handle`. A batch of ids goes to
+    `admit`, `hold` and `find`, and a batch of rows to the others."""
+
+    def admit(self, batch: Batch, uses: Tensor | None, frozen: Sequence[int]) -> Tensor:
+        tables = self.options.feature_tables
+        rows: Tensor = _admit(self.handle, *batch, tables, self.steps_taken, uses, frozen)
+        return rows
+
+    def hold(self, batch: Batch) -> Tensor:
+        """The rows that the ids have, which then stay for as long as the result exists."""
+        return self.admit(batch, None, range(len(self.tables.weights)))
+
+    def find(self, batch: Batch, output_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The output, and the rows that it read."""
+        found: tuple[Tensor, Tensor] = _look_up(
+            self.handle, *batch, *self.options[:2], False, output_dtype, self.global_decay
+        )
+        return found
+
+    def look_up(self, batch: Batch, output_dtype: torch.dtype) -> Tensor:
+        out: Tensor = _look_up(
+            self.handle, *batch, *self.options[:2], True, output_dtype, self.global_decay
+        )[0]
+        return out
+
+    def sample_weights_gradient(
+        self, batch: Batch, gradient: Tensor, feature_requires_grad: Tensor | None
+    ) -> Tensor:
+        found: Tensor = _sample_weights_gradient(
+            self.handle,
+            gradient,
+            batch.indices,
+            batch.offsets,
+            batch.batch_sizes,
+            *self.options[:2],
+            feature_requires_grad,
+            self.rule.max_gradient,
+            self.global_decay,
+        )
+        return found
+
+    def apply(self, batches: Sequence[Batch], gradients: Sequence[Tensor]) -> None:
+        _update(
+            self.handle,
+            self.steps_taken,
+            gradients,
+            *batch_lists(batches),
+            *self.options[:2],
+            *self.rule,
+            self.rounding_seed,
+            self.global_decay,
+        )
