@@ -60,7 +60,7 @@ void dequantize_rows(const Context& context, ConstView rows, const RowType& type
 // on every instruction set, and write contiguous outputs.
 
 /// `values` [rows, width] to uint8 [rows, width + 8]: codes, and then a float32 scale and bias.
-/// A row with a value that is not finite gets unspecified bytes.
+/// A row with a value that is not finite decodes to NaNs.
 void quantize_fused_8bit(const Context& context, ConstView values, View out);
 void dequantize_fused_8bit(const Context& context, ConstView rows, View out,
                            HeaderPlace header = HeaderPlace::last);

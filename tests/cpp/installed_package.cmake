@@ -10,6 +10,7 @@ run(${CMAKE_COMMAND} -S ${EXAMPLES} -B ${work}/build -DCMAKE_PREFIX_PATH=${work}
   -DCMAKE_CXX_COMPILER=${COMPILER} -DCMAKE_CXX_FLAGS=${FLAGS})
 run(${CMAKE_COMMAND} --build ${work}/build)
 run(${work}/build/train_embeddings)
+run(${work}/build/train_raw_ids)
 run(${work}/build/serve_embeddings)
 run(${work}/build/planned_layers)
 run(${work}/build/build_program ${work}/program)

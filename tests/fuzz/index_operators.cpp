@@ -2,7 +2,9 @@
 // nothing else that a sanitizer objects to.
 
 #include "arguments.h"
+#include "opsmith/collision_hash.h"
 #include "opsmith/conv.h"
+#include "opsmith/dynamic_embedding.h"
 #include "opsmith/error.h"
 #include "opsmith/jagged.h"
 #include "opsmith/jagged_attention.h"
@@ -310,6 +312,99 @@ constexpr void (*calls[])(Case&) = {
       const auto packed = c.packed_weights((c.bags + 1) * c.rows + 1);
       linear_sliced(c.context, c.floats({c.count, c.width}), packed, c.floats({c.count, c.rows}),
                     {.first_row = c.below(3), .group_ends = c.starts});
+    },
+    [](Case& c) {
+      const std::array tables{DynamicTableOptions{"t", c.width, c.rows,
+                                                  static_cast<Eviction>(c.below(2)), 1 + c.below(2),
+                                                  1 + c.below(4), 1 + c.below(3)}};
+      DynamicEmbedding module(tables);
+      const std::vector<int64_t> features(c.features, 0);
+      const int64_t kept = c.below(c.rows + 1), gaps = c.below(3), waiting = c.below(3);
+      const auto numbers = [&](const Dims& shape, int64_t step) {
+        return c.integers(DType::int64, shape, [&](int64_t i) { return i * step; });
+      };
+      module.restore(c.context, 0,
+                     {numbers({kept}, 3),
+                      numbers({kept}, 0),
+                      numbers({kept}, 1),
+                      {c.floats({kept, c.width})},
+                      numbers({gaps}, 1),
+                      numbers({waiting, 3}, 1),
+                      numbers({0}, 1),
+                      {c.about(9)}});
+      for (int64_t step = 0; step < 4; ++step) {
+        const View ids = c.ids({c.count}, c.rows + step);
+        const BatchRows rows =
+            module.admit(c.context, {ids, c.starts}, {.feature_tables = features}, {c.about(step)});
+        embedding_forward(c.context, module.tables(), {rows.view(), c.starts},
+                          c.floats({c.samples, c.features * c.width}),
+                          {.feature_tables = features, .bounds_check = BoundsCheck::ignore});
+      }
+    },
+    [](Case& c) {
+      const auto for_each_id = [&](int64_t value) {
+        return c.integers(c.index_type(), {c.count}, [&](int64_t) { return value; });
+      };
+      const int64_t slots = 2 * c.rows + 1;
+      const HashProbing probing{c.about(4), for_each_id(c.rows + 1), for_each_id(c.rows),
+                                c.about(c.below(2))};
+      const View identities = c.ids({slots}, 3), out = c.array(DType::int64, {c.count});
+      collision_hash_insert(c.context, c.indices, {identities, c.array(DType::int32, {slots})}, out,
+                            probing, {c.about(1), c.below(2) == 0});
+      collision_hash_find(c.context, c.indices, identities, out, probing);
+    },
+    [](Case& c) {
+      jagged_unique_indices(
+          c.context, c.offsets(c.features, 2), c.offsets(c.features, c.features), c.starts,
+          c.indices,
+          {c.array(DType::int64, {c.bags}), c.like_indices(), c.array(DType::int64, {c.count})});
+    },
+    [](Case& c) {
+      const std::array tables{EmbeddingTable{c.floats({c.rows, c.width}), c.floats({c.rows})}};
+      embedding_reset_rows(c.context, tables, std::array{ConstView(c.indices)});
+    },
+    [](Case& c) {
+      const std::array levels{ConstView(c.starts)};
+      const auto values = [&] { return c.floats({c.count, c.width}); };
+      jagged_dense_mul(c.context, values(), levels, c.floats({c.bags, c.rows, c.width}), values());
+      jagged_jagged_mul_to_dense(c.context, values(), values(), levels,
+                                 c.floats({c.bags, c.rows, c.width}));
+    },
+    [](Case& c) {
+      const auto values = [&](int64_t width) { return c.floats({c.count, width}); };
+      const auto matrices = [&] { return c.floats({c.bags, c.width, c.rows}); };
+      const auto weights = [&] { return c.floats({c.bags, c.rows}); };
+      jagged_dense_bmm(c.context, values(c.width), c.starts, matrices(), c.about(5),
+                       values(c.rows));
+      jagged_jagged_bmm(c.context, values(c.width), values(c.rows), c.starts, c.about(5),
+                        matrices());
+      jagged_softmax(c.context, values(c.width), c.starts, c.about(5), values(c.width));
+      dense_vec_jagged_mul_backward(c.context, c.floats({c.bags, c.width}), weights(),
+                                    values(c.width), c.starts, weights(), values(c.width));
+    },
+    [](Case& c) {
+      const auto move = [&] {
+        return ColumnMove{c.about(0), c.about(1), c.about(0), c.about(c.below(3)),
+                          c.about(c.width)};
+      };
+      regroup_columns(c.context, std::array{ConstView(c.floats({c.rows, c.width + 1}))},
+                      std::array{move(), move()}, std::array{c.floats({c.rows, c.width + 2})},
+                      true);
+    },
+    [](Case& c) {
+      const std::array counts{c.about(c.count)}, heights{c.about(c.rows)}, widths{c.about(c.width)};
+      const BatchSelection selection{c.indices, counts, heights, widths, c.below(2) == 0};
+      const View matrices = c.floats({c.rows * c.width}), selected = c.floats({c.count * c.width});
+      batch_index_select(c.context, matrices, selection, selected);
+      batch_index_select_backward(c.context, selected, selection, matrices);
+    },
+    [](Case& c) {
+      const AdBatch batch{c.offsets(c.rows, c.samples), c.about(c.samples)};
+      const View lengths = c.lengths(c.bags, c.count);
+      reorder_ad_lengths(c.context, lengths, batch,
+                         c.array(lengths.dtype(), {c.features, c.samples}));
+      reorder_ad_indices(c.context, c.steps(c.bags + 1, 2), c.floats({2 * c.bags}),
+                         c.steps(c.bags + 1, 2), batch, c.floats({2 * c.bags}));
     },
 };
 

@@ -42,7 +42,7 @@ View first_column(const Check& check, std::string_view name, const View& matrix)
   return {matrix.data(), matrix.dtype(), {matrix.size(0)}, {matrix.stride(0)}};
 }
 
-std::tuple<Tensor, OptionalTensor> hash_into_slots(
+std::tuple<Tensor, Tensor> hash_into_slots(
     const Tensor& ids, const Tensor& identities, int64_t max_probe, bool circular_probe,
     int64_t exp_hours, bool readonly, const OptionalTensor& local_sizes,
     const OptionalTensor& offsets, const OptionalTensor& metadata, bool /*output_on_uvm*/,
@@ -65,7 +65,7 @@ std::tuple<Tensor, OptionalTensor> hash_into_slots(
     collision_hash_find(torch_context(), view_of(ids),
                         first_column(check, "identities", borrowed_view_of(identities)),
                         mutable_view_of(out), probing);
-    return {out, std::nullopt};
+    return {out, new_tensor({0}, ScalarType::Long)};
   }
 
   const bool scored = view_of(input_metadata).present();
@@ -83,7 +83,7 @@ std::tuple<Tensor, OptionalTensor> hash_into_slots(
        first_column(check, "runtime_meta", mutable_view_of(runtime_meta))},
       mutable_view_of(out), probing,
       {threshold, policy == 1, view_of(input_metadata), hour, view_of(opt_in_rands), opt_in_prob});
-  return {out, scores.present() ? copy_of(evicted) : OptionalTensor()};
+  return {out, copy_of(evicted)};
 }
 
 /// The tables' rows, which lie end to end in one buffer for each placement.
@@ -183,7 +183,7 @@ const Family raw_ids_family{
         "disable_fallback=False, bool _modulo_identity_DPRECATED=False, Tensor? "
         "input_metadata=None, int eviction_threshold=-1, int eviction_policy=0, int "
         "opt_in_prob=-1, int num_reserved_slots=-1, Tensor? opt_in_rands=None, Tensor(c!)? "
-        "runtime_meta=None) -> (Tensor, Tensor?)"),
+        "runtime_meta=None) -> (Tensor, Tensor)"),
     bind<reset_rows>(
         "reset_weight_momentum(Tensor(a!) dev_weights, Tensor(b!) uvm_weights, Tensor "
         "lxu_cache_weights, Tensor weights_placements, Tensor weights_offsets, Tensor(c!) "

@@ -14,6 +14,7 @@ FAMILIES = {
     "attention": [],
     "collective": [],
     "conv": [],
+    "dynamic": [],
     "elementwise": [],
     "embedding": [],
     "gemm": ["numpy", "threadpoolctl"],

@@ -149,7 +149,7 @@ ROUTES = (
     _lent("reorder_batched_ad_indices"),
     _lent("jagged_unique_indices"),
     _lent("reset_weight_momentum"),
-    Route("zero_collision_hash", cpu=direct(ops.zero_collision_hash.default)),
+    Route("zero_collision_hash", cpu=_sparse.hash_into_slots),
     _lent("get_unique_indices"),
     _lent("get_unique_indices_with_inverse"),
     _lent("int_nbit_split_embedding_codegen_lookup_function"),

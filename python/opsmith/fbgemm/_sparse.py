@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,11 +13,8 @@ from opsmith._torch_private import schema_of
 _select_rows = direct(ops.group_index_select_dim0.default)
 _unselect_rows = direct(ops.group_index_select_dim0_backward.default)
 _add_dense = direct(ops.jagged_dense_elementwise_add_jagged_output.default)
+_hash = direct(ops.zero_collision_hash.default)
 _select_from_batch = direct(ops.batch_index_select_dim0.default)
-
-
-def _arguments_of(name: str) -> str:
-    return str(schema_of(getattr(ops, name).default)).rpartition(" -> ")[0]
 
 
 SCHEMAS = {
@@ -31,9 +29,8 @@ SCHEMAS = {
         "(Tensor inputs, Tensor indices, Tensor input_num_indices, Tensor input_rows, "
         "Tensor input_columns, bool permute_output_dim_0_1=False) -> Tensor"
     ),
-    "regroup_keyed_tensor": f"{_arguments_of('regroup_keyed_tensor')} -> Tensor[]",
-    # Its second result may be None, although its schema does not say so.
-    "zero_collision_hash": f"{_arguments_of('zero_collision_hash')} -> (Tensor, Tensor)",
+    "regroup_keyed_tensor": str(schema_of(ops.regroup_keyed_tensor.default)),
+    "zero_collision_hash": str(schema_of(ops.zero_collision_hash.default)),
 }
 
 
@@ -57,6 +54,13 @@ def batch_index_select(
     sizes = (each.tolist() for each in (counts, rows, columns))
     selected: Tensor = _select_from_batch(inputs, indices, *sizes, interleaved)
     return selected
+
+
+def hash_into_slots(*arguments: Any) -> tuple[Tensor, Tensor | None]:
+    """Although its schema does not say so, FBGEMM gives None where nothing can be evicted."""
+    slots, evicted = _hash(*arguments)
+    evicts = len(arguments) > 8 and arguments[8] is not None and not arguments[5]
+    return slots, evicted if evicts else None
 
 
 def group_index_select(tensors: Sequence[Tensor], groups: int) -> list[Tensor]:

@@ -84,6 +84,19 @@ void encode_integer_rows(const Rows values, const CodedRows out, int64_t first, 
   }
 }
 
+/// A range passes over a NaN, which a loss scaler on the receiving rank would then never see.
+template <class Element>
+void mark_rows_that_are_not_finite(const Rows& values, const CodedRows& out, int64_t first,
+                                   int64_t count) {
+  constexpr float nan = __builtin_nanf("");
+  for (int64_t r = first; r < first + count; ++r) {
+    for (int64_t i = 0; i < values.width; ++i) {
+      if (__builtin_isfinite(to_float(values.at<Element>(r)[i])) == 0)
+        write_unaligned(out.rows.at(r) + out.header_offset, WideRowHeader{nan, nan});
+    }
+  }
+}
+
 template <class V>
 void encode_wide_rows(const Rows& given, const CodedRows& coded, int64_t first, int64_t last) {
   // These are copies, so that stores to the rows cannot alias them.
@@ -102,15 +115,18 @@ void encode_wide_rows(const Rows& given, const CodedRows& coded, int64_t first, 
                         WideRowHeader{(high - low[r]) / 255, low[r]});
         factors[r] = 255 / (high - low[r] + 1e-8F);
       }
+      auto zeros = V::splat(0.0F);
       for (int64_t r = 0; r < count; ++r) {
         const auto bias = V::splat(low[r]), factor = V::splat(factors[r]);
         prefetch(values.at(first + r + 4 * block), values.width * sizeof(Element));
         store_row<V, 8>(values.at<Element>(first + r), values.width, out.rows.at(first + r),
                         [&](auto x) OPSMITH_INLINE_LAMBDA {
+                          zeros = V::add(zeros, V::sub(x, x));
                           const auto scaled = V::mul(V::sub(x, bias), factor);
                           return V::round(V::min(V::max(scaled, V::splat(0.0F)), V::splat(255.0F)));
                         });
       }
+      if (V::sum(zeros) != 0) mark_rows_that_are_not_finite<Element>(values, out, first, count);
     }
   });
 }

@@ -11,7 +11,7 @@ TEST(Fuzzer, EachCallIsBothAcceptedAndRefused) {
   std::vector<std::array<int, 2>> counts(fuzz::index_calls());
   Random random(1);
   std::vector<uint8_t> bytes(500);
-  for (int trial = 0; trial < 12000; ++trial) {
+  for (int trial = 0; trial < 16000; ++trial) {
     std::ranges::generate(bytes, [&] { return random.integer(0, 255); });
     const auto [call, refused] = fuzz::call_index_operator(bytes);
     ++counts[call][refused];

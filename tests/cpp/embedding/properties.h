@@ -2,26 +2,10 @@
 
 // Random problems against float64 loops, on a context or a stream.
 
-#include <cmath>
-
 #include "opsmith/gpu.h"
 #include "support/embedding_problem.h"
 
 namespace opsmith::test {
-
-// `roundings` is how far apart, in units of the array's own roundoff, the two may be rounded.
-inline testing::AssertionResult near(const Array& actual, const std::vector<double>& expected,
-                                     double roundings = 1) {
-  for (int64_t i = 0; i < actual.elements(); ++i) {
-    const double size = std::abs(expected[i]);
-    const double allowed = 2e-5 * (1 + size) + roundings * unit_roundoff(actual.dtype()) * size;
-    if (!(std::abs(actual.get(i) - expected[i]) <= allowed)) {
-      return testing::AssertionFailure()
-             << "element " << i << " is " << actual.get(i) << ", not " << expected[i];
-    }
-  }
-  return testing::AssertionSuccess();
-}
 
 inline constexpr std::array table_parts{&OwnedTable::weights, &OwnedTable::squares,
                                         &OwnedTable::momentum, &OwnedTable::row_steps};

@@ -96,6 +96,19 @@ double unit_roundoff(DType dtype) {
   return dtype == DType::float16 ? 0x1p-11 : dtype == DType::bfloat16 ? 0x1p-8 : 0x1p-24;
 }
 
+testing::AssertionResult near(const Array& actual, const std::vector<double>& expected,
+                              double roundings) {
+  for (int64_t i = 0; i < actual.elements(); ++i) {
+    const double size = std::abs(expected[i]);
+    const double allowed = 2e-5 * (1 + size) + roundings * unit_roundoff(actual.dtype()) * size;
+    if (!(std::abs(actual.get(i) - expected[i]) <= allowed)) {
+      return testing::AssertionFailure()
+             << "element " << i << " is " << actual.get(i) << ", not " << expected[i];
+    }
+  }
+  return testing::AssertionSuccess();
+}
+
 std::string error_of(FunctionRef<void()> call) {
   try {
     call();

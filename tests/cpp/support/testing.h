@@ -65,6 +65,10 @@ std::vector<int64_t> offsets_of(const std::vector<int64_t>& lengths);
 /// The largest relative error of rounding to nearest in this type.
 double unit_roundoff(DType dtype);
 
+/// `roundings` is how far apart, in units of the array's own roundoff, the two may be rounded.
+::testing::AssertionResult near(const Array& actual, const std::vector<double>& expected,
+                                double roundings = 1);
+
 /// That level flushes subnormal floats to zero, and has only one NaN.
 inline bool is_armv7_neon(Isa isa) {
   return sizeof(void*) == 4 && (isa == Isa::neon || isa == Isa::neonfp16);

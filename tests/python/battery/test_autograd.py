@@ -30,7 +30,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
 # What must not raise. The others may, and are checked only if they do not.
 BOTH_MODES = re.compile(
     r"gemm(_plain)?|fft|permute_(\dD\w+|pooled_embs)|keyed_\w+|dropout|"
-    r"jagged_to\w+|dense_to_jagged|group_index_select_dim0"
+    r"jagged_to\w+|dense_to_jagged|(group|batch)_index_select_dim0|permute_multi\w+|regroup\w+|"
+    r"jagged_\w*(output|mul|bmm|softmax|select)|batched_dense_vec_jagged_2d_mul"
 )
 
 

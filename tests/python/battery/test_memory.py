@@ -83,7 +83,17 @@ def test_other_layouts_are_refused(name, change):
 
 
 # These arguments are FBGEMM's, and the operator has no use for them.
-NEVER_READ = {"permute_pooled_embs.inv_offset_dim_list", "permute_pooled_embs.inv_permute_list"}
+NEVER_READ = {
+    *(
+        f"permute_multi_embedding{f}.{side}_shapes"
+        for f in ("", "_function")
+        for side in ("in", "out")
+    ),
+    "reset_weight_momentum.cache_hash_size_cumsum",
+    "reset_weight_momentum.lxu_cache_state",
+    "permute_pooled_embs.inv_offset_dim_list",
+    "permute_pooled_embs.inv_permute_list",
+}
 
 
 @private_ones_too

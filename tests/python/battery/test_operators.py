@@ -39,6 +39,7 @@ FIXED = re.compile(
       | \w*(embedding|populate)\w*\.weights
       | (paged_attention|write_kv_cache)\.\w+_cache
       | \w+_into\.(codes|scales)
+      | reset_weight_momentum\.momentum1_dev | zero_collision_hash\.metadata
       | filterbank_accumulate\.x""",
     re.VERBOSE,
 )
@@ -202,6 +203,7 @@ ops = torch.ops.opsmith
 # These hold floats as integers, so what shows is in the values that they stand for.
 DECODERS = {
     "float_or_half_to_fused_nbit_rowwise": lambda rows: ops.fused_nbit_rowwise_to_float(rows, 4),
+    "float_or_half_to_fused_8bit_rowwise": ops.fused_8bit_rowwise_to_float,
     "quantize_rows_dynamically": lambda codes, scales, zeros: (codes.T - zeros) * scales,
     "pack_weights": lambda packed: ops.linear(torch.ones(1, 72), packed, 40),
     "argmax_pool": lambda values, positions: values,
@@ -236,7 +238,7 @@ def test_what_is_not_finite_is_refused_or_shows_in_all_that_depends_on_it(name, 
             depends = low != high
             if not is_float(actual):
                 # As with `Tensor.to`, a conversion to codes has no way to refuse each element.
-                assert name == "convert" or not depends.any(), key
+                assert name in ("convert", "float_to_hfp8_quantized") or not depends.any(), key
             elif value == torch.inf:
                 # A function with a limit, such as tanh, has all but reached it at the large number.
                 at_limit = torch.isclose(actual, high, atol=1e-3)

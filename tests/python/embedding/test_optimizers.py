@@ -40,6 +40,32 @@ def test_adam_worked_example():
     assert state["t.weight"] == pytest.approx([0.804883, 2.142849])
 
 
+# A first step from (3, 4) with the gradient (1, -2), whose mean square is 2.5.
+@pytest.mark.parametrize(
+    ("optimizer", "weight"),
+    [
+        (optim.PartialRowwiseAdam(0.1), [3 - 0.1 / 2.5**0.5, 4 + 0.2 / 2.5**0.5]),
+        (optim.LAMB(0.1), [3 - 0.5 / 2**0.5, 4 + 0.5 / 2**0.5]),
+        (optim.PartialRowwiseLAMB(0.1), [3 - 0.5 / 5**0.5, 4 + 1 / 5**0.5]),
+        (optim.LARS(0.1, eta=0.5), [3 - 0.25 / 5**0.5, 4 + 0.5 / 5**0.5]),
+        (optim.FTRL(0.1), [2.9, 4.1]),
+        (optim.FTRL(0.1, l1=30, l2=10, beta=1), [0, (8.2 - 3) / (2 + 1 + 1)]),
+    ],
+)
+def test_worked_examples_of_the_other_rules(optimizer, weight):
+    assert step_one_row(optimizer, [3.0, 4.0], [1.0, -2.0])["t.weight"] == pytest.approx(weight)
+
+
+def test_lars_keeps_its_velocity():
+    state = step_one_row(optim.LARS(1.0, momentum=0.5, eta=0.5), [4.0], [1.0], [0.0])
+    assert (state["t.momentum_buffer"], state["t.weight"]) == ([1], [1])
+
+
+@pytest.mark.parametrize("kind", [optim.LAMB, optim.PartialRowwiseLAMB, optim.LARS, optim.FTRL])
+def test_a_row_whose_gradient_is_zero_stays(kind):
+    assert step_one_row(kind(0.1), [3.0, 0.0], [0.0, 0.0])["t.weight"] == [3, 0]
+
+
 def test_clipping_comes_before_summing():
     module = TableBatchedEmbedding({"t": torch.zeros(1, 2)}, "sum", optim.SGD(1, max_gradient=1))
     module(torch.tensor([0, 0]), torch.arange(3)).backward(torch.tensor([[5, 0.5], [5, -5]]))
@@ -63,6 +89,8 @@ def test_global_decay_catches_up_on_missed_steps():
         (optim.SGD, torch.optim.SGD, {}),
         (optim.Adagrad, torch.optim.Adagrad, {"eps": 1e-6}),
         (optim.Adam, torch.optim.AdamW, {"weight_decay": 0.1}),
+        (optim.RMSprop, torch.optim.RMSprop, {"alpha": 0.8, "weight_decay": 0.1}),
+        (optim.Adadelta, torch.optim.Adadelta, {"rho": 0.8, "eps": 0.1, "weight_decay": 0.1}),
     ],
 )
 @pytest.mark.filterwarnings("error")
@@ -136,6 +164,9 @@ def test_stochastic_rounding_keeps_updates_below_half_a_unit(stochastic, mean):
         lambda: optim.SGD(-1),
         lambda: optim.Adagrad(eps=float("nan")),
         lambda: optim.Adam(betas=(0.9, 1.0)),
+        lambda: optim.LARS(momentum=1.0),
+        lambda: optim.FTRL(l1=-1),
+        lambda: optim.RMSprop(alpha=2),
         lambda: optim.RowwiseAdagrad(weight_decay_mode="cosine"),
     ],
 )

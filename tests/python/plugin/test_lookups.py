@@ -22,6 +22,8 @@ pytestmark = pytest.mark.filterwarnings(
 SHAPES = [(30, 8), (11, 8)]
 ADAM = tbe.OptimType.ADAM
 ROWWISE = tbe.OptimType.EXACT_ROWWISE_ADAGRAD
+HALF = {"weights_precision": tbe.SparseType.FP16, "learning_rate": 0.01}
+DECAYING = {"betas": (0.5, 0.6), "weight_decay": 0.1}
 
 
 def split_module(shapes=SHAPES, **options):
@@ -102,6 +104,19 @@ def test_fused_training_matches_stock(optimizer, options, inputs):
             optim.Adam,
             {"rowwise_bias_correction": True},
         ),
+        *(
+            ({"optimizer": tbe.OptimType[theirs], **DECAYING}, ours, DECAYING)
+            for theirs, ours in {
+                "PARTIAL_ROWWISE_ADAM": optim.PartialRowwiseAdam,
+                "LAMB": optim.LAMB,
+                "PARTIAL_ROWWISE_LAMB": optim.PartialRowwiseLAMB,
+            }.items()
+        ),
+        (
+            {"optimizer": tbe.OptimType.LARS_SGD, "momentum": 0.7, "eta": 0.3, "weight_decay": 0.1},
+            lambda eps, **settings: optim.LARS(**settings),
+            {"momentum": 0.7, "eta": 0.3, "weight_decay": 0.1},
+        ),
         ({"optimizer": ROWWISE, "max_norm": 0.2}, optim.RowwiseAdagrad, {"max_norm": 0.2}),
         (
             {
@@ -143,18 +158,27 @@ def test_adam_is_refused_again_after_disable():
         split_module(optimizer=ADAM)
 
 
-def test_adam_resumes_exactly_even_into_a_module_that_has_trained():
+def test_partial_rowwise_adam_keeps_its_first_moment_in_bfloat16():
+    narrow = dict.fromkeys(["momentum1", "momentum2"], tbe.SparseType.BF16)
     with plugged_in():
-        module, other = (
-            split_module(optimizer=ADAM, weights_precision=tbe.SparseType.FP16) for _ in "ab"
+        module, wide = (
+            split_module(
+                optimizer=tbe.OptimType.PARTIAL_ROWWISE_ADAM, optimizer_state_dtypes=dtypes
+            )
+            for dtypes in (narrow, None)
         )
+        assert_close(train(module), train(wide), rtol=0, atol=1e-2)
+        assert module.get_optimizer_state()[0]["exp_avg"].dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("optimizer", ["ADAM", "PARTIAL_ROWWISE_ADAM", "LAMB", "LARS_SGD"])
+def test_it_resumes_exactly_even_into_a_module_that_has_trained(optimizer):
+    with plugged_in():
+        module, other = (split_module(optimizer=tbe.OptimType[optimizer], **HALF) for _ in "ab")
         train(module)
         train(other, steps=range(7))
         other.load_state_dict(module.state_dict())
         assert_close(train(other), train(module), rtol=0, atol=0)
-
-
-HALF = {"weights_precision": tbe.SparseType.FP16, "learning_rate": 0.01}
 
 
 @pytest.mark.parametrize("optimizer", ["EXACT_SGD", "EXACT_ADAGRAD", "EXACT_ROWWISE_ADAGRAD"])
@@ -195,6 +219,25 @@ def test_ids_past_the_last_offset_are_padding(pooling):
         out = torch.cat([out, torch.zeros(2, 8)])
     with plugged_in():
         assert_close(run([0, 99]), (out, weights))
+
+
+@pytest.mark.parametrize("optimizer", ["EXACT_SGD", "EXACT_ROWWISE_ADAGRAD", "ADAM", "LARS_SGD"])
+def test_resetting_rows_clears_their_state_and_no_other(optimizer):
+    def arrays():
+        states = module.split_optimizer_states() or [[], []]
+        return [[w, *s] for w, s in zip(module.split_embedding_weights(), states, strict=True)]
+
+    with plugged_in():
+        module = split_module(optimizer=tbe.OptimType[optimizer], feature_table_map=[0, 0, 1])
+        train(module, (30, 30, 11), samples=40)
+        expected = copy.deepcopy(arrays())
+        lists = [7, 29, 0, 10], [0, 2, 4], [2, 0], [1, 0]
+        module.reset_embedding_weight_momentum(*map(torch.tensor, lists))
+    for own, rows in zip(expected, ([7, 29], [0, 10]), strict=True):
+        # As on CUDA, only row-wise Adagrad has its weights cleared too.
+        for array in own if "ROWWISE" in optimizer else own[1:]:
+            array[rows] = 0
+    assert_close(arrays(), expected, rtol=0, atol=0)
 
 
 def test_loose_settings_that_stock_accepts():

@@ -44,6 +44,14 @@ KERNELS = {
         for mode in ("", ", evaluated")
         for world in ("", ", alone")
     },
+    **{
+        f"evictions by {remapper} in {kind}{world}": {"reset_weight_momentum", *kernels}
+        for remapper, kernels in (("MCH", []), ("HashZch", ["zero_collision_hash"]))
+        for kind in ("bags", "sequences")
+        for world in ("", ", alone")
+    },
+    "deduplicated ids": {"jagged_unique_indices"},
+    "deduplicated ids, alone": {"jagged_unique_indices"},
 }
 
 

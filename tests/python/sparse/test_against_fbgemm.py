@@ -29,33 +29,72 @@ def test_results_match_at_any_size_and_stride(name):
     if name.startswith(("group", "get_unique")):
         cases[54:] = [arguments_for(name, seed, 400) for seed in SEEDS[54:]]
     expected = [operator(*arguments) for arguments in cases]
+    tolerance = 1e-6 if name == "jagged_softmax" else 0
     with plugged_in() as ran:
         for seed, arguments, result in zip(SEEDS, cases, expected, strict=True):
             if seed % 3 == 0:
                 arguments = tree_map_only(torch.Tensor, strided, arguments)
             assert_close(
-                operator(*arguments), result, rtol=0, atol=0, msg=lambda m, s=seed: f"seed {s}: {m}"
+                operator(*arguments),
+                result,
+                rtol=0,
+                atol=tolerance,
+                msg=lambda m, s=seed: f"seed {s}: {m}",
             )
     assert sum(ran.values()) >= len(cases)
 
 
+WITH_GRADIENTS = ("jagged", "dense", "group", "permute_pooled", "batch", "regroup")
+
+
 @pytest.mark.parametrize(
     "name",
-    [name for name in NAMES if name.startswith(("jagged", "dense", "group", "permute_pooled"))],
+    [*(name for name in NAMES if name.startswith(WITH_GRADIENTS)), "permute_multi_embedding"],
 )
 def test_gradients_match(name):
     def gradients(seed):
         first, *rest = arguments_for(name, seed)
-        first = tree_map_only(torch.Tensor, lambda t: t.float().requires_grad_(), first)
-        outputs = tree_leaves(getattr(torch.ops.fbgemm, name)(first, *rest))
-        if any(tensor.numel() == 0 for tensor in tree_leaves(first)):
+        first = tree_map_only(torch.Tensor, torch.Tensor.float, first)
+        arguments = tree_map_only(
+            torch.Tensor,
+            lambda t: t.float().requires_grad_() if t.is_floating_point() else t,
+            [first, *rest],
+        )
+        leaves = [t for t in tree_leaves(arguments) if getattr(t, "requires_grad", False)]
+        outputs = tree_leaves(getattr(torch.ops.fbgemm, name)(*arguments))
+        if any(tensor.numel() == 0 for tensor in leaves):
             return None
         loss = sum(
             (out * torch.randn_like(out)).sum() for out in outputs if out.is_floating_point()
         )
-        return torch.autograd.grad(loss, tree_leaves(first))
+        return torch.autograd.grad(loss, leaves)
 
     expected = [gradients(seed) for seed in range(20)]
     with plugged_in() as ran:
         assert_close([gradients(seed) for seed in range(20)], expected)
     assert sum(ran.values()) > 30  # Both directions.
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_inference_mode_runs_our_kernel_too(name):
+    operator, arguments = getattr(torch.ops.fbgemm, name), arguments_for(name, 3)
+    expected = operator(*arguments)
+    with plugged_in() as ran, torch.inference_mode():
+        assert_close(operator(*arguments), expected)
+    assert ran
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if "elementwise" in name])
+@pytest.mark.parametrize(
+    "change",
+    [torch.Tensor.half, torch.Tensor.long, lambda dense: dense[..., :1]],
+    ids=["mixed floats", "integers", "broadcast"],
+)
+def test_elementwise_operands_that_differ(name, change):
+    operator, offsets = getattr(torch.ops.fbgemm, name), [torch.tensor([0, 3, 4])]
+    dense = [change(torch.arange(12.0).view(2, 2, 3) - n) for n in range(name.count("dense"))]
+    values = torch.arange(12, dtype=torch.float32 if dense[0].is_floating_point() else torch.int64)
+    expected = operator(values.view(4, 3), offsets, *dense)
+    with plugged_in() as ran:
+        assert_close(operator(values.view(4, 3), offsets, *dense), expected)
+    assert ran

@@ -12,7 +12,12 @@ from support.sparse_cases import CASES, arguments_for
 
 ops = torch.ops.opsmith
 OWN = [name for name in CASES if hasattr(ops, name)]
-DIFFERENTIABLE = [n for n in OWN if n.startswith(("permute", "jagged", "dense", "group", "keyed"))]
+DIFFERENTIABLE = [
+    name
+    for name in OWN
+    if name.startswith(("permute", "jagged", "dense", "group", "keyed", "regroup", "batch_"))
+    and not name.endswith(("bmm", "softmax"))  # These have no float64.
+]
 NOTHING = torch.zeros(0, dtype=torch.int64)
 
 
@@ -118,6 +123,25 @@ def test_a_mixed_group_keeps_each_gradient_in_its_own_type():
     assert inputs[1].grad[:, 0, 0].tolist() == [0, 0, 2 + 2e-12]
 
 
+def test_a_key_that_no_group_takes_has_a_zero_gradient():
+    pooled = torch.ones(1, 3, requires_grad=True)
+    groups = ops.regroup_keyed_tensor([pooled], [["a", "b"]], [[1, 2]], [["b", "b"], []])
+    assert [group.shape for group in groups] == [(1, 4), (1, 0)]
+    groups[0].sum().backward()
+    assert pooled.grad.tolist() == [[0, 2, 2]]
+
+
+def test_a_broadcast_factor_of_another_type_gets_its_own_gradient():
+    values, factors = torch.arange(6.0).view(3, 2), torch.ones(2, 1, 1).half().requires_grad_()
+    ops.jagged_dense_elementwise_mul(values, [tensor([0, 2, 3])], factors).sum().backward()
+    assert_close(factors.grad.flatten(), tensor([1, 9]).half())
+
+
+def test_rows_past_the_limit_of_a_softmax_are_zero():
+    out = ops.jagged_softmax(torch.full((4, 1), 1e4), tensor([0, 3, 4]), 2)
+    assert out.flatten().tolist() == [0.5, 0.5, 0, 1]
+
+
 def test_a_surplus_in_the_given_size_is_zero():
     assert ops.permute_1D_sparse_data(tensor([0]), tensor([1]), tensor([7]), None, 3)[
         1
@@ -155,7 +179,7 @@ def near_the_limit(dtype, count):
     return torch.full((count,), torch.iinfo(dtype).max // (count - 1), dtype=dtype)
 
 
-THREE = tensor([7, 8, 9])
+THREE, ROWS = tensor([7, 8, 9]), torch.ones(3, 2)
 BUCKETS = (False, False, tensor([5]), 2)
 
 
@@ -222,6 +246,35 @@ BUCKETS = (False, False, tensor([5]), 2)
         ),
         ("group_index_select_dim0", [[THREE], [THREE, THREE]], "equally long"),
         ("get_unique_indices", [torch.ones(2), 5, True], "int32 or int64"),
+        (
+            "jagged_dense_elementwise_mul",
+            [ROWS, [tensor([0, 3])], ROWS[None, :, :0]],
+            "must have shape",
+        ),
+        ("jagged_dense_bmm", [ROWS, tensor([0, 4]), ROWS.T[None, :, :2], 3], "offsets ends at 4"),
+        ("jagged_dense_bmm", [ROWS, tensor([0, 3]), ROWS[None], 3], "y must have shape"),
+        ("jagged_jagged_bmm", [ROWS, ROWS[:2], tensor([0, 2]), 3], "y_values must have shape"),
+        ("jagged_softmax", [ROWS, tensor([0, 3]), -1], "max_L must not be negative"),
+        ("batched_dense_vec_jagged_2d_mul", [ROWS, ROWS, tensor([0, 3])], "3 heads do not divide"),
+        ("regroup_keyed_tensor", [[ROWS], [["a"]], [[2]], [["b"]]], "no tensor has the key 'b'"),
+        ("regroup_keyed_tensor", [[ROWS], [["a"]], [[3]], [["a"]]], "its tensor 0 has 2"),
+        ("regroup_keyed_tensor", [[ROWS], [["a"]], [[1, 1]], [["a"]]], "a length for each"),
+        (
+            "permute_multi_embedding",
+            [[ROWS], tensor([[0, 0, 0, 0, 2, 0], [0, 0, 0, 1, 1, 0]]), NOTHING, NOTHING, [2]],
+            "two moves write column 1 of output 0",
+        ),
+        ("batch_index_select_dim0", [THREE, tensor([3]), [1], [3], [1]], r"\[0\] is 3"),
+        ("batch_index_select_dim0", [THREE, tensor([0]), [2], [3], [1]], "add up to 2"),
+        ("batch_index_select_dim0", [THREE, THREE * 0, [1, 2], [1, 2], [1, 1], True], "equal"),
+        ("jagged_index_select", [ROWS, tensor([1, 2]), tensor([2])], r"indices\[0\] is 2"),
+        ("jagged_index_select", [ROWS, tensor([1, 2]), tensor([1]), 1], "have 2 rows"),
+        ("reorder_batched_ad_lengths", [THREE, tensor([0, 2]), 3], "from 0 to num_ads_in_batch"),
+        (
+            "reorder_batched_ad_indices",
+            [tensor([0, 3]), THREE, tensor([0, 2]), tensor([0, 1]), 1],
+            "which have 3 ids",
+        ),
     ],
 )
 def test_bad_input_is_refused(name, arguments, message):

@@ -65,6 +65,11 @@ def serving(n):
     ops.fused_nbit_rowwise_to_float(fused, 4)
     ops.fused_nbit_rowwise_to_half(fused, 4)
     ops.fused_nbit_rowwise_to_float_or_half(fused, 4, 5)
+    fused = ops.float_or_half_to_fused_8bit_rowwise(values)
+    for result in ("float", "half", "bfloat16", "float_or_half"):
+        getattr(ops, f"fused_8bit_rowwise_to_{result}")(fused)
+    ops.bfloat16_quantized_to_float(ops.float_to_bfloat16_quantized(values))
+    ops.hfp8_quantized_to_float(ops.float_to_hfp8_quantized(values, 4, 7, 200.0), 4, 7)
 
 
 def packed_tables(n):
@@ -115,6 +120,17 @@ def _sparse_without_samples():
     ops.group_index_select_dim0([torch.ones(3, 2)], [none])
     ops.get_unique_indices(none, 9, True), ops.get_unique_indices_with_inverse(none, 9, True, True)
     ops.keyed_jagged_index_select_dim1(floats, none, zero, none, 0, floats)
+    rows, dense = floats.view(0, 2), floats.view(0, 2, 2)
+    ops.jagged_dense_elementwise_add_jagged_output(rows, [zero], dense)
+    ops.jagged_dense_dense_elementwise_add_jagged_output(rows, [zero], dense, dense)
+    ops.jagged_dense_elementwise_mul(rows, [zero], dense), ops.jagged_softmax(rows, zero, 2)
+    ops.batched_dense_vec_jagged_2d_mul(rows, rows, zero)
+    ops.jagged_dense_bmm(rows, zero, dense, 2), ops.jagged_jagged_bmm(rows, rows, zero, 2)
+    moves = [rows], tensor([[0, 0, 1, 0, 1, 0]]), none, none, [1]
+    ops.permute_multi_embedding(*moves), ops.permute_multi_embedding_function(*moves)
+    ops.batch_index_select_dim0(torch.ones(6), none, [0], [3], [2])
+    ops.jagged_index_select(rows, none, none), ops.reorder_batched_ad_lengths(none, zero, 0)
+    ops.reorder_batched_ad_indices(zero, none, zero, zero, 0)
 
 
 def sparse(n):
@@ -129,6 +145,24 @@ def sparse(n):
     ops.jagged_to_padded_dense_backward(torch.randn(n, 3, 5), [offsets], count)
     ops.group_index_select_dim0_backward([torch.randn(n, 9)], [order // 2], [n])
     ops.select_dim1_to_permute(lengths, offsets, order, n)
+    x, y = torch.randn(2, count, 4)
+    ops.jagged_dense_elementwise_mul_backward(x, [offsets], torch.randn(n, 2, 4), y)
+    ops.batched_dense_vec_jagged_2d_mul_backward(torch.randn(n, 4), torch.randn(n, 2), x, offsets)
+    ops.jagged_softmax_backward(x, y, offsets, 3)
+    ops.batch_index_select_dim0_backward(torch.randn(4 * n), order // 2, [n], [n], [4])
+
+
+def raw_ids(n):
+    (ids, offsets), two = random_bags([50, 50], n), tensor([0, 1, 2])
+    ops.jagged_unique_indices(50 * two, two, offsets, ids)
+    slots, scores = torch.full((40, 1), -1), torch.zeros(40, 1).int()
+    settings = {"input_metadata": ids.int() + 1, "eviction_threshold": 30}
+    ops.zero_collision_hash(ids, slots, 3, True, metadata=scores, **settings)
+    first, no_floats = tensor([0]), torch.empty(0)
+    weights = torch.randn(50 * 3), no_floats, no_floats, first, first
+    sums = torch.rand(50), no_floats, first, first
+    rows = ids, tensor([0, len(ids)]), first, first
+    ops.reset_weight_momentum(*weights, *sums, tensor([0, 3]), *rows, first, first, 0)
 
 
 def gemm(n):
@@ -247,6 +281,7 @@ def calls_of_size(n):
             serving,
             packed_tables,
             sparse,
+            raw_ids,
             gemm,
             attention,
             dense,
@@ -255,7 +290,11 @@ def calls_of_size(n):
             collective,
         ):
             scenario(n)
-    # It is made of other operators, which are all that the recorder sees.
+    # These are made of other operators, which are all that the recorder sees.
+    names = {"keys": [["a", "b"]], "lengths": [[3, 9]], "groups": [["b", "a"], ["b"]]}
+    pooled = torch.randn(n, 12, generator=torch.Generator().manual_seed(n))
+    regrouping = Call(ops.regroup_keyed_tensor.default, {"pooled_embs": [pooled], **names})
     given = recorder.calls["embedding_forward"].arguments
     batch = {name: given[name] for name in ("weights", "indices", "offsets")}
-    return {**recorder.calls, "embedding_lookup": Call(ops.embedding_lookup.default, batch)}
+    lookup = Call(ops.embedding_lookup.default, batch)
+    return {**recorder.calls, "embedding_lookup": lookup, "regroup_keyed_tensor": regrouping}

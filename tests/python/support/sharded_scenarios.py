@@ -20,7 +20,7 @@ from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.types import ShardingPlan
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
-from support import resharding, sharded_features
+from support import evictions, resharding, sharded_features
 from support.bags import random_bags
 from support.plugin import plugged_in
 
@@ -201,8 +201,16 @@ def compared_with_stock(features):
     return {name: functools.partial(matches_stock, run) for name, run in features.items()}
 
 
+def with_its_own_oracle(scenario):
+    with plugged_in() as ran:
+        return ran, *scenario(), {}
+
+
+EVICTIONS = {n: functools.partial(with_its_own_oracle, s) for n, s in evictions.SCENARIOS.items()}
+
+
 def scenarios(folder):
-    found = compared_with_stock(sharded_features.FEATURES)
+    found = compared_with_stock(sharded_features.FEATURES) | EVICTIONS
     found |= resumptions(folder, False) | resumptions(folder, True)
     for sharding in SHARDINGS:
         found[f"pooled {sharding}"] = functools.partial(matches_oracle, True, sharding)
@@ -246,6 +254,7 @@ def main(folder, backend):
         outcomes = outcomes_of(scenarios(folder))
     with world(store=dist.HashStore(), rank=0, world_size=1):
         found = resumptions(folder, bool(rank)) | compared_with_stock(sharded_features.COLLISIONS)
+        found |= EVICTIONS
         outcomes |= {f"{name}, alone": outcome for name, outcome in outcomes_of(found).items()}
     (folder / f"{rank}.json").write_text(json.dumps(outcomes))
 

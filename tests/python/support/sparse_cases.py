@@ -206,3 +206,148 @@ def _keyed(rng, size):
         samples,
         _maybe(rng, torch.rand(count)),
     )
+
+
+FLOATS = COMMON[2:]
+
+
+def _whole(dtype, *shape):
+    """Small whole numbers, whose sums and products are exact in any order."""
+    return torch.randint(-2, 3, shape).to(dtype)
+
+
+def _jagged_and_dense(rng, size, dense_operands):
+    offsets, extents, count = _levels(rng, size, rng.choice([1, 1, 1, 2, 3]))
+    dtype, width = rng.choice(FLOATS), rng.choice([1, 3, 20])
+    shape = len(offsets[0]) - 1, *extents, width
+    return _whole(dtype, count, width), offsets, *(_whole(dtype, *shape) for _ in dense_operands)
+
+
+@case("jagged_dense_elementwise_add_jagged_output", "jagged_dense_elementwise_mul")
+def _with_dense(rng, size):
+    return _jagged_and_dense(rng, size, "y")
+
+
+@case("jagged_dense_dense_elementwise_add_jagged_output")
+def _with_two_dense(rng, size):
+    return _jagged_and_dense(rng, size, "yz")
+
+
+def _matrices(rng, size):
+    """The offsets, a limit that may cut segments short, the rows, and a type."""
+    (offsets,), (longest,), count = _levels(rng, size, 1)
+    return offsets, longest, count, rng.choice(FLOATS)
+
+
+@case("batched_dense_vec_jagged_2d_mul")
+def _weighted_sums(rng, size):
+    (offsets, longest, count, dtype), heads = _matrices(rng, size), rng.randint(1, 3)
+    weights = _whole(dtype, (len(offsets) - 1) * heads, longest)
+    return weights, _whole(dtype, count, heads * rng.choice([1, 5, 20])), offsets
+
+
+@case("jagged_dense_bmm")
+def _times_dense(rng, size):
+    (offsets, longest, count, dtype), depth = _matrices(rng, size), rng.randint(1, 9)
+    dense = _whole(dtype, len(offsets) - 1, depth, rng.choice([1, 5, 20]))
+    return _whole(dtype, count, depth), offsets, dense, longest
+
+
+@case("jagged_jagged_bmm")
+def _times_jagged(rng, size):
+    offsets, longest, count, dtype = _matrices(rng, size)
+    return *(_whole(dtype, count, rng.choice([1, 5, 20])) for _ in "xy"), offsets, longest
+
+
+@case("jagged_softmax")
+def _softmax(rng, size):
+    offsets, _, count, _ = _matrices(rng, size)
+    return torch.randn(count, rng.choice([1, 5, 20])), offsets, 12
+
+
+def _keyed_tensors(rng, size):
+    """Each key goes to at least one group, since FBGEMM leaves the others' gradients unwritten."""
+    keys = [[f"{t}.{k}" for k in range(rng.randint(1, 4))] for t in range(rng.randint(1, 3))]
+    lengths = [[rng.randint(1, 20) for _ in own] for own in keys]
+    chosen = sum(keys, []) + rng.choices(keys[0], k=rng.randint(0, 2))
+    rng.shuffle(chosen)
+    count, samples, dtype = (
+        min(rng.randint(1, 3), len(chosen)),
+        rng.randint(1, size),
+        rng.choice(FLOATS),
+    )
+    pooled = [_whole(dtype, samples, sum(own)) for own in lengths]
+    return pooled, keys, lengths, [chosen[group::count] for group in range(count)]
+
+
+case("regroup_keyed_tensor")(_keyed_tensors)
+
+
+@case("permute_multi_embedding", "permute_multi_embedding_function")
+def _regroup(rng, size):
+    pooled, keys, lengths, groups = _keyed_tensors(rng, size)
+    places = {
+        key: (t, sum(lengths[t][:k]), lengths[t][k])
+        for t, own in enumerate(keys)
+        for k, key in enumerate(own)
+    }
+    moves, widths, latest = [], [0] * len(groups), {}
+    for g, key in ((g, key) for g, group in enumerate(groups) for key in group):
+        source, start, width = places[key]
+        # FBGEMM links the moves of one key, and marks all but the first with a minus sign.
+        if key in latest:
+            earlier = moves[latest[key]]
+            earlier[5] = len(moves) * (-1 if earlier[5] < 0 else 1)
+        moves.append([source, g, start, widths[g], width, -(10**6) if key in latest else 0])
+        latest[key], widths[g] = len(moves) - 1, widths[g] + width
+    lists = moves, list(map(sum, lengths)), widths
+    return pooled, *(torch.tensor(each, dtype=torch.int32) for each in lists), widths
+
+
+@case("batch_index_select_dim0")
+def _batch_select(rng, size):
+    interleaved, matrices = rng.random() < 0.5, range(rng.randint(1, 4))
+    rows, columns = ([rng.randint(1, most) for _ in matrices] for most in (size, 30))
+    counts = [size if interleaved else rng.randint(1, size) for _ in matrices]
+    indices = torch.cat([torch.randint(r, (n,)) for r, n in zip(rows, counts, strict=True)])
+    inputs = _whole(rng.choice(FLOATS), sum(map(int.__mul__, rows, columns)))
+    return inputs, indices, counts, rows, columns, interleaved
+
+
+@case("batch_index_select_dim0_tensor")
+def _batch_select_by_tensors(rng, size):
+    inputs, indices, *sizes, interleaved = _batch_select(rng, size)
+    return inputs, indices, *map(torch.tensor, sizes), interleaved
+
+
+@case("jagged_index_select")
+def _select_segments(rng, size):
+    lengths = _lengths(rng, rng.randint(1, size))
+    indices = torch.randint(len(lengths), (rng.randint(1, size),), dtype=rng.choice(INDEX))
+    values = _values(rng, int(lengths.sum()), rng.choice([1, 7]))
+    return values, lengths, indices, _maybe(rng, int(lengths[indices].sum()))
+
+
+def _ads(rng, size):
+    """Lengths by request, and the same by feature."""
+    ads, features = torch.randint(1, 6, (rng.randint(1, size),)).int(), rng.randint(1, 3)
+    broadcast = rng.random() < 0.5
+    requests = [torch.randint(4, (features, 1 if broadcast else n)).int() for n in ads.tolist()]
+    joined = torch.cat(
+        [r.expand(features, n) for r, n in zip(requests, ads.tolist(), strict=True)], 1
+    )
+    lengths = torch.cat([request.flatten() for request in requests])
+    return lengths, joined.flatten(), (offsets_of(ads), int(ads.sum()), broadcast)
+
+
+@case("reorder_batched_ad_lengths")
+def _ad_lengths(rng, size):
+    lengths, _, batch = _ads(rng, size)
+    return lengths.to(rng.choice(COMMON[:3])), *batch
+
+
+@case("reorder_batched_ad_indices")
+def _ad_ids(rng, size):
+    lengths, reordered, batch = _ads(rng, size)
+    ids = _values(rng, int(lengths.sum()), dtypes=COMMON[:3])
+    return offsets_of(lengths), ids, offsets_of(reordered), *batch, int(reordered.sum())

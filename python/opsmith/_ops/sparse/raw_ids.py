@@ -24,7 +24,7 @@ def _unique_bags(
 
 
 @fake("zero_collision_hash")
-def _slots(ids: Tensor, identities: Tensor, *rest: Any) -> tuple[Tensor, Tensor | None]:
+def _slots(ids: Tensor, identities: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     evicts = len(rest) > 6 and rest[6] is not None and not rest[3]
-    evicted = ids.new_empty(known_or_dynamic(None), dtype=torch.int64) if evicts else None
-    return ids.new_empty(ids.shape, dtype=torch.int64), evicted
+    sizes = ids.numel(), known_or_dynamic(None if evicts else 0)
+    return ids.new_empty(sizes[0], dtype=torch.int64), ids.new_empty(sizes[1], dtype=torch.int64)

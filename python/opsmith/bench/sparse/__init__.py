@@ -1,6 +1,7 @@
 """`opsmith bench sparse`: each `torch.ops.fbgemm` operator with the plug-in on and off."""
 
 import importlib
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,13 +40,13 @@ def _rotating(run: cases.Run, sets: Sequence[Sequence[Any]]) -> harness.Call:
     return lambda number: run(*sets[number % len(sets)])
 
 
-def _compare(name: str, size: str, seconds: float) -> Row:
+def _compare(inputs: type[cases.Inputs], name: str, size: str, seconds: float) -> Row:
     harness.progress(f"{size}, {name}")
     torch.manual_seed(0)
-    sets = [getattr(cases.Inputs(cases.SIZES[size]), name)()]
+    sets = [getattr(inputs(cases.SIZES[size]), name)()]
     input_bytes = sum(tensor.nbytes for tensor in _tensors(sets[0]))
     while len(sets) < min(max(_ROTATION_BYTES // input_bytes, 2), _MOST_SETS):
-        sets.append(getattr(cases.Inputs(cases.SIZES[size]), name)())
+        sets.append(getattr(inputs(cases.SIZES[size]), name)())
 
     ours, peers = _rivals(name, size)
     with harness.plugged_in():
@@ -70,10 +71,11 @@ def _compare(name: str, size: str, seconds: float) -> Row:
     return {**row, "copy us": times[-1]}
 
 
-def _summary(size: str, rows: Sequence[dict[str, Any]]) -> Row:
+def _summary(group: str, size: str, rows: Sequence[dict[str, Any]]) -> Row:
     timed = [row for row in rows if row["FBGEMM us"] is not None]
     ratios = [row["x FBGEMM"] for row in timed if row["PyTorch us"] is None]
     return {
+        "operators": group,
         "size": size,
         "geometric mean x FBGEMM": harness.geometric_mean(ratios),
         "least": min(ratios),
@@ -88,8 +90,12 @@ def run(settings: harness.Settings) -> list[Table]:
         charted={"x FBGEMM": "Sparse and jagged / FBGEMM"},
     )
     summary = Table("Sparse operators. The mean leaves out the two that are compared with PyTorch.")
-    for size in settings.select(cases.SIZES):
-        rows = [_compare(name, size, settings.seconds) for name in cases.OPERATORS]
+    for size, (group, inputs) in itertools.product(
+        settings.select(cases.SIZES), cases.GROUPS.items()
+    ):
+        rows = [
+            _compare(inputs, name, size, settings.seconds) for name in cases.operators_of(inputs)
+        ]
         operators.rows += rows
-        summary.rows.append(_summary(size, rows))
+        summary.rows.append(_summary(group, size, rows))
     return [operators, summary]

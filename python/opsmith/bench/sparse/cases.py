@@ -8,6 +8,7 @@ from torch import Tensor
 
 _WIDTH = 64
 _RANKS = 8
+_ADS = 32  # In each request.
 _ROWS = 1_000_000
 
 
@@ -99,7 +100,95 @@ class Inputs:
         return self.ids(), _ROWS, True
 
 
-OPERATORS = [name for name in vars(Inputs) if not name.startswith("_") and name != "ids"]
+class FurtherInputs(Inputs):
+    """The same for the operators that compute, regroup and quantize."""
+
+    def _segments(self) -> tuple[Tensor, Tensor]:
+        offsets = self.offsets[: self.samples + 1].long()
+        return torch.randn(int(offsets[-1]), _WIDTH), offsets
+
+    def _padded(self) -> Tensor:
+        return torch.randn(self.samples, self.longest, _WIDTH)
+
+    def _pooled(self) -> Tensor:
+        return torch.randn(self.samples, self.features * _WIDTH)
+
+    def jagged_dense_elementwise_add_jagged_output(self) -> tuple[Any, ...]:
+        values, offsets = self._segments()
+        return values, [offsets], self._padded()
+
+    def jagged_dense_dense_elementwise_add_jagged_output(self) -> tuple[Any, ...]:
+        return *self.jagged_dense_elementwise_add_jagged_output(), self._padded()
+
+    jagged_dense_elementwise_mul = jagged_dense_elementwise_add_jagged_output
+
+    def batched_dense_vec_jagged_2d_mul(self) -> tuple[Any, ...]:
+        return torch.randn(2 * self.samples, self.longest), *self._segments()
+
+    def jagged_dense_bmm(self) -> tuple[Any, ...]:
+        return *self._segments(), torch.randn(self.samples, _WIDTH, _WIDTH) / 8, self.longest
+
+    def jagged_jagged_bmm(self) -> tuple[Any, ...]:
+        values, offsets = self._segments()
+        return values, torch.randn_like(values) / 8, offsets, self.longest
+
+    def jagged_softmax(self) -> tuple[Any, ...]:
+        return *self._segments(), self.longest
+
+    def jagged_index_select(self) -> tuple[Any, ...]:
+        values, offsets = self._segments()
+        return values, offsets.diff(), torch.randint(self.samples, (self.samples,))
+
+    def batch_index_select_dim0(self) -> tuple[Any, ...]:
+        rows, counts = (
+            torch.randint(self.samples, self.lengths.shape),
+            [self.samples] * self.features,
+        )
+        return self._pooled().flatten(), rows, counts, counts, [_WIDTH] * self.features, True
+
+    def regroup_keyed_tensor(self) -> tuple[Any, ...]:
+        names = [f"feature {number}" for number in range(self.features)]
+        shuffled = [names[number] for number in torch.randperm(self.features)]
+        keys, groups = [names[::2], names[1::2]], [shuffled[::2], shuffled[1::2]]
+        pooled = [torch.randn(self.samples, len(own) * _WIDTH) for own in keys]
+        return pooled, keys, [[_WIDTH] * len(own) for own in keys], groups
+
+    def permute_multi_embedding(self) -> tuple[Any, ...]:
+        pooled, *names = self.regroup_keyed_tensor()
+        return pooled, *torch.ops.fbgemm.kt_regroup_arguments(pooled[0], *names)
+
+    def reorder_batched_ad_lengths(self) -> tuple[Any, ...]:
+        return self.lengths, torch.arange(0, self.samples + 1, _ADS).int(), self.samples
+
+    def reorder_batched_ad_indices(self) -> tuple[Any, ...]:
+        reordered = self.lengths.view(-1, self.features, _ADS).transpose(0, 1).flatten()
+        return self.offsets, self.ids(), _offsets(reordered), *self.reorder_batched_ad_lengths()[1:]
+
+    def FloatToFused8BitRowwiseQuantized(self) -> tuple[Any, ...]:
+        return (self._pooled().view(-1, _WIDTH),)
+
+    def Fused8BitRowwiseQuantizedToFloat(self) -> tuple[Any, ...]:
+        return (torch.ops.fbgemm.FloatToFused8BitRowwiseQuantized(self._pooled().view(-1, _WIDTH)),)
+
+    def FloatToBfloat16Quantized(self) -> tuple[Any, ...]:
+        return (self._pooled(),)
+
+    def Bfloat16QuantizedToFloat(self) -> tuple[Any, ...]:
+        return (self._pooled().bfloat16(),)
+
+    def FloatToHFP8Quantized(self) -> tuple[Any, ...]:
+        return self._pooled(), 4, 7, 480.0
+
+    def HFP8QuantizedToFloat(self) -> tuple[Any, ...]:
+        return torch.ops.fbgemm.FloatToHFP8Quantized(*self.FloatToHFP8Quantized()), 4, 7
+
+
+GROUPS = {"ids and layouts": Inputs, "arithmetic, regrouping and formats": FurtherInputs}
+
+
+def operators_of(inputs: type[Inputs]) -> list[str]:
+    return [name for name in vars(inputs) if not name.startswith("_") and name != "ids"]
+
 
 Run = Callable[..., Any]
 

@@ -17,7 +17,7 @@ int64_t shard_of(int64_t id, int64_t shards) {
 ShardedIds shard_ids(const Context& context, std::span<const EmbeddingTable> tables,
                      const EmbeddingBatch& batch, int64_t shards, const EmbeddingOptions& options) {
   using ops::embedding::DistinctIds;
-  const Check check("shard_ids");
+  const Check check("DynamicEmbedding");
   check.that(shards >= 1 && shards <= 1 << 20, "shards must be from 1 to 2^20, got {}", shards);
   ops::embedding::check_shapes(check, tables);
   const ops::embedding::TableIds given(check, context, ops::embedding::shapes_of(tables), batch,
