@@ -126,15 +126,9 @@ class Model:
 
     @torch.no_grad()
     def auc(self, batches: Sequence[Batch]) -> float:
-        """The chance that a liked film outscores one that was not."""
         self.head.eval()
         scores = torch.cat([self.head(self.embed(batch)) for batch in batches])
-        liked = torch.cat([batch.labels for batch in batches]).bool()
-        ranks = torch.tensor(pd.Series(scores.numpy()).rank().to_numpy())
-        positives, negatives = int(liked.sum()), int((~liked).sum())
-        return float(
-            (ranks[liked].sum() - positives * (positives + 1) / 2) / (positives * negatives)
-        )
+        return movielens.auc(scores, torch.cat([batch.labels for batch in batches]).bool())
 
 
 def make_models(rows: dict[str, int]) -> dict[str, Model]:

@@ -177,7 +177,7 @@ keeps_the_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_
 
 
 def in_autograd_function() -> bool:
-    """Whether this is inside the `forward` of a function, which turns off both kinds of gradient."""
+    """Whether this is inside the `forward` of a function, where both gradient modes are off."""
     return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 

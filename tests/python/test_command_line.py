@@ -67,8 +67,16 @@ def test_the_embedding_benchmark_reports_every_peer(capsys):
 def test_the_sparse_benchmark_checks_and_times_every_operator(capsys):
     pytest.importorskip("fbgemm_gpu")
     assert main(["bench", "sparse", "--only", "small", "--seconds", "0"]) == 0
-    assert capsys.readouterr().out.count("| small ") == 17
+    assert capsys.readouterr().out.count("| small ") == 37
     assert not opsmith.fbgemm.is_enabled()
+
+
+def test_the_dynamic_benchmark_checks_its_tables_and_evicts(capsys):
+    pytest.importorskip("torchrec")
+    assert main(["bench", "dynamic", "--only", "small", "--seconds", "0", "--json"]) == 0
+    steps, peers = (table["rows"] for table in json.loads(capsys.readouterr().out)["tables"])
+    assert [row["new ids %"] > 9 for row in steps] == [False, False, True, True] * 2
+    assert len(peers) == 2
 
 
 def test_the_torchrec_benchmark_times_the_plugged_in_module(capsys):

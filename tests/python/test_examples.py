@@ -3,6 +3,7 @@ import torch
 
 import movielens
 import train_hstu
+import train_raw_ids
 import train_recommender
 
 CLEAN = "userId,movieId,rating,timestamp\n1,10,4.5,99\n2,20,3.0,99\n"
@@ -68,6 +69,12 @@ def test_bad_ratings_name_the_cause(tmp_path, text, message):
 def test_training_works_without_genres():
     frame = movielens.sample().head(3000).assign(genres="")
     assert train_recommender.train(frame, epochs=3)["opsmith"][0] > 0.6
+
+
+def test_a_budget_of_rows_beats_the_hashing_trick():
+    found = train_raw_ids.compare(movielens.in_time_order().head(30_000), budget=500)
+    assert found["evictions"] > found["hashed rows"] > found["dynamic rows"] == 500
+    assert found["dynamic AUC"] > found["hashed AUC"] > 0.6
 
 
 def test_histories_are_in_the_order_of_time(tmp_path):

@@ -58,7 +58,9 @@ std::tuple<Tensor, Tensor> hash_into_slots(
              "opt_in_prob must be from 1 to 100 with num_reserved_slots above 0, or both -1; got "
              "{} and {}",
              opt_in_prob, reserved_slots);
-  const HashProbing probing{max_probe, view_of(local_sizes), view_of(offsets),
+  // As in FBGEMM, offsets mean nothing without sizes.
+  const HashProbing probing{max_probe, view_of(local_sizes),
+                            local_sizes ? view_of(offsets) : ConstView(),
                             std::max<int64_t>(reserved_slots, 0), !disable_fallback};
   const Tensor out = new_tensor({ids.numel()}, ScalarType::Long);
   if (readonly) {

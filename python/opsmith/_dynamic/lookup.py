@@ -1,5 +1,6 @@
 """The autograd function of a lookup in the tables that this process holds."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ def read(
     ids: Batch,
     mode: Mode,
     dtype: torch.dtype,
+    frozen: Sequence[int],
     uses: Tensor | None = None,
 ) -> tuple[Tensor, Entry]:
     """Finds or admits the ids, and pools their rows."""
@@ -35,7 +37,7 @@ def read(
         replicas.admissions.keep_while(number, rows)
     else:
         module._release_rows()
-        rows = step.admit(ids, uses, module._frozen_tables())
+        rows = step.admit(ids, uses, frozen)
         out = step.look_up(ids._replace(indices=rows), dtype)
     entry = Entry(ids, rows, is_held=mode.trains)
     module._ledger.add(entry, mode, step.steps_taken)
@@ -74,7 +76,7 @@ def _hold_again(module: Any, step: DynamicStep, entry: Entry) -> Tensor:
     return rows
 
 
-def record(ctx: Any, module: Any, step: DynamicStep, part: Part) -> None:
+def record(ctx: Any, module: Any, step: DynamicStep, part: Part, changes: int) -> None:
     if not trains(ctx.next_functions[0][0]):
         return
     if module.optimizer is None:
@@ -82,30 +84,31 @@ def record(ctx: Any, module: Any, step: DynamicStep, part: Part) -> None:
             "DynamicEmbedding: these tables have no optimizer, and torch.optim cannot train them. "
             "Build them with one of opsmith.optim, or freeze them with requires_grad_(False)."
         )
-    module._trainer.record(part, step, None)
+    module._trainer.record(part, step, changes)
 
 
 class Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, scales: Tensor | None, call: Any) -> Tensor:
-        module, step, ids, mode, wanted = call
-        out, ctx.entry = read(module, step, ids, mode, module.output_dtype)
+        module, prepared, ids, mode, wanted = call
+        step = prepared.step
+        out, ctx.entry = read(module, step, ids, mode, module.output_dtype, prepared.frozen)
         # The scales' gradient reads the tables. Autograd notices a step through its counter.
         ctx.save_for_backward(
             ids.offsets, scales, step.steps_taken if ctx.needs_input_grad[1] else None
         )
-        ctx.rest = module, step, ids.batch_sizes, wanted, module._frozen_tables()
+        ctx.rest = module, prepared, ids.batch_sizes, wanted
         return out
 
     @staticmethod
     @first_order
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         offsets, scales, _ = ctx.saved_tensors
-        module, step, sizes, wanted, frozen = ctx.rest
-        trainer, found = module._trainer, None
+        module, prepared, sizes, wanted = ctx.rest
+        trainer, step, found = module._trainer, prepared.step, None
         batch = Batch(rows_for_backward(ctx, module, step), offsets, scales, sizes)
         if ctx.needs_input_grad[1]:
             found = scales_gradient(trainer, step, batch, gradient, wanted)
-        reading = Reading(step.options, (), step.rule.max_gradient, frozen)
-        record(ctx, module, step, Part(batch, gradient, reading))
+        reading = Reading(step.options, (), step.rule.max_gradient, prepared.frozen)
+        record(ctx, module, step, Part(batch, gradient, reading), prepared.changes)
         return None if trainer.replicas is None else torch.zeros(1, device="cpu"), found, None

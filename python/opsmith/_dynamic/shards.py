@@ -45,8 +45,8 @@ class Shards:
     def exchange(self, values: Tensor, sent: Tensor, received: Tensor) -> Tensor:
         """`sent` and `received` are the lengths of the segments, [ranks, tables]."""
         out = values.new_empty((int(received.sum()), *values.shape[1:]))
-        splits = (lengths.sum(1).tolist() for lengths in (received, sent))
-        distributed.all_to_all_single(out, values, *splits, group=self.group)
+        incoming, outgoing = (lengths.sum(1).tolist() for lengths in (received, sent))
+        distributed.all_to_all_single(out, values, incoming, outgoing, self.group)
         return out
 
     def raise_together(self, error: Exception | None) -> NoReturn:
@@ -81,11 +81,13 @@ def _serve(
     ctx: Any, module: Any, step: DynamicStep, pairs: Tensor, served: Tensor, mode: Mode
 ) -> Tensor:
     """The rows of the ids that came, flat, by rank and then table."""
-    shards, error = module._shards, None
+    shards, frozen, error = module._shards, module._prepared.frozen, None
     bags = torch.arange(len(pairs) + 1, device="cpu")
     ids = Batch(pairs[:, 0], bags, None, served.t().flatten().tolist())
     try:
-        rows, ctx.entry = lookup.read(module, step, ids, mode, torch.float32, pairs[:, 1].int())
+        rows, ctx.entry = lookup.read(
+            module, step, ids, mode, torch.float32, frozen, pairs[:, 1].int()
+        )
     except RuntimeError as no_room:
         error = no_room
     if mode.repeats or (mode.trains and module._drops_rows):
@@ -107,7 +109,8 @@ def _as_tables(flat: Tensor, counts: Sequence[int], widths: Sequence[int]) -> li
 class ShardedLookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, scales: Tensor | None, call: Any) -> Tensor:
-        module, step, ids, mode, wanted = call
+        module, prepared, ids, mode, wanted = call
+        step = prepared.step
         places, asked, served, pairs = _ask_owners(module._shards, step, ids)
         # An owner gives each id a bag of its own, and has a feature for each table.
         own = step._replace(options=step.options._replace(pooling="sum", feature_tables=()))
@@ -117,17 +120,19 @@ class ShardedLookup(torch.autograd.Function):
             module._shards.exchange(rows, served * widths, asked * widths), asked * widths
         )
         tables = _as_tables(rows, asked.sum(0).tolist(), widths.tolist())
-        fetched = _fused.Step(_fused.Tables(tables, (), (), ()), *step[1:5], None)
+        fetched = _fused.Step(
+            _fused.Tables(tables, (), (), ()), step.options, step.rule, step.steps_taken, None, None
+        )
         ctx.save_for_backward(places, ids.offsets, scales)
         ctx.lengths = asked * widths, served * widths
-        ctx.rest = module, own, fetched, ids.batch_sizes, wanted, module._frozen_tables()
+        ctx.rest = module, own, fetched, ids.batch_sizes, wanted, prepared
         return fetched.look_up(ids._replace(indices=places), module.output_dtype)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
         places, offsets, scales = ctx.saved_tensors
-        module, own, fetched, sizes, wanted, frozen = ctx.rest
+        module, own, fetched, sizes, wanted, prepared = ctx.rest
         if BackwardPass.current().scaler is not None:
             raise RuntimeError(
                 "DynamicEmbedding: a GradScaler would see only its own rank's shard overflow, and "
@@ -146,7 +151,6 @@ class ShardedLookup(torch.autograd.Function):
             sums = shards.exchange(transposed(sums, asked.t()), asked, served)
             ids = ctx.entry.ids
             rows = ids._replace(indices=lookup.rows_for_backward(ctx, module, own))
-            lookup.record(
-                ctx, module, own, Part(rows, sums, Reading(own.options, (), None, frozen))
-            )
+            reading = Reading(own.options, (), None, prepared.frozen)
+            lookup.record(ctx, module, own, Part(rows, sums, reading), prepared.changes)
         return torch.zeros(1, device="cpu"), found, None

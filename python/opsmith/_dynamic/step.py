@@ -1,12 +1,16 @@
 """The operators on a dynamic module's tables."""
 
+import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from opsmith import _torch_private
 from opsmith._fused import Batch, Step, batch_lists
 from opsmith._ops.library import direct, ops
+from opsmith._training.weight import changes
 
 _admit = direct(ops._dynamic_admit.default)
 _look_up = direct(ops._dynamic_lookup.default)
@@ -66,4 +70,30 @@ class DynamicStep(Step):
             *self.rule,
             self.rounding_seed,
             self.global_decay,
+        )
+
+
+class PreparedLookup:
+    """What stays the same from one lookup to the next, and would take a tenth of a small one."""
+
+    def __init__(self, module: Any) -> None:
+        self.changes = changes.count
+        self.step: DynamicStep = module._next_step()
+        self.frozen: list[int] = module._frozen_tables()
+        optimizer = module.optimizer
+        group = None if optimizer is None else dict(optimizer.param_groups[0])
+        # A rate that is a tensor changes in place, and global decay changes with each step.
+        self._lasts = group is not None and not isinstance(group["lr"], Tensor)
+        self._lasts &= self.step.global_decay is None and not _torch_private.in_func_transform()
+        self._settings = (optimizer, module.stochastic_rounding, group)
+        self._counters = list(module._buffers.values())
+
+    def suits(self, module: Any) -> bool:
+        optimizer = module.optimizer
+        return (
+            self._lasts
+            and self.changes == changes.count
+            and optimizer is not None
+            and self._settings == (optimizer, module.stochastic_rounding, optimizer.param_groups[0])
+            and all(map(operator.is_, self._counters, module._buffers.values()))
         )

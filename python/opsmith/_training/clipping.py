@@ -40,7 +40,7 @@ def _clip_with_shards(
     *rest: Any,
     **options: Any,
 ) -> Any:
-    """Every rank must find the same norm, so each shard gives way to the norms of all the shards."""
+    """Every rank must find the same norm, so all the shards' norms stand in for its own shard."""
     sharded = [parameter for parameter in parameters if _is_a_shard(parameter)]
     others = [parameter for parameter in parameters if not _is_a_shard(parameter)]
     for pending in sharded:

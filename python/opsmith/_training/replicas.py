@@ -99,7 +99,9 @@ class Replicas:
 
     def copy_from_first_rank(self) -> None:
         """Does once for the tables and their state what the wrapper does for other parameters."""
-        states = [module.state_dict() if _is_dynamic(module) else {} for module in self._modules]
+        states: list[dict[str, Tensor]] = [
+            module.state_dict() if _is_dynamic(module) else {} for module in self._modules
+        ]
         tensors = [
             tensor.detach()
             for module in self._modules

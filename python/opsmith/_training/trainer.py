@@ -59,7 +59,7 @@ class Trainer:
         self._replicas: Callable[[], replicas.Replicas | None] = lambda: None
         self.weights = weights
         self.shapes = weights if shapes is None else shapes
-        """The parameter of a dynamic table is empty, and this has a tensor as large as it can get."""
+        """A dynamic table's parameter is empty, so this has a tensor of its greatest shape."""
         self.left_out: set[int] = set()
         """The tables that are not among the `inputs` of the running pass."""
         self.scaled_elsewhere: Callable[[], bool] = lambda: False

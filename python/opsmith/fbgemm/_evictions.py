@@ -51,7 +51,8 @@ def _reset_rows(
     It also leaves every optimizer but row-wise Adagrad with the evicted id's state."""
     lists = (pruned_indices, pruned_indices_offsets, logical_table_ids, buffer_ids)
     if not module.use_cpu or module.optimizer.name == "NONE":
-        return stock(module, *lists)
+        stock(module, *lists)
+        return
     states = module.split_optimizer_states()
     if module.optimizer.name == "EXACT_ROWWISE_ADAGRAD":
         weights, sums = (

@@ -61,7 +61,7 @@ def patched() -> Iterator[None]:
 
 
 def _build_from_adagrad(tbe: Any, stock_init: Any, given: dict[str, Any]) -> None:
-    """Builds the module for Adagrad, whose state has the first moment's shape, and adds the rest."""
+    """Builds the module for Adagrad, whose state serves as the first moment, and adds the rest."""
     module, optimizer = given["self"], given["optimizer"]
     extra = given.get("extra_optimizer_config") or tbe.UserEnabledConfigDefinition()
     corrects_by_row = extra.use_rowwise_bias_correction and optimizer == tbe.OptimType.ADAM

@@ -12,7 +12,7 @@ from opsmith._dynamic import checkpoint
 from opsmith._dynamic.ledger import Ledger, Mode
 from opsmith._dynamic.lookup import Lookup
 from opsmith._dynamic.shards import ShardedLookup, Shards
-from opsmith._dynamic.step import DynamicStep
+from opsmith._dynamic.step import DynamicStep, PreparedLookup
 from opsmith._ops.embedding import LookupOptions
 from opsmith._ops.library import ops
 from opsmith._training.trainer import Trainer
@@ -53,7 +53,7 @@ class _Limits(NamedTuple):
 
 
 class _DynamicTable(torch.nn.Module):
-    """Its one parameter is empty. It stands for the rows, to freeze them, clip them or hook them."""
+    """Its one parameter is empty, and stands for the rows in freezing, clipping and hooks."""
 
     def __init__(self, limits: _Limits, fields: list[str], dtype: torch.dtype) -> None:
         super().__init__()
@@ -109,6 +109,8 @@ class DynamicEmbedding(TrainedTables):
 
     Each of the four limits is one number for all the tables, or a mapping from some of their names.
     """
+
+    _prepared: PreparedLookup | None
 
     def __init__(
         self,
@@ -219,10 +221,13 @@ class DynamicEmbedding(TrainedTables):
         if (replicas := self._trainer.replicas) is not None and torch.is_grad_enabled():
             replicas.before_lookup()
         anchor: Any = self._parameters["_anchor"]
-        if not anchor.requires_grad and len(self._frozen_tables()) < len(self._modules):
+        prepared = self._prepared
+        if prepared is None or not prepared.suits(self):
+            prepared = self._prepared = PreparedLookup(self)
+        if not anchor.requires_grad and len(prepared.frozen) < len(self._modules):
             anchor.requires_grad_()  # The module was frozen, and then only some tables thawed.
         function: Any = Lookup if self._shards is None else ShardedLookup
-        call = self, self._next_step(), ids, Mode.now(self.training), wanted
+        call = self, prepared, ids, Mode.now(self.training), wanted
         out: Tensor = function.apply(anchor, ids.per_sample_weights, call)
         return out
 
@@ -319,6 +324,7 @@ class DynamicEmbedding(TrainedTables):
         # A gradient that waits for its step names rows of the old tables.
         self._trainer.discard_pending()
         self._handle, self._ledger = handle, Ledger()
+        self._prepared = None
 
     def _state_of(self, handle: Tensor, name: str) -> checkpoint.State:
         tensors = ops._dynamic_save(handle, list(self._tables).index(name))
@@ -345,7 +351,7 @@ class DynamicEmbedding(TrainedTables):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        del state["_ledger"]
+        del state["_ledger"], state["_prepared"]
         return state | {"_handle": {n: self._state_of(self._handle, n) for n in self._tables}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

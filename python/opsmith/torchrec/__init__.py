@@ -41,6 +41,8 @@ def fuse(model: Model, optimizer: EmbeddingOptimizer, *, deferred: bool = False)
         raise ValueError(
             "the model has no unsharded, unfused EmbeddingBagCollection or EmbeddingCollection"
         )
+    # Beside tables that train, a frozen sequence collection is common, and needs no optimizer.
+    collections = [c for c in collections if not _is_frozen_sequence(c)] or collections
     _check_tables(collections)
     collisions = {
         module._embedding_module: module._managed_collision_collection
@@ -78,14 +80,18 @@ def load_optimizer_state(model: torch.nn.Module, state: Mapping[str, Tensor]) ->
         tensor.copy_(state[key])
 
 
+def _is_frozen_sequence(collection: torch.nn.Module) -> bool:
+    is_trained = any(weight.requires_grad for weight in collection.parameters())
+    return type(collection) is EmbeddingCollection and not is_trained
+
+
 def _check_tables(collections: list[Any]) -> None:
     seen: dict[int, str] = {}
-    kinds = [_KINDS[type(collection)] for collection in collections]
-    for plain, name, bag in (
-        (plain, *table)
-        for (lookups, plain), collection in zip(kinds, collections, strict=True)
-        for table in getattr(collection, lookups.holder).items()
-    ):
+    tables: list[tuple[Any, str, Any]] = []
+    for collection in collections:
+        lookups, plain = _KINDS[type(collection)]
+        tables += [(plain, *table) for table in getattr(collection, lookups.holder).items()]
+    for plain, name, bag in tables:
         if type(bag) is not plain or bag.max_norm or bag.scale_grad_by_freq:
             raise ValueError(
                 f"table {name!r} must be a plain nn.{plain.__name__} without max_norm or "

@@ -70,6 +70,17 @@ auto element_at(const BasicView<Void>& view, int64_t position) {
   return view.template as<std::byte>() + position * size_of(view.dtype());
 }
 
+/// Each head walks down its own columns, which hides from the hardware that the rows are read
+/// in order. So each segment asks for as many rows as it has, some way ahead.
+void prefetch_ahead(const ConstView& matrix, int64_t row, int64_t rows) {
+  constexpr int64_t lead = 4096;
+  if (!matrix.contiguous()) return;
+  const int64_t bytes = row_bytes(matrix), start = row * bytes + lead;
+  if (start < matrix.bytes())
+    prefetch(matrix.as<std::byte>() + start,
+             std::min({rows * bytes, 2 * lead, matrix.bytes() - start}));
+}
+
 /// A multiply-add costs about as much as an eighth of a byte of memory traffic.
 int64_t cost_of_products(int64_t count) { return count / 8; }
 
@@ -187,6 +198,7 @@ void dense_vec_jagged_mul(const Context& context, ConstView weights, ConstView v
   const auto multiply = sparse_kernels(context.isa()).multiply_small;
   segments.for_each(
       row_bytes(values), row_bytes(values), {}, [&](int64_t segment, int64_t row, int64_t rows) {
+        prefetch_ahead(input, row, rows);
         for (int64_t head = 0; head < heads.count; ++head) {
           const int64_t own = segment * heads.count + head;
           const int64_t start = rows > 0 ? row * input.stride(0) + head * heads.width : 0;
@@ -215,6 +227,7 @@ void dense_vec_jagged_mul_backward(const Context& context, ConstView gradient, C
   segments.for_each(
       2 * row_bytes(values), row_bytes(values), values_gradient,
       [&](int64_t segment, int64_t row, int64_t rows) {
+        prefetch_ahead(input, row, rows);
         for (int64_t head = 0; head < heads.count && rows > 0; ++head) {
           const int64_t own = segment * heads.count + head;
           const std::byte* head_gradient = element_at(incoming, own * heads.width);

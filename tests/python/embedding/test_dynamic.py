@@ -152,7 +152,7 @@ def test_rows_that_await_their_gradient_are_not_evicted(deferred):
     for id in (3, 4, 5):
         look_up(module, id)
     assert ids_in(module) == [1, 2, 5]
-    with pytest.raises(RuntimeError, match="2 distinct ids for table 't', and earlier .* hold 2"):
+    with pytest.raises(RuntimeError, match=r"2 distinct ids for table 't', and earlier .* hold 2"):
         look_up(module, 6, 7)
     module.optimizer.step() if deferred else first.sum().backward()
     assert_close(look_up(module, 1, 2).detach(), expected)

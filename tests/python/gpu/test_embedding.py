@@ -19,6 +19,13 @@ OPTIMIZERS = {
         0.1, 0.01, weight_decay=0.5, weight_decay_mode="decoupled_global"
     ),
     "adam": lambda: optim.Adam(0.1, eps=0.01, weight_decay=0.1, rowwise_bias_correction=True),
+    "partial adam": lambda: optim.PartialRowwiseAdam(0.1, eps=0.01, weight_decay=0.1),
+    "lamb": lambda: optim.LAMB(0.1, eps=0.01, weight_decay=0.1),
+    "partial lamb": lambda: optim.PartialRowwiseLAMB(0.1, eps=0.01),
+    "lars": lambda: optim.LARS(0.1, eta=0.5, weight_decay=0.1),
+    "ftrl": lambda: optim.FTRL(0.1, l1=0.2, l2=0.1, beta=0.1),
+    "rmsprop": lambda: optim.RMSprop(0.1, eps=0.1),
+    "adadelta": lambda: optim.Adadelta(eps=0.01, weight_decay=0.1),
 }
 
 

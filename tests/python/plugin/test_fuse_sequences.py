@@ -56,6 +56,12 @@ def test_a_renormalised_table_is_refused():
         opsmith.torchrec.fuse(collection, opsmith.optim.SGD())
 
 
+def test_a_frozen_collection_beside_others_is_left_alone():
+    model = torch.nn.ModuleList([make_collection(), make_collection().requires_grad_(False)])
+    opsmith.torchrec.fuse(model, opsmith.optim.SGD())
+    assert [type(c.embeddings["first"]) is torch.nn.Embedding for c in model] == [False, True]
+
+
 def fused_collisions(kind, pooled, deferred=False):
     optimizer = opsmith.optim.RowwiseAdagrad(evictions.RATE, evictions.EPS)
     model = evictions.collection(kind, pooled)

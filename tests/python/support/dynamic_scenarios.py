@@ -94,9 +94,8 @@ def sharded_with_evictions(rank):
     for each in (model, resumed):
         train(each, each, [rank], range(12, 20))
     assert_close(resumed.state_dict(), model.state_dict(), rtol=0, atol=0)
-    assert (
-        model.tables.statistics()["film"].rows == 9 and model.tables.statistics()["film"].evictions
-    )
+    films = model.tables.statistics()["film"]
+    assert films.rows == 9 == films.admissions - films.evictions < films.admissions
 
 
 def resumes_on_other_ranks(rank, folder):

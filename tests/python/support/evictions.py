@@ -5,6 +5,7 @@ and starts it afresh when another id is given it.
 """
 
 import functools
+import itertools
 
 import torch
 import torch.distributed as dist
@@ -133,7 +134,7 @@ def sharded(kind, pooled):
         out, remapped = model(batch(2 * step + rank))
         actual.append(rows_of(out.wait()))
         actual[-1].sum().backward()
-        for evicted in sum(_gathered(evictions), []):
+        for evicted in itertools.chain(*_gathered(evictions)):
             oracle.evict(*evicted)
         evictions.clear()
         expected.append(

@@ -269,7 +269,7 @@ def _keyed_tensors(rng, size):
     """Each key goes to at least one group, since FBGEMM leaves the others' gradients unwritten."""
     keys = [[f"{t}.{k}" for k in range(rng.randint(1, 4))] for t in range(rng.randint(1, 3))]
     lengths = [[rng.randint(1, 20) for _ in own] for own in keys]
-    chosen = sum(keys, []) + rng.choices(keys[0], k=rng.randint(0, 2))
+    chosen = [key for own in keys for key in own] + rng.choices(keys[0], k=rng.randint(0, 2))
     rng.shuffle(chosen)
     count, samples, dtype = (
         min(rng.randint(1, 3), len(chosen)),

@@ -69,7 +69,8 @@ def regroup_by_keys(
         starts = itertools.accumulate(widths, initial=0)
         for name, start, width in zip(names, starts, widths, strict=False):
             places.setdefault(name, (source, start, width))
-    moves, totals = [], [0] * len(groups)
+    moves: list[int] = []
+    totals = [0] * len(groups)
     for target, names in enumerate(groups):
         for name in names:
             if name not in places:

@@ -7,7 +7,7 @@ import torch
 
 from opsmith.bench import harness
 from opsmith.bench.dynamic import growth
-from opsmith.bench.dynamic.trainers import Collisions, Dynamic, Streams, raw_ids
+from opsmith.bench.dynamic.trainers import EVICTION_INTERVAL, Collisions, Dynamic, Stream, raw_ids
 from opsmith.bench.embedding.contest import Contest
 from opsmith.bench.embedding.trainers import Opsmith
 from opsmith.bench.embedding.workloads import DISTRIBUTIONS, WORKLOADS, TableShape, Workload
@@ -30,13 +30,17 @@ def _steps(name: str, workload: Workload, eviction: str, seconds: float) -> list
     dynamic.require_agreement(fixed, contest.batches["zipf"][0], contest.gradients[0])
     for share in (0, 0.1):
         for distribution in DISTRIBUTIONS:
-            streams = Streams(dynamic, contest, distribution, share)
-            calls = [streams.call(dynamic), contest.call(fixed, distribution)]
-            ours, theirs = harness.median_seconds(calls, seconds)
+            stream = Stream(dynamic, contest, distribution, share)
+            calls = [stream.call(dynamic), contest.call(fixed, distribution)]
+            ours, theirs = harness.median_seconds(calls, seconds, [stream.turn])
             row: Row = {"workload": name, "eviction": eviction, "ids": distribution}
-            row |= {"new ids %": streams.percent_admitted(), "dynamic ms": 1e3 * ours}
+            row |= {"new ids %": stream.percent_admitted(), "dynamic ms": 1e3 * ours}
             rows.append(row | {"fixed ms": 1e3 * theirs, "over fixed": ours / theirs})
     return rows
+
+
+def _whole_interval(step: harness.Call) -> harness.Call:
+    return lambda number: [step(EVICTION_INTERVAL * number + i) for i in range(EVICTION_INTERVAL)]
 
 
 def _beside_torchrec(name: str, workload: Workload, seconds: float) -> list[Row]:
@@ -45,11 +49,10 @@ def _beside_torchrec(name: str, workload: Workload, seconds: float) -> list[Row]
     contest, rows = Contest(workload, seconds), []
     dynamic, peer = Dynamic(workload, "lru"), Collisions(workload)
     for share in (0, 0.1):
-        streams = Streams(dynamic, contest, "zipf", share)
-        ours, theirs = (
-            1e3 * sum(times) / len(times)
-            for times in harness.all_seconds([streams.call(dynamic), streams.call(peer)], seconds)
-        )
+        stream = Stream(dynamic, contest, "zipf", share)
+        calls = [_whole_interval(stream.call(each)) for each in (dynamic, peer)]
+        times = harness.median_seconds(calls, seconds, [stream.turn] * 2)
+        ours, theirs = (1e3 * time / EVICTION_INTERVAL for time in times)
         row: Row = {"workload": name, "new ids %": 100 * share, "dynamic ms": ours}
         rows.append(row | {"MCH ms": theirs, "x MCH": theirs / ours})
     return rows
@@ -61,7 +64,7 @@ def _patterns(seconds: float) -> list[Row]:
     workload = Workload([TableShape(2_000_000, 8, 20)], 4096)
     contest = Contest(workload, seconds)
     tables = [Dynamic(workload, "lru", pattern) for pattern in _PATTERNS.values()]
-    calls = [Streams(each, contest, "uniform", 0).call(each) for each in tables]
+    calls = [Stream(each, contest, "uniform", 0).call(each) for each in tables]
     times = harness.median_seconds(calls, 2 * seconds)
     return [
         {"ids": name, "ms": 1e3 * time, "over random": time / times[0]}

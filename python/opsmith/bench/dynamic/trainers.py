@@ -1,6 +1,7 @@
 """Training steps on raw ids, and the batches that they take."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from opsmith.bench.embedding.trainers import EPS, LEARNING_RATE, Opsmith
 from opsmith.bench.embedding.workloads import Batch, Workload
 
 _SPREAD = 0x5851F42D4C957F2D
+EVICTION_INTERVAL = 10
+_IDS_PER_TURN = 1_000_000
 
 
 def raw_ids(numbers: Tensor) -> Tensor:
@@ -67,7 +70,7 @@ class Dynamic:
 
 
 class Collisions:
-    """TorchRec's own tables behind its MCH, which evicts in every tenth step."""
+    """TorchRec's own tables behind its MCH, which admits and evicts at intervals."""
 
     def __init__(self, workload: Workload) -> None:
         import torchrec
@@ -82,7 +85,10 @@ class Collisions:
         ]
         remappers = {
             c.name: mc_modules.MCHManagedCollisionModule(
-                c.num_embeddings, torch.device("cpu"), mc_modules.LRU_EvictionPolicy(), 10
+                c.num_embeddings,
+                torch.device("cpu"),
+                mc_modules.LRU_EvictionPolicy(),
+                EVICTION_INTERVAL,
             )
             for c in configs
         }
@@ -111,38 +117,42 @@ class Collisions:
         return out
 
 
-class Streams:
-    """A contest's batches as raw ids, in which a share of the positions gets a new id each time."""
+class Stream:
+    """A contest's batches as raw ids. A share of their positions gets new ids in each turn."""
 
     def __init__(self, dynamic: Dynamic, contest: Contest, distribution: str, share: float) -> None:
-        self._dynamic, self._gradients, self._share = dynamic, contest.gradients, share
-        self._batches = [
-            batch._replace(indices=dynamic.ids_of(batch.indices))
-            for batch in contest.batches[distribution]
-        ]
+        self._module, self._gradients, self._ids = dynamic.module, contest.gradients, 0
+        batches = contest.batches[distribution]
+        if share:  # A batch that came round again within a turn would have nothing new.
+            batches = batches * (1 + _IDS_PER_TURN // sum(len(b.indices) for b in batches))
+        self._batches = [b._replace(indices=dynamic.ids_of(b.indices)) for b in batches]
         self._new = [(torch.rand(len(b.indices)) < share).nonzero()[:, 0] for b in self._batches]
-        for batch, places in zip(self._batches, self._new, strict=True):
-            batch.indices[places] = torch.randint(2**62, places.shape)
-        # Until new ids have displaced the rows that the tables were filled with, evicting is easier.
-        warm_up = self.call(dynamic)
-        for number in range(2 * len(self._batches)):
-            warm_up(number)
+        self._used = set(range(len(self._batches)))
+        for _ in range(2):
+            with self.turn():
+                for number in range(len(self._batches)):
+                    self.call(dynamic)(number)
         self._ids, self._admitted_before = 0, self._admissions()
 
-    def _admissions(self) -> int:
-        return sum(table.admissions for table in self._dynamic.module.statistics().values())
-
-    def percent_admitted(self) -> float:
-        return 100 * (self._admissions() - self._admitted_before) / self._ids
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        for number in self._used:
+            places = self._new[number]
+            self._batches[number].indices[places] = torch.randint(2**62, places.shape)
+        self._used.clear()
+        yield
 
     def call(self, trainer: Dynamic | Collisions) -> harness.Call:
-        self._ids = 0
-
         def step(number: int) -> None:
-            batch, places = (each[number % len(each)] for each in (self._batches, self._new))
-            if self._share:
-                batch.indices.index_add_(0, places, torch.ones_like(places))
+            batch = self._batches[number % len(self._batches)]
+            self._used.add(number % len(self._batches))
             self._ids += len(batch.indices)
             trainer.step(batch, self._gradients[number % len(self._gradients)])
 
         return step
+
+    def percent_admitted(self) -> float:
+        return 100 * (self._admissions() - self._admitted_before) / self._ids
+
+    def _admissions(self) -> int:
+        return sum(table.admissions for table in self._module.statistics().values())

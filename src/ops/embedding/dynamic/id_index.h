@@ -117,7 +117,7 @@ class IdIndex {
 template <class Id, class Found>
 void IdIndex::find(const IdRecord* records, const Id* ids, int64_t count,
                    const Found& found) const {
-  constexpr int64_t lead = 16, ring = 4 * lead;
+  constexpr int64_t lead = 32, ring = 4 * lead;
   Home homes[ring];
   int32_t guesses[ring];
   const Locator locate = locator();
