@@ -90,7 +90,7 @@ def _check_tables(collections: list[Any]) -> None:
     tables: list[tuple[Any, str, Any]] = []
     for collection in collections:
         lookups, plain = _KINDS[type(collection)]
-        tables += [(plain, *table) for table in getattr(collection, lookups.holder).items()]
+        tables += [(plain, n, table) for n, table in getattr(collection, lookups.holder).items()]
     for plain, name, bag in tables:
         if type(bag) is not plain or bag.max_norm or bag.scale_grad_by_freq:
             raise ValueError(
