@@ -64,7 +64,9 @@ class BatchRows {
 struct AdmissionOptions {
   int64_t step = 0;  ///< How many optimizer steps have been taken. It must not decrease.
   ConstView uses{};  ///< Optional int32 [N], positive: how many occurrences each id stands for.
-  std::span<const int64_t> frozen_tables{};  ///< These are only read, as by `find`.
+  /// These neither admit nor drop a row. They only note the step, so that rows in use do not
+  /// expire.
+  std::span<const int64_t> frozen_tables{};
 };
 
 struct DynamicTableStatistics {

@@ -181,6 +181,13 @@ def in_autograd_function() -> bool:
     return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+def running_checkpoint() -> Any:
+    """Inside a checkpoint that is not reentrant, an object that lives until it is repeated."""
+    hooks = _C._autograd._top_saved_tensors_default_hooks(False)
+    is_checkpoint = hooks and getattr(hooks[1], "__qualname__", "").startswith("_checkpoint_hook")
+    return hooks[1] if is_checkpoint else None
+
+
 will_run: Callable[[Node], bool] = _C._will_engine_execute_node
 """Whether the running pass goes through a node."""
 
@@ -374,6 +381,35 @@ def expect_no_stand_ins_in_checkpoints(module: torch.nn.Module) -> None:
     """torch.distributed.checkpoint asks this set whether it may skip a parameter. The set must not
     list them, because torch.export would then leave them out of a program that has them."""
     module._non_persistent_buffers_set = _WithStandIns(module._non_persistent_buffers_set)
+
+
+def replace_when_traced(library: Any, operator: Operator, other: Any) -> None:
+    """Makes a compiler ask `other` what a call returns, and what it writes."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch._subclasses.functional_tensor import FunctionalTensorMode
+
+    def call(mode: Any, _: Any, __: Any, arguments: Any, keywords: Any) -> Any:
+        with mode:
+            return other(*arguments, **keywords)
+
+    for kind in (FakeTensorMode, FunctionalTensorMode):
+        torch.library.register_torch_dispatch(operator, kind, call, lib=library)
+
+
+def wrap_state_dict_api(name: Any, get: Any, load: Any) -> None:
+    """Wraps how torch.distributed.checkpoint names a model's key, and gets and loads its state.
+    Each wrapper is given PyTorch's function, and then that function's arguments."""
+    from torch.distributed.checkpoint import state_dict as api
+
+    wrappers = {"_get_fqns": name, "_get_model_state_dict": get, "_load_model_state_dict": load}
+    for function, wrapper in wrappers.items():
+        setattr(api, function, functools.partial(wrapper, getattr(api, function)))
+
+
+def key_without_wrappers(model: torch.nn.Module, key: str) -> str:
+    from torch.distributed.checkpoint import state_dict as api
+
+    return next(iter(api._get_fqns(model, key)))
 
 
 def wrap_in_place(decorated: Any, wrap: Callable[[Any], Any]) -> None:

@@ -1,5 +1,7 @@
 // Operators that regroup a batch's features, rows or ads. Names and arguments are FBGEMM's.
 
+#include <torch/csrc/stable/ops.h>
+
 #include "bridge.h"
 #include "flat.h"
 #include "ops/common/bytes.h"
@@ -56,7 +58,10 @@ Tensor select_from_batch(const Tensor& given, const Tensor& indices, const Ints&
 Tensors select_segments(const Tensor& values, const Tensor& lengths, const Tensor& indices,
                         std::optional<int64_t> size) {
   const Check check("jagged_index_select");
-  const ConstView input = view_of(values), segments = view_of(lengths), chosen = view_of(indices);
+  // FBGEMM sums the lengths with PyTorch, which widens short integers.
+  const bool is_short = view_of(lengths).dtype() == DType::int16;
+  const Tensor wide = is_short ? torch::stable::to(lengths, ScalarType::Int) : lengths;
+  const ConstView input = view_of(values), segments = view_of(wide), chosen = view_of(indices);
   check.that(input.rank() >= 1, "values must have at least one dimension");
   check.index_vector("lengths", segments);
   checked_indices(check, torch_context(), "indices", chosen, segments.size(0));
@@ -66,9 +71,10 @@ Tensors select_segments(const Tensor& values, const Tensor& lengths, const Tenso
              "num_dense_output_rows is {}, but the segments have {} rows", rows,
              permutation.output_size());
   Tensors outputs{new_tensor(with_trailing({rows}, input), values),
-                  new_tensor(chosen.shape(), lengths)};
+                  new_tensor(chosen.shape(), wide)};
   permutation.move(torch_context(), input, mutable_view_of(outputs[0]));
   permutation.move_lengths(torch_context(), mutable_view_of(outputs[1]));
+  if (is_short) outputs[1] = torch::stable::to(outputs[1], ScalarType::Short);
   return outputs;
 }
 

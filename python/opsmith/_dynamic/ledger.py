@@ -1,7 +1,7 @@
 """Keeps the rows of a lookup for as long as its gradient may still be applied to them."""
 
 import weakref
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,11 +18,14 @@ class Mode(NamedTuple):
     """Checkpointing is making it again, during a backward pass."""
     may_be_repeated: bool
     """It has no graph now, but reentrant checkpointing may give it one later."""
+    checkpoint: Any
+    """The other kind of checkpointing, which repeats it even if its output has no graph."""
 
     @classmethod
     def now(cls, trains: bool) -> "Mode":
         repeats = _torch_private.current_backward_pass() >= 0
-        return cls(trains, repeats, _torch_private.in_autograd_function())
+        has_no_graph = _torch_private.in_autograd_function()
+        return cls(trains, repeats, has_no_graph, _torch_private.running_checkpoint())
 
 
 class Entry:
@@ -49,20 +52,25 @@ class Ledger:
         self._open.add(entry)
         if mode.may_be_repeated:
             self._without_a_graph[entry] = int(steps_taken)
+        if mode.checkpoint is not None:
+            vars(mode.checkpoint).setdefault("dynamic_lookups", []).append(entry)
 
-    def first_of(self, ids: Batch) -> Entry:
+    def first_of(self, ids: Batch, mode: Mode, steps_taken: Tensor) -> Entry | None:
         """The lookup that checkpointing is repeating. Ids must not be counted a second time."""
         found = [entry for entry in self._open if entry.is_of(ids)]
-        if not found or not all(torch.equal(each.rows, found[0].rows) for each in found):
+        if not found:
+            return None
+        if not all(torch.equal(each.rows, found[0].rows) for each in found):
             raise RuntimeError(
-                "DynamicEmbedding: a lookup in a backward pass must repeat an earlier one, as "
-                f"checkpointing does, but {'several that differ' if found else 'none'} await "
-                "their gradient with these ids. Call the module outside the checkpoint."
+                "DynamicEmbedding: checkpointing is repeating a lookup, but several with these ids "
+                "await their gradient, and have read different rows. Call the module outside the "
+                "checkpoint."
             )
+        # Of several equal lookups, each repetition accounts for one.
+        found.sort(key=lambda entry: entry not in self._without_a_graph)
         if not _torch_private.keeps_the_graph():
-            # Of several equal lookups, each repetition accounts for one.
-            found.sort(key=lambda entry: entry not in self._without_a_graph)
             self._without_a_graph.pop(found[0], None)
+        self.add(found[0], mode, steps_taken)  # Checkpoints can be nested.
         return found[0]
 
     def keep_until_the_step(self, rows: Tensor) -> None:

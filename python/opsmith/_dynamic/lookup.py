@@ -22,24 +22,34 @@ def read(
     ids: Batch,
     mode: Mode,
     dtype: torch.dtype,
-    frozen: Sequence[int],
+    closed: Sequence[int],
     uses: Tensor | None = None,
 ) -> tuple[Tensor, Entry]:
-    """Finds or admits the ids, and pools their rows."""
-    if mode.repeats:
-        entry: Entry = module._ledger.first_of(ids)
+    """Finds or admits the ids, and pools their rows. The `closed` tables admit none."""
+    only_reads = not mode.trains or len(closed) == len(step.tables.weights)
+    if not mode.repeats:
+        module._release_rows()
+    elif (entry := module._ledger.first_of(ids, mode, step.steps_taken)) is not None:
         return step.look_up(ids._replace(indices=entry.rows), dtype), entry
-    if not mode.trains:
+    elif not only_reads:
+        raise RuntimeError(
+            "DynamicEmbedding: a lookup in a backward pass must repeat an earlier one, as "
+            "checkpointing does, but none with these ids awaits its gradient. Call the module "
+            "outside the checkpoint."
+        )
+    holds = mode.trains and not mode.repeats
+    if not holds:
         out, rows = step.find(ids, dtype)
     elif (replicas := module._trainer.replicas) is not None:
         number = replicas.admissions.admit(module, ids)
         out, rows = step.find(ids, dtype)
         replicas.admissions.keep_while(number, rows)
     else:
-        module._release_rows()
-        rows = step.admit(ids, uses, frozen)
+        rows = step.admit(ids, uses, closed)
         out = step.look_up(ids._replace(indices=rows), dtype)
-    entry = Entry(ids, rows, is_held=mode.trains)
+    entry = Entry(ids, rows, is_held=holds)
+    # One that only reads can simply be made again, and no step may ever come to let it go.
+    mode = mode._replace(may_be_repeated=False) if only_reads else mode
     module._ledger.add(entry, mode, step.steps_taken)
     return out, entry
 
@@ -92,7 +102,7 @@ class Lookup(torch.autograd.Function):
     def forward(ctx: Any, anchor: Tensor, scales: Tensor | None, call: Any) -> Tensor:
         module, prepared, ids, mode, wanted = call
         step = prepared.step
-        out, ctx.entry = read(module, step, ids, mode, module.output_dtype, prepared.frozen)
+        out, ctx.entry = read(module, step, ids, mode, module.output_dtype, prepared.closed)
         # The scales' gradient reads the tables. Autograd notices a step through its counter.
         ctx.save_for_backward(
             ids.offsets, scales, step.steps_taken if ctx.needs_input_grad[1] else None

@@ -4,6 +4,7 @@ Each rank sends its batch's distinct ids to their owners, gets their rows back, 
 small tables of its own. The backward pass sums each row's gradient first, and sends that.
 """
 
+import secrets
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -21,6 +22,8 @@ from opsmith._training.backward_pass import BackwardPass
 from opsmith._training.gradient import Part, Reading, sum_rows
 from opsmith._training.shared_admission import transposed
 
+_TRAIN, _EVAL, _REPEAT, _SERVE, _BACKWARD = range(5)
+
 
 class Shards:
     """This rank's place in a group. A copy of a module shares it."""
@@ -30,6 +33,8 @@ class Shards:
         self.rank, self.size = distributed.get_rank(group), distributed.get_world_size(group)
         if self.rank < 0:
             raise ValueError("this process is not a member of process_group")
+        self._name: int = self.gather(secrets.randbits(63))[0]
+        self.lookups = 0
 
     def __deepcopy__(self, _: Any) -> "Shards":
         return self
@@ -49,6 +54,19 @@ class Shards:
         distributed.all_to_all_single(out, values, incoming, outgoing, self.group)
         return out
 
+    def agree(self, stage: int, lookup: int, error: Exception | None = None) -> None:
+        """Starts each exchange. Ranks that were at different ones would swap rows in silence."""
+        own = torch.tensor([self._name, stage, lookup, error is not None], device="cpu")
+        headers = [torch.empty_like(own) for _ in range(self.size)]
+        distributed.all_gather(headers, own, self.group)
+        if len({tuple(header[:3].tolist()) for header in headers}) > 1:
+            raise RuntimeError(
+                "DynamicEmbedding: the ranks are at different lookups of sharded tables. All must "
+                "make the same ones, in the same order and mode, and use the same in their loss."
+            )
+        if any(header[3] for header in headers):
+            self.raise_together(error)
+
     def raise_together(self, error: Exception | None) -> NoReturn:
         """For when all ranks know that one has failed. Each would otherwise wait for the others."""
         messages = self.gather(None if error is None else str(error))
@@ -57,7 +75,7 @@ class Shards:
 
 
 def _ask_owners(
-    shards: Shards, step: DynamicStep, ids: Batch
+    shards: Shards, step: DynamicStep, ids: Batch, mode: Mode
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns each id's place among its table's distinct ones, how many of those go to and come
     from each rank, [ranks, tables], and the pairs of an id and its uses that came, by table."""
@@ -66,13 +84,15 @@ def _ask_owners(
         counts, distinct, uses, places = ops._shard_ids(
             tables, *ids, step.options.feature_tables, shards.size
         )
-        asked = counts.view(len(tables), shards.size).t().contiguous()
     except RuntimeError as bad_batch:
-        error, asked = bad_batch, torch.full((shards.size, len(tables)), -1, device="cpu")
+        error = bad_batch
+    shards.agree(
+        _REPEAT if mode.repeats else _TRAIN if mode.trains else _EVAL, shards.lookups, error
+    )
+    shards.lookups += 1
+    asked = counts.view(len(tables), shards.size).t().contiguous()
     served = torch.empty_like(asked)
     distributed.all_to_all_single(served, asked, group=shards.group)
-    if served.min() < 0:
-        shards.raise_together(error)
     pairs = transposed(torch.stack([distinct, uses], 1), asked.t())
     return places, asked, served, transposed(shards.exchange(pairs, asked, served), served)
 
@@ -81,20 +101,17 @@ def _serve(
     ctx: Any, module: Any, step: DynamicStep, pairs: Tensor, served: Tensor, mode: Mode
 ) -> Tensor:
     """The rows of the ids that came, flat, by rank and then table."""
-    shards, frozen, error = module._shards, module._prepared.frozen, None
+    shards, closed, error = module._shards, module._prepared.closed, None
     bags = torch.arange(len(pairs) + 1, device="cpu")
     ids = Batch(pairs[:, 0], bags, None, served.t().flatten().tolist())
     try:
         rows, ctx.entry = lookup.read(
-            module, step, ids, mode, torch.float32, frozen, pairs[:, 1].int()
+            module, step, ids, mode, torch.float32, closed, pairs[:, 1].int()
         )
     except RuntimeError as no_room:
-        error = no_room
+        error = RuntimeError(f"{no_room}. That is in a shard, with its share of the ids and rows")
     if mode.repeats or (mode.trains and module._drops_rows):
-        failed = torch.tensor([int(error is not None)], device="cpu")
-        distributed.all_reduce(failed, group=shards.group)
-        if failed:
-            shards.raise_together(error)
+        shards.agree(_SERVE, shards.lookups, error)
     elif error is not None:
         raise error
     return rows
@@ -111,7 +128,7 @@ class ShardedLookup(torch.autograd.Function):
     def forward(ctx: Any, anchor: Tensor, scales: Tensor | None, call: Any) -> Tensor:
         module, prepared, ids, mode, wanted = call
         step = prepared.step
-        places, asked, served, pairs = _ask_owners(module._shards, step, ids)
+        places, asked, served, pairs = _ask_owners(module._shards, step, ids, mode)
         # An owner gives each id a bag of its own, and has a feature for each table.
         own = step._replace(options=step.options._replace(pooling="sum", feature_tables=()))
         widths = torch.tensor([table.size(1) for table in step.tables.weights], device="cpu")
@@ -124,7 +141,7 @@ class ShardedLookup(torch.autograd.Function):
             _fused.Tables(tables, (), (), ()), step.options, step.rule, step.steps_taken, None, None
         )
         ctx.save_for_backward(places, ids.offsets, scales)
-        ctx.lengths = asked * widths, served * widths
+        ctx.number, ctx.lengths = module._shards.lookups, (asked * widths, served * widths)
         ctx.rest = module, own, fetched, ids.batch_sizes, wanted, prepared
         return fetched.look_up(ids._replace(indices=places), module.output_dtype)
 
@@ -148,6 +165,7 @@ class ShardedLookup(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             part = Part(batch, gradient, Reading(fetched.options, (), limit))
             sums = sum_rows([part], fetched.tables.weights).values.div_(shards.size)
+            shards.agree(_BACKWARD, ctx.number)
             sums = shards.exchange(transposed(sums, asked.t()), asked, served)
             ids = ctx.entry.ids
             rows = ids._replace(indices=lookup.rows_for_backward(ctx, module, own))

@@ -22,14 +22,16 @@ class DynamicStep(Step):
     """Its `tables` give only shapes, and the rows are behind its `handle`. A batch of ids goes to
     `admit`, `hold` and `find`, and a batch of rows to the others."""
 
-    def admit(self, batch: Batch, uses: Tensor | None, frozen: Sequence[int]) -> Tensor:
+    def admit(self, batch: Batch, uses: Tensor | None, closed: Sequence[int]) -> Tensor:
         tables = self.options.feature_tables
-        rows: Tensor = _admit(self.handle, *batch, tables, self.steps_taken, uses, frozen)
+        rows: Tensor = _admit(self.handle, *batch, tables, self.steps_taken, uses, closed)
         return rows
 
     def hold(self, batch: Batch) -> Tensor:
         """The rows that the ids have, which then stay for as long as the result exists."""
-        return self.admit(batch, None, range(len(self.tables.weights)))
+        # As of step 0 it counts as no use, which other replicas would not know of.
+        before_any = self._replace(steps_taken=torch.zeros_like(self.steps_taken))
+        return before_any.admit(batch, None, range(len(self.tables.weights)))
 
     def find(self, batch: Batch, output_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The output, and the rows that it read."""
@@ -80,6 +82,7 @@ class PreparedLookup:
         self.changes = changes.count
         self.step: DynamicStep = module._next_step()
         self.frozen: list[int] = module._frozen_tables()
+        self.closed: list[int] = module._closed_tables()
         optimizer = module.optimizer
         group = None if optimizer is None else dict(optimizer.param_groups[0])
         # A rate that is a tensor changes in place, and global decay changes with each step.

@@ -66,12 +66,7 @@ class Replicas:
             self.attach(ddp)
         if not torch.is_grad_enabled():
             return
-        if _torch_private.is_joining(ddp):
-            raise RuntimeError(
-                "embedding tables: a rank that has joined cannot take part in the exchange "
-                "of fused tables' gradients. Give every rank as many batches, which may be empty, "
-                "or pass throw_on_early_termination=True."
-            )
+        _refuse_joining(ddp)
         for hook in _torch_private.communication_hooks(ddp):
             if hook not in _AVERAGING_HOOKS:
                 raise RuntimeError(
@@ -170,6 +165,15 @@ def _gather(group: Any, tensor: Tensor) -> list[Tensor]:
     return gathered
 
 
+def _refuse_joining(ddp: DistributedDataParallel, *_: Any) -> None:
+    if _torch_private.is_joining(ddp):
+        raise RuntimeError(
+            "embedding tables: a rank that has joined cannot take part in the exchange "
+            "of fused tables' gradients. Give every rank as many batches, which may be empty, "
+            "or pass throw_on_early_termination=True."
+        )
+
+
 def _is_dynamic(module: Any) -> bool:
     return module._trainer.shapes is not module._trainer.weights
 
@@ -221,6 +225,7 @@ def _take_over_tables(parent: torch.nn.Module, name: str, model: torch.nn.Module
                 ignored.update(names[id(tensor)])
     for module in [module for module in modules if getattr(module, "_shards", None)]:
         _check_shards(module, parent)
+        parent.register_forward_pre_hook(_refuse_joining)
         modules.remove(module)
     if not modules:
         return

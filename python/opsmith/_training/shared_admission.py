@@ -62,8 +62,15 @@ class SharedAdmissions:
         for module in self._modules:
             module._release_rows()
         needed = ids.new_tensor(list(self._needed))
-        own = ids.new_tensor([module_number, len(needed), len(needed) + len(ids)])
-        headers = [header.tolist() for header in self._gather(own)]
+        history = hash(tuple(module._history() for module in self._modules))
+        own = ids.new_tensor([module_number, len(needed), len(needed) + len(ids), history])
+        *columns, histories = torch.stack(self._gather(own)).t().tolist()
+        if len(set(histories)) > 1:
+            raise RuntimeError(
+                "DynamicEmbedding: its replicas differ, as after loading a checkpoint on only some "
+                "ranks. Load it on all of them, or before wrapping the model."
+            )
+        headers = list(zip(*columns, strict=True))
         if not (asked := sorted({header[0] for header in headers} - {_FINISHED})):
             return None
         padding = ids.new_zeros(max(header[2] for header in headers) - len(needed) - len(ids))
@@ -87,5 +94,5 @@ def _admit_all(module: Any, batches: list[Tensor]) -> Tensor:
     )
     ids, uses = transposed(pairs.t(), counts).t()
     whole = Batch(ids, ops.asynchronous_complete_cumsum(counts.sum(0)), None, ())
-    rows: Tensor = module._next_step().admit(whole, uses.int(), module._frozen_tables())
+    rows: Tensor = module._next_step().admit(whole, uses.int(), module._closed_tables())
     return rows

@@ -27,11 +27,12 @@ _plan_of_equal_sizes = default_planner.create_default_local_load_plan
 
 @contextlib.contextmanager
 def patched() -> Iterator[None]:
-    default_planner.create_default_local_load_plan = _plan
+    planner = default_planner  # At exit, the module's own names may be gone before this ends.
+    planner.create_default_local_load_plan = _plan
     try:
         yield
     finally:
-        default_planner.create_default_local_load_plan = _plan_of_equal_sizes
+        planner.create_default_local_load_plan = _plan_of_equal_sizes
 
 
 def _plan(state_dict: dict[str, Any], metadata: Metadata, strict: bool = True) -> LoadPlan:

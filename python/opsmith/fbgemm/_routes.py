@@ -11,7 +11,7 @@ import torch
 
 from opsmith._ops.library import direct, ops
 from opsmith._ops.sparse.regroup import regroup_by_keys
-from opsmith._torch_private import schema_of
+from opsmith._torch_private import replace_when_traced, schema_of
 from opsmith.fbgemm import _kernels, _packing, _sparse
 
 Kernel = Callable[..., Any]
@@ -40,6 +40,9 @@ class Route:
     cpu: Kernel | None = None
     """Otherwise, a kernel that unpacks FBGEMM's arguments."""
     autograd: Kernel | None = None
+    traced: Kernel | None = None
+    """For an operator whose schema hides its writes, or whose fake kernel lacks the result's size.
+    Compilers then see ours in its place."""
 
     @property
     def theirs(self) -> Any:
@@ -63,6 +66,8 @@ class Route:
             if kernel is not None:
                 guarded = self._with_fallback(kernel, key)
                 library.impl(self.name, guarded, key, with_keyset=True, allow_override=True)
+        if self.traced is not None:
+            replace_when_traced(library, self.theirs, self.traced)
 
     def _with_fallback(self, kernel: Kernel, key: str) -> Kernel:
         try:
@@ -147,9 +152,11 @@ ROUTES = (
     _lent("jagged_index_select", gradient=True),
     _lent("reorder_batched_ad_lengths"),
     _lent("reorder_batched_ad_indices"),
-    _lent("jagged_unique_indices"),
-    _lent("reset_weight_momentum"),
-    Route("zero_collision_hash", cpu=_sparse.hash_into_slots),
+    *(
+        Route(name, name, traced=getattr(ops, name).default)
+        for name in ("jagged_unique_indices", "reset_weight_momentum")
+    ),
+    Route("zero_collision_hash", cpu=_sparse.hash_into_slots, traced=_sparse.hash_into_slots),
     _lent("get_unique_indices"),
     _lent("get_unique_indices_with_inverse"),
     _lent("int_nbit_split_embedding_codegen_lookup_function"),

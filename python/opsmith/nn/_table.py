@@ -25,6 +25,8 @@ class Start(NamedTuple):
 
 
 def seed_or_new(seed: int | None) -> int:
+    if seed is not None and not -(2**63) <= seed < 2**63:
+        raise ValueError(f"seed must fit an int64, got {seed}")
     return int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, distributed
 
 from opsmith import _fused, _torch_private
-from opsmith._dynamic import checkpoint
+from opsmith._dynamic import checkpoint, state_dict_api
 from opsmith._dynamic.ledger import Ledger, Mode
 from opsmith._dynamic.lookup import Lookup
 from opsmith._dynamic.shards import ShardedLookup, Shards
@@ -16,6 +16,7 @@ from opsmith._dynamic.step import DynamicStep, PreparedLookup
 from opsmith._ops.embedding import LookupOptions
 from opsmith._ops.library import ops
 from opsmith._training.trainer import Trainer
+from opsmith._training.weight import changes
 from opsmith.nn import _batched
 from opsmith.nn._batched import FLOAT_DTYPES, BatchSizes, Pooling, check_choice
 from opsmith.nn._table import seed_or_new
@@ -52,6 +53,14 @@ class _Limits(NamedTuple):
     expire_after: int | None
 
 
+def _refuse_a_new_limit(name: str) -> None:
+    if name in (*_Limits._fields[1:], "eviction", "init_range"):
+        raise AttributeError(
+            f"{name} is fixed when a DynamicEmbedding is built. To change it, build another, and "
+            "load this one's state_dict."
+        )
+
+
 class _DynamicTable(torch.nn.Module):
     """Its one parameter is empty, and stands for the rows in freezing, clipping and hooks."""
 
@@ -63,11 +72,10 @@ class _DynamicTable(torch.nn.Module):
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in self.limits._asdict().items())
 
-    def __getattr__(self, name: str) -> Any:
-        # torch.distributed.checkpoint follows each key of a state_dict through the attributes.
-        if checkpoint.split_key(name)[0] in vars(self).get("fields", ()):
-            return _InTheStateDict(name)
-        return super().__getattr__(name)
+    def __setattr__(self, name: str, value: Any) -> None:
+        _refuse_a_new_limit(name)
+        changes.count += name == "training"
+        super().__setattr__(name, value)
 
     def _save_to_state_dict(self, *_: Any, **__: Any) -> None:
         """The module saves and loads all its tables together."""
@@ -75,17 +83,11 @@ class _DynamicTable(torch.nn.Module):
     _load_from_state_dict = _save_to_state_dict
 
 
-class _InTheStateDict(NamedTuple):
-    """Stands where a fixed table has a tensor. Rows move as they grow, so only copies are shown."""
-
-    key: str
-
-
 class DynamicEmbedding(TrainedTables):
     """Embedding tables in which any int64 is an id, and each id has a row of its own.
 
     It is called as `TableBatchedEmbedding` is. In training mode a lookup gives new ids their rows.
-    In eval mode, or in a frozen table, an id without a row reads as zeros and nothing changes.
+    In eval mode, or in a frozen table, an id without a row reads as zeros and gets none.
 
     Args:
         tables: Each table's name and width.
@@ -157,15 +159,16 @@ class DynamicEmbedding(TrainedTables):
             (optimizer or SGD())._state_specs(),
         )
         fields = checkpoint.fields(eviction, [spec.key for spec in self._state_specs if spec])
+        for counter in ("step", "seed"):
+            self.register_buffer(counter, torch.tensor(0, device="cpu"))
+        self._add_stand_ins()
         for name, each in limits.items():
             # Not add_module, which would refuse names such as "type" and "step".
             self._modules[name] = _DynamicTable(each, fields, dtype)
 
         self._given_seed = seed
         self._shards = None if process_group is None else Shards(process_group)
-        self.register_buffer("step", torch.tensor(0, device="cpu"))
-        self.register_buffer("seed", torch.tensor(self._agreed_seed(), device="cpu"))
-        self._add_stand_ins()
+        self.seed.fill_(self._agreed_seed())
         self._start(self._new_tables(int(self.seed)))
 
     @property
@@ -182,14 +185,20 @@ class DynamicEmbedding(TrainedTables):
         feature_requires_grad: Tensor | None = None,
     ) -> Tensor:
         """Looks up a batch. The arguments and the result are `TableBatchedEmbedding.forward`'s."""
-        if torch.compiler.is_exporting() or _torch_private.is_tracing():
+        compiling = torch.compiler.is_compiling()
+        if torch.compiler.is_exporting() or (not compiling and _torch_private.is_tracing()):
             raise RuntimeError(
                 "DynamicEmbedding: its rows are not tensors, so it cannot be exported or traced. "
                 "Export the layers that follow it."
             )
+        if not isinstance(indices, Tensor) or not isinstance(offsets, Tensor):
+            kinds = f"{type(indices).__name__} and {type(offsets).__name__}"
+            raise TypeError(f"indices and offsets must be tensors, got {kinds}")
+        if indices.dtype == torch.uint64:
+            indices = indices.view(torch.int64)
         sizes = _batched.flat_batch_sizes(batch_sizes, len(self.features))
         scales = _batched.float_sample_weights(per_sample_weights, self.pooling)
-        look_up = self._outside_the_graph if torch.compiler.is_compiling() else self._look_up
+        look_up = self._outside_the_graph if compiling else self._look_up
         return look_up(_fused.Batch(indices, offsets, scales, sizes), feature_requires_grad)
 
     def statistics(self) -> dict[str, DynamicStatistics]:
@@ -205,6 +214,10 @@ class DynamicEmbedding(TrainedTables):
         self._replace_tables(self._new_tables(seed))
         self.step.zero_()
         self.seed.fill_(seed)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        _refuse_a_new_limit(name)
+        super().__setattr__(name, value)
 
     def add_module(self, name: str, module: torch.nn.Module | None) -> None:
         if module is not self._modules.get(name):
@@ -236,9 +249,19 @@ class DynamicEmbedding(TrainedTables):
     def _frozen_tables(self) -> list[int]:
         return [t for t, weight in enumerate(self._trainer.weights) if not weight.requires_grad]
 
+    def _closed_tables(self) -> list[int]:
+        """Those that admit no id."""
+        tables = enumerate(self._tables.values())
+        return [t for t, table in tables if not (table.training and table._anchor.requires_grad)]
+
+    def _history(self) -> tuple[int, ...]:
+        """Numbers that are equal on true replicas, and quick to find."""
+        return int(self.step), *ops._dynamic_statistics(self._handle, 0)[:5]
+
     def _release_rows(self) -> None:
         counters: Any = self._buffers
-        self._ledger.release(self._trainer.pending is not None, counters["step"])
+        pending = self._trainer.pending
+        self._ledger.release(pending is not None and bool(pending.parts()), counters["step"])
 
     def _next_step(self, rule: _fused.Rule | None = None) -> DynamicStep:
         counters: Any = self._buffers
@@ -318,6 +341,7 @@ class DynamicEmbedding(TrainedTables):
         self._trainer = Trainer(self, [table._anchor for table in tables], shapes)
         for number, table in enumerate(tables):
             self._trainer.watch(number, table._anchor)
+        state_dict_api.watch(DynamicEmbedding, _DynamicTable)
         self._replace_tables(handle)
 
     def _replace_tables(self, handle: Tensor) -> None:

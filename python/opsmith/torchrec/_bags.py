@@ -17,7 +17,7 @@ class Bag(CallableTable):
     def forward(
         self, input: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        samples = len(offsets) - 1
+        samples = offsets.size(0) - 1
         pooled = self._look_up(samples, input, offsets, per_sample_weights)
         return pooled.view(samples, self.weight.size(1))
 

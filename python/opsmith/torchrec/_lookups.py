@@ -1,7 +1,7 @@
 """What replaces the tables of a collection, whether it pools or not."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
@@ -15,10 +15,22 @@ from opsmith.optim import EmbeddingOptimizer
 from opsmith.torchrec._evictions import EvictableTables, Evictions
 
 
+def _refuse_recording() -> NoReturn:
+    raise RuntimeError(
+        "a fused collection cannot be scripted or traced with torch.fx. Use torch.export, or load "
+        "its state_dict into a model that is not fused."
+    )
+
+
 class CallableTable(Table):
     """A fused table that can be called as TorchRec calls its own, so that its hooks run."""
 
+    def __prepare_scriptable__(self) -> NoReturn:
+        _refuse_recording()
+
     def _look_up(self, bags: int, *batch: Any) -> torch.Tensor:
+        if isinstance(batch[0], torch.fx.Proxy):
+            _refuse_recording()
         if (trainer := trainer_of(self.weight)) is None:
             raise RuntimeError("a fused table needs its collection and its own weight to be called")
         lookup = trainer.module
@@ -86,6 +98,8 @@ class Lookups(torch.nn.ModuleList):
         state_dict.update(super().state_dict(prefix=prefix, keep_vars=True))
 
     def _begin(self, features: Any) -> KeyedJaggedTensor:
+        if isinstance(features, torch.fx.Proxy):
+            _refuse_recording()
         tables = (pair for lookup in self for pair in lookup._modules.items())
         if any(self.bags.get(name) is not table for name, table in tables):
             raise RuntimeError(

@@ -134,7 +134,7 @@ void jagged_dense_bmm(const Context& context, ConstView values, ConstView offset
   const Segments segments(check, context, "x_values", values, offsets, max_length);
   check.rank("y", dense, 3);
   const int64_t depth = values.size(1), columns = dense.size(2);
-  segments.check_operand("y", dense, {segments.count(), depth, columns});
+  segments.check_operand("y", dense, {std::max(segments.count(), dense.size(0)), depth, columns});
   check.output("out", out, values.dtype(), {values.size(0), columns});
   if (out.elements() == 0) return;
   if (depth == 0) return zero_bytes(context, out, 0, out.bytes());
@@ -168,7 +168,7 @@ void jagged_jagged_bmm(const Context& context, ConstView left, ConstView right, 
   const Segments segments(check, context, "x_values", left, offsets, max_length);
   check.rank("y_values", right, 2);
   const int64_t height = left.size(1), columns = right.size(1);
-  segments.check_operand("y_values", right, {left.size(0), columns});
+  segments.check_operand("y_values", right, {std::max(left.size(0), right.size(0)), columns});
   check.output("out", out, left.dtype(), {segments.count(), height, columns});
   if (out.elements() == 0) return;
   const Contiguous rows_of_right(context, right, 1);

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <optional>
 #include <vector>
@@ -39,6 +40,7 @@ void check_moves(const Check& check, std::span<const ConstView> inputs,
     };
     check_side(inputs, move.input, move.input_column);
     check_side(outputs, move.output, move.output_column);
+    check.dtype("each input", inputs[move.input], inputs[0].dtype());
   }
 }
 
@@ -48,8 +50,10 @@ std::vector<ColumnRun> runs_of(const Check& check, std::span<const Contiguous> i
                                bool add_overlaps) {
   using enum ColumnRun::Kind;
   std::erase_if(moves, [](const ColumnMove& move) { return move.columns == 0; });
-  std::ranges::stable_sort(
-      moves, {}, [](const ColumnMove& move) { return std::pair(move.output, move.output_column); });
+  // Every field is in the key, so that sums run in one order.
+  std::ranges::sort(moves, {}, [](const ColumnMove& m) {
+    return std::array{m.output, m.output_column, m.columns, m.input, m.input_column};
+  });
   const int64_t size = size_of(inputs[0].dtype());
   std::vector<ColumnRun> runs;
   auto move = moves.begin();
@@ -90,7 +94,6 @@ void regroup_columns(const Context& context, std::span<const ConstView> inputs,
   for (const ConstView& input : inputs) {
     check.rank("each input", input, 2);
     check.shape("each input", input, {inputs[0].size(0), input.size(1)});
-    check.dtype("each input", input, inputs[0].dtype());
     sources.emplace_back(context, input, 1);
   }
   const int64_t rows = inputs[0].size(0), size = size_of(inputs[0].dtype());

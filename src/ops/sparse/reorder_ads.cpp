@@ -110,14 +110,11 @@ void reorder_ad_indices(const Context& context, ConstView offsets, ConstView ids
   check.index_vector("reordered_cat_ad_offsets", reordered_offsets);
   check.rank("cat_ad_indices", ids, 1);
   check.output("out", out, ids.dtype(), {out.elements()});
-  const int64_t bags = reordered_offsets.size(0) - 1,
-                features = batch.ads > 0 ? bags / batch.ads : 0;
-  check.that(bags == features * batch.ads,
-             "reordered_cat_ad_offsets must have features * {} + 1 entries, got {}", batch.ads,
-             bags + 1);
-  check.that(batch.ads == 0 || offsets.size(0) == features * pieces.input_bags() + 1,
-             "cat_ad_offsets must have {} entries, got {}", features * pieces.input_bags() + 1,
-             offsets.size(0));
+  check.that(reordered_offsets.size(0) > 0, "reordered_cat_ad_offsets must not be empty");
+  const int64_t features = batch.ads > 0 ? (reordered_offsets.size(0) - 1) / batch.ads : 0;
+  const int64_t bags = features * batch.ads, needed = features * pieces.input_bags() + 1;
+  check.that(batch.ads == 0 || offsets.size(0) == needed,
+             "cat_ad_offsets must have {} entries, got {}", needed, offsets.size(0));
   const Contiguous given(context, offsets), reordered(context, reordered_offsets),
       input(context, ids);
   const IndexArray starts = given.indices(), places = reordered.indices();

@@ -1,4 +1,5 @@
 import copy
+import functools
 import io
 import pickle
 
@@ -7,7 +8,9 @@ import torch
 from safetensors.torch import load, save
 from torch import nn, tensor
 from torch.distributed import checkpoint as distributed_checkpoint
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -137,8 +140,10 @@ def test_a_first_value_depends_on_the_seed_the_table_and_the_id_alone():
     assert 1.9 < others.abs().max() <= 2
 
 
-def test_int32_ids_are_the_same_ids():
+def test_int32_and_uint64_ids_are_the_same_ids():
     module, offsets = one_table(), tensor([0, 2])
+    unsigned = tensor([2**64 - 5, 9], dtype=torch.uint64)
+    assert torch.equal(module(unsigned, offsets), look_up(module, -5, 9))
     assert torch.equal(module(tensor([-5, 9]).int(), offsets.int()), look_up(module, -5, 9))
 
 
@@ -181,6 +186,39 @@ def test_a_frozen_table_is_only_read():
     assert len(after["film"]) > len(before["film"])
 
 
+def test_a_frozen_tables_rows_do_not_expire_while_they_are_used():
+    module = build(expire_after=2)
+    module(tensor([1, 2, 9]), tensor([0, 2, 3])).sum().backward()
+    module.user.requires_grad_(False)
+    for _ in range(5):
+        module(tensor([1, 9]), torch.arange(3)).sum().backward()
+    module.requires_grad_()(tensor([3, 9]), torch.arange(3))
+    assert sorted(rows_by_id(module.state_dict())["user"]) == [1, 3]
+
+
+def test_one_table_in_eval_mode_admits_nothing():
+    train(module := build(), [0])
+    before = module.statistics()
+    module.user.eval()
+    train(module, [1, 2])
+    assert [module.statistics()[name] == before[name] for name in before] == [True, False]
+
+
+def test_clearing_a_deferred_gradient_lets_its_rows_go():
+    module = one_table(max_rows=2, deferred=True)
+    look_up(module, 1, 2).sum().backward()
+    module.zero_grad(set_to_none=False)
+    look_up(module, 3, 4)
+    assert ids_in(module) == [3, 4]
+
+
+def test_backward_passes_in_eval_mode_keep_no_rows():
+    module = one_table().eval()
+    for _ in range(5):
+        look_up(module, 1).sum().backward()
+    assert len(module._ledger._until_the_step) == 1
+
+
 def test_a_backward_pass_in_eval_mode_needs_its_rows():
     module = one_table(max_rows=1)
     start = look_up(module, 1).detach()
@@ -201,6 +239,28 @@ def test_checkpointing_does_not_count_an_id_twice(reentrant):
         run = lambda x, batch=batch: (x * repeated(*batch)).sin()  # noqa: E731
         checkpoint(run, one, use_reentrant=reentrant).sum().backward()
     assert_close(repeated.state_dict(), plain.state_dict(), **EXACT)
+
+
+@pytest.mark.parametrize("outer", [None, False, True])
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("use", ["trained", "detached", "frozen", "eval"])
+def test_checkpoints_that_are_nested_or_train_no_table(outer, reentrant, use):
+    def run(wrap):
+        train(module := build(min_count=2), range(3))
+        module.requires_grad_(use != "frozen").train(use != "eval")
+
+        def layer(x):
+            rows = module(*raw_batch(9, ids=30))
+            return (x * (rows.detach() if use == "detached" else rows)).sin()
+
+        wrap(layer, one := torch.ones((), requires_grad=True)).sum().backward()
+        return one.grad, module.state_dict()
+
+    def wrap(layer, x):
+        inner = functools.partial(checkpoint, layer, use_reentrant=reentrant)
+        return inner(x) if outer is None else checkpoint(inner, x, use_reentrant=outer)
+
+    assert_close(run(wrap), run(lambda layer, x: layer(x)), **EXACT)
 
 
 def test_a_compiled_model_trains_alike_and_an_exported_one_is_refused():
@@ -302,6 +362,31 @@ def test_a_distributed_checkpoint_loads_into_an_empty_module(tmp_path):
     dcp_to_torch_save(tmp_path / "folder", tmp_path / "file")
     (resumed := build(min_count=2)).load_state_dict(torch.load(tmp_path / "file"))
     assert_close(resumed.state_dict(), module.state_dict(), **EXACT)
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, torch.compile, checkpoint_wrapper])
+def test_the_distributed_state_dict_of_a_wrapped_model(wrap):
+    model, resumed = (nn.Sequential(wrap(nn.Sequential(build()))) for _ in "ab")
+    train(next(m for m in model.modules() if isinstance(m, DynamicEmbedding)), range(3))
+    state = get_model_state_dict(model)
+    assert len(state["0.0.user.ids"]) > 0
+    set_model_state_dict(resumed, dict(state))
+    assert_close(get_model_state_dict(resumed), state, **EXACT)
+
+
+def test_tables_may_have_the_names_of_the_modules_own_tensors():
+    module = DynamicEmbedding({"step": 2, "seed": 2}, optimizer=optim.SGD())
+    train(module, range(2))
+    assert_close(copy.deepcopy(module).state_dict(), module.state_dict(), **EXACT)
+    module.load_state_dict(module.state_dict())
+    assert module.step == 2
+
+
+def test_a_limit_cannot_be_changed_in_silence():
+    for target in (module := one_table(), module.t):
+        with pytest.raises(AttributeError, match="max_rows is fixed"):
+            target.max_rows = 1
+    assert not hasattr(module.t, "weight")
 
 
 def test_converting_keeps_the_rows_and_resetting_drops_them():

@@ -62,6 +62,13 @@ def test_a_frozen_collection_beside_others_is_left_alone():
     assert [type(c.embeddings["first"]) is torch.nn.Embedding for c in model] == [False, True]
 
 
+@pytest.mark.parametrize("record", [torch.jit.script, torchrec.fx.symbolic_trace])
+def test_scripting_and_tracing_are_refused_by_name(record):
+    model = torch.nn.Sequential(opsmith.torchrec.fuse(make_collection(), opsmith.optim.SGD()))
+    with pytest.raises(RuntimeError, match="a fused collection cannot be scripted or traced"):
+        record(model)
+
+
 def fused_collisions(kind, pooled, deferred=False):
     optimizer = opsmith.optim.RowwiseAdagrad(evictions.RATE, evictions.EPS)
     model = evictions.collection(kind, pooled)

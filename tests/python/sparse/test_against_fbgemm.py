@@ -98,3 +98,26 @@ def test_elementwise_operands_that_differ(name, change):
     with plugged_in() as ran:
         assert_close(operator(values.view(4, 3), offsets, *dense), expected)
     assert ran
+
+
+ROWS, TWO = torch.arange(6.0).view(3, 2), torch.tensor([0, 1, 3]).int()
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("jagged_dense_bmm", (ROWS, TWO, torch.arange(12.0).view(3, 2, 2), 2)),
+        ("jagged_jagged_bmm", (ROWS, ROWS.repeat(2, 1), TWO, 2)),
+        ("regroup_keyed_tensor", ([ROWS, ROWS.half()], [["a"], ["b"]], [[2], [2]], [["a"]])),
+        ("jagged_index_select", (ROWS, TWO.diff().short(), torch.tensor([1, 1]))),
+        (
+            "reorder_batched_ad_indices",
+            (TWO, torch.arange(3), torch.tensor([0, 1, 3, 3]).int(), torch.tensor([0, 2]).int(), 2),
+        ),
+    ],
+)
+def test_spare_entries_and_odd_types_that_fbgemm_accepts(name, arguments):
+    expected = getattr(torch.ops.fbgemm, name)(*arguments)
+    with plugged_in() as ran:
+        assert_close(getattr(torch.ops.fbgemm, name)(*arguments), expected)
+    assert ran

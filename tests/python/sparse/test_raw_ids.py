@@ -117,6 +117,32 @@ def test_insertion_and_eviction_follow_their_definition(lowest):
     assert total > 100
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("dynamic_outputs", [False, True])
+def test_a_compiler_keeps_the_writes_that_fbgemms_schemas_hide(mode, dynamic_outputs):
+    def evict_and_reset(identities, metadata, weights, sums):
+        settings = {"input_metadata": tensor([9, 9]).int(), "eviction_threshold": 5}
+        _, evicted = fbgemm.zero_collision_hash(
+            tensor([7, 8]), identities, 2, True, metadata=metadata, **settings
+        )
+        first, none = tensor([0]), torch.empty(0)
+        rows = evicted, tensor([0, 1]), first, first
+        buffers = weights, none, none, first, first, sums, none, first, first
+        fbgemm.reset_weight_momentum(*buffers, tensor([0, 1]), *rows, first, first, 0)
+        return evicted.numel()
+
+    torch.compiler.reset()
+    state = tensor([[1], [2]]), empty_table(2)[1], torch.ones(2), torch.ones(2)
+    with (
+        plugged_in(),
+        mode(),
+        torch._dynamo.config.patch(capture_dynamic_output_shape_ops=dynamic_outputs),
+    ):
+        assert torch.compile(evict_and_reset, backend="aot_eager")(*state) == 2
+    assert sorted(state[0].flatten().tolist()) == [7, 8]
+    assert state[2].tolist() == state[3].tolist() == [0, 1]
+
+
 def test_an_id_that_does_not_opt_in_shares_a_reserved_slot():
     identities, counts = empty_table(10)[0], torch.zeros(10, 1, dtype=torch.int64)
     options = {"opt_in_prob": 50, "num_reserved_slots": 2, "runtime_meta": counts}

@@ -8,6 +8,11 @@ import torch
 from torch import distributed, nn, tensor
 from torch.distributed import checkpoint
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    set_model_state_dict,
+)
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
@@ -135,6 +140,35 @@ def one_ranks_error_is_every_ranks(rank):
         build(process_group=distributed.group.WORLD, eviction="lfu" if rank else "lru")
 
 
+def ranks_that_disagree(rank):
+    first, second = (Model(process_group=distributed.group.WORLD) for _ in "ab")
+    with pytest.raises(RuntimeError, match="at different lookups"):
+        (second if rank == 1 else first)(*raw_batch(rank))
+    losses = [model(*raw_batch(rank)) for model in (first, second)]
+    with pytest.raises(RuntimeError, match="at different lookups"):
+        losses[rank == 1].backward()
+    wrapper = DistributedDataParallel(first)
+    with pytest.raises(RuntimeError, match="has joined"), wrapper.join():
+        wrapper(*raw_batch(rank))
+
+    wrapper, other = DistributedDataParallel(Model()), Model()
+    other(*raw_batch(0))
+    if rank == 0:
+        wrapper.module.load_state_dict(other.state_dict())
+    with pytest.raises(RuntimeError, match="its replicas differ"):
+        wrapper(*raw_batch(rank))
+
+
+def whole_state_on_one_rank(rank):
+    model, resumed = (Model(process_group=distributed.group.WORLD) for _ in "ab")
+    train(model, wrapper := DistributedDataParallel(model), [rank])
+    state = get_model_state_dict(wrapper, options=StateDictOptions(True, cpu_offload=True))
+    assert bool(state) == (rank == 0)
+    options = StateDictOptions(True, broadcast_from_rank0=True)
+    set_model_state_dict(DistributedDataParallel(resumed), state, options=options)
+    assert_close(resumed.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
 def skipping(model, wrapper, ranks):
     train(model, wrapper, ranks, skips=True)
 
@@ -149,4 +183,6 @@ def run_all(rank, folder):
     sharded_with_evictions(rank)
     resumes_on_other_ranks(rank, folder)
     one_ranks_error_is_every_ranks(rank)
+    whole_state_on_one_rank(rank)
+    ranks_that_disagree(rank)
     return True

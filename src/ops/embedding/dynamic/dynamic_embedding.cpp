@@ -19,7 +19,7 @@ struct BatchRows::Impl {
   Buffer rows;
   int64_t count;
   std::vector<ops::embedding::IdRanges> ranges{};  ///< Of each table.
-  std::vector<uint32_t> steps{};                   ///< For each table, as in `HeldBatch`.
+  uint32_t step = 0;                               ///< As in `HeldBatch`.
 };
 
 ConstView BatchRows::view() const {
@@ -210,17 +210,16 @@ BatchRows DynamicEmbedding::admit(const Context& context, const EmbeddingBatch& 
 
   const auto own = std::make_shared<BatchRows::Impl>(given.ids.size(0), given.first_id);
   own->ranges = given.ranges;
+  own->step = step;
   auto* rows = own->rows.data<int32_t>();
   std::vector<Impl::Held> held = impl_->still_held();
   held.insert(held.begin(), own);
   std::vector<TableLookup> lookups;
   lookups.reserve(tables.size());
   for (size_t t = 0; t < tables.size(); ++t) {
-    // A frozen table's rows are not marked as used, so they can be of any age.
-    own->steps.push_back(frozen[t] ? 0 : step);
     lookups.push_back({given.ids.indices(), uses.as<int32_t>(), rows, &own->ranges[t], step, {}});
     for (const Impl::Held& each : held)
-      lookups[t].held.push_back({each->rows.data<int32_t>(), &each->ranges[t], each->steps[t]});
+      lookups[t].held.push_back({each->rows.data<int32_t>(), &each->ranges[t], each->step});
     if (!frozen[t]) tables[t].check_room(check, lookups[t]);
   }
   impl_->held.push_back(own);
@@ -229,8 +228,8 @@ BatchRows DynamicEmbedding::admit(const Context& context, const EmbeddingBatch& 
   for_each_piece(
       context, given.ranges, [](int64_t) { return find_cost; },
       [&](int64_t t, IdRange range) {
-        missing[t] += frozen[t] ? tables[t].find(given.ids.indices(), range, rows)
-                                : tables[t].find_and_use(lookups[t], range);
+        if (frozen[t]) return tables[t].find_and_keep(lookups[t], range);
+        missing[t] += tables[t].find_and_use(lookups[t], range);
       });
   impl_->add_rows(context, lookups, frozen, missing);
   BatchRows result;

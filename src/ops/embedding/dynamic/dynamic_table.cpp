@@ -151,6 +151,11 @@ int64_t DynamicTable::find_and_use(const TableLookup& lookup, IdRange range) con
                    });
 }
 
+void DynamicTable::find_and_keep(const TableLookup& lookup, IdRange range) const {
+  find_rows(map_, lookup.ids, range, lookup.rows,
+            [step = lookup.step](IdRecord& record, int64_t) { raise_to(record.tiebreak, step); });
+}
+
 void DynamicTable::check_room(const Check& check, const TableLookup& lookup) {
   check.that(next_lookup() != IdRecord::vacant, "table '{}' has had its limit of {} lookups",
              options_.name, counters_.lookups);

@@ -48,6 +48,8 @@ class DynamicTable {
   /// may run at once. The second also notes the uses, and must be followed by `admit`.
   int64_t find(IndexArray ids, IdRange range, int32_t* rows) const;
   int64_t find_and_use(const TableLookup& lookup, IdRange range) const;
+  /// For a frozen table. It notes only the step.
+  void find_and_keep(const TableLookup& lookup, IdRange range) const;
 
   /// Throws if the lookup cannot be admitted. It writes only to the lookup's rows.
   void check_room(const Check& check, const TableLookup& lookup);
