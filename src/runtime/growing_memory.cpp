@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 
 #include "base/arithmetic.h"
@@ -46,6 +47,23 @@ bool move_pages(std::byte* from, int64_t bytes, std::byte* to, [[maybe_unused]] 
 
 GrowingMemory::~GrowingMemory() {
   if (data_ != nullptr) munmap(data_, bytes_);
+}
+
+// The golden ratio spreads any number of consecutive leads evenly over a huge page.
+int64_t GrowingMemory::next_lead() {
+  static std::atomic<uint32_t> arrays = 0;
+  return int64_t{++arrays * 0x9e3779b9U} * huge_page >> 32;
+}
+
+// A table's arrays would all need their next huge page, and their next range, in the step that
+// passes a power of two of rows. Under a hypervisor one such page took 6 ms, so they take turns.
+void GrowingMemory::prepare(int64_t bytes) {
+  const bool is_large = bytes >= 4 * huge_page;
+  const int64_t end = is_large ? bytes + lead_ : bytes;
+  if (end > bytes_) grow(end);
+  ready_ = is_large ? round_up(end, huge_page) - lead_ : std::min(bytes_, 4 * huge_page);
+  // Nothing has been written so far on, and so this changes no value.
+  if (is_large) data_[end - 1] = std::byte{0};
 }
 
 void GrowingMemory::grow(int64_t bytes) {

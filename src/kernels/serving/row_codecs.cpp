@@ -43,6 +43,7 @@ void decode_wide_rows(const CodedRows& coded, const Rows& values, int64_t first,
 template <class V>
 void round_half_away(const float* values, int64_t count, BFloat16* out) {
   simd::for_each_vector<V>(count, [&](int64_t i, auto... rest) OPSMITH_INLINE_LAMBDA {
+    prefetch(values + i + 1024, 1);
     const auto given = V::load(values + i, rest...);
     const auto bits = V::as_bits(given);
     // A set last bit takes a tie past the half, and moves no other value across it. But it would

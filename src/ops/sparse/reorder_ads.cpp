@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "base/arithmetic.h"
+#include "base/prefetch.h"
 #include "ops/common/bytes.h"
 #include "ops/common/checked_indices.h"
 #include "opsmith/sparse.h"
@@ -95,7 +96,13 @@ void reorder_ad_lengths(const Context& context, ConstView lengths, const AdBatch
     if (piece.ads == 0) return;
     std::byte* to = out.as<std::byte>() + (piece.feature * out.size(1) + piece.first_ad) * size;
     const std::byte* from = input.as<std::byte>() + piece.input_bag * size;
-    if (!batch.broadcast) return void(std::memcpy(to, from, piece.ads * size));
+    if (!batch.broadcast) {
+      // Both sides jump from piece to piece, so ask for those of a later feature.
+      constexpr int64_t lead = 4;
+      prefetch(from + lead * piece.ads * size, std::min(piece.ads * size, 4 * cache_line));
+      prefetch(to + lead * out.size(1) * size, std::min(piece.ads * size, 4 * cache_line));
+      return void(std::memcpy(to, from, piece.ads * size));
+    }
     if (size == 4) return fill_with<uint32_t>(to, from, piece.ads);
     if (size == 8) return fill_with<uint64_t>(to, from, piece.ads);
     repeat_bytes(to, from, size, piece.ads);

@@ -81,7 +81,9 @@ def run(settings: harness.Settings) -> list[Table]:
         charted={"x MCH": "Raw ids / TorchRec's MCH"},
     )
     patterns = Table("A step on known ids that follow a pattern.")
-    growing = Table(f"Growing to {growth.ROWS:,} rows of width 8, in a process of its own.")
+    growing = Table(
+        f"Growing to {growth.ROWS:,} rows of width 8. A step takes its least time of three runs."
+    )
     for name, workload in settings.select({**WORKLOADS, "patterns": None, "growth": None}).items():
         if name == "patterns":
             patterns.rows += _patterns(settings.seconds)

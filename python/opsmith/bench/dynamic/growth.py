@@ -17,6 +17,7 @@ from opsmith.bench.report import Row
 ROWS = 50_000_000
 _WIDTH = 8
 _BATCH = 50_000
+_RUNS = 3
 
 LIMITS: dict[str, dict[str, Any]] = {
     "none": {},
@@ -27,8 +28,19 @@ LIMITS: dict[str, dict[str, Any]] = {
 def measure(limits: str) -> Row:
     harness.progress(f"growth, limits: {limits}")
     program = f"import {__name__} as m; m._grow({limits!r}, {torch.get_num_threads()})"
-    found = json.loads(subprocess.check_output([sys.executable, "-c", program]))
-    return {"limits": limits, **found}
+    command = [sys.executable, "-c", program]
+    times, extra_bytes = zip(
+        *(json.loads(subprocess.check_output(command)) for _ in range(_RUNS)), strict=True
+    )
+    # The table's own stalls come at the same step of every run, and the system's do not.
+    least = list(map(min, *times))
+    return {
+        "limits": limits,
+        "median ms": statistics.median(least),
+        "longest over median": max(least) / statistics.median(least),
+        "the same in the worst run": max(max(run) / statistics.median(run) for run in times),
+        "peak bytes a row beyond weights and state": max(extra_bytes),
+    }
 
 
 def _grow(limits: str, threads: int) -> None:
@@ -47,7 +59,5 @@ def _grow(limits: str, threads: int) -> None:
         start = time.perf_counter()
         module(ids, offsets).backward(gradient)
         times.append(1e3 * (time.perf_counter() - start))
-    median, rows = statistics.median(times), module.statistics()["t"].rows
-    extra = (harness.peak_memory() - before) / rows - 4 * (_WIDTH + 1)
-    found = {"median ms": median, "longest ms": max(times), "over median": max(times) / median}
-    print(json.dumps({"rows": rows, **found, "peak bytes a row beyond weights and state": extra}))
+    rows = module.statistics()["t"].rows
+    print(json.dumps([times, (harness.peak_memory() - before) / rows - 4 * (_WIDTH + 1)]))
