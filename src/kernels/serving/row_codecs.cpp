@@ -41,18 +41,46 @@ void decode_wide_rows(const CodedRows& coded, const Rows& values, int64_t first,
 }
 
 template <class V>
-void round_half_away(const float* values, int64_t count, BFloat16* out) {
+OPSMITH_INLINE void round_vector(const float* values, BFloat16* out, auto... rest) {
+  prefetch(values + 1024, 1);
+  const auto given = V::load(values, rest...);
+  const auto bits = V::as_bits(given);
+  // A set last bit takes a tie past the half, and moves no other value across it. But it would
+  // turn an infinity into a NaN.
+  const auto nudged =
+      V::if_less(V::as_float(V::bit_and(bits, V::splat_bits(0x7fffffff))),
+                 V::splat(__builtin_inff()), V::as_float(V::bit_or(bits, V::splat_bits(1))), given);
+  V::store(out, nudged, rest...);
+}
+
+template <class V>
+void round_run(const float* values, int64_t count, BFloat16* out) {
   simd::for_each_vector<V>(count, [&](int64_t i, auto... rest) OPSMITH_INLINE_LAMBDA {
-    prefetch(values + i + 1024, 1);
-    const auto given = V::load(values + i, rest...);
-    const auto bits = V::as_bits(given);
-    // A set last bit takes a tie past the half, and moves no other value across it. But it would
-    // turn an infinity into a NaN.
-    const auto nudged = V::if_less(V::as_float(V::bit_and(bits, V::splat_bits(0x7fffffff))),
-                                   V::splat(__builtin_inff()),
-                                   V::as_float(V::bit_or(bits, V::splat_bits(1))), given);
-    V::store(out + i, nudged, rest...);
+    round_vector<V>(values + i, out + i, rest...);
   });
+}
+
+template <class V>
+void round_half_away(const float* values, int64_t count, BFloat16* out, bool streamed) {
+  int64_t done = 0;
+  if (streamed) {
+    // Only floats can be streamed, so each block is rounded into a buffer first.
+    constexpr int64_t block = 8 * simd::max_lanes;
+    const auto to_line = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(out) % cache_line) / 2;
+    done = to_line < count ? to_line : count;
+    round_run<V>(values, done, out);
+    for (; done + block <= count; done += block) {
+      BFloat16 rounded[block];
+      float pairs[block / 2];
+      for (int64_t i = 0; i < block; i += V::lanes())
+        round_vector<V>(values + done + i, rounded + i);
+      __builtin_memcpy(pairs, rounded, sizeof(pairs));
+      for (int64_t i = 0; i < block / 2; i += V::lanes())
+        V::stream(reinterpret_cast<float*>(out + done) + i, V::load(pairs + i));
+    }
+    V::finish_streams();
+  }
+  round_run<V>(values + done, count - done, out + done);
 }
 
 template <class V>

@@ -28,8 +28,8 @@ struct RowCodecKernels {
   /// The same for 8-bit rows with a `WideRowHeader`.
   void (*encode_wide_rows)(const Rows& values, const CodedRows& out, int64_t first, int64_t last);
   void (*decode_wide_rows)(const CodedRows& coded, const Rows& values, int64_t first, int64_t last);
-  /// To the nearest, with ties away from zero.
-  void (*round_half_away)(const float* values, int64_t count, BFloat16* out);
+  /// To the nearest, with ties away from zero. A streamed output is written past the caches.
+  void (*round_half_away)(const float* values, int64_t count, BFloat16* out, bool streamed);
   /// Whether no magnitude in those rows is above `limit`, or NaN.
   bool (*rows_within)(const Rows& values, int64_t first, int64_t last, float limit);
 };

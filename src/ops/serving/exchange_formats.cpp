@@ -9,6 +9,7 @@
 #include "kernels/serving/row_format.h"
 #include "ops/common/contiguous.h"
 #include "opsmith/quantize.h"
+#include "runtime/cpu.h"
 #include "runtime/tasks.h"
 
 namespace opsmith {
@@ -86,7 +87,8 @@ void quantize_bfloat16(const Context& context, ConstView values, View out) {
   for_each_stretch(check, context, values, out, DType::bfloat16,
                    [&](const Rows& from, const Rows& to) {
                      row_codec_kernels(context.isa())
-                         .round_half_away(from.at<float>(0), from.width, to.at<BFloat16>(0));
+                         .round_half_away(from.at<float>(0), from.width, to.at<BFloat16>(0),
+                                          out.bytes() >= cache_sizes().shared / 4);
                    });
 }
 

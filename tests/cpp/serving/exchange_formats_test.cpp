@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "kernels/serving/row_codecs.h"
 #include "opsmith/quantize.h"
 #include "support/testing.h"
 
@@ -38,6 +39,19 @@ TEST_P(ExchangeFormats, RoundTripsStayWithinHalfAStepAndMatchTheScalarLevel) {
         [&](const Context& on, View out) { quantize_hfp8(on, values, {4, 7}, 400, out); },
         [&](ConstView codes) { dequantize_hfp8(context, codes, {4, 7}, back); }, 0x1p-10, 0x1p-4);
   });
+}
+
+TEST_P(ExchangeFormats, AStreamedOutputHasTheSameBits) {
+  Random random(1);
+  const auto round = row_codec_kernels(GetParam()).round_half_away;
+  // An array ends at a page, so its length decides how its start is aligned.
+  for (const int64_t count : {0, 5, 1024, 3001}) {
+    const Array values = random.uniform(DType::float32, {count});
+    const Array streamed(DType::bfloat16, values.shape()), plain(DType::bfloat16, values.shape());
+    round(values.as<float>(), count, streamed.as<BFloat16>(), true);
+    round(values.as<float>(), count, plain.as<BFloat16>(), false);
+    EXPECT_TRUE(streamed.same_bits(plain)) << count;
+  }
 }
 
 }  // namespace
