@@ -150,6 +150,8 @@ void reorder_ad_indices(const Context& context, ConstView offsets, ConstView ids
                "have {} ids",
                place, place_end, piece.first_ad, piece.first_ad + piece.ads, piece.feature,
                (end - begin) * copies);
+    // The request's next feature follows in the input, and is read a few pieces from now.
+    prefetch(input.as<std::byte>() + end * size, std::min((end - begin) * size, 16 * cache_line));
     repeat_bytes(out.as<std::byte>() + place * size, input.as<std::byte>() + begin * size,
                  (end - begin) * size, copies);
   });
