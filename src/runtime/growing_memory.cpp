@@ -52,7 +52,8 @@ GrowingMemory::~GrowingMemory() {
 // The golden ratio spreads any number of consecutive leads evenly over a huge page.
 int64_t GrowingMemory::next_lead() {
   static std::atomic<uint32_t> arrays = 0;
-  return int64_t{++arrays * 0x9e3779b9U} * huge_page >> 32;
+  const uint32_t fraction = ++arrays * 0x9e3779b9U;
+  return int64_t{fraction} * huge_page >> 32;
 }
 
 // A table's arrays would all need their next huge page, and their next range, in the step that

@@ -2,6 +2,8 @@
 
 #include <torch/csrc/stable/ops.h>
 
+#include <algorithm>
+
 #include "bridge.h"
 #include "flat.h"
 #include "ops/common/bytes.h"
@@ -42,6 +44,14 @@ Tensors regroup_either_way(const Tensors& pooled, const Tensor& permutes,
 Tensors regroup(const Tensors& pooled, const Tensor& permutes, const Tensor& in_shapes,
                 const Tensor& out_shapes, const Ints& widths) {
   return regroup_either_way(pooled, permutes, in_shapes, out_shapes, widths, false);
+}
+
+// An export cannot take in a constant tensor that it first meets while decomposing an operator.
+Tensor table_of_moves(const Ints& numbers) {
+  Check("table_of_moves").that(numbers.size() % 6 == 0, "each move must have 6 numbers");
+  Tensor table = new_tensor({std::ssize(numbers) / 6, 6}, DType::int64);
+  std::ranges::copy(numbers, mutable_view_of(table).as<int64_t>());
+  return table;
 }
 
 template <bool backward>
@@ -133,4 +143,11 @@ const Family regroup_family{
 };
 
 }  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(opsmith, m) { m.def("_table_of_moves(int[] numbers) -> Tensor"); }
+
+STABLE_TORCH_LIBRARY_IMPL(opsmith, CompositeExplicitAutograd, m) {
+  m.impl("_table_of_moves", TORCH_BOX(&table_of_moves));
+}
+
 }  // namespace opsmith::bindings

@@ -34,6 +34,7 @@ class PendingGradient(torch.nn.Parameter):
         return pending  # type: ignore[no-any-return]
 
     @property
+    @breaks_the_graph
     def group_of_shards(self) -> Any:
         """The process group whose other ranks have the rest of this gradient, or None."""
         shards = getattr(self._trainer.module, "_shards", None)

@@ -28,6 +28,8 @@ def both_levels(tmp_path_factory):
     calls = {name: sample(name).arguments for name in filter(is_portable, PUBLIC)}
     # Inductor refuses any operator that writes to a complex argument, so the front end avoids it.
     del calls["fft_in_place"]
+    # Its lists of lists are saved only once it is decomposed, which has a test of its own below.
+    del calls["regroup_keyed_tensor"]
     torch.save(calls, folder / "calls")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(folder / "cache"))
@@ -58,6 +60,20 @@ def test_a_saved_program_runs_the_kernels_of_the_level_that_loads_it(both_levels
         torch.testing.assert_close(
             there[way][name], expected, rtol=1e-4, atol=1e-4, msg=f"{name}: {{}}".format
         )
+
+
+def test_a_regrouping_by_names_is_saved_without_the_names(tmp_path):
+    class Regroup(torch.nn.Module):
+        def forward(self, pooled):
+            names = [["a", "b"]], [[1, 2]], [["b", "a"]]
+            return torch.ops.opsmith.regroup_keyed_tensor([pooled], *names)[0]
+
+    example, other = (torch.zeros(4, 3),), torch.arange(21.0).view(7, 3)
+    exported = torch.export.export(Regroup(), example, dynamic_shapes=[{0: torch.export.Dim("n")}])
+    torch.export.save(exported.run_decompositions(), tmp_path / "export.pt2")
+    torch.jit.trace(Regroup(), example).save(tmp_path / "trace.pt")
+    assert_same(torch.export.load(tmp_path / "export.pt2").module()(other), other[:, [1, 2, 0]])
+    assert_same(torch.jit.load(tmp_path / "trace.pt")(other), other[:, [1, 2, 0]])
 
 
 @each_writer

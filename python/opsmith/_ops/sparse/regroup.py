@@ -50,6 +50,11 @@ def _move_back(ctx: Any, gradients: Sequence[Tensor]) -> dict[int, Any]:
     return {0: move(gradients, moves, after, before, ctx.widths, not ctx.reverse)}
 
 
+@fake("_table_of_moves")
+def _moves(numbers: Sequence[int]) -> Tensor:
+    return torch.empty(len(numbers) // 6, 6, dtype=torch.int64, device="cpu")
+
+
 _regroup = direct(ops.permute_multi_embedding.default)
 
 
@@ -78,8 +83,9 @@ def regroup_by_keys(
             source, start, width = places[name]
             moves += (source, target, start, totals[target], width, 0)
             totals[target] += width
-    device = pooled[0].device if pooled else None
-    table = torch.tensor(moves, dtype=torch.int64, device=device).view(len(moves) // 6, 6)
+    table = ops._table_of_moves.default(moves)
+    if pooled and not pooled[0].is_cpu:
+        table = table.to(pooled[0].device)
     regrouped: list[Tensor] = _regroup(pooled, table, table, table, totals)
     return regrouped
 
@@ -88,7 +94,9 @@ library.define(
     "regroup_keyed_tensor(Tensor[] pooled_embs, str[][] keys, int[][] lengths, str[][] groups) "
     "-> Tensor[]"
 )
-library.impl("regroup_keyed_tensor", regroup_by_keys, "CompositeImplicitAutograd")
+# The tracer cannot record lists of lists either, so it records the operator inside.
+for _key in ("CompositeImplicitAutograd", "Tracer"):
+    library.impl("regroup_keyed_tensor", regroup_by_keys, _key)
 
 
 @fake("batch_index_select_dim0")
