@@ -21,3 +21,6 @@ target_link_options(opsmith_torch PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--as-nee
 set_target_properties(opsmith_torch PROPERTIES SKIP_BUILD_RPATH ON)
 
 install(TARGETS opsmith_torch DESTINATION opsmith COMPONENT python EXCLUDE_FROM_ALL)
+# A libtorch server needs only this header beside the library.
+install(FILES ${PROJECT_SOURCE_DIR}/include/opsmith/fbgemm_plugin.h
+  DESTINATION opsmith/include/opsmith COMPONENT python EXCLUDE_FROM_ALL)

@@ -76,6 +76,12 @@ Tensor new_tensor(const Dims& shape, const Dims& order, const Tensor& like,
 /// A tensor over somebody else's memory, which `owner` keeps alive for as long as it is in use.
 Tensor tensor_over(const ConstView& view, ScalarType dtype, std::shared_ptr<const void> owner);
 
+/// A tensor that takes over the ids.
+inline Tensor tensor_of_ids(std::vector<int64_t> ids) {
+  const auto owner = std::make_shared<std::vector<int64_t>>(std::move(ids));
+  return tensor_over(*owner, ScalarType::Long, owner);
+}
+
 /// The value of a tensor of one int64, float32 or float64 element.
 template <class T>
 T scalar_of(const Check& check, std::string_view name, const Tensor& tensor) {

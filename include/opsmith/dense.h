@@ -9,7 +9,7 @@
 #include <cstdint>
 #include <span>
 
-#include "opsmith/context.h"
+#include "opsmith/plan.h"
 #include "opsmith/view.h"
 
 namespace opsmith {
@@ -25,6 +25,9 @@ struct InteractionFeatures {
 /// A row of `out` is a sample's dense feature, and then the product of each two features i < j, by
 /// i and then by j. That makes width + features * (features + 1) / 2 columns.
 void dot_interaction(const Context& context, const InteractionFeatures& features, View out);
+
+/// See plan.h. Inputs: dense, sparse. Output: out.
+Plan plan_dot_interaction(const Context& context, const InteractionFeatures& features, View out);
 
 /// `gradient` is that of `out`. The other two have their features' shapes and order.
 void dot_interaction_backward(const Context& context, const InteractionFeatures& features,

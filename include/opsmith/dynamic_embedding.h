@@ -129,6 +129,9 @@ class DynamicEmbedding {
 
   DynamicTableStatistics statistics(int64_t table) const;
 
+  /// The ids that have a row.
+  std::vector<int64_t> ids(int64_t table) const;
+
   DynamicTableSizes state_sizes(int64_t table) const;
   /// Fills the arrays, which have the sizes above, and the counters.
   void save(const Context& context, int64_t table, DynamicTableState& state) const;

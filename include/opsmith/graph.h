@@ -15,7 +15,9 @@
 
 #include "opsmith/conv.h"
 #include "opsmith/elementwise.h"
+#include "opsmith/embedding.h"
 #include "opsmith/size.h"
+#include "opsmith/table.h"
 
 namespace opsmith {
 
@@ -62,6 +64,17 @@ enum class Op : uint8_t {
   /// [count]]. Row b is the sum of the rows, times their factors, that the ids from offsets[b] up
   /// to offsets[b + 1] name. See `padding_row`.
   pool_rows,
+  /// ids [count], [bags], [factors [count]]. It looks up a batch of embedding.h in the graph's
+  /// tables, and gives a row of `sizes[0]` columns for each sample, or without pooling for each id.
+  /// `bags` are the batch's offsets, and one feature without pooling needs none. See the fields
+  /// from `features` on.
+  embedding,
+  interaction,  ///< dense [samples, width], sparse [samples, features, width]. See dense.h.
+  /// query, key, value, offsets, as for the function of this name. See `causal` and `scale`.
+  jagged_attention,
+  /// The same four, [num_targets]. `scale` is alpha, and `sizes` are the four lengths of
+  /// `HstuOptions`, in its order. See `causal`.
+  hstu_attention,
 
   // Weights and biases are constants, or are made from constants alone.
   lookup,  ///< weights [rows, n], ids of any shape. It gives those rows. See `weight_format`.
@@ -183,6 +196,26 @@ struct WeightFormat {
   bool operator==(const WeightFormat&) const = default;
 };
 
+/// What an embedding node does with one key of its batch, which has a bag for each sample.
+struct Feature {
+  int64_t table = 0;  ///< Among the graph's tables.
+  int64_t key = 0;
+  /// If it is `none`, all the node's features have that, are equally wide, and take each key in
+  /// turn.
+  Pooling pooling = Pooling::sum;
+  /// An id that a pooled bag leaves out, also from the length of a mean.
+  std::optional<int64_t> padding_id{};
+
+  bool operator==(const Feature&) const = default;
+};
+
+/// What becomes of an id that is not below its table's `id_count`.
+enum class BadIds : uint8_t {
+  refused,
+  pruned,    ///< Id -1 adds nothing, as in serving.h. The others are refused.
+  repaired,  ///< As under `BoundsCheck::ignore`.
+};
+
 struct Node {
   Op op = Op::input;
   std::vector<Value> inputs{};
@@ -200,6 +233,11 @@ struct Node {
   bool descending = false;
   int64_t padding_row = -1;  ///< An id that adds nothing, unless it is -1.
   std::string message{};
+
+  std::vector<Feature> features{};  ///< In the order of the result's columns.
+  int64_t keys = 1;
+  bool by_lengths = false;  ///< Whether each bag is given by its length, instead of by offsets.
+  BadIds bad_ids = BadIds::refused;
 
   Window window{};
   int64_t groups = 1;
@@ -237,10 +275,22 @@ struct ValueType {
   std::optional<Quantization> codes{};
 };
 
+/// How many ids the keys [first, end) of a batch have. It is a sum over some of an input, which is
+/// a vector of int32 or int64 with the lengths of `keys` keys, equally many for each.
+struct IdCount {
+  int64_t input = 0;  ///< Its position among the inputs.
+  int64_t keys = 1;
+  int64_t first = 0;
+  int64_t end = 1;
+
+  bool operator==(const IdCount&) const = default;
+};
+
 struct Symbol {
   std::string name;
   int64_t min = 0;
   int64_t max = INT64_MAX;
+  std::optional<IdCount> counts{};
 };
 
 /// Inputs for which `nonzero` is 0 are refused, with a message that quotes `text`.
@@ -265,8 +315,11 @@ inline constexpr int64_t max_elements = int64_t{1} << 40;
 /// shape of the inputs.
 class Graph {
  public:
-  /// Some input must have it as a size, perhaps times a number and plus a number.
+  /// Unless it `counts` ids, some input must have it as a size, perhaps times a number and plus a
+  /// number.
   Size symbol(const Symbol& symbol);
+  /// Returns its number. Its rows are given when the program is made.
+  int64_t table(Table table);
   void require(Requirement requirement);
   Value add(Node node);
   void output(Value value, std::string name = {});
@@ -291,6 +344,7 @@ class Graph {
   std::span<const Value> inputs() const { return inputs_; }
   std::span<const GraphOutput> outputs() const { return outputs_; }
   std::span<const Symbol> symbols() const { return symbols_; }
+  std::span<const Table> tables() const { return tables_; }
   std::span<const Requirement> requirements() const { return requirements_; }
 
   /// Any text, which is saved with the program. Python keeps the model's signature here.
@@ -304,6 +358,7 @@ class Graph {
   std::vector<Value> inputs_;
   std::vector<GraphOutput> outputs_;
   std::vector<Symbol> symbols_;
+  std::vector<Table> tables_;
   std::vector<Requirement> requirements_;
 };
 

@@ -10,7 +10,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "opsmith/context.h"
+#include "opsmith/plan.h"
 #include "opsmith/random.h"
 #include "opsmith/view.h"
 
@@ -44,6 +44,11 @@ struct JaggedAttentionOptions {
 void jagged_attention(const Context& context, const JaggedSequences& sequences, View out,
                       View log_totals, const JaggedAttentionOptions& options = {});
 
+/// See plan.h. Inputs: query, key, value, offsets. Output: out. It serves any offsets, as long as
+/// they are as many.
+Plan plan_jagged_attention(const Context& context, const JaggedSequences& sequences, View out,
+                           const JaggedAttentionOptions& options = {});
+
 /// `out` and `log_totals` are the forward pass's results, and `gradient` is that of `out`.
 void jagged_attention_backward(const Context& context, const JaggedSequences& sequences,
                                ConstView out, ConstView log_totals, ConstView gradient,
@@ -70,6 +75,10 @@ struct HstuOptions {
 /// those of the last few tokens of each sequence, the same number for each.
 void hstu_attention(const Context& context, const JaggedSequences& sequences, View out,
                     const HstuOptions& options);
+
+/// As `plan_jagged_attention`, with num_targets as a fifth input.
+Plan plan_hstu_attention(const Context& context, const JaggedSequences& sequences, View out,
+                         const HstuOptions& options);
 
 /// `gradient` is that of the forward pass's `out`.
 void hstu_attention_backward(const Context& context, const JaggedSequences& sequences,

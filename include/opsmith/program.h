@@ -1,12 +1,13 @@
 #pragma once
 
 // Whole models. A `Program` is a graph that has been rewritten for speed, with its weights packed.
-// It never changes, so any number of threads may share it, each with a `Runner` of its own. No
-// result depends on the number of threads. docs/programs.md is the guide.
+// Any number of threads may share it, each with a `Runner` of its own, also while a delta is being
+// applied. No result depends on the number of threads. docs/programs.md is the guide.
 
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -17,8 +18,8 @@
 namespace opsmith {
 
 namespace graph {
-struct Compiled;
 class Histogram;
+class LiveProgram;
 }  // namespace graph
 
 /// Switching one off changes nothing but speed and rounding.
@@ -50,8 +51,27 @@ struct CompileOptions {
   CalibratedRanges ranges{};
   /// Makes a program for `Runner::calibrate`, whose values are all floats.
   bool for_calibration = false;
+  /// The rows of each of the graph's tables, which are copied. A program that has tables and no
+  /// rows cannot run, and serves only for a `ProgramWriter`.
+  std::span<const TableRows> tables{};
 };
 
+struct LoadOptions {
+  /// Opening takes no time that grows with the tables, unless they go to memory.
+  TablePlace tables = TablePlace::memory;
+  int64_t cache_bytes = 256 << 20;  ///< For tables on disk.
+};
+
+/// Where a program stands in a chain of files, which is a base and the deltas that follow it.
+struct Revision {
+  uint64_t base = 0;    ///< The checksum of the chain's first file.
+  int64_t number = 0;   ///< How many deltas have followed that.
+  uint64_t latest = 0;  ///< The checksum of the last of those files.
+
+  bool operator==(const Revision&) const = default;
+};
+
+/// Copies of it are one program, so a delta reaches them all.
 class Program {
  public:
   /// The program runs only on contexts with this one's instruction set.
@@ -59,20 +79,36 @@ class Program {
 
   /// Opens what `save` wrote, on any machine. A file that is truncated, edited or of a later
   /// version is refused.
-  static Program load(const Context& context, const std::string& path);
-  /// Writes a safetensors file, which replaces any other at that path all at once.
+  static Program load(const Context& context, const std::string& path,
+                      const LoadOptions& options = {});
+  /// Writes a safetensors file, which replaces any other at that path all at once. It includes the
+  /// deltas so far, and the later ones apply to it too.
   void save(const Context& context, const std::string& path) const;
 
-  /// As rewritten. Constants that have been packed have no address.
+  /// Applies the next delta of the program's chain, in time that grows with the delta alone. A run
+  /// that overlaps it has all the old dense weights or all the new, and sees each row's old value
+  /// or its new one. Any other file is refused, and then nothing has changed.
+  void apply_delta(const Context& context, const std::string& path);
+  /// Absent until the program has been saved, or if it was not loaded.
+  std::optional<Revision> revision() const;
+
+  /// The ids that have rows in a keyed table.
+  std::vector<int64_t> ids_of(int64_t table) const;
+  /// Copies the rows of `ids` to `out`, contiguous uint8 [ids, bytes_per_row]. An id that has no
+  /// row gets zero bytes.
+  void copy_rows(const Context& context, int64_t table, ConstView ids, View out) const;
+
+  /// As rewritten, before any delta. Constants that have been packed have no address.
   const Graph& graph() const;
   /// The inputs, outputs and nodes with their sizes, for a person to read.
   std::string describe() const;
 
  private:
   friend class Runner;
-  explicit Program(std::shared_ptr<const graph::Compiled> compiled);
+  friend class ProgramWriter;
+  explicit Program(std::shared_ptr<graph::LiveProgram> live);
 
-  std::shared_ptr<const graph::Compiled> compiled_;
+  std::shared_ptr<graph::LiveProgram> live_;
 };
 
 /// What has been seen of the values that an int8 program keeps as codes.
@@ -94,7 +130,7 @@ struct RunnerOptions {
 };
 
 struct NodeTime {
-  Value node;  ///< `no_value` stands for the copies to the outputs.
+  Value node;  ///< In `Runner::graph`. `no_value` stands for the copies to the outputs.
   double seconds;
 };
 
@@ -106,11 +142,13 @@ class Runner {
   Runner& operator=(Runner&&) noexcept;
   ~Runner();
 
-  /// Plans for such inputs, whose addresses may be null. The shapes last until the next call.
+  /// Plans for such inputs. Their addresses may be null, except those of lengths that a symbol
+  /// counts. The shapes last until the next call.
   std::span<const Dims> output_shapes(const Context& context, std::span<const ConstView> inputs);
 
   /// The outputs are contiguous, and overlap nothing else. It is one `parallel_for`, and allocates
-  /// nothing if such inputs have a plan. After an error, the outputs hold anything.
+  /// nothing if such inputs have a plan and no table is on disk. After an error, the outputs hold
+  /// anything.
   void run(const Context& context, std::span<const ConstView> inputs,
            std::span<const View> outputs);
 
@@ -122,6 +160,8 @@ class Runner {
   void calibrate(const Context& context, std::span<const ConstView> inputs,
                  std::span<const View> outputs, Calibration& calibration);
 
+  /// That of the revision which the last call used. It lasts until the next call.
+  const Graph& graph() const;
   /// The most that any plan has needed so far.
   int64_t memory_bytes() const;
 

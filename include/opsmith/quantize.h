@@ -26,6 +26,8 @@ struct RowType {
   /// but no infinity or NaN. The bias is from 1 to 126.
   int64_t fp8_exponent_bits = 4;
   int64_t fp8_exponent_bias = 7;
+
+  bool operator==(const RowType&) const = default;
 };
 
 /// A format's name, except that fp8 with 5 exponent bits and a bias of 15 is "fp8_e5b15".

@@ -22,7 +22,9 @@ struct QuantizedTable {
   View rows;
   int64_t width = 0;
   RowType type{};
-  /// For a pruned table: contiguous int32 or int64, the row of each id, or -1.
+  /// For a pruned table: contiguous int32 or int64, the row of each id, or -1. For a table of raw
+  /// ids: the matrix that `hash_ids` wrote. Any int64 is then an id, and reads as a pruned one does
+  /// if it has no row.
   ConstView remapping{};
   /// Whether `CachedRows` applies to it.
   bool cached = false;
@@ -31,6 +33,11 @@ struct QuantizedTable {
   /// its range. Updates then refuse the values that they would saturate.
   bool automatic_range = false;
 };
+
+/// Writes the remapping of a table whose row i belongs to `ids[i]`. The ids are distinct int32 or
+/// int64, and `out` is contiguous int64 of `hashed_ids_shape`, about 23 bytes for each.
+void hash_ids(const Context& context, ConstView ids, View out);
+Dims hashed_ids_shape(int64_t id_count);
 
 /// The fp8 type with 4 exponent bits whose range suits `values`, float [rows, width]. Its bias is 7
 /// unless a row would lose precision, and it holds twice the largest value if any bias does.

@@ -75,9 +75,11 @@ del process_group
 
 
 def __getattr__(name: str) -> Any:
-    # These wait for their first use, because they import packages that are optional and slow.
+    # These wait for their first use, because they import packages that are optional or slow.
     if name == "QuantizationConfig":
         return import_module("opsmith._transformers.config").QuantizationConfig
+    if name in ("Published", "Publisher"):
+        return getattr(import_module("opsmith._compile.publisher"), name)
     if name == "torchrec":
         return import_module("opsmith.torchrec")
     raise AttributeError(f"module 'opsmith' has no attribute {name!r}")

@@ -14,7 +14,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.graph import Node
 from torch.utils import _pytree
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 __all__ = ["tree_leaves", "tree_map", "tree_map_only"]
@@ -25,6 +25,7 @@ _C: Any = torch._C
 # Operators and the dispatcher.
 
 Operator = torch._ops.OpOverload[..., Any]
+DispatchMode: Any = TorchDispatchMode
 
 below_autograd = _C._AutoDispatchBelowAutograd
 """A context in which operators skip their Autograd kernels."""
@@ -258,6 +259,18 @@ def taken_apart(container: Any) -> tuple[Any, list[Any]] | None:
     return context, list(members)
 
 
+def register_container(kind: type, take_apart: Any, put_together: Any) -> None:
+    def with_keys(container: Any) -> Any:
+        members, context = take_apart(container)
+        return [(_pytree.SequenceKey(i), x) for i, x in enumerate(members)], context
+
+    _pytree.register_pytree_node(kind, take_apart, put_together, flatten_with_keys_fn=with_keys)
+
+
+def unregister_container(kind: type) -> None:
+    _pytree._deregister_pytree_node(kind)
+
+
 def container_types() -> list[type]:
     return [kind for kind in _pytree.SUPPORTED_NODES if isinstance(kind, type)]
 
@@ -289,6 +302,19 @@ def dynamic_shapes_by_tensor(
             lambda _, x, spec: found.update({id(x): spec}), tree, dynamic_shapes, tree_name="inputs"
         )
     return found
+
+
+assume: Callable[[Any], None] = torch._check
+"""Tells a trace that a condition on sizes holds. Its program then checks that."""
+
+
+def sizes_of_one_stay_open() -> AbstractContextManager[Any]:
+    """A context in which export takes a size of 0 or 1 for a value like any other, and so notes
+    each branch that depends on it."""
+    from torch.fx.experimental import _config
+
+    patched: AbstractContextManager[Any] = _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+    return patched
 
 
 def without_effect_tokens(exported: Any) -> Any:
@@ -327,11 +353,29 @@ def _concerns_only_layout(guard: Any) -> bool:
     )
 
 
-def guards_on(examples: Sequence[Any], symbols: set[Any]) -> list[Any]:
-    """What the trace's values took for granted of these symbols, beside their ranges."""
+def _is_from_a_view(guard: Any) -> bool:
+    """Whether an operator's own code asked if a size is 1, as reshaping does. So does squeezing."""
+    place, condition = guard.sloc.framework_loc, guard.expr
+    is_inside = any(name in getattr(place, "filename", "") for name in ("_ops.py", "_prims_common"))
+    return is_inside and _concerns_only_layout(guard) and getattr(condition, "rhs", None) == 1
+
+
+def guards_on(
+    examples: Sequence[Any], symbols: set[Any], squeezed: set[Any] | None = None
+) -> list[Any]:
+    """What the trace's values took for granted of these symbols, beside their ranges. A trace in
+    which sizes of 1 stayed open names the symbols of the axes that it tries to squeeze."""
     if (environment := _environment_of(examples)) is None:
         return []
-    kept = (guard.expr for guard in environment.guards if not _concerns_only_layout(guard))
+
+    def matters(guard: Any) -> bool:
+        if squeezed is None:
+            return not _concerns_only_layout(guard)
+        return not _is_from_a_view(guard) or bool(
+            environment.replace(guard.expr).free_symbols & squeezed
+        )
+
+    kept = (each.expr for each in environment.guards if matters(each))
     guards = dict.fromkeys(map(environment.replace, kept))
     return [guard for guard in guards if guard.free_symbols and guard.free_symbols <= symbols]
 
@@ -443,6 +487,11 @@ def onednn_takes(dtype: torch.dtype) -> bool:
         return False
     name = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
     return bool(getattr(torch.ops.mkldnn, name)())
+
+
+def forward_hooks_of(module: torch.nn.Module) -> dict[str, Any]:
+    """The attributes that hold the hooks around its `forward`."""
+    return {name: v for name, v in vars(module).items() if name.startswith("_forward_")}
 
 
 def share_hooks(source: torch.nn.Module, destination: torch.nn.Module) -> None:

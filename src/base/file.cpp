@@ -73,6 +73,11 @@ void File::read(int64_t offset, void* to, int64_t bytes) const {
   }
 }
 
+void File::write(int64_t offset, const void* from, int64_t bytes) const {
+  path_.require(lseek(descriptor(), offset, SEEK_SET) == offset, "write it");
+  append(from, bytes);
+}
+
 void File::append(const void* from, int64_t bytes) const {
   for (int64_t done = 0; done < bytes;) {
     const ssize_t count =

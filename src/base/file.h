@@ -53,6 +53,7 @@ class File {
   FileStamp stamp() const;
 
   void read(int64_t offset, void* to, int64_t bytes) const;
+  void write(int64_t offset, const void* from, int64_t bytes) const;
   void append(const void* from, int64_t bytes) const;
 
   /// Reads the range only if that needs no disk.

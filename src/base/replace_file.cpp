@@ -17,7 +17,6 @@
 #include "base/hash.h"
 
 namespace opsmith {
-namespace {
 
 // An exclusive `flock` on a file or a folder, which the system frees if the process dies.
 // It is not held where the file system has no such locks.
@@ -45,7 +44,7 @@ class FileLock {
 
 // It is held only while names are read or changed, so that other files in the folder can be
 // written meanwhile.
-FileLock lock_folder_of(const Path& path) {
+static FileLock lock_folder_of(const Path& path) {
   return {path.resolved().parent_path(), O_RDONLY | O_DIRECTORY};
 }
 
@@ -116,6 +115,8 @@ class Draft {
   File file_;
 };
 
+namespace {
+
 std::optional<File> file_if_any(const Path& path) {
   struct stat status{};
   if (stat(path.absolute().c_str(), &status) == 0) return File(path);
@@ -126,6 +127,12 @@ std::optional<File> file_if_any(const Path& path) {
 bool still_leads_to(const Path& path, const std::optional<File>& file) {
   const std::optional<File> now = file_if_any(path);
   return now && file ? now->stamp().same_file(file->stamp()) : !now && !file;
+}
+
+// Makes a new name durable. Some file systems cannot, and the file is whole either way.
+void sync_folder_of(const Path& path) {
+  const auto folder = path.resolved().parent_path();
+  fsync(FileDescriptor(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)).number());
 }
 
 bool try_replacing(const Path& path, FunctionRef<void(const File&, const File*)> write,
@@ -154,9 +161,29 @@ void replace_file(const Path& path, FunctionRef<void(const File&, const File*)> 
                   FunctionRef<void(File&)> adopt) {
   Path target = path.resolve_again();
   while (!try_replacing(target, write, adopt)) target = path.resolve_again();
-  // Makes the new name durable. Some file systems cannot, and the file is whole either way.
-  const auto folder = target.resolved().parent_path();
-  fsync(FileDescriptor(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)).number());
+  sync_folder_of(target);
+}
+
+struct NewFile::State {
+  Path path;
+  std::optional<File> old = file_if_any(path);
+  Draft draft{path, old ? 0600U : 0666U};
+};
+
+NewFile::NewFile(const Path& path) : state_(new State{path.resolve_again()}) {}
+NewFile::~NewFile() = default;
+
+const File& NewFile::file() const { return state_->draft.file(); }
+
+void NewFile::publish() {
+  auto& [path, old, draft] = *state_;
+  if (old) copy_access(*old, draft.file());
+  path.require(fsync(draft.file().descriptor()) == 0, "write it");
+  {
+    const FileLock listing = lock_folder_of(path);
+    draft.publish();
+  }
+  sync_folder_of(path);
 }
 
 }  // namespace opsmith

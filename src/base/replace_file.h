@@ -15,4 +15,19 @@ namespace opsmith {
 void replace_file(const Path& path, FunctionRef<void(const File&, const File*)> write,
                   FunctionRef<void(File&)> adopt);
 
+/// The same in steps, for contents that owe nothing to the old file. Of two that are written at
+/// once, the later to be published stays. One that is never published leaves nothing behind.
+class NewFile {
+ public:
+  explicit NewFile(const Path& path);
+  ~NewFile();
+
+  const File& file() const;
+  void publish();
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
 }  // namespace opsmith

@@ -138,6 +138,7 @@ Compiled::Compiled(const Context& context, Graph given, const Rewrites& chosen)
     graph.output(output.value, output.name);
     last_readers[output.value] = INT32_MAX;
   }
+  loose = loose_lengths(graph);
 }
 
 }  // namespace opsmith::graph

@@ -3,11 +3,16 @@
 // What a `Program` holds: a graph that owns its constants, and whose layers are prepared.
 
 #include <map>
+#include <memory>
 #include <variant>
 #include <vector>
 
 #include "opsmith/memory.h"
 #include "opsmith/program.h"
+
+namespace opsmith::ops::serving {
+class LiveTables;
+}
 
 namespace opsmith::graph {
 
@@ -36,6 +41,9 @@ struct Compiled {
   std::map<Value, ConstView> packed;
   std::map<Value, PreparedLayer> layers;
   std::vector<Observed> observed;
+  std::vector<const Symbol*> loose;  ///< See `loose_lengths`.
+  /// Every revision of a program shares these. They are null if no rows were given.
+  std::shared_ptr<ops::serving::LiveTables> tables;
 };
 
 }  // namespace opsmith::graph

@@ -7,6 +7,7 @@
 #include "graph/constants.h"
 #include "graph/names.h"
 #include "graph/types.h"
+#include "ops/serving/live/base_rows.h"
 
 namespace opsmith {
 
@@ -18,8 +19,19 @@ Size Graph::symbol(const Symbol& symbol) {
              "there is already a symbol {}", symbol.name);
   check.that(symbol.min >= 0 && symbol.min <= symbol.max, "{} cannot range from {} to {}",
              symbol.name, symbol.min, symbol.max);
+  if (const auto& counts = symbol.counts) {
+    check.that(counts->first >= 0 && counts->first < counts->end && counts->end <= counts->keys,
+               "{} cannot count the keys from {} up to {} of {}", symbol.name, counts->first,
+               counts->end, counts->keys);
+  }
   symbols_.push_back(symbol);
   return size;
+}
+
+int64_t Graph::table(Table table) {
+  ops::serving::check_table(Check("graph"), table);
+  tables_.push_back(std::move(table));
+  return std::ssize(tables_) - 1;
 }
 
 void Graph::check_symbols(const Size& size) const {
@@ -39,7 +51,9 @@ Value Graph::add(Node node) {
   Check("graph").that(value < max_nodes, "there can be at most {} nodes", max_nodes);
   for (const Size& size : node.sizes) check_symbols(size);
   const std::string label = graph::label_of(node, value);
-  types_.push_back(graph::type_of(Check(label), node, node.sizes, types_));
+  ValueType type = graph::type_of(Check(label), node, node.sizes, types_);
+  if (node.op == Op::embedding) graph::check_features(Check(label), node, tables_);
+  types_.push_back(std::move(type));
   if (node.op == Op::input) inputs_.push_back(value);
   nodes_.push_back(std::move(node));
   return value;

@@ -4,12 +4,23 @@ namespace opsmith {
 namespace graph {
 
 std::span<const std::string_view> names_of(Op) {
-  static constexpr std::string_view names[] = {
-      "input",     "constant", "size",      "arange",      "reshape",  "permute",
-      "slice",     "expand",   "concat",    "pad",         "gather",   "scatter",
-      "check",     "map",      "reduce",    "scan",        "sort",     "matmul",
-      "pool_rows", "lookup",   "linear",    "convolution", "max_pool", "average_pool",
-      "resize",    "softmax",  "normalize", "attention",   "rotary"};
+  static constexpr std::string_view names[] = {"input",          "constant",
+                                               "size",           "arange",
+                                               "reshape",        "permute",
+                                               "slice",          "expand",
+                                               "concat",         "pad",
+                                               "gather",         "scatter",
+                                               "check",          "map",
+                                               "reduce",         "scan",
+                                               "sort",           "matmul",
+                                               "pool_rows",      "embedding",
+                                               "interaction",    "jagged_attention",
+                                               "hstu_attention", "lookup",
+                                               "linear",         "convolution",
+                                               "max_pool",       "average_pool",
+                                               "resize",         "softmax",
+                                               "normalize",      "attention",
+                                               "rotary"};
   static_assert(std::size(names) == static_cast<size_t>(Op::rotary) + 1);
   return names;
 }
@@ -40,6 +51,18 @@ std::span<const std::string_view> names_of(Fold) {
 std::span<const std::string_view> names_of(Norm) {
   static constexpr std::string_view names[] = {"layer", "rms", "group"};
   static_assert(std::size(names) == static_cast<size_t>(Norm::group) + 1);
+  return names;
+}
+
+std::span<const std::string_view> names_of(Pooling) {
+  static constexpr std::string_view names[] = {"sum", "mean", "none"};
+  static_assert(std::size(names) == static_cast<size_t>(Pooling::none) + 1);
+  return names;
+}
+
+std::span<const std::string_view> names_of(BadIds) {
+  static constexpr std::string_view names[] = {"refused", "pruned", "repaired"};
+  static_assert(std::size(names) == static_cast<size_t>(BadIds::repaired) + 1);
   return names;
 }
 

@@ -17,6 +17,8 @@ std::span<const std::string_view> names_of(Op);
 std::span<const std::string_view> names_of(Function);
 std::span<const std::string_view> names_of(Fold);
 std::span<const std::string_view> names_of(Norm);
+std::span<const std::string_view> names_of(Pooling);
+std::span<const std::string_view> names_of(BadIds);
 /// Only the types that a value can have.
 std::span<const std::string_view> names_of(DType);
 

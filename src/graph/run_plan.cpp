@@ -27,12 +27,31 @@ bool lie_alike(const Slot& a, const Slot& b) {
   return true;
 }
 
+double cost_of(const NodeCall& call) {
+  if (is_view(call.node.op)) return 0;
+  const auto results = static_cast<double>(call.shape.product());
+  if (is_layer(call.node.op)) {
+    const Compiled& compiled = call.builder.compiled();
+    const Value weights = call.node.inputs[1];
+    const auto terms =
+        static_cast<double>(compiled.graph.type(weights).shape[1].constant().value_or(0));
+    return static_cast<double>(compiled.packed.at(weights).bytes()) + results * (4 + terms / 4);
+  }
+  if (call.node.op == Op::embedding)
+    return 4 * results + static_cast<double>(call.inputs[0].layout.elements()) * random_row_cost;
+  double bytes = 4 * results;
+  for (const Slot& input : call.inputs) bytes += static_cast<double>(input.layout.bytes());
+  return 4 * bytes;
+}
+
 }  // namespace
 
 void RunPlan::bind(std::span<const ConstView> inputs, std::span<const View> outputs,
                    std::byte* memory) {
   for (Storage& storage : storages_) {
     if (storage.kind == Storage::input) storage.address = inputs[storage.position].data();
+    if (storage.kind == Storage::length)
+      storage.address = &(lengths_[storage.position] = inputs[storage.position].size(0));
     if (storage.kind == Storage::output) storage.address = outputs[storage.position].data();
     if (storage.kind == Storage::arena) storage.address = memory + storage.position;
   }
@@ -105,6 +124,13 @@ void RunBuilder::call(const Plan& plan, std::span<const Slot> inputs, const Slot
   refer(out, output_position);
 }
 
+Slot RunBuilder::loose_length(const Slot& x) {
+  const Storage storage = plan_.storages_[x.storage];
+  if (storage.kind != Storage::input || compiled_.loose[storage.position] == nullptr) return {};
+  return external({.kind = Storage::length, .position = storage.position},
+                  {nullptr, DType::int64, {}});
+}
+
 void RunBuilder::copy(const Slot& from, const Slot& to) {
   call(plan_copy(context_, from.layout, to.scaled()), {from}, to);
 }
@@ -142,6 +168,7 @@ Slot RunBuilder::slot_of_node(Value value, std::span<const Slot> slots, const Sh
   for (const Value input : node.inputs)
     call.inputs.push_back(input == no_value ? Slot() : slots[input]);
   for (const Size& size : sizes) call.sizes.push_back(size.constant().value_or(0));
+  plan_.cost += cost_of(call);
   return plan_node(call);
 }
 
@@ -180,9 +207,10 @@ void RunBuilder::place_storages() {
                         most_bytes_);
 }
 
-RunPlan RunBuilder::build(std::span<const ConstView> inputs) {
+RunPlan RunBuilder::build(std::span<const ConstView> inputs, std::span<const int64_t> counts) {
   const Graph& graph = compiled_.graph;
-  const SymbolValues symbols(graph, inputs);
+  const SymbolValues symbols(graph, inputs, counts);
+  plan_.lengths_.resize(inputs.size());
   std::vector<ValueType> types;
   std::vector<Slot> slots;
   int64_t next_input = 0;

@@ -2,6 +2,8 @@
 
 // A program for one shape of its inputs: the operators' plans in order, and where their arrays lie.
 
+#include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <initializer_list>
 #include <span>
@@ -17,7 +19,8 @@ struct Compiled;
 
 /// Memory that slots refer to.
 struct Storage {
-  enum Kind : uint8_t { constant, input, output, arena };
+  /// A `length` is the int64 that says how many elements an input has in this run.
+  enum Kind : uint8_t { constant, input, length, output, arena };
 
   Kind kind;
   const void* address = nullptr;  ///< Of a constant.
@@ -26,6 +29,11 @@ struct Storage {
   Value last_reader = no_value;
   int64_t first_call = -1, last_call = -1;
 };
+
+/// A plan serves every length of a loose input that needs this much room.
+inline int64_t room_for(int64_t length) {
+  return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(std::max<int64_t>(length, 512))));
+}
 
 class RunPlan {
  public:
@@ -42,6 +50,8 @@ class RunPlan {
   std::vector<Slot> observed;  ///< As in `Compiled`.
   std::vector<Dims> output_shapes;
   int64_t arena_bytes = 0, workspace_bytes = 0;
+  /// Roughly, in bytes touched. It is only for telling whether a run is very short.
+  double cost = 0;
 
  private:
   friend class RunBuilder;
@@ -56,6 +66,7 @@ class RunPlan {
 
   std::vector<Storage> storages_;
   std::vector<Reference> references_;
+  std::vector<int64_t> lengths_;  ///< Of each input.
 };
 
 /// What planning a node has to work with.
@@ -64,8 +75,8 @@ class RunBuilder {
   RunBuilder(const Context& context, const Compiled& compiled, int64_t most_bytes)
       : context_(context), compiled_(compiled), most_bytes_(most_bytes) {}
 
-  /// Checks the inputs, and plans every node.
-  RunPlan build(std::span<const ConstView> inputs);
+  /// Checks the inputs, and plans every node. `counts` are those of `count_ids`.
+  RunPlan build(std::span<const ConstView> inputs, std::span<const int64_t> counts = {});
 
   const Context& context() const { return context_; }
   const Compiled& compiled() const { return compiled_; }
@@ -83,6 +94,9 @@ class RunBuilder {
   void call(const Plan& plan, std::initializer_list<Slot> inputs, const Slot& out) {
     call(plan, std::span(inputs), out);
   }
+
+  /// If `x` is a loose input, this is its length in each run. Otherwise it is absent.
+  Slot loose_length(const Slot& x);
 
   /// `from` broadcasts.
   void copy(const Slot& from, const Slot& to);

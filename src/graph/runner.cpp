@@ -6,16 +6,19 @@
 #include "base/overlap.h"
 #include "graph/compiled.h"
 #include "graph/histogram.h"
+#include "graph/live_program.h"
 #include "graph/run_plan.h"
+#include "graph/symbols.h"
 #include "ops/common/contiguous.h"
 #include "opsmith/program.h"
+#include "runtime/cpu.h"
 
 namespace opsmith {
 
 class Runner::State {
  public:
-  State(std::shared_ptr<const graph::Compiled> program, const RunnerOptions& options)
-      : compiled(std::move(program)), options_(options) {
+  State(std::shared_ptr<const graph::LiveProgram> program, const RunnerOptions& options)
+      : compiled(program->compiled()), program_(std::move(program)), options_(options) {
     Check("program").that(options.most_plans >= 1, "most_plans must be at least 1, got {}",
                           options.most_plans);
   }
@@ -24,20 +27,22 @@ class Runner::State {
     Check("program").that(context.isa() == compiled->isa,
                           "it was made for {}, so it cannot run on {}", name_of(compiled->isa),
                           name_of(context.isa()));
-    const auto same_layout = [](const ConstView& a, const ConstView& b) {
-      return a.present() == b.present() && a.dtype() == b.dtype() && a.shape() == b.shape() &&
-             a.strides() == b.strides();
-    };
+    if (!program_->is_latest(compiled.get())) {
+      plans_.clear();
+      compiled = program_->compiled();
+    }
+    graph::count_ids(compiled->graph, inputs, counts_);
     const auto found = std::ranges::find_if(plans_, [&](const Kept& kept) {
-      return kept.threads == context.threads() &&
-             std::ranges::equal(kept.inputs, inputs, same_layout);
+      return kept.threads == context.threads() && kept.counts == counts_ && suits(kept, inputs);
     });
     if (found != plans_.end()) {
       plans_.splice(plans_.begin(), plans_, found);
     } else {
-      plans_.push_front({context.threads(),
-                         {inputs.begin(), inputs.end()},
-                         graph::RunBuilder(context, *compiled, options_.most_bytes).build(inputs)});
+      plans_.push_front(
+          {context.threads(),
+           {inputs.begin(), inputs.end()},
+           counts_,
+           graph::RunBuilder(context, *compiled, options_.most_bytes).build(inputs, counts_)});
       if (std::ssize(plans_) > options_.most_plans) plans_.pop_back();
     }
     return plans_.front().plan;
@@ -59,11 +64,16 @@ class Runner::State {
 
   void run_calls(const Context& context, const graph::RunPlan& plan, int64_t first,
                  int64_t end) const {
-    run_together(context, std::span(plan.calls).subspan(first, end - first),
+    // A run that fits one core's cache takes about ten microseconds. Between cores that share no
+    // cache, handing each result over made that half as long again.
+    const bool is_short = plan.cost <= static_cast<double>(cache_sizes().second);
+    const SerialContext serial(context.isa());
+    run_together(is_short ? serial : context, std::span(plan.calls).subspan(first, end - first),
                  std::span<std::byte>(memory).subspan(plan.arena_bytes));
   }
 
-  const std::shared_ptr<const graph::Compiled> compiled;
+  /// The revision that the plans are for.
+  std::shared_ptr<const graph::Compiled> compiled;
   /// The arena and then the workspace, which all the plans share.
   Buffer memory;
 
@@ -71,8 +81,30 @@ class Runner::State {
   struct Kept {
     int threads;
     std::vector<ConstView> inputs;
+    std::vector<int64_t> counts;
     graph::RunPlan plan;
   };
+
+  bool suits(const Kept& kept, std::span<const ConstView> inputs) const {
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const ConstView &planned = kept.inputs[i], &given = inputs[i];
+      if (planned.present() != given.present() || planned.dtype() != given.dtype() ||
+          planned.strides() != given.strides())
+        return false;
+      const Symbol* loose = compiled->loose[i];
+      if (loose == nullptr) {
+        if (planned.shape() != given.shape()) return false;
+        continue;
+      }
+      const int64_t length = given.size(0);
+      const auto first_alike = std::ranges::find(compiled->loose, loose) - compiled->loose.begin();
+      if (length < loose->min || length > std::min(loose->max, max_elements) ||
+          length != inputs[first_alike].size(0) ||
+          graph::room_for(length) != graph::room_for(planned.size(0)))
+        return false;
+    }
+    return true;
+  }
 
   void check_arrays(const graph::RunPlan& plan, std::span<const ConstView> inputs,
                     std::span<const View> outputs) const {
@@ -96,12 +128,14 @@ class Runner::State {
     }
   }
 
+  std::shared_ptr<const graph::LiveProgram> program_;
   RunnerOptions options_;
+  std::vector<int64_t> counts_;
   std::list<Kept> plans_;  ///< The one that was used last comes first.
 };
 
 Runner::Runner(Program program, const RunnerOptions& options)
-    : state_(std::make_unique<State>(std::move(program.compiled_), options)) {}
+    : state_(std::make_unique<State>(std::move(program.live_), options)) {}
 Runner::Runner(Runner&&) noexcept = default;
 Runner& Runner::operator=(Runner&&) noexcept = default;
 Runner::~Runner() = default;
@@ -149,6 +183,8 @@ void Runner::calibrate(const Context& context, std::span<const ConstView> inputs
   }
   state_->run_calls(context, plan, done, std::ssize(plan.calls));
 }
+
+const Graph& Runner::graph() const { return state_->compiled->graph; }
 
 int64_t Runner::memory_bytes() const { return state_->memory.bytes(); }
 

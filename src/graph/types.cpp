@@ -71,6 +71,13 @@ class TypeRules {
         return matmul();
       case Op::pool_rows:
         return pool_rows();
+      case Op::embedding:
+        return embedding();
+      case Op::interaction:
+        return interaction();
+      case Op::jagged_attention:
+      case Op::hstu_attention:
+        return jagged_attention();
       case Op::lookup:
         return lookup();
       case Op::linear:
@@ -325,6 +332,44 @@ class TypeRules {
     return {DType::float32, {offsets - 1, typed(0, dtype, 2, 2)[1]}};
   }
 
+  ValueType embedding() const {
+    takes(1, 3);
+    has_sizes(1);
+    check_.that(!node_.features.empty() && node_.keys >= 1, "it needs a feature and a key");
+    name_in_list(node_.bad_ids);
+    const Shape& ids = indices(0, 1, 1);
+    same_shape(2, ids);
+    check_.that(pools(node_) || !has(2), "only pooled bags take factors");
+    check_.that(has(1) || (!pools(node_) && node_.keys == 1), "it needs the bags of its ids");
+    if (!has(1)) return {DType::float32, {ids[0], sizes_[0]}};
+    const Size bags = indices(1, 1, 1)[0] - (node_.by_lengths ? 0 : 1);
+    const int64_t count = bags.constant().value_or(0);
+    check_.that(count >= 0, "there must be at least one offset");
+    check_.that(count % node_.keys == 0, "{} bags cannot be shared equally among {} features",
+                count, node_.keys);
+    return {DType::float32, {pools(node_) ? bags / node_.keys : ids[0], sizes_[0]}};
+  }
+
+  ValueType interaction() const {
+    takes(2, 2);
+    const Shape& dense = floats(0, 2);
+    const Size features = floats(1, 3)[1];
+    same_shape(1, {dense[0], features, dense[1]});
+    return {DType::float32, {dense[0], dense[1] + features * (features + 1) / 2}};
+  }
+
+  ValueType jagged_attention() const {
+    const bool is_hstu = node_.op == Op::hstu_attention;
+    takes(4, is_hstu ? 5 : 4);
+    has_sizes(is_hstu ? 4 : 0);
+    const Shape &query = floats(0, 3), &key = floats(1, 3), &value = floats(2, 3);
+    same_shape(1, {is_hstu ? key[0] : query[0], query[1], query[2]});
+    same_shape(2, {key[0], query[1], value[2]});
+    const Size offsets = indices(3, 1, 1)[0];
+    if (has(4)) agree(indices(4, 1, 1)[0], offsets - 1, "the counts of targets and of sequences");
+    return {DType::float32, {query[0], query[1], value[2]}};
+  }
+
   ValueType lookup() const {
     takes(2, 2);
     Shape shape = indices(1, 0, max_rank - 1);
@@ -470,6 +515,29 @@ ValueType type_of(const Check& check, const Node& node, const Shape& sizes,
              "the scale of its codes must be positive and normal, got {}", node.codes->scale);
   type.codes = node.codes;
   return type;
+}
+
+void check_features(const Check& check, const Node& node, std::span<const Table> tables) {
+  int64_t columns = 0;
+  for (const Feature& feature : node.features) {
+    name_in_list(feature.pooling);
+    check.that(below(feature.table, std::ssize(tables)) && below(feature.key, node.keys),
+               "a feature reads table {} of {} with key {} of {}", feature.table, tables.size(),
+               feature.key, node.keys);
+    const Table& table = tables[feature.table];
+    const int64_t width = table.width;
+    check.that(!feature.padding_id || below(*feature.padding_id, table.id_count.value_or(0)),
+               "a padding id must be below the id_count of its table, '{}'", table.name);
+    check.that(pools(node)
+                   ? feature.pooling != Pooling::none
+                   : feature.pooling == Pooling::none && node.keys == std::ssize(node.features) &&
+                         feature.key == &feature - node.features.data() &&
+                         (columns == 0 || width == columns),
+               "without pooling, all its features must be equally wide, and take each key in turn");
+    columns = pools(node) ? columns + width : width;
+  }
+  check.that(node.sizes[0] == columns, "its features have {} columns, and not {}", columns,
+             node.sizes[0].text());
 }
 
 std::vector<DType> step_types(const Check& check, std::span<const Step> steps,

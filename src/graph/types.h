@@ -18,6 +18,10 @@ namespace opsmith::graph {
 ValueType type_of(const Check& check, const Node& node, const Shape& sizes,
                   std::span<const ValueType> types);
 
+/// Checks an embedding node against the tables that it names.
+void check_features(const Check& check, const Node& node, std::span<const Table> tables);
+inline bool pools(const Node& embedding) { return embedding.features[0].pooling != Pooling::none; }
+
 /// The types of a map's inputs, followed by those of its steps.
 std::vector<DType> step_types(const Check& check, std::span<const Step> steps,
                               std::vector<DType> inputs);

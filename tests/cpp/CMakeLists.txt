@@ -87,6 +87,21 @@ if(CMAKE_CXX_FLAGS MATCHES "fuzzer-no-link")
   target_link_libraries(opsmith_program_fuzzer PRIVATE opsmith opsmith_internal -fsanitize=fuzzer)
 endif()
 
+# The Python tests make the files that these two serve.
+add_executable(opsmith_serve_recommender ${PROJECT_SOURCE_DIR}/examples/serve_recommender.cpp)
+target_link_libraries(opsmith_serve_recommender PRIVATE opsmith)
+if(OPSMITH_BUILD_TORCH)
+  get_directory_property(torch DIRECTORY ${PROJECT_SOURCE_DIR}/bindings/torch DEFINITION torch_directory)
+  add_executable(opsmith_serve_scripted ${PROJECT_SOURCE_DIR}/examples/libtorch/serve_scripted.cpp)
+  target_include_directories(opsmith_serve_scripted PRIVATE ${PROJECT_SOURCE_DIR}/include)
+  target_include_directories(opsmith_serve_scripted SYSTEM PRIVATE ${torch}/include)
+  target_compile_options(opsmith_serve_scripted PRIVATE -O0)
+  target_link_directories(opsmith_serve_scripted PRIVATE ${torch}/lib)
+  # FBGEMM's libraries need libtorch.so itself, and do not know where it is.
+  target_link_libraries(opsmith_serve_scripted PRIVATE
+    -Wl,--no-as-needed torch torch_cpu c10 ${CMAKE_DL_LIBS})
+endif()
+
 add_executable(opsmith_many_cores EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/examples/many_cores.cpp)
 target_link_libraries(opsmith_many_cores PRIVATE opsmith)
 

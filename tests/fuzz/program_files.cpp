@@ -58,9 +58,10 @@ class Edits {
       const auto entry = std::next(json.begin(), static_cast<int>(below(json.size())));
       return below(24) == 0 ? void(json.erase(entry)) : change(*entry);
     }
-    static constexpr const char* fields[] = {"axis",   "step",  "groups", "sizes",
-                                             "axes",   "codes", "gated",  "transposed",
-                                             "window", "fold",  "dtype",  "quantize_input"};
+    static constexpr const char* fields[] = {
+        "axis",  "step",       "groups",     "sizes", "axes",     "codes",
+        "gated", "transposed", "window",     "fold",  "dtype",    "quantize_input",
+        "keys",  "by_lengths", "padding_id", "keyed", "id_count", "counts"};
     Json& place = json.is_object() ? json[fields[below(std::size(fields))]] : json;
     place = value_like(place);
   }
@@ -82,8 +83,9 @@ class Edits {
     if (below(4) == 0) return others[below(others.size())];
     if (old.is_number_integer()) return static_cast<int64_t>(old.get<uint64_t>() + below(7) - 3);
     Json name;
-    if (old.is_string() && (rename<Op>(old, name) || rename<Function>(old, name) ||
-                            rename<DType>(old, name) || rename<Fold>(old, name)))
+    if (old.is_string() &&
+        (rename<Op>(old, name) || rename<Function>(old, name) || rename<DType>(old, name) ||
+         rename<Pooling>(old, name) || rename<Fold>(old, name)))
       return name;
     return others[below(others.size())];
   }
@@ -93,9 +95,8 @@ class Edits {
 
 /// The sound file, and the arrays that its checksum covers.
 struct SoundFile {
-  SoundFile() {
-    const SerialContext context;
-    Program(context, graph_of_every_node()).save(context, file.path);
+  explicit SoundFile(const Program& program) {
+    program.save(SerialContext(), file.path);
     std::stringstream stream;
     stream << std::ifstream(file.path).rdbuf();
     const std::string bytes = stream.str();
@@ -104,7 +105,7 @@ struct SoundFile {
     header = Json::parse(bytes.substr(8, length));
     data = bytes.substr(8 + length);
     for (const auto& [name, entry] : header.items()) {
-      if (name == "__metadata__" || name == "checksum") continue;
+      if (name == "__metadata__" || name == "checksum" || name.starts_with("table.")) continue;
       constexpr std::string_view types[] = {"F32", "F16", "BF16", "F64", "I8",
                                             "I16", "I32", "I64",  "U8",  "BOOL"};
       const auto dtype =
@@ -175,6 +176,30 @@ void run_on_zeros(const Context& context, const Program& program) {
   for (const Dims& shape : runner.output_shapes(context, inputs))
     outputs.push_back(zeros(graph.type(graph.outputs()[outputs.size()].value).dtype, shape));
   runner.run(context, inputs, outputs);
+}
+
+/// It has the nodes that `graph_of_every_node` lacks, and a table of each kind.
+Program recommender() {
+  Graph g;
+  const Size batch = g.symbol({"batch", 1, 8});
+  g.table({"fixed", 8, {RowFormat::int8}, 5});
+  g.table({.name = "raw", .width = 8, .type = {RowFormat::int4}, .keyed = true});
+  const Value ids = g.input("ids", DType::int64, {2 * batch});
+  const Value offsets = g.add({.op = Op::arange, .sizes = {batch + 1}});
+  const Value pooled = g.add({.op = Op::embedding,
+                              .inputs = {ids, g.add({.op = Op::arange, .sizes = {2 * batch + 1}})},
+                              .sizes = {24},
+                              .features = {{0, 0, Pooling::mean, 4}, {1, 1}, {1, 0}},
+                              .keys = 2});
+  const Value x = g.reshape(pooled, {batch, 3, 8});
+  g.output(g.add({.op = Op::interaction, .inputs = {g.slice(pooled, 1, 0, 8), x}}));
+  g.output(g.add({.op = Op::jagged_attention, .inputs = {x, x, x, offsets}, .causal = true}));
+  g.output(g.add(
+      {.op = Op::hstu_attention, .inputs = {x, x, x, offsets}, .sizes = {8, 0, 0, 0}, .scale = 1}));
+  const std::vector<float> values(40, 0.5F);
+  const std::vector<int64_t> raw{0, 1, -7, 1 << 30, 9};
+  const ConstView rows(values.data(), {5, 8});
+  return {SerialContext(), g, {.tables = {{TableRows{rows}, {rows, raw}}}}};
 }
 
 }  // namespace
@@ -254,12 +279,15 @@ Graph graph_of_every_node() {
 }
 
 bool open_damaged_program(std::span<const uint8_t> bytes) {
-  static const SoundFile sound;
+  static const SoundFile files[] = {SoundFile({SerialContext(), graph_of_every_node()}),
+                                    SoundFile(recommender())};
   Edits edits(bytes);
+  const SoundFile& sound = files[edits.below(2)];
+  const auto place = static_cast<TablePlace>(edits.below(3));
   const SerialContext context(available_isas()[edits.below(available_isas().size())]);
   std::ofstream(sound.file.path) << damaged_file(sound, edits);
   try {
-    const Program program = Program::load(context, sound.file.path);
+    const Program program = Program::load(context, sound.file.path, {place, 1000});
     program.describe();
     run_on_zeros(context, program);
   } catch (const Error&) {

@@ -154,6 +154,10 @@ Ints dynamic_statistics(const Tensor& handle, int64_t table) {
           found.expirations, found.waiting,    found.map_bytes};
 }
 
+Tensor dynamic_ids(const Tensor& handle, int64_t table) {
+  return tensor_of_ids(ReadTables(handle)->ids(table));
+}
+
 // A table's state travels as a list: these six, its counters, and the arrays that its rows have.
 constexpr std::array state_lists{&DynamicTableState::ids,        &DynamicTableState::scores,
                                  &DynamicTableState::last_steps, &DynamicTableState::free_rows,
@@ -253,6 +257,7 @@ const Family dynamic_family{
         "bool rowwise_bias_correction, float? max_gradient, float eta, float l1, "
         "Tensor? rounding_seed, Tensor? global_decay) -> ()"),
     bind<dynamic_statistics>("_dynamic_statistics(Tensor handle, int table) -> int[]"),
+    bind<dynamic_ids>("_dynamic_ids(Tensor handle, int table) -> Tensor"),
     bind<save_dynamic>("_dynamic_save(Tensor handle, int table) -> Tensor[]"),
     bind<restore_dynamic>("_dynamic_restore(Tensor handle, int table, Tensor[] state) -> ()"),
     bind<sort_into_shards>(

@@ -3,12 +3,12 @@
 #include "opsmith/program.h"
 
 #include <charconv>
-#include <mutex>
+#include <chrono>
 #include <tuple>
 
 #include "graph/file/graph_text.h"
 #include "graph/names.h"
-#include "handles.h"
+#include "graph/shared_program.h"
 #include "ops/common/fingerprint.h"
 
 namespace opsmith::bindings {
@@ -16,53 +16,6 @@ namespace {
 
 using Strings = std::vector<std::string>;
 
-/// A program, and the runners that no call is using.
-class SharedProgram {
- public:
-  explicit SharedProgram(Program made) : program(std::move(made)) {}
-
-  /// Calls `body(runner, inputs, outputs)` with new outputs, and returns those.
-  Tensors with_runner(const Tensors& inputs, const auto& body) {
-    // The runner goes back even after an error, so that a refused input costs no plans.
-    const std::unique_ptr<Runner, GiveBack> runner(take().release(), {this});
-    const std::vector<ConstView> views = views_of(inputs);
-    const Graph& graph = program.graph();
-    Tensors results;
-    std::vector<View> outputs;
-    for (const Dims& shape : runner->output_shapes(torch_context(), views)) {
-      const DType dtype = graph.type(graph.outputs()[results.size()].value).dtype;
-      results.push_back(new_tensor(shape, dtype));
-      outputs.push_back(mutable_view_of(results.back()));
-    }
-    body(*runner, views, outputs);
-    return results;
-  }
-
-  const Program program;
-
- private:
-  struct GiveBack {
-    void operator()(Runner* runner) const {
-      const std::scoped_lock lock(owner->mutex_);
-      owner->idle_.emplace_back(runner);
-    }
-    SharedProgram* owner;
-  };
-
-  std::unique_ptr<Runner> take() {
-    const std::scoped_lock lock(mutex_);
-    if (idle_.empty()) return std::make_unique<Runner>(program);
-    std::unique_ptr<Runner> runner = std::move(idle_.back());
-    idle_.pop_back();
-    return runner;
-  }
-
-  std::mutex mutex_;
-  std::vector<std::unique_ptr<Runner>> idle_;
-  ForkGuard guard_ = hold_during_fork(mutex_);
-};
-
-Handles<std::shared_ptr<SharedProgram>> programs("a program");
 Handles<Calibration> calibrations("a calibration");
 
 Rewrites rewrites_without(const Strings& names) {
@@ -83,22 +36,30 @@ Rewrites rewrites_without(const Strings& names) {
   return rewrites;
 }
 
-/// The graph names each array by its position.
+/// The graph names each array by its position. `rows` and `ids` have an entry for each table, or
+/// none at all.
 Tensor compile_program(const std::string& text, const Tensors& arrays, const std::string& ranges,
-                       const Strings& without, bool for_calibration) {
+                       const Strings& without, bool for_calibration, const Tensors& rows,
+                       const std::vector<OptionalTensor>& ids) {
+  std::vector<TableRows> tables;
+  for (size_t t = 0; t < rows.size(); ++t) tables.push_back({view_of(rows[t]), view_of(ids.at(t))});
   Graph graph = graph::graph_from_text(text, [&](const std::string& name) {
     size_t position = arrays.size();
     std::from_chars(name.data(), name.data() + name.size(), position);
     Check("compile").that(position < arrays.size(), "there is no array {}", name);
     return Constant{view_of(arrays[position])};
   });
-  return programs.add(std::make_shared<SharedProgram>(
-      Program(torch_context(), std::move(graph),
-              {rewrites_without(without), graph::ranges_from_text(ranges), for_calibration})));
+  return programs.add(std::make_shared<SharedProgram>(Program(
+      torch_context(), std::move(graph),
+      {rewrites_without(without), graph::ranges_from_text(ranges), for_calibration, tables})));
 }
 
-Tensor load_program(const std::string& path) {
-  return programs.add(std::make_shared<SharedProgram>(Program::load(torch_context(), path)));
+Tensor load_program(const std::string& path, const std::string& tables, int64_t cache_bytes) {
+  const auto placement = choose<TablePlace>(
+      Check("load"), "tables", tables,
+      {{"memory", TablePlace::memory}, {"mapped", TablePlace::mapped}, {"disk", TablePlace::disk}});
+  return programs.add(std::make_shared<SharedProgram>(
+      Program::load(torch_context(), path, {placement, cache_bytes})));
 }
 
 void save_program(const Tensor& handle, const std::string& path) {
@@ -110,12 +71,21 @@ std::string describe_program(const Tensor& handle) {
 }
 
 /// The graph's notes, the names of its inputs, and how many outputs it has.
-std::tuple<std::string, Strings, int64_t> interface_of_program(const Tensor& handle) {
+/// The notes, the inputs' names, how many outputs there are, and the type of each input and output.
+std::tuple<std::string, Strings, int64_t, Strings> interface_of_program(const Tensor& handle) {
   const auto shared = *programs[handle];
   const Graph& graph = shared->program.graph();
-  Strings names;
-  for (const Value input : graph.inputs()) names.push_back(graph.node(input).name);
-  return {graph.notes, names, std::ssize(graph.outputs())};
+  Strings names, types;
+  const auto add_type = [&](Value value) {
+    types.push_back(
+        format_text("{} {}", graph.type(value).dtype, graph::text_of(graph.type(value).shape)));
+  };
+  for (const Value input : graph.inputs()) {
+    names.push_back(graph.node(input).name);
+    add_type(input);
+  }
+  for (const GraphOutput& output : graph.outputs()) add_type(output.value);
+  return {graph.notes, names, std::ssize(graph.outputs()), types};
 }
 
 /// `weights` is not read. It is one of the model's, so that autograd knows of them.
@@ -133,13 +103,45 @@ std::tuple<Tensors, Strings, Strings, std::vector<double>> profile_program(const
   std::vector<double> seconds;
   Tensors results = shared->with_runner(inputs, [&](Runner& runner, auto& views, auto& outputs) {
     for (const NodeTime& time : runner.profile(torch_context(), views, outputs)) {
-      const Node* node = time.node == no_value ? nullptr : &shared->program.graph().node(time.node);
+      const Node* node = time.node == no_value ? nullptr : &runner.graph().node(time.node);
       names.push_back(node != nullptr ? node->name : "the outputs");
       operators.push_back(node != nullptr ? graph::summary_of(*node) : "copy");
       seconds.push_back(time.seconds);
     }
   });
   return {results, names, operators, seconds};
+}
+
+/// For the benchmark: what a C++ server's thread does. Each of `inputs` has the requests along its
+/// first axis. Returns the seconds that each call took.
+Tensor time_requests(const Tensor& handle, const Tensors& inputs, double seconds) {
+  using Clock = std::chrono::steady_clock;
+  const SerialContext context(torch_context().isa());
+  Runner runner((*programs[handle])->program);
+  const std::vector<ConstView> all = views_of(inputs);
+  std::vector<ConstView> request = all;
+  const auto choose_request = [&](int64_t number) {
+    for (size_t i = 0; i < all.size(); ++i) {
+      Check("time_requests")
+          .that(all[i].elements() > 0 && all[i].rank() > 0 && all[i].contiguous(),
+                "input {} has no contiguous requests", i);
+      request[i] = {all[i].as<std::byte>() + number % all[i].size(0) * all[i].byte_stride(0),
+                    all[i].dtype(),
+                    Dims(std::span(all[i].shape().begin() + 1, all[i].shape().end()))};
+    }
+  };
+  choose_request(0);
+  const Tensors results = new_outputs(runner, request);
+  std::vector<View> outputs;
+  for (const Tensor& result : results) outputs.push_back(mutable_view_of(result));
+  const auto times = std::make_shared<std::vector<double>>();
+  const auto deadline = Clock::now() + std::chrono::duration<double>(seconds);
+  for (auto start = Clock::now(); start < deadline; start = Clock::now()) {
+    choose_request(std::ssize(*times));
+    runner.run(context, request, outputs);
+    times->push_back(std::chrono::duration<double>(Clock::now() - start).count());
+  }
+  return tensor_over(*times, ScalarType::Double, times);
 }
 
 Tensor new_calibration() { return calibrations.add({}); }
@@ -165,13 +167,14 @@ int64_t fingerprint(const Tensors& tensors) {
 STABLE_TORCH_LIBRARY_FRAGMENT(opsmith, m) {
   m.def(
       "_compile_program(str graph, Tensor[] arrays, str ranges, str[] without, "
-      "bool for_calibration) -> Tensor");
-  m.def("_load_program(str path) -> Tensor");
+      "bool for_calibration, Tensor[] rows, Tensor?[] ids) -> Tensor");
+  m.def("_load_program(str path, str tables, int cache_bytes) -> Tensor");
   m.def("_save_program(Tensor program, str path) -> ()");
   m.def("_describe_program(Tensor program) -> str");
-  m.def("_program_interface(Tensor program) -> (str, str[], int)");
+  m.def("_program_interface(Tensor program) -> (str, str[], int, str[])");
   m.def("_run_program(Tensor program, Tensor[] inputs, Tensor? weights) -> Tensor[]");
   m.def("_profile_program(Tensor program, Tensor[] inputs) -> (Tensor[], str[], str[], float[])");
+  m.def("_time_requests(Tensor program, Tensor[] inputs, float seconds) -> Tensor");
   m.def("_new_calibration() -> Tensor");
   m.def("_calibrate_program(Tensor program, Tensor[] inputs, Tensor calibration) -> Tensor[]");
   m.def("_calibrated_ranges(Tensor calibration) -> str");
@@ -191,6 +194,7 @@ STABLE_TORCH_LIBRARY_IMPL(opsmith, CPU, m) {
   m.impl("_program_interface", TORCH_BOX(&interface_of_program));
   m.impl("_run_program", TORCH_BOX(&run_program));
   m.impl("_profile_program", TORCH_BOX(&profile_program));
+  m.impl("_time_requests", TORCH_BOX(&time_requests));
   m.impl("_calibrate_program", TORCH_BOX(&calibrate_program));
   m.impl("_calibrated_ranges", TORCH_BOX(&calibrated_ranges));
 }

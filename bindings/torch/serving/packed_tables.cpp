@@ -33,7 +33,7 @@ void move_to_huge_pages_once(const View& buffer) {
   move_to_huge_pages(buffer.data(), buffer.bytes());
 }
 
-// The stable ABI has no quint4x2, so an operator defined in Python makes the tensor.
+// The stable ABI has no quint4x2, so an operator of the plug-in's host makes the tensor.
 Tensor new_int4_tensor(int64_t rows, int64_t bytes) {
   std::array stack{box(rows), box(2 * bytes)};
   TORCH_ERROR_CODE_CHECK(
@@ -69,8 +69,17 @@ struct Lookup {
   CachedRows cache;
   int64_t padding_rows;  ///< Without pooling, ids outside the bags still have rows in the output.
 
+  // The lookup checks the shape again, so the usual one is worked out without checks of its own.
+  Dims output_shape() const {
+    if (options.pooling == Pooling::none || tables.empty() || batch.offsets.size(0) == 0)
+      return quantized_embedding_output_shape(tables, batch, options);
+    Dims shape{(batch.offsets.size(0) - 1) / std::ssize(tables), 0};
+    for (const QuantizedTable& table : tables) shape[1] += table.width;
+    return shape;
+  }
+
   Tensor floats(ScalarType dtype) const {
-    const Dims shape = quantized_embedding_output_shape(tables, batch, options);
+    const Dims shape = output_shape();
     Tensor out = new_tensor({shape[0] + padding_rows, shape[1]}, dtype);
     quantized_embedding_forward(torch_context(), tables, batch,
                                 leading_rows(mutable_view_of(out), shape[0]), options, cache);

@@ -129,6 +129,12 @@ std::string choose_fp8(const Tensor& values, const OptionalTensor& remapping) {
   return name_of(choose_fp8_type(torch_context(), view_of(values), view_of(remapping)));
 }
 
+Tensor hashed_ids(const Tensor& ids) {
+  Tensor out = new_tensor(hashed_ids_shape(ids.numel()), DType::int64);
+  hash_ids(torch_context(), view_of(ids), mutable_view_of(out));
+  return out;
+}
+
 Ints record_of_type(const std::string& type, int64_t width) {
   const FormatRecord record = format_record(parse_row_type(type), width);
   return {record.begin(), record.end()};
@@ -158,6 +164,7 @@ const Family serving_family{
         "int[] pruned, str types, str pooling, int[] feature_tables, str names, int[] path, "
         "Tensor(a!)[] origins) -> ()"),
     bind<choose_fp8>("_choose_fp8_type(Tensor values, Tensor? remapping) -> str"),
+    bind<hashed_ids>("_hash_ids(Tensor ids) -> Tensor"),
     bind<read_format>("_read_format(Tensor format) -> (str, int)"),
 };
 

@@ -35,6 +35,8 @@ class Value:
     """For a constant, the name of the model's matrix or filters that it was made from."""
     narrow: "Value | None" = None
     """The 16-bit floats that it was widened from. Whatever reads only a part reads those."""
+    table: str | None = None
+    """For a weight that is looked up as one of the program's tables, the name of that."""
 
     @property
     def rank(self) -> int:
@@ -77,6 +79,8 @@ class Builder:
         self.nodes: list[dict[str, Any]] = []
         self.requirements: dict[Any, int | str] = {}
         """Conditions on the sizes, each with its text."""
+        self.tables: dict[str, int] = {}
+        """The number of each table that a node reads, by name."""
         self.write_size = SizeWriter(name_of_symbol)
         self._formats = formats
         self.result: Any = None
@@ -115,7 +119,9 @@ class Builder:
             fields["sizes"] = [self.write_size(size) for size in fields["sizes"]]
         numbers = [-1 if x is None else x.number for x in inputs]
         self.nodes.append({"op": op, "inputs": numbers, **fields})
-        is_constant = op != "input" and fixed and all(x.is_constant for x in given)
+        is_constant = (
+            op not in ("input", "embedding") and fixed and all(x.is_constant for x in given)
+        )
         weight = next((x.weight for x in given if x.weight), None) if is_constant else None
         return Value(
             len(self.nodes) - 1, dtype, tuple(map(sizes.plain, shape)), is_constant, weight
@@ -228,6 +234,20 @@ class Builder:
         return self.add("reduce", [x], dtype, shape, fold=fold, axes=list(axes))
 
     # Layers.
+
+    def embedding(
+        self,
+        batch: Sequence[Value | None],
+        shape: Sequence[Size],
+        features: Sequence[Mapping[str, Any]],
+        **fields: Any,
+    ) -> Value:
+        """Each feature gives its table by name."""
+        numbered = [
+            {**each, "table": self.tables.setdefault(each["table"], len(self.tables))}
+            for each in features
+        ]
+        return self.add("embedding", batch, torch.float32, shape, features=numbered, **fields)
 
     def quantization_of(self, weights: Value) -> dict[str, Any]:
         """The fields of a node that has these weights."""

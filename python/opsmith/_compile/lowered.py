@@ -6,7 +6,7 @@ import json
 import operator
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -50,6 +50,14 @@ def _evaluate(size: int | str | ast.AST, symbols: Mapping[str, Any]) -> Any:
     raise ValueError(f"{size} is not a size")
 
 
+class TableArguments(NamedTuple):
+    fields: dict[str, Any]
+    """Those of the core's `Table`."""
+    rows: Tensor | None = None
+    """Without them, the program serves only for writing a file."""
+    ids: Tensor | None = None
+
+
 @dataclass
 class Part:
     """One graph, all of it native."""
@@ -60,6 +68,7 @@ class Part:
     """For each of those, its layout if it is a quantized weight."""
     outputs: list[tuple[str, list[int | str]]]
     """The type and the shape of each."""
+    tables: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._graph = json.loads(self.text)
@@ -76,6 +85,7 @@ class Part:
         ranges: str = NO_RANGES,
         without: Collection[str] = (),
         for_calibration: bool = False,
+        tables: Mapping[str, TableArguments] = {},
     ) -> Tensor:
         """Gives a handle to the core's program."""
         arrays = []
@@ -87,9 +97,13 @@ class Part:
             else:
                 plain = tensor + 0 if type(tensor) is QuantizedWeight else tensor
                 arrays.append(plain.detach().resolve_neg())
+        text, own = self.text, [tables[name] for name in self.tables]
+        if own:
+            text = json.dumps({**json.loads(text), "tables": [table.fields for table in own]})
+        rows = [table.rows for table in own if table.rows is not None]
         with torch.inference_mode(False):
             handle: Tensor = ops._compile_program(
-                self.text, arrays, ranges, list(without), for_calibration
+                text, arrays, ranges, list(without), for_calibration, rows, [t.ids for t in own]
             )
         return handle
 
@@ -106,6 +120,10 @@ class Part:
     def _symbols(self, inputs: Sequence[Tensor]) -> dict[str, Any]:
         """Each is found from the first size that has no other."""
         found: dict[str, Any] = {}
+        for symbol in self._graph["symbols"]:
+            if count := symbol.get("counts"):
+                by_key = inputs[count["input"]].unflatten(0, (count["keys"], -1))
+                found[symbol["name"]] = int(by_key[count["first"] : count["end"]].sum())
         for node, x in zip(self._inputs, inputs, strict=True):
             for size, count in zip(node["sizes"], x.shape, strict=True):
                 names = {n.id for n in ast.walk(ast.parse(str(size))) if isinstance(n, ast.Name)}
@@ -163,6 +181,18 @@ class Lowered:
     """If there are fallbacks, it runs them and the parts."""
     read_between: list[str] = field(default_factory=list)
     """The tensors that the fallbacks read."""
+
+    def check_can_be_saved(self) -> None:
+        if self.fallbacks:
+            raise ValueError(
+                "the program cannot be saved, because these operators run in PyTorch: "
+                + ", ".join(self.fallbacks)
+            )
+        if self.signature.text() is None:
+            raise ValueError(
+                "the program cannot be saved, because an argument or a result is not made of "
+                "tensors, numbers, strings and None, in tuples, lists, dictionaries or dataclasses"
+            )
 
     def run(self, run_part: RunPart, tensors: Mapping[str, Tensor], inputs: list[Tensor]) -> Any:
         if self.between is None:

@@ -2,8 +2,8 @@
 
 import dataclasses
 import operator
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -12,11 +12,18 @@ from torch import Tensor, fx
 from opsmith._compile import sizes
 from opsmith._compile.builder import Builder, Value, computed_as, name_of
 from opsmith._compile.lowered import Part
-from opsmith._compile.lowering import LOWERINGS
+from opsmith._compile.lowering import lowering_of
 from opsmith._compile.sizes import UnsupportedError
 from opsmith._compile.traced import Symbol, Traced, sizes_of
 from opsmith._torch_private import schema_of
 from opsmith._weights.layout import Layout
+
+
+class IdCount(NamedTuple):
+    lengths: fx.Node
+    keys: int
+    first: int
+    end: int
 
 
 @dataclasses.dataclass
@@ -27,10 +34,24 @@ class Whole:
     names: Mapping[fx.Node, str]
     formats: Mapping[str, Layout]
     quantized: Mapping[str, Layout]
+    tables: Mapping[str, str]
+    """For each weight that is to be looked up as a table, the table's name."""
+    counts: dict[sympy.Symbol, IdCount] = dataclasses.field(default_factory=dict)
+    """The symbols that no input's shape gives, and that are sums of lengths."""
     sources: dict[sympy.Symbol, fx.Node] = dataclasses.field(default_factory=dict)
     """For each symbol, a tensor that PyTorch holds, whose shape gives it."""
     constant: set[fx.Node] = dataclasses.field(default_factory=set)
     """Native nodes that depend on no input. Each part that reads one has its own."""
+
+    def symbol_for(self, count: IdCount) -> Any:
+        if count.first == count.end:
+            return 0
+        for symbol, known in self.counts.items():
+            if known == count:
+                return symbol
+        symbol = sympy.Symbol(f"ids_{len(self.counts)}", integer=True, nonnegative=True)
+        self.counts[symbol] = count
+        return symbol
 
 
 def is_number(node: fx.Node) -> bool:
@@ -53,19 +74,26 @@ class PartWriter:
         self.g = Builder(self._name_of_symbol, whole.formats)
         self.values: dict[fx.Node, Any] = {}
         self.inputs: list[fx.Node] = []
+        self._promised: set[fx.Node] = set()
         self._arrays: list[tuple[str, Layout | None]] = []
         self._array_count = 0
         self._symbols: dict[sympy.Symbol, Symbol] = {}
 
     def _name_of_symbol(self, symbol: sympy.Symbol) -> str:
         if symbol not in self._symbols:
-            if (source := self._whole.sources.get(symbol)) is None:
+            count = self._whole.counts.get(symbol)
+            if (source := count.lengths if count else self._whole.sources.get(symbol)) is None:
                 raise UnsupportedError("a size that depends on data")
             self._symbols[symbol] = self._whole.traced.symbols.get(
                 symbol, Symbol(str(symbol), 0, None)
             )
-            self.add_input(source)
+            if source not in self._promised:
+                self.add_input(source)
         return self._symbols[symbol].name
+
+    def promise(self, inputs: Sequence[fx.Node]) -> None:
+        """The caller adds these, so that they keep its order."""
+        self._promised = set(inputs)
 
     def add_input(self, node: fx.Node) -> None:
         if node in self.inputs:
@@ -106,7 +134,14 @@ class PartWriter:
         self._array_count += count
         value = dataclasses.replace(value, weight=name if len(shape) > 1 else None)
         value = value if layout is None else _weight_from_matrix(g, value, layout)
-        return g.cast(value, computed_as(example.dtype))
+        value = g.cast(value, computed_as(example.dtype))
+        is_table = name in self._whole.tables and value.dtype == torch.float32
+        return dataclasses.replace(value, table=self._whole.tables[name]) if is_table else value
+
+    def _key_part(self, node: fx.Node) -> Value:
+        part = self._whole.traced.key_parts[node]
+        first = self._whole.symbol_for(IdCount(part.lengths, part.keys, 0, part.key or 0))
+        return self.g.slice(self.value_of(part.whole), 0, first, sizes_of(node)[0])
 
     def value_of(self, node: fx.Node) -> Any:
         if is_number(node):
@@ -114,6 +149,8 @@ class PartWriter:
         if node not in self.values:
             if node in self._whole.traced.tensors:
                 self.values[node] = self._constant(node)
+            elif node in self._whole.traced.key_parts:
+                self.values[node] = self._key_part(node)
             elif node in self._whole.constant:
                 self.values[node] = self._lowered(node)
             elif isinstance(node.meta.get("val"), Tensor):
@@ -125,7 +162,7 @@ class PartWriter:
     def _lowered(self, node: fx.Node) -> Any:
         if node.target is operator.getitem:
             return self.value_of(node.args[0])[node.args[1]]  # type: ignore[arg-type]
-        if node.target not in LOWERINGS:
+        if (lowering := lowering_of(node.target)) is None:
             raise UnsupportedError(str(node.target))
         g, given, example = self.g, _arguments_of(node), node.meta.get("val")
         arguments = [_plain_lists(fx.map_arg(x, self.value_of)) for x in given]
@@ -134,7 +171,7 @@ class PartWriter:
         _require_plain(examples[0])
         g.result, g.arguments = example, fx.map_arg(given, lambda n: n.meta["val"])
         first = len(g.nodes)
-        found = LOWERINGS[node.target](g, *arguments)
+        found = lowering(g, *arguments)
         results: Any = [
             value if value is None or each is None else g.cast(value, computed_as(each.dtype))
             for value, each in zip(found if several else [found], examples, strict=True)
@@ -154,7 +191,8 @@ class PartWriter:
 
     def try_to_add(self, node: fx.Node) -> bool:
         counts = len(self.g.nodes), len(self.inputs), len(self._arrays), self._array_count
-        tables: tuple[dict[Any, Any], ...] = (self.values, self._symbols, self.g.requirements)
+        tables: list[dict[Any, Any]] = [self.values, self._symbols]
+        tables += [self.g.requirements, self.g.tables]
         known = [len(table) for table in tables]
         try:
             self.values[node] = self._lowered(node)
@@ -185,12 +223,9 @@ class PartWriter:
             for each, text in g.requirements.items()
         ]
         shapes = [[g.write_size(size) for size in value.shape] for _, value in given_out]
-        symbols = [
-            {"name": s.name, "min": s.least} | ({} if s.greatest is None else {"max": s.greatest})
-            for s in {each.name: each for each in self._symbols.values()}.values()
-        ]
+        symbols = {own.name: self._declared(symbol, own) for symbol, own in self._symbols.items()}
         text = g.text(
-            symbols=symbols,
+            symbols=list(symbols.values()),
             requirements=conditions,
             outputs=[{"value": value.number, "name": name} for name, value in given_out],
             notes=notes,
@@ -203,7 +238,17 @@ class PartWriter:
                 (name_of(value.dtype), shape)
                 for (_, value), shape in zip(given_out, shapes, strict=True)
             ],
+            list(g.tables),
         )
+
+    def _declared(self, symbol: sympy.Symbol, own: Symbol) -> dict[str, Any]:
+        fields: dict[str, Any] = {"name": own.name, "min": own.least}
+        if own.greatest is not None:
+            fields["max"] = own.greatest
+        if (count := self._whole.counts.get(symbol)) is not None:
+            fields["counts"] = {"input": self.inputs.index(count.lengths), **count._asdict()}
+            del fields["counts"]["lengths"]
+        return fields
 
 
 def _spelled(condition: Any) -> str:

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from opsmith._compile import sizes
 from opsmith._compile.builder import Value
 from opsmith._compile.lowered import Lowered, Part
-from opsmith._compile.part_writer import PartWriter, Whole, is_number
+from opsmith._compile.part_writer import IdCount, PartWriter, Whole, is_number
 from opsmith._compile.sizes import UnsupportedError
 from opsmith._compile.traced import Traced, sizes_of
 from opsmith._weights.layout import Layout
@@ -37,13 +37,24 @@ def _names_of_nodes(traced: Traced) -> dict[fx.Node, str]:
     return names
 
 
+def _key_part(whole: Tensor, lengths: Tensor, keys: int, key: int | None) -> Tensor:
+    by_key = lengths.reshape(keys, len(lengths) // keys)
+    if key is None:
+        return by_key[0]
+    return whole.narrow(0, int(by_key[:key].sum()), int(by_key[key].sum()))
+
+
 class _Partition(Whole):
     """Native operators join the open part, until a fallback needs a result of theirs."""
 
     def __init__(
-        self, traced: Traced, formats: Mapping[str, Layout], quantized: Mapping[str, Layout]
+        self,
+        traced: Traced,
+        formats: Mapping[str, Layout],
+        quantized: Mapping[str, Layout],
+        tables: Mapping[str, str],
     ) -> None:
-        super().__init__(traced, _names_of_nodes(traced), formats, quantized)
+        super().__init__(traced, _names_of_nodes(traced), formats, quantized, tables)
         self.parts: list[Part] = []
         self.fallbacks: dict[str, None] = {}
         self._outer = fx.Graph()
@@ -60,6 +71,23 @@ class _Partition(Whole):
             for size in filter(sizes.is_symbolic, sizes_of(node)):
                 if len(size.free_symbols) == 1 and size.is_polynomial() and sympy.degree(size) == 1:
                     self.sources.setdefault(next(iter(size.free_symbols)), node)
+
+    def _note_counts(self) -> list[Any]:
+        """Returns what must hold of the keys whose count of ids the trace has equated with some
+        other size."""
+        conditions = []
+        for node, part in self.traced.key_parts.items():
+            if part.key is None:
+                continue
+            size, count = (
+                sizes_of(node)[0],
+                IdCount(part.lengths, part.keys, part.key, part.key + 1),
+            )
+            if isinstance(size, sympy.Symbol) and size not in self.sources:
+                self.counts.setdefault(size, count)
+            if self.counts.get(size) != count:
+                conditions.append(sympy.Eq(self.symbol_for(count), size))
+        return conditions
 
     def _is_known(self, number: Any) -> bool:
         """Whether the inputs' shapes give it."""
@@ -85,6 +113,9 @@ class _Partition(Whole):
             )
         if node in self.traced.inputs:
             return self._outer.call_method("size", (self._held[node], 0))
+        if (part := self.traced.key_parts.get(node)) is not None:
+            given = (self._held[part.whole], self._held[part.lengths], part.keys, part.key)
+            return self._outer.call_function(_key_part, given)
         if node.op == "placeholder":
             return node.meta.get("val")  # type: ignore[return-value]
         if node.op == "get_attr" or is_number(node):
@@ -163,6 +194,8 @@ class _Partition(Whole):
         traced = self.traced
         for node in traced.inputs:
             self._note_sizes(node)
+        conditions = [*self._note_counts(), *traced.requirements]
+        self._open.promise(traced.inputs)
         for node in traced.inputs:
             try:
                 self._open.add_input(node)
@@ -170,7 +203,7 @@ class _Partition(Whole):
                 raise ValueError(
                     f"input {self.names[node]}: a program cannot take {error}"
                 ) from None
-        for condition in traced.requirements:
+        for condition in conditions:
             self._require(condition)
         for node in traced.module.graph.nodes:
             if node.op in ("call_function", "call_module") and node not in self._done:
@@ -192,9 +225,13 @@ class _Partition(Whole):
 
 
 def lower(
-    traced: Traced, tensors: Mapping[str, Tensor], formats: Mapping[str, Layout] | None = None
+    traced: Traced,
+    tensors: Mapping[str, Tensor],
+    formats: Mapping[str, Layout] | None = None,
+    tables: Mapping[str, str] | None = None,
 ) -> Lowered:
-    """`tensors` are the model's own. `formats` says, by name, how to quantize its weights."""
+    """`tensors` are the model's own. By their names, `formats` says how to quantize its weights,
+    and `tables` which are to be looked up as tables, and what those are called."""
     layouts = ((name, Part.layout_of(tensor)) for name, tensor in tensors.items())
     quantized = {name: layout for name, layout in layouts if layout is not None}
-    return _Partition(traced, {**(formats or {}), **quantized}, quantized).lower()
+    return _Partition(traced, {**(formats or {}), **quantized}, quantized, tables or {}).lower()

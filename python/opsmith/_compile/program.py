@@ -8,12 +8,14 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from opsmith._compile.lowered import Lowered
+from opsmith._compile.quick_call import quick_call
 from opsmith._compile.signature import Signature
 from opsmith._ops.graph import run_program
 from opsmith._ops.library import ops
@@ -57,8 +59,8 @@ class Profile(list[NodeTime]):
 class Program:
     """What `opsmith.compile` and `opsmith.load` give. Call it as the model was called.
 
-    It has its own copy of the weights, which never changes, and threads may call it at once. It has
-    no derivative, so a backward pass through it raises.
+    It has its own copy of the weights, which only a delta changes, and threads may call it at once.
+    It has no derivative, so a backward pass through it raises.
     """
 
     def __init__(
@@ -67,19 +69,39 @@ class Program:
         """Each part has a handle. `tensors` are those that the fallbacks read."""
         self._lowered = dataclasses.replace(lowered, parts=[], constants={})
         self._handles, self._tensors = handles, tensors
+        self._quick_call = quick_call(lowered, handles[0])
 
     @property
     def fallbacks(self) -> list[str]:
         """The operators that run in PyTorch. There are none if the program is all native."""
         return list(self._lowered.fallbacks)
 
+    @property
+    def tables(self) -> dict[str, str]:
+        """The row type of each embedding table, by name."""
+        return {t["name"]: t["type"] for handle in self._handles for t in tables_of(handle)}
+
+    @property
+    def deltas_applied(self) -> int:
+        """How many deltas have followed its base, with those that its file included."""
+        revision = ops._program_revision(self._handles[0])
+        return revision[1] if revision else 0
+
+    def apply_delta(self, path: FilePath) -> None:
+        """Applies the next delta that a `Publisher` has written, while other threads go on calling.
+        Any other file is refused, and then nothing has changed."""
+        ops._apply_delta(self._handles[0], os.fsencode(path))
+
     def _run_part(self, number: int, inputs: list[Tensor]) -> list[Tensor]:
         outputs: list[Tensor] = run_program(self._handles[number], inputs, None)
         return outputs
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             return _call_outside_the_graph(self, args, kwargs)
+        quick = self._quick_call
+        if quick is not None and not kwargs and (out := quick(args)) is not None:
+            return out
         inputs = self._lowered.signature.flatten(args, kwargs)
         self._lowered.signature.refuse_overlap(inputs)
         return self._lowered.run(self._run_part, self._tensors, inputs)
@@ -113,17 +135,9 @@ class Program:
         return "\n".join(ops._describe_program(handle) for handle in self._handles)
 
     def save(self, path: FilePath) -> None:
-        """Writes one file, which `opsmith.load` and C++ open on any machine."""
-        if self.fallbacks:
-            raise ValueError(
-                "the program cannot be saved, because these operators run in PyTorch: "
-                + ", ".join(self.fallbacks)
-            )
-        if self._lowered.signature.text() is None:
-            raise ValueError(
-                "the program cannot be saved, because an argument or a result is not made of "
-                "tensors, numbers, strings and None, in tuples, lists, dictionaries or dataclasses"
-            )
+        """Writes one file, which `opsmith.load` and C++ open on any machine. It includes the deltas
+        so far, and the later ones apply to it too."""
+        self._lowered.check_can_be_saved()
         ops._save_program(self._handles[0], os.fsencode(path))
 
     def __repr__(self) -> str:
@@ -131,12 +145,21 @@ class Program:
         return f"Program(arguments={arguments}, fallbacks={self.fallbacks})"
 
     def __deepcopy__(self, _: Any) -> "Program":
-        return self
+        # Only a program that has been saved or loaded can take a delta, and so ever change.
+        return (
+            _from_bytes(*self.__reduce__()[1]) if ops._program_revision(self._handles[0]) else self
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         with tempfile.TemporaryDirectory() as folder:
             self.save(path := Path(folder, "program"))
             return _from_bytes, (path.read_bytes(),)
+
+
+def tables_of(handle: Tensor) -> list[dict[str, Any]]:
+    """The fields of each of a native program's tables."""
+    defaults = {"type": "int8", "id_count": None, "keyed": False, "automatic_range": False}
+    return [defaults | table for table in json.loads(ops._program_tables(handle))["tables"]]
 
 
 @breaks_the_graph
@@ -151,15 +174,25 @@ def _from_bytes(contents: bytes) -> Program:
         return load(path)
 
 
-def load(path: FilePath) -> Program:
+def load(
+    path: FilePath,
+    *,
+    tables: Literal["memory", "mapped", "disk"] = "memory",
+    cache_bytes: int = 256 << 20,
+) -> Program:
     """Opens a saved program. It runs no code from the file, and needs none of the model's.
 
     A program that was built in C++ takes its inputs by position or by name. It returns its one
     output, or a tuple of several.
+
+    Args:
+        tables: Where its embedding tables are to be. Opening takes no time that grows with them,
+            unless they go to memory.
+        cache_bytes: How much of tables on disk to keep in memory.
     """
     with torch.inference_mode(False):
-        handle = ops._load_program(os.fsencode(path))
-    notes, names, count = ops._program_interface(handle)
+        handle = ops._load_program(os.fsencode(path), tables, cache_bytes)
+    notes, names, count, _ = ops._program_interface(handle)
     tensor = {"kind": "tensor"}
     if notes.startswith('{"positional":'):
         signature = Signature(**json.loads(notes))

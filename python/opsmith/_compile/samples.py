@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opsmith._compile.lowered import NO_RANGES, Lowered
+from opsmith._compile.lowered import NO_RANGES, Lowered, TableArguments
 from opsmith._ops.library import ops
 from opsmith._torch_private import tree_leaves
 
@@ -36,8 +36,13 @@ def calls_of(samples: Iterable[Sample]) -> Iterator[Call]:
 class Calibrator:
     """Runs samples in floats, while the core watches the values that could be codes."""
 
-    def __init__(self, tensors: Mapping[str, Tensor], without: Collection[str] = ()) -> None:
-        self._tensors, self._without = tensors, without
+    def __init__(
+        self,
+        tensors: Mapping[str, Tensor],
+        without: Collection[str] = (),
+        tables: Mapping[str, TableArguments] = {},
+    ) -> None:
+        self._tensors, self._without, self._tables = tensors, without, tables
         self._seen = ops._new_calibration()
         self._lowered: Lowered | None = None
         self._handles: list[Tensor] = []
@@ -49,7 +54,9 @@ class Calibrator:
             self._lowered, self._handles = lowered, []
             for part in lowered.parts:
                 own = [tensors[name] for name in part.tensors]
-                self._handles.append(part.compile(own, NO_RANGES, self._without, True))
+                self._handles.append(
+                    part.compile(own, NO_RANGES, self._without, True, self._tables)
+                )
         run: Callable[..., Any] = ops._calibrate_program
         # A model may change its inputs in place.
         lowered.run(

@@ -1,18 +1,22 @@
 """How a model is called and what it returns, as a description that a file can hold.
 
 A description is a tree of dictionaries. A leaf is {"kind": "tensor"}, a symbolic number's
-{"kind": "number"}, or {"kind": "constant", "value": ...}. Any other has "children".
+{"kind": "number"}, {"kind": "constant", "value": ...}, or the one that `keyed` describes. Any other
+has "children".
 """
 
+import contextlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields, is_dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opsmith import _torch_private as private
+from opsmith._compile import keyed
 from opsmith._compile.aliases import first_overlap
 
 Tree = dict[str, Any]
@@ -38,11 +42,44 @@ def _name_of(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
 
 
+def _fields_apart(value: Any) -> tuple[list[Any], list[list[str]]]:
+    """As export takes apart a dataclass that has been registered with it."""
+    members = {field.name: getattr(value, field.name) for field in fields(value)}
+    given = {name: member for name, member in members.items() if member is not None}
+    return list(given.values()), [list(given), [name for name in members if name not in given]]
+
+
+def _fields_together(kind: type, members: Any, context: Any) -> Any:
+    """Its constructor is not called, since `__post_init__` has had its effect already."""
+    whole: Any = object.__new__(kind)
+    for name, member in (
+        dict(zip(context[0], members, strict=True)) | dict.fromkeys(context[1])
+    ).items():
+        object.__setattr__(whole, name, member)
+    return whole
+
+
+@contextlib.contextmanager
+def dataclasses_as_containers(call: Any) -> Iterator[None]:
+    """Lets export look into those of a call, such as TorchRec's `Batch`."""
+    with contextlib.ExitStack() as undo:
+        while kinds := {type(x) for x in private.tree_leaves(call) if is_dataclass(type(x))}:
+            for kind in kinds:
+                private.register_container(kind, _fields_apart, partial(_fields_together, kind))
+                undo.callback(private.unregister_container, kind)
+        yield
+
+
 def _taken_apart(value: Any) -> tuple[str, Any, list[Any]] | None:
     is_named_tuple = isinstance(value, tuple) and hasattr(value, "_make")
     parts = (list(value._fields), list(value)) if is_named_tuple else private.taken_apart(value)
+    if parts is None and is_dataclass(type(value)):
+        members, context = _fields_apart(value)
+        parts = context, members
     if parts is None:
         return None
+    if type(value).__module__.startswith("torchrec.") and isinstance(parts[0], tuple):
+        parts = list(parts[0]), parts[1]  # As a file gives it back.
     _seen_types[name := _name_of(type(value))] = type(value)
     return name, parts[0], parts[1]
 
@@ -53,6 +90,8 @@ def _put_together(name: str, context: Any, children: list[Any]) -> Any:
         _seen_types.update({_name_of(kind): kind for kind in private.container_types()})
     if (kind := _seen_types.get(name)) is None:
         return None
+    if is_dataclass(kind) and kind not in private.container_types():
+        return _fields_together(kind, children, context)
     return (
         kind(*children) if hasattr(kind, "_make") else private.put_together(kind, context, children)
     )
@@ -61,6 +100,9 @@ def _put_together(name: str, context: Any, children: list[Any]) -> Any:
 def _described(value: Any) -> Tree:
     if Signature.varies(value):
         return {"kind": "tensor" if isinstance(value, Tensor) else "number"}
+    if keyed.is_traced(value):
+        tree: Tree = value.description()
+        return tree
     if (parts := _taken_apart(value)) is None:
         return {"kind": "constant", "value": value}
     kind, context, children = parts
@@ -73,6 +115,8 @@ def _collect(tree: Tree, value: Any, name: str, leaves: list[Tensor]) -> None:
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
         leaves.append(value)
+    elif kind == keyed.KIND:
+        leaves += keyed.arrays_of(tree, name, value)
     elif kind == "number":
         if not isinstance(value, int | torch.SymInt) or value < 0:
             raise TypeError(f"{name} must be a size, got {value!r}")
@@ -117,6 +161,8 @@ def _built(tree: Tree, leaves: Iterator[Any], number: Any) -> Any:
         return next(leaves) if kind == "tensor" else number(next(leaves))
     if kind == "constant":
         return tree["value"]
+    if kind == keyed.KIND:
+        return keyed.put_together(tree, [next(leaves) for _ in tree["dtypes"]])
     children = [_built(child, leaves, number) for child in tree["children"]]
     if kind in ("tuple", "list"):
         return tuple(children) if kind == "tuple" else children
@@ -124,13 +170,14 @@ def _built(tree: Tree, leaves: Iterator[Any], number: Any) -> Any:
         return dict(zip(tree["context"], children, strict=True))
     if (whole := _put_together(kind, tree["context"], children)) is not None:
         return whole
-    fields = _fields_of(tree)
-    return tuple(children) if fields is None else Results(zip(fields, children, strict=True))
+    names = _fields_of(tree)
+    return tuple(children) if names is None else Results(zip(names, children, strict=True))
 
 
 def _leaf_names(tree: Tree, name: str) -> Iterator[str]:
     if tree["kind"] in ("tensor", "number"):
         yield name
+    yield from (f"{name}.{array}" for array in tree.get("dtypes", ()))
     for number, child in enumerate(tree.get("children", ())):
         field = (_fields_of(tree) or range(len(tree["children"])))[number]
         yield from _leaf_names(child, f"{name}.{field}" if name else str(field))

@@ -18,6 +18,18 @@ class Symbol:
 
 
 @dataclass
+class KeyPart:
+    """An input of the trace that a call does not give, since it follows from those of a
+    `KeyedJaggedTensor`."""
+
+    whole: fx.Node
+    lengths: fx.Node
+    keys: int
+    key: int | None
+    """It is this key's part of `whole`. With None, it only is as long as the batch."""
+
+
+@dataclass
 class Traced:
     module: fx.GraphModule
     signature: Signature
@@ -28,6 +40,7 @@ class Traced:
     constants: dict[str, Tensor]
     outputs: list[fx.Node]
     """The signature's results, and then the new values of the inputs that the model changes."""
+    key_parts: dict[fx.Node, KeyPart] = field(default_factory=dict)
     symbols: dict[sympy.Symbol, Symbol] = field(default_factory=dict)
     requirements: list[Any] = field(default_factory=list)
 

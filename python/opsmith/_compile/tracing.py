@@ -9,14 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.export import Dim
 from torch.export.graph_signature import InputKind, OutputKind
 
 from opsmith import _torch_private as private
-from opsmith._compile import dynamic
+from opsmith._compile import dynamic, keyed
 from opsmith._compile.aliases import with_own_memory
-from opsmith._compile.lowering import LOWERINGS
+from opsmith._compile.lowering import lowering_of
 from opsmith._compile.signature import Signature
-from opsmith._compile.traced import Traced, tensors_of
+from opsmith._compile.traced import KeyPart, Traced, tensors_of
 from opsmith._torch_private import tree_map_only
 from opsmith._weights.products import dequantized
 from opsmith._weights.tensor import QuantizedWeight
@@ -66,7 +67,7 @@ def _with_float_weights(model: nn.Module) -> Iterator[None]:
 @functools.cache
 def _decompositions() -> dict[Any, Any]:
     table = {**torch.export.default_decompositions(), **private.decompositions_of(_ALSO_DECOMPOSED)}
-    return {operator: rule for operator, rule in table.items() if operator not in LOWERINGS}
+    return {operator: rule for operator, rule in table.items() if not lowering_of(operator)}
 
 
 def trace(
@@ -101,6 +102,87 @@ def trace(
     raise errors[0] if errors else ValueError("the model does not hold for these dynamic shapes")
 
 
+def trace_for_any_batch(
+    model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any
+) -> Traced:
+    """For a recommender, whose sizes all are dynamic unless `dynamic_shapes` says which.
+
+    Its inputs cannot be cut down or repeated, since ids and offsets must agree. So this does not
+    try a size of 1, as `trace` does, but has export note every branch on one.
+    """
+    with torch.inference_mode(False), torch.no_grad(), _with_float_weights(model):
+        call = (tuple(args), _in_declared_order(model, kwargs))
+        if any(map(keyed.is_keyed, private.tree_leaves(call, keyed.is_keyed))):
+            from opsmith._compile.traced_features import TracedFeatures
+
+            call = tree_map_only(keyed.is_keyed, TracedFeatures.of, call, keyed.is_keyed)
+        call = tree_map_only(Tensor, with_own_memory(tensors_of(model).values()), call)
+        model = _with_each_argument_named(model, call[1])
+        with private.sizes_of_one_stay_open():
+            try:
+                traced = _open_trace(model, call, dynamic_shapes)
+            except RuntimeError:
+                if not any(True for _ in dynamic.batches_of_one(call)):
+                    raise
+                # The model may broadcast a batch of 1, as of one user against many candidates.
+                return _open_trace(model, call, dynamic_shapes, ones_are_fixed=True)
+            if (larger := dynamic.past_size_one(traced, call)) is not None:
+                return _open_trace(model, larger, dynamic_shapes)
+            return traced
+
+
+def _open_trace(
+    model: nn.Module, call: Any, dynamic_shapes: Any, ones_are_fixed: bool = False
+) -> Traced:
+    specs, shapes = dynamic.open_shapes(model, call, dynamic_shapes, ones_are_fixed)
+    traced = _exported(model, call[0], call[1], shapes)
+    given = traced.signature.flatten(*call)
+    dims = [dynamic.dims_of(x, specs.get(id(x))) for x in given]
+    dynamic.find_open_symbols(traced, dims)
+    advice = "A size becomes a constant where Python needs a number, as in int() or range()"
+    named = [{axis: dim for axis, dim in own.items() if dim != Dim.AUTO} for own in dims]
+    if fixed := dynamic.fixed_axes(traced, named):
+        raise ValueError(f"the model fixes {fixed[0]}, which is to be dynamic. {advice}")
+    batches = [{0: None} if x.dim() > 0 and len(x) > 1 else {} for x in given]
+    is_open = dynamic_shapes is None and not ones_are_fixed
+    if is_open and (fixed := dynamic.fixed_axes(traced, batches)):
+        warnings.warn(
+            f"the model fixes {fixed[0]}, so its program refuses any other size. {advice}. If that "
+            "is intended, say with dynamic_shapes which sizes vary",
+            stacklevel=2,
+        )
+    return traced
+
+
+@contextlib.contextmanager
+def _with_symbolic_len(model: nn.Module) -> Iterator[None]:
+    """Python's `len` must give an int, which would fix a size at the example's. So the files that
+    define the model get another for a while, which is the same for all but a traced tensor."""
+
+    def symbolic_len(x: Any) -> Any:
+        return x.size(0) if isinstance(x, Tensor) and x.dim() > 0 else len(x)
+
+    with contextlib.ExitStack() as undo:
+        for module in model.modules():
+            names = getattr(inspect.unwrap(type(module).forward), "__globals__", {"len": None})
+            if "len" not in names and not names.get("__name__", "").startswith("torch."):
+                names["len"] = symbolic_len
+                undo.callback(names.pop, "len")
+        yield
+
+
+@contextlib.contextmanager
+def _without_new_attributes(model: nn.Module) -> Iterator[None]:
+    """What a model caches in its first call would be left holding a fake tensor."""
+    before = [(own, set(own)) for m in model.modules() for own in (vars(m), *private.members_of(m))]
+    try:
+        yield
+    finally:
+        for own, names in before:
+            for name in own.keys() - names:
+                del own[name]
+
+
 def _in_declared_order(model: nn.Module, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """C++ passes inputs by position, so their order must not be that of a tokenizer's results."""
     declared = inspect.signature(model.forward).parameters
@@ -126,7 +208,7 @@ def _with_each_argument_named(model: nn.Module, kwargs: Mapping[str, Any]) -> nn
 
 
 def _exported(model: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> Traced:
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _without_new_attributes(model), _with_symbolic_len(model):
         warnings.filterwarnings("ignore", ".*LeafSpec.*", FutureWarning)
         exported = torch.export.export(
             model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
@@ -153,7 +235,8 @@ def _described(
     def varies(node: Any) -> bool:
         return isinstance(node, fx.Node) and isinstance(node.meta.get("val"), Tensor | torch.SymInt)
 
-    inputs = list(filter(varies, given))
+    key_parts = _key_parts(given, (args, kwargs))
+    inputs = [node for node in given if varies(node) and node not in key_parts]
     results, changed = [], {}
     for result, spec in zip(graph.output_node().args[0], specs.output_specs, strict=True):
         if spec.kind == OutputKind.USER_OUTPUT:
@@ -166,20 +249,42 @@ def _described(
     def examples(nodes: Sequence[Any]) -> list[Any]:
         return [node.meta.get("val") if isinstance(node, fx.Node) else node for node in nodes]
 
+    returned = exported.call_spec.out_spec.unflatten(examples(results))
     signature = Signature.of(
         _positional_names(model, len(args)),
         exported.call_spec.in_spec.unflatten(examples(given)),
-        exported.call_spec.out_spec.unflatten(examples(results)),
+        returned,
         list(changed),
     )
+    hidden = _hidden_leaves(returned)
     outputs = [
         node
-        for node, value in zip(results, examples(results), strict=True)
-        if Signature.varies(value)
+        for place, (node, value) in enumerate(zip(results, examples(results), strict=True))
+        if Signature.varies(value) and place not in hidden
     ]
-    return Traced(
-        exported.graph_module, signature, inputs, tensors, constants, [*outputs, *changed.values()]
-    )
+    outputs += changed.values()
+    return Traced(exported.graph_module, signature, inputs, tensors, constants, outputs, key_parts)
+
+
+def _hidden_leaves(tree: Any) -> set[int]:
+    """The places of those that keyed features have only for tracing."""
+    hidden, place = set[int](), 0
+    for leaf in private.tree_leaves(tree, keyed.is_traced):
+        shown, rest = (len(leaf.arrays), len(leaf.hidden)) if keyed.is_traced(leaf) else (1, 0)
+        hidden.update(range(place + shown, place := place + shown + rest))
+    return hidden
+
+
+def _key_parts(placeholders: Sequence[fx.Node], call: Any) -> dict[fx.Node, KeyPart]:
+    nodes = dict(zip(map(id, private.tree_leaves(call)), placeholders, strict=False))
+    parts = {}
+    for features in filter(keyed.is_traced, private.tree_leaves(call, keyed.is_traced)):
+        arrays = [nodes[id(x)] for x in features.arrays]
+        (stride, *by_key), keys = (nodes[id(x)] for x in features.hidden), len(features.keys())
+        parts[stride] = KeyPart(arrays[1], arrays[1], keys, None)
+        for number, node in enumerate(by_key):
+            parts[node] = KeyPart(arrays[number // keys * 2], arrays[1], keys, number % keys)
+    return parts
 
 
 def _positional_names(model: nn.Module, count: int) -> list[str]:

@@ -31,7 +31,6 @@ gives_integers("_save_embeddings")
 gives_integers("_disk_save")
 
 
-library.define("_empty_int4(int rows, int columns) -> Tensor")
 library.impl("_empty_int4", private.empty_int4, "CompositeExplicitAutograd")
 
 

@@ -71,7 +71,14 @@ class CalibratedForward:
             name: x for name, members, key in self._places if (x := members.get(key)) is not None
         }
 
-    def trace(self, args: Any, kwargs: Any, dynamic_shapes: Any, opaque_hooks: bool = False) -> Any:
+    def trace(
+        self,
+        args: Any,
+        kwargs: Any,
+        dynamic_shapes: Any,
+        opaque_hooks: bool = False,
+        any_batch: bool = False,
+    ) -> Any:
         from opsmith._compile import tracing
         from opsmith._quantize import released_ranges
 
@@ -81,7 +88,8 @@ class CalibratedForward:
         if self._own_forward is not None:
             vars(twin)["forward"] = self._own_forward
         with preserved(self._model), hooked.opaque(self._hooked if opaque_hooks else ()) as restore:
-            traced = tracing.trace(twin, args, kwargs, dynamic_shapes)
+            trace: Any = tracing.trace_for_any_batch if any_batch else tracing.trace
+            traced = trace(twin, args, kwargs, dynamic_shapes)
         restore(traced.module)
         if (table := getattr(self._model, RELEASED_RANGES, None)) is not None:
             released_ranges.insert(traced, self._tensors(), table)

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from opsmith._compile.builder import Builder, Value
 from opsmith._compile.lowered import Part
-from opsmith._compile.lowering import LOWERINGS
+from opsmith._compile.lowering.table import LOWERINGS
 from opsmith._compile.traced import Traced
 
 _CLAMPS = {"relu", "relu6", "hardtanh"}

@@ -7,6 +7,7 @@ import warnings
 
 import torch
 
+from opsmith._ops.lending import BOUNDS_CHECK
 from opsmith._ops.library import ops
 from opsmith._torch_private import unregister
 from opsmith.fbgemm import _module, _packing, _routes
@@ -63,7 +64,9 @@ def operators() -> list[str]:
 
 def call_counts() -> dict[str, int]:
     """How often each kernel has run in this process, by its name in `torch.ops.opsmith`."""
-    return {name: count for name, count in zip(*ops._call_counts(), strict=True) if count}
+    counts = dict(zip(*ops._call_counts(), strict=True))
+    counts["bounds_check_indices"] += counts.pop(BOUNDS_CHECK)
+    return {name: count for name, count in counts.items() if count}
 
 
 def _usable_routes() -> list[_routes.Route]:

@@ -11,10 +11,7 @@ import torch
 from torch import Tensor
 
 from opsmith._fused import Batch, Rule
-from opsmith._ops.library import direct, ops
 from opsmith.fbgemm import _rounding, _sparse
-
-_check_bounds = direct(ops.bounds_check_indices.default)
 
 
 class UnsupportedError(Exception):
@@ -76,18 +73,11 @@ SCHEMAS = {
         f"Tensor? vbe_B_offsets_rank_per_feature=None, {_VARIABLE_BATCH}, bool mixed_D=True) "
         "-> Tensor"
     ),
-    "bounds_check_indices": (
-        "(Tensor rows_per_table, Tensor(a!) indices, Tensor(b!) offsets, int bounds_check_mode, "
-        "Tensor(c!) warning, Tensor(d!)? weights=None, Tensor? B_offsets=None, SymInt max_B=-1, "
-        "Tensor? b_t_map=None, int info_B_num_bits=-1, int info_B_mask=-1, "
-        "int bounds_check_version=1, bool prefetch_pipeline=False) -> ()"
-    ),
     **_sparse.SCHEMAS,
 }
 
 _POOLING = {0: "sum", 1: "mean", 2: "none"}
 _FLOAT_DTYPES = {0: torch.float32, 1: torch.float16, 5: torch.bfloat16}
-_BOUNDS_CHECKS = {0: "fatal", 1: "warning", 2: "ignore"}
 _WEIGHT_DECAY_MODES = {0: "none", 1: "l2", 2: "decoupled", 5: "decoupled"}
 
 
@@ -265,30 +255,6 @@ def fused_lookup(
     return lookup, Training(
         anchor, rule, squares, momentum, row_steps, step, stochastic_rounding, bound
     )
-
-
-def bounds_check(
-    rows: Tensor,
-    indices: Tensor,
-    offsets: Tensor,
-    mode: int,
-    warning: Tensor,
-    weights: Tensor | None = None,
-    bag_offsets: Tensor | None = None,
-    *_: Any,
-) -> None:
-    if weights is not None and weights.numel() > 0 and weights.size(0) != indices.numel():
-        raise RuntimeError(
-            f"bounds_check_indices: weights size {weights.size(0)} is not equal to indices size "
-            f"{indices.numel()}"
-        )
-    check = _decode("bounds_check_mode", mode, _BOUNDS_CHECKS)
-    if offsets.dtype not in (torch.int32, torch.int64):
-        offsets = offsets.long()
-    if warning.shape != (1,):
-        # Violations are counted in the first element, and only in the warning mode.
-        warning = warning.view(-1)[:1] if check == "warning" else warning.new_zeros(1)
-    _check_bounds(rows, indices, offsets, check, warning, bag_offsets)
 
 
 class TableLayout(NamedTuple):

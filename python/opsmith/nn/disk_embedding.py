@@ -162,11 +162,14 @@ class DiskEmbedding(torch.nn.Module):
 
     def _update_what_differs(self, name: str, current: QuantizedTable, weight: Tensor) -> None:
         remapping, used = current.remapping, bytes_per_row(current.row_type, current.width)
-        count = len(weight if remapping is None else remapping)
+        raw = current._ids_and_rows() if current._id_count() is None else None
+        count = len(weight if remapping is None or raw else remapping)
         step = max(_COMPARED_BYTES // used, 1)
         for first in range(0, count, step):
             ids = rows = torch.arange(first, min(first + step, count), device="cpu")
-            if remapping is not None:
+            if raw:
+                ids, rows = (each[first : first + step] for each in raw)
+            elif remapping is not None:
                 ids = ids[remapping[ids] >= 0]
                 rows = remapping[ids]
             new = weight[rows, :used].cpu()

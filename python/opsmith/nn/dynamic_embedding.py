@@ -189,7 +189,8 @@ class DynamicEmbedding(TrainedTables):
         if torch.compiler.is_exporting() or (not compiling and _torch_private.is_tracing()):
             raise RuntimeError(
                 "DynamicEmbedding: its rows are not tensors, so it cannot be exported or traced. "
-                "Export the layers that follow it."
+                "opsmith.compile takes one that is a child of the model and is called as such, "
+                "but not a subclass with a forward of its own."
             )
         if not isinstance(indices, Tensor) or not isinstance(offsets, Tensor):
             kinds = f"{type(indices).__name__} and {type(offsets).__name__}"

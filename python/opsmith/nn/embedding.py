@@ -230,20 +230,17 @@ class TableBatchedEmbedding(TrainedTables):
         )
         return out
 
-    def _weight_as_read(self, name: str) -> Tensor:
-        """What the next lookup would give for each row, which under global decay is not stored."""
-        table = cast(Table, self._modules[name])
-        weight = table.weight.detach()
-        if self.optimizer is None or (bound := self.optimizer._global_decay_bound()) is None:
-            return weight
-        ids = torch.arange(len(weight), device=weight.device)
+    def _rows_as_read(self, name: str, ids: Tensor) -> Tensor:
+        """What the next lookup would give for these rows. Under global decay it is not stored."""
+        table, step = cast(Table, self._modules[name]), self._next_step()
+        ids = ids.to(table.weight.device)
         decayed: Tensor = ops.embedding_forward(
-            [weight],
+            [table.weight.detach()],
             ids,
-            ids.new_tensor([0, len(weight)]),
+            ids.new_tensor([0, len(ids)]),
             pooling="none",
             row_steps=[table.last_step],
-            global_decay=_fused.global_decay(self.optimizer._rule(), bound, self.step),
+            global_decay=step.global_decay,
         )
         return decayed
 

@@ -13,8 +13,6 @@ from opsmith._ops.serving import unweighted
 from opsmith.nn import _batched
 from opsmith.nn import _table_checkpoint as checkpoint
 from opsmith.nn._batched import BatchSizes, BoundsCheck, Pooling
-from opsmith.nn._table import Table
-from opsmith.nn.embedding import TableBatchedEmbedding
 from opsmith.nn.quantized_table import QuantizedTable
 
 Keep = float | Tensor | None
@@ -59,8 +57,8 @@ class QuantizedTableBatchedEmbedding(_batched.ModuleOfTables):
     @classmethod
     def from_float(
         cls,
-        module: TableBatchedEmbedding,
-        row_type: str | Mapping[str, str] = "int8",
+        module: torch.nn.Module,
+        row_type: str | Mapping[str, str] | None = None,
         *,
         keep: Keep | Mapping[str, Keep] = None,
         **options: Any,
@@ -68,37 +66,23 @@ class QuantizedTableBatchedEmbedding(_batched.ModuleOfTables):
         """Quantizes a trained module, and keeps its pooling, features and options.
 
         Args:
+            module: A `TableBatchedEmbedding`, a `DynamicEmbedding`, or one of TorchRec's
+                collections. If it is sharded, all its ranks call this, and each gets the result.
             row_type: One of `QuantizedTable`'s types, or one for each table by name. "fp8"
-                chooses each table's range from its weights.
+                chooses each table's range from its weights. The default is "int8", except that
+                tables which are quantized already keep their codes.
             keep: Prunes, as in `QuantizedTable.from_float`. A mapping may leave tables out.
             options: `output_dtype` or `bounds_check`, to change them.
         """
-        if not isinstance(module, TableBatchedEmbedding):
-            raise TypeError(
-                f"from_float takes a TableBatchedEmbedding, got {type(module).__name__}. "
-                "TableBatchedEmbedding.from_embedding_bags makes one of nn.EmbeddingBags."
-            )
-        weights = module.weights
-        types = row_type if isinstance(row_type, Mapping) else dict.fromkeys(weights, row_type)
-        keeps = keep if isinstance(keep, Mapping) else dict.fromkeys(weights, keep)
-        if set(types) != set(weights) or not set(keeps) <= set(weights):
-            raise ValueError(
-                f"the tables are {list(weights)}, but row_type names {list(types)} "
-                f"and keep names {list(keeps)}"
-            )
-        tables = {}
-        for name in weights:
-            try:
-                weight = _as_served(module, name)
-                tables[name] = QuantizedTable.from_float(weight, types[name], keeps.get(name))
-            except (RuntimeError, ValueError) as error:
-                raise ValueError(f"table {name!r}: {error}") from None
-        inherited = {
-            "output_dtype": module.output_dtype,
-            "bounds_check": module._options.bounds_check,
-        }
-        pooling = cast(Pooling, module.pooling)
-        return cls(tables, pooling, features=module.features, **{**inherited, **options})
+        # That package describes this module too, so it cannot be imported before it.
+        from opsmith._tables.quantizing import quantized_tables, served_lookups
+
+        lookups = served_lookups(module)
+        tables = quantized_tables(lookups, row_type, keep)
+        inherited = {"output_dtype": lookups.output_dtype, "bounds_check": lookups.bounds_check}
+        pooling = cast(Pooling, lookups.features[0].pooling)
+        features = [feature.table.name for feature in lookups.features]
+        return cls(tables, pooling, features=features, **{**inherited, **options})
 
     @classmethod
     def open(cls, path: str | os.PathLike[str], **options: Any) -> "QuantizedTableBatchedEmbedding":
@@ -165,8 +149,8 @@ class QuantizedTableBatchedEmbedding(_batched.ModuleOfTables):
         """Replaces rows of a table with `values`: floats `[len(ids), width]`, or encoded rows.
 
         A lookup on another thread sees each row's old value or its new one. The last of equal ids
-        wins. Pruned ids are skipped; the result is the number that were not. Values beyond the
-        range that "fp8" chose are refused.
+        wins. Pruned ids, and raw ids that have no row, are skipped; the result is the number that
+        were not. Values beyond the range that "fp8" chose are refused.
         """
         if name not in self._modules:
             _batched.check_choice("name", name, list(self._modules))
@@ -217,20 +201,3 @@ class QuantizedTableBatchedEmbedding(_batched.ModuleOfTables):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._describe_tables()
-
-
-def _as_served(module: TableBatchedEmbedding, name: str) -> Tensor:
-    """The rows that make a served lookup, which knows no padding, equal the trained one."""
-    weight = module._weight_as_read(name)
-    padding = cast(Table, module._modules[name]).padding_idx
-    if padding is None or module.pooling == "none":
-        return weight
-    if module.pooling == "mean":
-        raise ValueError(
-            "a served mean counts every id, so it cannot leave out padding_idx. Load the "
-            "state_dict into a module without padding_idx, and remove the padding from its batches"
-        )
-    if weight[padding].any():
-        weight = weight.clone()
-        weight[padding] = 0
-    return weight

@@ -24,7 +24,8 @@ class QuantizedTable(torch.nn.Module):
         row_type: "float32", "float16", "int8", "int4", "int2" or "fp8". "fp8" has 4 exponent
             bits and a bias of 7, until a checkpoint with another bias is loaded. A type written
             like "fp8_e5b15" never changes.
-        remapping: For a pruned table, the row of each id, or -1.
+        remapping: For a pruned table, the row of each id, or -1. For a table of raw ids, the
+            result of `hash_ids`.
     """
 
     weight: Tensor
@@ -67,7 +68,7 @@ class QuantizedTable(torch.nn.Module):
             return cls.from_float(weight.cpu(), row_type, keep).to(weight.device)
         weight = weight.detach()
         kept = None if keep is None else _kept_rows(weight, keep)
-        remapping = None if kept is None else _remapping_to(kept, len(weight))
+        remapping = None if kept is None else remapping_to(kept, len(weight))
         automatic_range = row_type == "fp8"
         if automatic_range:
             row_type = ops._choose_fp8_type(weight, remapping)
@@ -78,12 +79,24 @@ class QuantizedTable(torch.nn.Module):
         table._automatic_range = automatic_range
         return table
 
+    @staticmethod
+    def hash_ids(ids: Tensor) -> Tensor:
+        """The remapping of a table whose row i belongs to `ids[i]`. Any int64 is then an id, and
+        reads as a pruned one does if it has no row."""
+        hashed: Tensor = ops._hash_ids(ids)
+        return hashed
+
+    @property
+    def ids(self) -> Tensor:
+        """The ids that have rows, in ascending order."""
+        return self._ids_and_rows()[0]
+
     @property
     def row_type(self) -> str:
         return self._row_type_in(self._buffers)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The value of each id. Pruned ones are zero."""
+        """The value of each id. Pruned ones are zero. Of raw ids, it gives those in `ids`."""
         self._check_mapped_file()
         buffers: Any = self._buffers
         weight, remapping = buffers["weight"], buffers["remapping"]
@@ -92,11 +105,33 @@ class QuantizedTable(torch.nn.Module):
         values = values.to(weight.device)
         if remapping is None:
             return values
+        if remapping.dim() == 2:
+            return values[self._ids_and_rows()[1]]
         return torch.cat([values, values.new_zeros(1, self.width)])[remapping]
 
     def extra_repr(self) -> str:
-        pruned = "" if self.remapping is None else f", pruned from {len(self.remapping)}"
-        return f"{len(self.weight)}, {self.width}, {self.row_type}{pruned}"
+        count = self._id_count()
+        kept = ", raw ids" if count is None else f", pruned from {count}"
+        shape = f"{len(self.weight)}, {self.width}, {self.row_type}"
+        return shape if self.remapping is None else shape + kept
+
+    def _id_count(self) -> int | None:
+        """None if any int64 is an id."""
+        if self.remapping is None:
+            return len(self.weight)
+        return None if self.remapping.dim() == 2 else len(self.remapping)
+
+    def _ids_and_rows(self) -> tuple[Tensor, Tensor]:
+        self._check_mapped_file()
+        if self.remapping is None:
+            return (torch.arange(len(self.weight), device="cpu"),) * 2
+        remapping = self.remapping.cpu().long()
+        if remapping.dim() == 1:
+            kept = (remapping >= 0).nonzero()[:, 0]
+            return kept, remapping[kept]
+        ids, rows = remapping.chunk(2, dim=1)
+        in_order = ids[rows >= 0].sort()
+        return in_order.values, rows[rows >= 0][in_order.indices]
 
     def _set_type(self, row_type: str, width: int, automatic_range: bool) -> None:
         self.width = width
@@ -228,7 +263,7 @@ def _copy_of(tensor: Tensor) -> Tensor:
     return _memory.empty(tensor.shape, tensor.dtype, "cpu").copy_(tensor)
 
 
-def _remapping_to(kept: Tensor, ids: int) -> Tensor:
+def remapping_to(kept: Tensor, ids: int) -> Tensor:
     dtype = torch.int32 if len(kept) < 2**31 else torch.int64
     remapping = _memory.empty((ids,), dtype).fill_(-1)
     remapping[kept] = torch.arange(len(kept), dtype=dtype)

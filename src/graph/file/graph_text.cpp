@@ -33,7 +33,15 @@ void for_each_field(const auto& visit) {
         OPSMITH_FIELD(clamp);
     OPSMITH_FIELD(gated), OPSMITH_FIELD(quantize_input), OPSMITH_FIELD(weight_format);
     OPSMITH_FIELD(codes), OPSMITH_FIELD(message), OPSMITH_FIELD(keeps_nans);
-    OPSMITH_FIELD(padding_row);
+    OPSMITH_FIELD(padding_row), OPSMITH_FIELD(features), OPSMITH_FIELD(keys);
+    OPSMITH_FIELD(by_lengths), OPSMITH_FIELD(bad_ids);
+  } else if constexpr (std::is_same_v<Record, Feature>) {
+    OPSMITH_FIELD(table), OPSMITH_FIELD(key), OPSMITH_FIELD(pooling), OPSMITH_FIELD(padding_id);
+  } else if constexpr (std::is_same_v<Record, Table>) {
+    OPSMITH_FIELD(name), OPSMITH_FIELD(width), OPSMITH_FIELD(type), OPSMITH_FIELD(id_count);
+    OPSMITH_FIELD(keyed), OPSMITH_FIELD(automatic_range);
+  } else if constexpr (std::is_same_v<Record, IdCount>) {
+    OPSMITH_FIELD(input), OPSMITH_FIELD(keys), OPSMITH_FIELD(first), OPSMITH_FIELD(end);
   } else if constexpr (std::is_same_v<Record, Step>) {
     OPSMITH_FIELD(function), OPSMITH_FIELD(operands), OPSMITH_FIELD(dtype), OPSMITH_FIELD(bounds);
     OPSMITH_FIELD(alpha);
@@ -51,7 +59,7 @@ void for_each_field(const auto& visit) {
   } else if constexpr (std::is_same_v<Record, Quantization>) {
     OPSMITH_FIELD(scale), OPSMITH_FIELD(zero_point);
   } else if constexpr (std::is_same_v<Record, Symbol>) {
-    OPSMITH_FIELD(name), OPSMITH_FIELD(min), OPSMITH_FIELD(max);
+    OPSMITH_FIELD(name), OPSMITH_FIELD(min), OPSMITH_FIELD(max), OPSMITH_FIELD(counts);
   } else if constexpr (std::is_same_v<Record, Requirement>) {
     OPSMITH_FIELD(nonzero), OPSMITH_FIELD(text);
   } else {
@@ -69,7 +77,8 @@ concept List = requires(T value) { value.begin(); } && !std::is_same_v<T, std::s
 
 template <class T>
 Json written(const T& value) {
-  if constexpr (std::is_same_v<T, Activation> || std::is_same_v<T, NumberFormat>) {
+  if constexpr (std::is_same_v<T, Activation> || std::is_same_v<T, NumberFormat> ||
+                std::is_same_v<T, RowType>) {
     return name_of(value);
   } else if constexpr (std::is_enum_v<T>) {
     return name_in_list(value);
@@ -113,6 +122,8 @@ void read_into(const Json& json, T& value, size_t others = 0) {
     value = parse_activation(string_of(json));
   } else if constexpr (std::is_same_v<T, NumberFormat>) {
     value = parse_number_format(string_of(json));
+  } else if constexpr (std::is_same_v<T, RowType>) {
+    value = parse_row_type(string_of(json));
   } else if constexpr (std::is_enum_v<T>) {
     value = parse_name<T>(string_of(json));
   } else if constexpr (std::is_same_v<T, Size>) {
@@ -189,6 +200,9 @@ Graph graph_from_text(std::string_view text, ArrayNamed array_named) {
     for (const Json& symbol : list_of(json.at("symbols"))) graph.symbol(read_as<Symbol>(symbol));
     for (const Json& each : list_of(json.at("requirements")))
       graph.require(read_as<Requirement>(each));
+    if (json.contains("tables")) {
+      for (const Json& table : list_of(json.at("tables"))) graph.table(read_as<Table>(table));
+    }
     for (const Json& entry : list_of(json.at("nodes"))) {
       auto node = read_as<Node>(entry, entry.count("constant"));
       if (node.op == Op::constant) {
@@ -221,11 +235,10 @@ std::string graph_to_text(const Graph& graph) {
       entry["arrays"].push_back(array_name(value, part));
     if (constant.matrix) entry["matrix"] = written(*constant.matrix);
   }
-  const Json json{{"symbols", written(graph.symbols())},
-                  {"requirements", written(graph.requirements())},
-                  {"nodes", std::move(nodes)},
-                  {"outputs", written(graph.outputs())},
-                  {"notes", graph.notes}};
+  const Json json{
+      {"symbols", written(graph.symbols())}, {"requirements", written(graph.requirements())},
+      {"tables", written(graph.tables())},   {"nodes", std::move(nodes)},
+      {"outputs", written(graph.outputs())}, {"notes", graph.notes}};
   return reading_json("a name in the graph", [&] { return json.dump(); });
 }
 

@@ -1,6 +1,8 @@
 #include "graph/nodes/nodes.h"
 
 #include "opsmith/attention.h"
+#include "opsmith/dense.h"
+#include "opsmith/jagged_attention.h"
 
 namespace opsmith::graph {
 namespace {
@@ -68,6 +70,35 @@ Slot plan_attention_node(const NodeCall& call) {
   return out;
 }
 
+Slot plan_jagged_node(const NodeCall& call) {
+  RunBuilder& builder = call.builder;
+  const Node& node = call.node;
+  const Slot operands[] = {as_floats(builder, call.inputs[0]), as_floats(builder, call.inputs[1]),
+                           as_floats(builder, call.inputs[2]), call.inputs[3], call.input(4)};
+  const auto& [query, key, value, offsets, targets] = operands;
+  const JaggedSequences sequences{query.layout, key.layout, value.layout, offsets.layout};
+  const Slot out = builder.allocate(DType::float32, call.shape, {0, 1, 2});
+  builder.call(
+      node.op == Op::jagged_attention
+          ? plan_jagged_attention(builder.context(), sequences, out.scaled(),
+                                  {node.causal, node.scale})
+          : plan_hstu_attention(builder.context(), sequences, out.scaled(),
+                                {call.sizes[0], node.scale.value_or(1), node.causal, targets.layout,
+                                 call.sizes[1], call.sizes[2], call.sizes[3]}),
+      operands, out);
+  return out;
+}
+
+Slot plan_interaction(const NodeCall& call) {
+  RunBuilder& builder = call.builder;
+  const Slot dense = as_floats(builder, call.inputs[0]);
+  const Slot sparse = as_floats(builder, call.inputs[1]);
+  const Slot out = builder.allocate(DType::float32, call.shape, {0, 1});
+  builder.call(plan_dot_interaction(builder.context(), {dense.layout, sparse.layout}, out.scaled()),
+               {dense, sparse}, out);
+  return out;
+}
+
 Slot plan_rotary_node(const NodeCall& call) {
   RunBuilder& builder = call.builder;
   const Slot operands[] = {as_floats(builder, call.inputs[0]), as_floats(builder, call.inputs[1]),
@@ -120,6 +151,13 @@ Slot plan_operator(const NodeCall& call) {
       return plan_matmul(call);
     case Op::pool_rows:
       return plan_pool_rows(call);
+    case Op::embedding:
+      return plan_embedding(call);
+    case Op::interaction:
+      return plan_interaction(call);
+    case Op::jagged_attention:
+    case Op::hstu_attention:
+      return plan_jagged_node(call);
     case Op::lookup:
       return plan_lookup(call);
     case Op::linear:

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "base/prefetch.h"
 #include "graph/run_plan.h"
 
 namespace opsmith::graph {
@@ -24,6 +25,9 @@ struct NodeCall {
   std::optional<Quantization> codes;
 };
 
+/// In the scheduler's unit: waiting for a random row takes as long as streaming so many bytes.
+inline constexpr int64_t random_row_cost = 12 * cache_line;
+
 Slot plan_node(const NodeCall& call);
 
 // These may give floats where the result is to be codes, which `plan_node` then rounds.
@@ -33,6 +37,7 @@ Slot plan_concat(const NodeCall& call);
 Slot plan_pad(const NodeCall& call);
 Slot plan_lookup(const NodeCall& call);
 Slot plan_pool_rows(const NodeCall& call);
+Slot plan_embedding(const NodeCall& call);
 Slot plan_scatter(const NodeCall& call);
 Slot plan_check(const NodeCall& call);
 Slot plan_fold(const NodeCall& call);

@@ -28,11 +28,12 @@ Graph decode_matrices(const Context& context, const Graph& graph) {
   });
 }
 
-/// The nodes that can be computed now. A layer must wait until its weights have been.
+/// The nodes that can be computed now. A layer must wait until its weights have been, and a
+/// table's rows may change.
 std::vector<bool> computable_nodes(const Graph& graph) {
   std::vector<bool> computable;
   for (const Node& node : graph.nodes()) {
-    bool known = node.op != Op::input && node.op != Op::check &&
+    bool known = node.op != Op::input && node.op != Op::check && node.op != Op::embedding &&
                  std::ranges::all_of(node.sizes,
                                      [](const Size& size) { return size.constant().has_value(); });
     for (int i = 0; i < std::ssize(node.inputs); ++i) {

@@ -21,6 +21,7 @@ Graph emptied(const Graph& graph) {
   Graph empty;
   for (const Symbol& symbol : graph.symbols()) empty.symbol(symbol);
   for (const Requirement& requirement : graph.requirements()) empty.require(requirement);
+  for (const Table& table : graph.tables()) empty.table(table);
   empty.notes = graph.notes;
   return empty;
 }

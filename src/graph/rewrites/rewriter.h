@@ -19,7 +19,7 @@ class Rewriter;
 /// Returns the value's replacement, or `no_value` to keep it.
 using Rule = FunctionRef<Value(Rewriter&, Value)>;
 
-/// The symbols, requirements and notes of a graph, with no nodes.
+/// The symbols, requirements, tables and notes of a graph, with no nodes.
 Graph emptied(const Graph& graph);
 
 Graph rewrite(const Graph& graph, Rule rule);

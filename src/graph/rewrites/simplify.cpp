@@ -39,6 +39,24 @@ Value merge_views(Rewriter& r, Value value) {
   return r.permute(inner->inputs[0], std::move(order));
 }
 
+/// Slices that are joined again as they lay are one slice, as when features are looked up by name.
+Value rejoin_slices(Rewriter& r, Value value) {
+  const Node* concat = r.match(value, Op::concat);
+  const Node* first = concat != nullptr ? r.match(concat->inputs[0], Op::slice) : nullptr;
+  if (first == nullptr) return no_value;
+  Node joined = *first;
+  joined.sizes[1] = 0;
+  for (const Value input : concat->inputs) {
+    const Node* part = r.match(input, Op::slice);
+    if (part == nullptr || part->inputs != first->inputs || part->axis != concat->axis ||
+        part->step != 1 || !(part->sizes[0] == joined.sizes[0] + joined.sizes[1]) ||
+        !part->sizes[1].constant())
+      return no_value;
+    joined.sizes[1] = joined.sizes[1] + part->sizes[1];
+  }
+  return r.in_place_of(value, std::move(joined));
+}
+
 /// reshape(linear(x)) becomes linear(reshape(x)), which puts the layer next to what follows it.
 Value reshape_before_linear(Rewriter& r, Value value) {
   const Node* view = r.match(value, Op::reshape);
@@ -104,7 +122,8 @@ class Repeats {
 Graph simplify(Graph graph) {
   Repeats repeats;
   return rewrite_fully(std::move(graph), [&](Rewriter& r, Value value) {
-    for (const auto rule : {drop_identity, merge_views, reshape_before_linear, slice_matrix}) {
+    for (const auto rule :
+         {drop_identity, merge_views, rejoin_slices, reshape_before_linear, slice_matrix}) {
       if (const Value found = rule(r, value); found != no_value) return found;
     }
     return repeats(r, value);

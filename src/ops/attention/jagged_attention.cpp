@@ -11,6 +11,7 @@
 #include "ops/attention/jagged_tile.h"
 #include "ops/common/contiguous.h"
 #include "ops/common/float_operands.h"
+#include "ops/common/planned_copies.h"
 #include "ops/random/dropout.h"
 #include "runtime/scratch.h"
 #include "runtime/scratch_layout.h"
@@ -31,14 +32,15 @@ struct Weighting {
 /// What the two passes share: the inputs, and the steps of a tile.
 class JaggedPass {
  protected:
-  JaggedPass(const Check& check, const Context& context, const JaggedBatch& batch,
-             const JaggedSequences& inputs, const Weighting& weighting)
-      : kernels_(attention_kernels(context.isa())),
-        floats_(float_kernels(context.isa())),
+  /// Without a batch, it only says how much scratch memory it takes.
+  JaggedPass(const Check& check, Isa isa, const JaggedBatch* batch, const JaggedSequences& inputs,
+             const Weighting& weighting)
+      : kernels_(attention_kernels(isa)),
+        floats_(float_kernels(isa)),
         batch_(batch),
         inputs_(inputs),
         weighting_(weighting),
-        mask_(check, context.isa(), "dropout_p", weighting.dropout.probability),
+        mask_(check, isa, "dropout_p", weighting.dropout.probability),
         width_(inputs.key.size(2)),
         value_width_(inputs.value.size(2)),
         stride_(round_up(width_, floats_.float32.columns)),
@@ -50,6 +52,8 @@ class JaggedPass {
     float* in(std::byte* memory) const { return reinterpret_cast<float*>(memory + offset); }
   };
   Floats take(int64_t count) { return {layout_.take(4 * count)}; }
+
+  int64_t scratch_bytes() const { return layout_.bytes(); }
 
   void run_all(const Context& context, const JaggedTasks& work,
                FunctionRef<void(const JaggedTask&, std::byte*)> run) const {
@@ -110,7 +114,7 @@ class JaggedPass {
 
   const AttentionKernels& kernels_;
   const FloatKernels& floats_;
-  const JaggedBatch& batch_;
+  const JaggedBatch* batch_;
   const JaggedSequences& inputs_;
   Weighting weighting_;
   random::DropoutMask mask_;
@@ -123,22 +127,17 @@ class JaggedPass {
 
 class JaggedForward : JaggedPass {
  public:
-  JaggedForward(const Check& check, const Context& context, const JaggedBatch& batch,
+  JaggedForward(const Check& check, Isa isa, const JaggedBatch* batch,
                 const JaggedSequences& inputs, const Weighting& weighting, const View& out,
                 const View& log_totals)
-      : JaggedPass(check, context, batch, inputs, weighting), out_(out), log_totals_(log_totals) {}
+      : JaggedPass(check, isa, batch, inputs, weighting), out_(out), log_totals_(log_totals) {}
 
   void run(const Context& context) const {
-    run_all(context, batch_.forward_tasks(context),
+    run_all(context, batch_->forward_tasks(context),
             [&](const JaggedTask& task, std::byte* memory) { attend(task, memory); });
   }
 
- private:
-  /// What a softmax knows of each query's scores so far.
-  struct Running {
-    float largest[most_forward_queries];
-    float totals[most_forward_queries];
-  };
+  using JaggedPass::scratch_bytes;
 
   void attend(const JaggedTask& task, std::byte* memory) const {
     const int64_t rows = task.queries.count();
@@ -156,7 +155,7 @@ class JaggedForward : JaggedPass {
       Panels key_panels{}, value_panels{};
       for (int64_t row = 0; row < rows; row += tile_queries) {
         const Range block = block_from(task.queries.first + row, tile_queries, task.queries);
-        if (!batch_.sees(*task.sequence, block.first, keys)) continue;
+        if (!batch_->sees(*task.sequence, block.first, keys)) continue;
         if (key_panels.data == nullptr) {
           key_panels =
               pack_panels(floats_, transposed(of_keys(inputs_.key, task, keys)), keys_.in(memory));
@@ -184,6 +183,13 @@ class JaggedForward : JaggedPass {
     }
     finish(task, running, sums);
   }
+
+ private:
+  /// What a softmax knows of each query's scores so far.
+  struct Running {
+    float largest[most_forward_queries];
+    float totals[most_forward_queries];
+  };
 
   /// Takes a softmax through one more tile, and shrinks the earlier sums if its scores are larger.
   void weigh(const JaggedTile& tile, int64_t first_seen, float* scores, float* largest,
@@ -235,12 +241,12 @@ class JaggedBackward : JaggedPass {
   JaggedBackward(const Check& check, const Context& context, const JaggedBatch& batch,
                  const JaggedSequences& inputs, const Weighting& weighting, const Attended& given,
                  const JaggedGradients& gradients)
-      : JaggedPass(check, context, batch, inputs, weighting),
+      : JaggedPass(check, context.isa(), &batch, inputs, weighting),
         given_(given),
         gradients_(gradients) {}
 
   void run(const Context& context) {
-    const JaggedTasks work = batch_.backward_tasks(context);
+    const JaggedTasks work = batch_->backward_tasks(context);
     int64_t most_queries = 0;
     for (const JaggedTask& task : work.tasks)
       if (task.of_queries) most_queries = std::max(most_queries, task.queries.count());
@@ -269,7 +275,7 @@ class JaggedBackward : JaggedPass {
       }
       std::optional<PackedKeys> packed;
       for (int64_t first = task.queries.first; first < task.queries.end; first += tile_queries) {
-        if (!batch_.sees(*task.sequence, first, keys)) continue;
+        if (!batch_->sees(*task.sequence, first, keys)) continue;
         if (!packed) packed = pack(task, keys, memory);
         add_tile(task, block_from(first, tile_queries, task.queries), keys, *packed, memory);
       }
@@ -390,8 +396,81 @@ Weighting weighting_of(const HstuOptions& options) {
   return {options.alpha, static_cast<float>(1 / static_cast<double>(options.max_seq_len))};
 }
 
+/// What the first phase of a plan leaves in the workspace. Its lists lie there too, so it owns
+/// nothing, and is never destroyed.
+struct DividedBatch {
+  std::pmr::monotonic_buffer_resource memory;
+  std::optional<JaggedBatch> batch{};
+  TaskList tasks{&memory};
+};
+
+// The tasks depend on the offsets, so a plan has as many as there can be, and some do nothing.
+void add_forward(Planner& planner, const JaggedSequences& given, const View& result,
+                 const HstuOptions& rule, const Weighting& weighting) {
+  const Check check = planner.check();
+  const bool may_be_cached = weighting.silu_factor.has_value();
+  check_float_output(check, "out", result, shape_of_out(given));
+  const Array query = planner.input(given.query), key = planner.input(given.key);
+  const Array value = planner.input(given.value);
+  const Array offsets = contiguous_input(planner, planner.input(given.offsets));
+  const Array targets = contiguous_input(planner, planner.input(rule.num_targets));
+  const Array out = planner.output(result);
+  const auto inputs_in = [=](const Frame& frame) {
+    return JaggedSequences{frame.view(query), frame.view(key), frame.view(value),
+                           frame.view(offsets)};
+  };
+  const ForwardBounds bounds(planner.context(), given);
+  const Place divided = planner.reserve(sizeof(DividedBatch));
+  const Place lists = planner.reserve(bounds.bytes);
+  const Isa isa = planner.isa();
+  planner.add_phase(1, 1, 0, [=, serial = SerialContext(isa)](const Task& task) {
+    auto* own = new (task.frame.at(divided))
+        DividedBatch{{task.frame.at(lists), static_cast<size_t>(bounds.bytes),
+                      std::pmr::null_memory_resource()}};
+    HstuOptions own_rule = rule;
+    own_rule.num_targets = task.frame.view(targets);
+    own->tasks =
+        own->batch
+            .emplace(check, serial, inputs_in(task.frame), own_rule, may_be_cached, &own->memory)
+            .forward_tasks_of_a_head(bounds.workers);
+  });
+  const int64_t each = divide_up(bounds.tasks, bounds.workers), heads = query.size(1);
+  planner.add_phase(
+      bounds.workers, each * bounds.workers,
+      JaggedForward(check, isa, nullptr, given, weighting, {}, {}).scratch_bytes(),
+      [=](const Task& task) {
+        const auto& [memory, batch, tasks] = *task.frame.at<const DividedBatch>(divided);
+        // The tasks are dealt out in turn, so that each worker's share ends with short ones.
+        const int64_t number = task.number % each * bounds.workers + task.number / each;
+        if (!batch || number >= std::ssize(tasks) * heads) return;
+        JaggedTask own = tasks[number / heads];
+        own.head = number % heads;
+        JaggedForward(check, isa, &*batch, inputs_in(task.frame), weighting, task.frame.view(out),
+                      {})
+            .attend(own, task.scratch);
+      });
+}
+
 }  // namespace
 }  // namespace ops::attention
+
+Plan plan_jagged_attention(const Context& context, const JaggedSequences& sequences, View out,
+                           const JaggedAttentionOptions& options) {
+  using namespace ops::attention;
+  return plan_of(context, "jagged_attention", [&](Planner& planner) {
+    check_jagged_shapes(planner.check(), sequences, rule_of(options), false);
+    add_forward(planner, sequences, out, rule_of(options), weighting_of(sequences, options));
+  });
+}
+
+Plan plan_hstu_attention(const Context& context, const JaggedSequences& sequences, View out,
+                         const HstuOptions& options) {
+  using namespace ops::attention;
+  return plan_of(context, "hstu_attention", [&](Planner& planner) {
+    check_jagged_shapes(planner.check(), sequences, options, true);
+    add_forward(planner, sequences, out, options, weighting_of(options));
+  });
+}
 
 void jagged_attention(const Context& context, const JaggedSequences& sequences, View out,
                       View log_totals, const JaggedAttentionOptions& options) {
@@ -400,7 +479,8 @@ void jagged_attention(const Context& context, const JaggedSequences& sequences, 
   const JaggedBatch batch(check, context, sequences, rule_of(options), false);
   check_float_output(check, "out", out, shape_of_out(sequences));
   if (log_totals.present()) check_log_totals(check, sequences, log_totals);
-  JaggedForward(check, context, batch, sequences, weighting_of(sequences, options), out, log_totals)
+  JaggedForward(check, context.isa(), &batch, sequences, weighting_of(sequences, options), out,
+                log_totals)
       .run(context);
 }
 
@@ -426,7 +506,8 @@ void hstu_attention(const Context& context, const JaggedSequences& sequences, Vi
   const Check check("hstu_attention");
   const JaggedBatch batch(check, context, sequences, options, true);
   check_float_output(check, "out", out, shape_of_out(sequences));
-  JaggedForward(check, context, batch, sequences, weighting_of(options), out, {}).run(context);
+  JaggedForward(check, context.isa(), &batch, sequences, weighting_of(options), out, {})
+      .run(context);
 }
 
 void hstu_attention_backward(const Context& context, const JaggedSequences& sequences,

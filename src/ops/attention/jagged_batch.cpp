@@ -40,11 +40,48 @@ void check_rule(const Check& check, const HstuOptions& rule, int64_t sequences) 
   check.shape("num_targets", rule.num_targets, {sequences});
 }
 
+int64_t most_blocks(const JaggedSequences& given) {
+  return std::min(given.offsets.size(0), given.query.size(0)) + given.query.size(0) / tile_queries;
+}
+
+int workers_for_pairs(const Context& context, double pairs, int64_t widths, int64_t products) {
+  const double cost = pairs * static_cast<double>((widths + 32) * products) / 4;
+  return workers_for(context, static_cast<int64_t>(std::min(cost, 0x1p40)));
+}
+
+void sort_longest_first(TaskList& tasks) {
+  std::ranges::sort(tasks, std::greater{}, &JaggedTask::pairs);
+}
+
 }  // namespace
 
-JaggedBatch::JaggedBatch(const Check& check, const Context& context, const JaggedSequences& given,
-                         const HstuOptions& rule, bool may_be_cached) {
+void check_jagged_shapes(const Check& check, const JaggedSequences& given, const HstuOptions& rule,
+                         bool may_be_cached) {
   check_arrays(check, given, may_be_cached);
+  check.index_vector("offsets", given.offsets);
+  check.that(given.offsets.size(0) > 0, "offsets must not be empty");
+  check_rule(check, rule, given.offsets.size(0) - 1);
+}
+
+// The sequences are taken as equally long, which gives the least work that there can be.
+ForwardBounds::ForwardBounds(const Context& context, const JaggedSequences& given) {
+  const int64_t sequences = given.offsets.size(0), heads = given.query.size(1);
+  const int64_t keys_seen = given.key.size(0) / (2 * std::max<int64_t>(sequences - 1, 1));
+  const double pairs = std::max(
+      static_cast<double>(given.query.size(0)) * static_cast<double>(keys_seen + pairs_per_token),
+      static_cast<double>(given.key.size(0) * pairs_per_token));
+  workers = workers_for_pairs(context, pairs * static_cast<double>(heads),
+                              given.key.size(2) + given.value.size(2), 2);
+  tasks = most_blocks(given) * heads;
+  bytes = sequences * int64_t{sizeof(Sequence)} + 3 * int64_t{alignof(std::max_align_t)} +
+          most_blocks(given) * int64_t{sizeof(JaggedBatch::QueryBlock) + sizeof(JaggedTask)};
+}
+
+JaggedBatch::JaggedBatch(const Check& check, const Context& context, const JaggedSequences& given,
+                         const HstuOptions& rule, bool may_be_cached,
+                         std::pmr::memory_resource* memory)
+    : sequences_(memory), blocks_(memory) {
+  check_jagged_shapes(check, given, rule, may_be_cached);
   heads_ = given.query.size(1);
   widths_ = given.key.size(2) + given.value.size(2);
   const int64_t tokens = given.key.size(0), queries = given.query.size(0);
@@ -54,7 +91,6 @@ JaggedBatch::JaggedBatch(const Check& check, const Context& context, const Jagge
   check.that(offsets[0] == 0 && offsets[count] == tokens,
              "offsets must go from 0 to the number of tokens ({}), but go from {} to {}", tokens,
              offsets[0], offsets[count]);
-  check_rule(check, rule, count);
   const Contiguous targets(context, rule.num_targets);
   const bool cached = queries != tokens;
   check.that(!cached || (count > 0 && queries % count == 0),
@@ -63,6 +99,7 @@ JaggedBatch::JaggedBatch(const Check& check, const Context& context, const Jagge
              queries, tokens, count);
 
   sequences_.reserve(count);
+  blocks_.reserve(most_blocks(given));
   for (int64_t s = 0; s < count; ++s) {
     const Range keys{offsets[s], offsets[s + 1]};
     const Range own = cached ? Range{queries / count * s, queries / count * (s + 1)} : keys;
@@ -108,13 +145,11 @@ int64_t JaggedBatch::pairs_of(const Sequence& sequence) const {
 }
 
 int JaggedBatch::workers_for_products(const Context& context, int64_t products) const {
-  const double cost = static_cast<double>(pairs_) * static_cast<double>(heads_) *
-                      static_cast<double>((widths_ + 32) * products) / 4;
-  return workers_for(context, static_cast<int64_t>(std::min(cost, 0x1p40)));
+  return workers_for_pairs(context, static_cast<double>(pairs_) * static_cast<double>(heads_),
+                           widths_, products);
 }
 
-void JaggedBatch::cut_by_queries(const Sequence& sequence, int workers,
-                                 std::vector<JaggedTask>& tasks) const {
+void JaggedBatch::cut_by_queries(const Sequence& sequence, int workers, TaskList& tasks) const {
   const int64_t enough = workers == 1 ? INT64_MAX : pairs_ / (8 * int64_t{workers}) * heads_;
   for (int64_t end = 0; end < sequence.queries.count();) {
     JaggedTask task{&sequence, 0, {end, end}, {}, 0, true, false};
@@ -131,7 +166,7 @@ void JaggedBatch::cut_by_queries(const Sequence& sequence, int workers,
   }
 }
 
-void JaggedBatch::cut_by_keys(const Sequence& sequence, std::vector<JaggedTask>& tasks) const {
+void JaggedBatch::cut_by_keys(const Sequence& sequence, TaskList& tasks) const {
   const int64_t length = sequence.keys.count(), queries = sequence.queries.count();
   for (int64_t first = 0; first < length; first += tile_keys) {
     JaggedTask task{&sequence, 0, {}, {first, std::min(first + tile_keys, length)}, 0, false, true};
@@ -145,8 +180,7 @@ void JaggedBatch::cut_by_keys(const Sequence& sequence, std::vector<JaggedTask>&
 }
 
 // The tasks are dealt out from the longest down, so that each worker's share ends with short ones.
-JaggedTasks JaggedBatch::for_each_head(int workers, std::vector<JaggedTask> tasks) const {
-  std::ranges::sort(tasks, std::greater{}, &JaggedTask::pairs);
+JaggedTasks JaggedBatch::for_each_head(int workers, const TaskList& tasks) const {
   const int64_t count = std::ssize(tasks) * heads_;
   JaggedTasks dealt{static_cast<int>(std::clamp<int64_t>(count, 1, workers)), {}};
   dealt.tasks.reserve(count);
@@ -163,11 +197,17 @@ JaggedTasks JaggedBatch::for_each_head(int workers, std::vector<JaggedTask> task
   return dealt;
 }
 
+TaskList JaggedBatch::forward_tasks_of_a_head(int workers) const {
+  TaskList tasks(blocks_.get_allocator());
+  tasks.reserve(blocks_.size());
+  for (const Sequence& sequence : sequences_) cut_by_queries(sequence, workers, tasks);
+  sort_longest_first(tasks);
+  return tasks;
+}
+
 JaggedTasks JaggedBatch::forward_tasks(const Context& context) const {
   const int workers = workers_for_products(context, 2);
-  std::vector<JaggedTask> tasks;
-  for (const Sequence& sequence : sequences_) cut_by_queries(sequence, workers, tasks);
-  return for_each_head(workers, std::move(tasks));
+  return for_each_head(workers, forward_tasks_of_a_head(workers));
 }
 
 // A task that takes a whole head makes each tile's scores once, in five products. A head that is
@@ -175,7 +215,7 @@ JaggedTasks JaggedBatch::forward_tasks(const Context& context) const {
 // take seven between them. Both ways add the same terms in the same order.
 JaggedTasks JaggedBatch::backward_tasks(const Context& context) const {
   const int workers = workers_for_products(context, 5);
-  std::vector<JaggedTask> tasks;
+  TaskList tasks;
   for (const Sequence& sequence : sequences_) {
     const int64_t pairs = pairs_of(sequence);
     if (5 * pairs * workers <= 7 * pairs_ * heads_) {
@@ -186,7 +226,8 @@ JaggedTasks JaggedBatch::backward_tasks(const Context& context) const {
       cut_by_keys(sequence, tasks);
     }
   }
-  return for_each_head(workers, std::move(tasks));
+  sort_longest_first(tasks);
+  return for_each_head(workers, tasks);
 }
 
 }  // namespace opsmith::ops::attention

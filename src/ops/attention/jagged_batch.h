@@ -3,6 +3,7 @@
 // A batch of jagged attention, checked, and its division into tasks.
 
 #include <cstdint>
+#include <memory_resource>
 #include <vector>
 
 #include "base/check.h"
@@ -38,24 +39,42 @@ struct JaggedTask {
   bool of_keys = true;
 };
 
+using TaskList = std::pmr::vector<JaggedTask>;
+
 struct JaggedTasks {
   int workers;
-  std::vector<JaggedTask> tasks;
+  TaskList tasks;
+};
+
+/// The checks that need no offsets. Without `may_be_cached`, each token must have a query.
+void check_jagged_shapes(const Check& check, const JaggedSequences& given, const HstuOptions& rule,
+                         bool may_be_cached);
+
+/// What is known of a forward pass from its shapes alone.
+struct ForwardBounds {
+  ForwardBounds(const Context& context, const JaggedSequences& given);
+
+  int workers;
+  int64_t tasks;  ///< It has at most so many.
+  int64_t bytes;  ///< Its batch and its tasks take at most so much of their memory resource.
 };
 
 class JaggedBatch {
  public:
-  /// Without `may_be_cached`, each token must have a query.
   JaggedBatch(const Check& check, const Context& context, const JaggedSequences& given,
-              const HstuOptions& rule, bool may_be_cached);
+              const HstuOptions& rule, bool may_be_cached,
+              std::pmr::memory_resource* memory = std::pmr::get_default_resource());
 
   /// Whether any query of the block that starts at `first_query` sees any of these keys.
   bool sees(const Sequence& sequence, int64_t first_query, const Range& keys) const;
 
   JaggedTasks forward_tasks(const Context& context) const;
+  /// The same for one head, from the longest task down.
+  TaskList forward_tasks_of_a_head(int workers) const;
   JaggedTasks backward_tasks(const Context& context) const;
 
  private:
+  friend struct ForwardBounds;
   struct QueryBlock {
     Range runs;    ///< It holds the runs of all its queries.
     Range tokens;  ///< Those of the queries themselves.
@@ -68,14 +87,14 @@ class JaggedBatch {
   }
   int64_t pairs_of(const Sequence& sequence) const;
   int workers_for_products(const Context& context, int64_t products) const;
-  void cut_by_queries(const Sequence& sequence, int workers, std::vector<JaggedTask>& tasks) const;
-  void cut_by_keys(const Sequence& sequence, std::vector<JaggedTask>& tasks) const;
-  JaggedTasks for_each_head(int workers, std::vector<JaggedTask> tasks) const;
+  void cut_by_queries(const Sequence& sequence, int workers, TaskList& tasks) const;
+  void cut_by_keys(const Sequence& sequence, TaskList& tasks) const;
+  JaggedTasks for_each_head(int workers, const TaskList& tasks) const;
 
   int64_t heads_;
   int64_t widths_;  ///< Of a key and a value together.
-  std::vector<Sequence> sequences_;
-  std::vector<QueryBlock> blocks_;
+  std::pmr::vector<Sequence> sequences_;
+  std::pmr::vector<QueryBlock> blocks_;
   int64_t pairs_ = 0;  ///< Of one head.
 };
 

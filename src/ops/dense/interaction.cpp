@@ -77,18 +77,24 @@ void add_samples(Planner& planner, void (*kernel)(const InteractionTask&),
   });
 }
 
+void add_interaction(Planner& planner, const InteractionFeatures& features, const View& out) {
+  const InteractionLayout layout = checked_layout(planner.check(), features);
+  check_float_output(planner.check(), "out", out, {features.dense.size(0), layout.outputs});
+  const FeatureArrays inputs = feature_inputs(planner, features);
+  add_samples(planner, dense_kernels(planner.isa()).interact, layout, inputs, planner.output(out));
+}
+
 }  // namespace
 }  // namespace ops::dense
 
 void dot_interaction(const Context& context, const InteractionFeatures& features, View out) {
-  using namespace ops::dense;
-  run_once(context, "dot_interaction", [&](Planner& planner) {
-    const InteractionLayout layout = checked_layout(planner.check(), features);
-    check_float_output(planner.check(), "out", out, {features.dense.size(0), layout.outputs});
-    const FeatureArrays inputs = feature_inputs(planner, features);
-    add_samples(planner, dense_kernels(context.isa()).interact, layout, inputs,
-                planner.output(out));
-  });
+  run_once(context, "dot_interaction",
+           [&](Planner& planner) { ops::dense::add_interaction(planner, features, out); });
+}
+
+Plan plan_dot_interaction(const Context& context, const InteractionFeatures& features, View out) {
+  return plan_of(context, "dot_interaction",
+                 [&](Planner& planner) { ops::dense::add_interaction(planner, features, out); });
 }
 
 void dot_interaction_backward(const Context& context, const InteractionFeatures& features,

@@ -4,6 +4,7 @@
 
 #include "base/search.h"
 #include "ops/common/index_scan.h"
+#include "ops/embedding/tables.h"
 #include "runtime/tasks.h"
 
 namespace opsmith::ops::embedding {
@@ -21,7 +22,8 @@ bool ids_valid(const Context& context, IndexArray ids, IndexArray offsets,
              first_position(0, std::ssize(ranges), [&](int64_t i) { return range_end(i) > begin; });
          begin < end; ++r) {
       const int64_t stop = std::min(end, range_end(r));
-      if (!all_within(ids, begin, stop, least_id, ranges[r].rows)) return false;
+      if (ranges[r].rows != any_id && !all_within(ids, begin, stop, least_id, ranges[r].rows))
+        return false;
       begin = stop;
     }
     return true;
@@ -56,6 +58,7 @@ void find_bad_ids(const Context& context, IndexArray ids, IndexArray offsets,
                   FunctionRef<void(int64_t, int64_t, int64_t)> found) {
   if (ranges.empty() || ids_valid(context, ids, offsets, ranges, least_id)) return;
   for (int64_t r = 0; r < std::ssize(ranges); ++r) {
+    if (ranges[r].rows == any_id) continue;
     for (int64_t bag = ranges[r].first_bag; bag < ranges[r].last_bag; ++bag) {
       for (int64_t i = offsets[bag]; i < offsets[bag + 1]; ++i) {
         if (ids[i] < least_id || ids[i] >= ranges[r].rows) found(r, bag, i);

@@ -44,7 +44,7 @@ void repair_offsets(IndexArray offsets, int64_t bags, int64_t id_count, Violatio
 struct BagRange {
   int64_t first_bag;
   int64_t last_bag;
-  int64_t rows;
+  int64_t rows;  ///< Or `any_id`.
 };
 
 /// Calls `found(range, bag, position)` for each id below `least_id` or past its table, in order.

@@ -70,7 +70,7 @@ class RunChecks {
     const Segment& segment = *piece.segment;
     const int64_t rows = shape_.tables[segment.table].rows;
     const int64_t begin = bags.start(bags.first), end = bags.start(bags.last);
-    if (all_within(bags.ids, begin, end, least_id_, rows)) return;
+    if (rows == any_id || all_within(bags.ids, begin, end, least_id_, rows)) return;
     int64_t i = begin, bag = segment.first_bag;
     while (bags.ids[i] >= least_id_ && bags.ids[i] < rows) ++i;
     while (indices_of(frame, offsets_)[bag + 1] <= i) ++bag;

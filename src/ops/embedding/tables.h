@@ -38,6 +38,9 @@ auto labels_of(const List& tables) {
   return [&tables](int64_t number) { return to_text(TableLabel{tables, number}); };
 }
 
+/// It stands for the number of rows of a table in which every int64 is an id.
+inline constexpr int64_t any_id = -1;
+
 /// All that checking and dividing a batch needs to know of a table.
 struct TableShape {
   int64_t rows;

@@ -34,6 +34,8 @@ BoundsReport quantized_embedding_forward(const gpu::Stream& stream,
   std::vector<ops::embedding::EncodedTable> described;
   bool can_fault = options.bounds_check != BoundsCheck::ignore;
   for (const QuantizedTable& table : tables) {
+    check.that(!ops::serving::has_raw_ids(table),
+               "a table of raw ids can be looked up only on a CPU");
     described.push_back(ops::serving::encoded_table(table));
     can_fault |= table.remapping.present();
   }

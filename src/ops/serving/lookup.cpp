@@ -13,19 +13,6 @@ namespace {
 using embedding::CheckedBatch;
 using embedding::Piece;
 
-void remap_ids(const Check& check, const TableLabel& label, const QuantizedTable& table,
-               IndexArray ids, int64_t begin, int64_t end, int64_t* rows) {
-  constexpr int64_t distance = 24;
-  const IndexArray remapping = remapping_of(table);
-  const int64_t count = id_count(table);
-  for (int64_t i = begin; i < end; ++i) {
-    __builtin_prefetch(remapping.address(row_of(ids[std::min(i + distance, end - 1)], count)));
-    const int64_t id = row_of(ids[i], count);
-    rows[i] =
-        id == no_row ? no_row : checked_row(check, label, table.rows.size(0), id, remapping[id]);
-  }
-}
-
 void locate_rows(const Rows& table, const CachedRows& cache, IndexArray ids, int64_t begin,
                  int64_t end, int64_t* addresses) {
   const Rows copies = rows_of(cache.rows);
@@ -66,13 +53,49 @@ bool any_pruned(Tables tables) {
   return std::ranges::any_of(tables, [](const auto& table) { return table.remapping.present(); });
 }
 
+using UsePiece = FunctionRef<void(const Piece&, const Rows&, const Bags&, std::byte*)>;
+
+/// Whether the batch is a small request: many features, with a few ids each, that one thread serves
+/// sooner than it could wake another.
+bool is_small(const CheckedBatch& batch) {
+  constexpr int64_t least_features = 4, most_ids = 512, most_bags = 512;
+  const auto& segments = batch.layout().segments;
+  return std::ssize(segments) >= least_features && batch.id_count() <= most_ids &&
+         segments.back().first_bag + segments.back().bags <= most_bags;
+}
+
+// The kernel prefetches only within a feature, so it would wait for memory once for each. This asks
+// for all the rows at once, and takes the lock once.
+void for_small_batch(Tables tables, const CheckedBatch& batch, UsePiece use) {
+  AddressRange read{UINTPTR_MAX, 0};
+  for (const embedding::Segment& segment : batch.layout().segments) {
+    const QuantizedTable& table = tables[segment.table];
+    const Rows rows = rows_of(table.rows);
+    const Bags bags = batch.bags(batch.whole(segment));
+    const int64_t bytes = row_bytes(table), end = bags.start(bags.last);
+    for (int64_t i = bags.start(bags.first); i < end; ++i)
+      prefetch<CacheLevel::first>(rows.at(bags.ids[i]), bytes);
+    const AddressRange range = addresses_of(table);
+    read = {std::min(read.begin, range.begin), std::max(read.end, range.end)};
+  }
+  Scratch scratch(pooling_bytes(tables));
+  std::byte* memory = scratch.take<std::byte>(0);
+  const RangeLock::Reading reading(rows_lock(), read);
+  for (const embedding::Segment& segment : batch.layout().segments) {
+    const Piece piece = batch.whole(segment);
+    Rows rows = rows_of(tables[segment.table].rows);
+    rows.width = tables[segment.table].width;
+    if (piece.first < piece.last) use(piece, rows, batch.bags(piece), memory);
+  }
+}
+
 /// Calls `use(piece, rows, bags, scratch for pool_rows)` on the threads.
 void for_each_piece(const Check& check, const Context& context, Tables tables,
-                    const CheckedBatch& batch, const CachedRows& cache,
-                    FunctionRef<void(const Piece&, const Rows&, const Bags&, std::byte*)> use) {
+                    const CheckedBatch& batch, const CachedRows& cache, UsePiece use) {
   check_mapped_files(tables);
   const bool caching = check_cache(check, tables, cache, batch.id_count());
   const int64_t count = caching || any_pruned(tables) ? batch.id_count() : 0;
+  if (count == 0 && is_small(batch)) return for_small_batch(tables, batch, use);
   const embedding::BatchDivision division = batch.divide(context);
   const int64_t bytes_each = pooling_bytes(tables);
   Scratch scratch(division.workers * bytes_each + count * static_cast<int64_t>(sizeof(int64_t)));

@@ -8,6 +8,7 @@
 
 #include "kernels/serving/kernels.h"
 #include "kernels/serving/row_format.h"
+#include "ops/serving/hashed_ids.h"
 #include "ops/serving/rows.h"
 
 namespace opsmith::ops::serving {
@@ -51,9 +52,13 @@ void check_tables(const Check& check, Tables tables) {
                "{} must have contiguous rows that do not overlap, got strides {}", label,
                rows.strides());
     const ConstView& remapping = table.remapping;
-    check.that(!remapping.present() ||
-                   (remapping.rank() == 1 && is_index(remapping.dtype()) && remapping.contiguous()),
-               "the remapping of {} must be a contiguous vector of int32 or int64, got {} {}",
+    const bool is_known = has_raw_ids(table)
+                              ? remapping.dtype() == DType::int64 &&
+                                    is_shape_of_hashed_ids(remapping.size(0), remapping.size(1))
+                              : remapping.rank() == 1 && is_index(remapping.dtype());
+    check.that(!remapping.present() || (is_known && remapping.contiguous()),
+               "the remapping of {} must be a contiguous vector of int32 or int64, or hashed ids, "
+               "got {} {}",
                label, remapping.dtype(), remapping.shape());
   }
 }
@@ -89,6 +94,25 @@ bool check_cache(const Check& check, Tables tables, const CachedRows& cache, int
                cache.rows.size(0));
   }
   return true;
+}
+
+void remap_ids(const Check& check, const TableLabel& label, const QuantizedTable& table,
+               IndexArray ids, int64_t begin, int64_t end, int64_t* rows) {
+  if (has_raw_ids(table)) {
+    find_hashed_ids(rows_of(table.remapping), ids, begin, end, rows);
+    for (int64_t i = begin; i < end; ++i)
+      checked_row(check, label, table.rows.size(0), ids[i], rows[i]);
+    return;
+  }
+  constexpr int64_t distance = 24;
+  const IndexArray remapping = remapping_of(table);
+  const int64_t count = id_count(table);
+  for (int64_t i = begin; i < end; ++i) {
+    __builtin_prefetch(remapping.address(row_of(ids[std::min(i + distance, end - 1)], count)));
+    const int64_t id = row_of(ids[i], count);
+    rows[i] =
+        id == no_row ? no_row : checked_row(check, label, table.rows.size(0), id, remapping[id]);
+  }
 }
 
 int64_t pooling_bytes(Tables tables) {

@@ -34,7 +34,9 @@ embedding::Shapes checked_shapes(const Check& check, Tables tables);
 /// Checks a cache against `count` ids. Returns whether any table uses it.
 bool check_cache(const Check& check, Tables tables, const CachedRows& cache, int64_t count);
 
+inline bool has_raw_ids(const QuantizedTable& table) { return table.remapping.rank() == 2; }
 inline int64_t id_count(const QuantizedTable& table) {
+  if (has_raw_ids(table)) return embedding::any_id;
   return table.remapping.present() ? table.remapping.size(0) : table.rows.size(0);
 }
 inline int64_t row_bytes(const QuantizedTable& table) {
@@ -52,6 +54,10 @@ inline int64_t checked_row(const Check& check, const TableLabel& label, int64_t 
              rows);
   return row;
 }
+
+/// Sets `rows[i]` for the ids [begin, end) of a table that has a remapping. It repairs bad ids.
+void remap_ids(const Check& check, const TableLabel& label, const QuantizedTable& table,
+               IndexArray ids, int64_t begin, int64_t end, int64_t* rows);
 
 /// For rows that lie in several arrays: a table that is all of memory, so that an id is an address.
 inline Rows rows_by_address(int64_t width) { return {nullptr, INT64_MAX, width, 1, DType::uint8}; }

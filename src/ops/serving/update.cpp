@@ -75,14 +75,19 @@ NewRows::NewRows(const Check& check, const Context& context, const QuantizedTabl
   check.index_vector("ids", ids);
   ids_ = Contiguous(context, ids);
   const int64_t count = ids.size(0);
-  for (int64_t i = 0; i < count; ++i) {
+  for (int64_t i = 0; i < count && !has_raw_ids(table); ++i) {
     check.that(id(i) == no_row || below(id(i), id_count(table)), "ids[{}] is {}, outside [0, {})",
                i, id(i), id_count(table));
   }
+  encoded_ = EncodedRows(check, context, table, count, values);
+}
+
+EncodedRows::EncodedRows(const Check& check, const Context& context, const QuantizedTable& table,
+                         int64_t count, const ConstView& values) {
   const Dims shape{count, row_bytes(table)};
   if (values.dtype() == DType::uint8) {
     check.shape("uint8 values", values, shape);
-    given_ = Contiguous(context, values, 1);
+    given_ = Contiguous(context, values);
     rows_ = rows_of(given_);
     return;
   }
@@ -107,12 +112,12 @@ int64_t quantized_embedding_update(const Context& context, const QuantizedTable&
   const Rows rows = rows_of(table.rows);
   std::vector<ops::serving::RowCopy> copies;
   copies.reserve(updates.count());
+  std::vector<int64_t> remapped(table.remapping.present() ? updates.count() : 0);
+  if (!remapped.empty())
+    ops::serving::remap_ids(check, {tables, 0}, table, updates.ids(), 0, updates.count(),
+                            remapped.data());
   for (int64_t i = 0; i < updates.count(); ++i) {
-    int64_t row = updates.id(i);
-    if (row != no_row && table.remapping.present()) {
-      row = ops::serving::checked_row(check, {tables, 0}, rows.count, row,
-                                      ops::serving::remapping_of(table)[row]);
-    }
+    const int64_t row = remapped.empty() ? updates.id(i) : remapped[i];
     if (row != no_row)
       copies.push_back({rows.at(row), updates.bytes(i), ops::serving::row_bytes(table)});
   }

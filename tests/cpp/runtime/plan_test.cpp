@@ -6,8 +6,10 @@
 
 #include "gemm/stored.h"
 #include "opsmith/conv.h"
+#include "opsmith/dense.h"
 #include "opsmith/elementwise.h"
 #include "opsmith/gemm.h"
+#include "opsmith/jagged_attention.h"
 #include "opsmith/kv_cache.h"
 #include "opsmith/serving.h"
 #include "opsmith/simulation.h"
@@ -237,6 +239,38 @@ TEST_P(Plans, OfAttentionServeAnyLengths) {
   tables.set(0, 90);
   const Buffer workspace(plan.workspace_bytes());
   EXPECT_REFUSED(plan.run(context, inputs, {out.data()}, workspace), "90");
+}
+
+TEST_P(Plans, OfJaggedAttentionServeAnyOffsets) {
+  const BackwardsContext context(5, GetParam());
+  Random random(3);
+  const Dims shape{300, 2, 24};
+  const Array q = random.uniform(DType::float32, shape), k = random.uniform(DType::float32, shape),
+              v = random.uniform(DType::float32, shape), out(DType::float32, shape),
+              offsets(DType::int32, Dims{4}), targets(DType::int64, std::vector{0, 1, 0});
+  const JaggedSequences given{q, k, v, offsets};
+  const JaggedSequences planned{layout_of(q), layout_of(k), layout_of(v), layout_of(offsets)};
+  const HstuOptions options{.max_seq_len = 300, .alpha = 0.2F, .num_targets = targets};
+  const Plan softmax = plan_jagged_attention(context, planned, layout_of(out), {.causal = true});
+  const Plan hstu = plan_hstu_attention(context, planned, layout_of(out), options);
+  for (const auto& ends : {std::array{0, 100, 200, 300}, {0, 0, 299, 300}, {0, 1, 300, 300}}) {
+    for (int i = 0; i < 4; ++i) offsets.set(i, ends[i]);
+    jagged_attention(context, given, out, {}, {.causal = true});
+    expect_same(softmax, GetParam(), {q.data(), k.data(), v.data(), offsets.data()}, out);
+    hstu_attention(context, given, out, options);
+    expect_same(hstu, GetParam(), {q.data(), k.data(), v.data(), offsets.data(), targets.data()},
+                out);
+  }
+}
+
+TEST_P(Plans, OfDotInteraction) {
+  const BackwardsContext context(5, GetParam());
+  Random random(4);
+  const Array dense = random.uniform(DType::float32, {200, 24}),
+              sparse = random.uniform(DType::float32, {200, 5, 24}), out(DType::float32, {200, 39});
+  dot_interaction(context, {dense, sparse}, out);
+  expect_same(plan_dot_interaction(context, {layout_of(dense), layout_of(sparse)}, layout_of(out)),
+              GetParam(), {dense.data(), sparse.data()}, out);
 }
 
 TEST_P(Plans, OfCacheWrites) {

@@ -32,7 +32,7 @@ def test_it_is_native_and_right_at_other_sizes(name):
 
 
 def test_every_core_operator_for_inference_is_covered():
-    from opsmith._compile.lowering import LOWERINGS
+    from opsmith._compile.lowering import lowering_of
     from opsmith._compile.tracing import _decompositions
 
     aten = torch.ops.aten
@@ -42,7 +42,8 @@ def test_every_core_operator_for_inference_is_covered():
     left = {
         operator.overloadpacket.__name__
         for operator in operators
-        if torch.Tag.core in operator.tags and operator not in LOWERINGS | _decompositions()
+        if torch.Tag.core in operator.tags
+        and not (lowering_of(operator) or operator in _decompositions())
     }
     training = {name for name in left if "backward" in name} | {"_native_batch_norm_legit"}
     sizes = {name for name in left if name.startswith("sym_")}
@@ -136,7 +137,7 @@ def test_bags_of_any_length(stored, mode, padding):
     shapes = ({0: torch.export.Dim.AUTO},) * len(example)
     program = opsmith.compile(model, example, dynamic_shapes=shapes, **options)
     assert program.fallbacks == []
-    assert ("lookup" in operators_of(program)) == (stored == "int8")
+    assert ("embedding" in operators_of(program)) == (stored == "int8")
     for given in (example, batch(0, 300, 1, 0, 7, 0), batch(*[3] * 2000)):
         exact = [x.double() if x.is_floating_point() else x for x in given]
         expected = copy.deepcopy(model).double()(*exact)

@@ -252,10 +252,23 @@ def test_formats_are_those_of_quantize_(options, tmp_path):
     assert error(opsmith.load(tmp_path / "program")(*inputs), model(*inputs)) < bound
 
 
+def test_an_input_whose_size_is_a_sum_of_later_ones():
+    class Masked(nn.Module):
+        def forward(self, mask, past, new):
+            return torch.cat([past, new]) * mask
+
+    def arguments(past, new):
+        return torch.randn(past + new), torch.randn(past), torch.randn(new)
+
+    program = opsmith.compile(Masked(), arguments(3, 3), dynamic_shapes=({0: Dim.AUTO},) * 3)
+    given = arguments(7, 2)
+    assert_same_results(program(*given), Masked()(*given))
+
+
 def test_tables_have_a_format_of_their_own():
     model, ids = nn.Sequential(nn.Embedding(500, 64), nn.Linear(64, 8)), torch.arange(9)
     program = opsmith.compile(model, ids, tables="int8")
-    assert "lookup(int8 [500, 64]" in program.describe()
+    assert program.tables == {"0": "int8"}
     assert "float32 [8, 64]" in program.describe()
     assert 0 < error(program(ids), model(ids).detach()) < 0.01
 

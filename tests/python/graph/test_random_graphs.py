@@ -9,7 +9,7 @@ import torch
 from torch.export import Dim
 
 import opsmith
-from opsmith._compile import frontend, partition, samples, tracing
+from opsmith._compile import partition, recipe, samples, tracing
 from opsmith._compile.lowered import NO_RANGES
 from opsmith._compile.program import Program
 from opsmith._compile.traced import tensors_of
@@ -30,7 +30,7 @@ def programs_of(model, request):
     """One for each choice of rewrites. Tracing takes longest, so they share a trace."""
     tensors = tensors_of(model)
     traced = tracing.trace(model, images()[:1], {}, SHAPES)
-    lowered = partition.lower(traced, tensors, frontend._formats_of(model, request, None))
+    lowered = partition.lower(traced, tensors, recipe._formats_of(model, request), {})
     assert lowered.fallbacks == []
     tensors, ranges = tensors | lowered.constants, NO_RANGES
     if request.calibrated:

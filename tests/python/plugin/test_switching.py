@@ -39,16 +39,15 @@ def test_switching_prints_nothing():
 
 
 def test_an_operator_with_another_schema_is_left_alone_with_one_warning(monkeypatch):
-    monkeypatch.setitem(_packing.SCHEMAS, "bounds_check_indices", "(Tensor indices) -> ()")
+    name = "batch_index_select_dim0_tensor"
+    monkeypatch.setitem(_packing.SCHEMAS, name, "(Tensor indices) -> ()")
     monkeypatch.setattr(_routes, "_warned", set())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert "bounds_check_indices" not in opsmith.fbgemm.operators()
+        assert name not in opsmith.fbgemm.operators()
         with plugged_in() as ran:
-            ids = torch.tensor([9])
-            torch.ops.fbgemm.bounds_check_indices(
-                torch.tensor([2]), ids, torch.arange(2), 2, ids * 0
-            )
+            ids, one = torch.tensor([0]), torch.tensor([1])
+            torch.ops.fbgemm.batch_index_select_dim0_tensor(torch.ones(1), ids, one, one, one)
             torch.ops.fbgemm.invert_permute(ids)
     assert ran == {"invert_permute": 1}
-    assert ["torch.ops.fbgemm.bounds_check_indices" in str(w.message) for w in caught] == [True]
+    assert [f"torch.ops.fbgemm.{name}" in str(w.message) for w in caught] == [True]

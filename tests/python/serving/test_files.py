@@ -128,7 +128,7 @@ def test_a_failed_save_loses_nothing(path, opener):
         (lambda data: b"PK\3\4" + data, "not a safetensors file"),
         (lambda data: struct.pack("<Q", 2**30) + data[8:], "past the limit"),
         (lambda data: safetensors.torch.save({"w": torch.ones(2)}), "not of opsmith's embeddings"),
-        (lambda data: data.replace(b'"1"', b'"2"'), "format version 2.*upgrade opsmith"),
+        (lambda data: data.replace(b'"1"', b'"3"'), "format version 3.*upgrade opsmith"),
         (lambda data: data.replace(b'"1"', b'"x"'), "not a version"),
         (lambda data: data.replace(b"shape", b"sh\xffpe"), "header is damaged"),
         (lambda data: data.replace(b"U8", b"I8"), "must be a matrix of U8"),

@@ -100,7 +100,7 @@ def test_a_safetensors_file_without_tables_keeps_its_tensors(path, opener, metad
     ("metadata", "cause"),
     [
         ({}, "'t.weight' that is not a table's"),
-        ({"opsmith.embeddings.version": "2"}, "format version 2"),
+        ({"opsmith.embeddings.version": "3"}, "format version 3"),
         ({"opsmith.embeddings.version": "1", "opsmith.embeddings.model": "{"}, "damaged"),
     ],
 )

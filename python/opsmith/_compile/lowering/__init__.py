@@ -1,6 +1,23 @@
-"""How each of ATen's operators becomes nodes of a graph."""
+"""How each of PyTorch's operators becomes nodes of a graph."""
 
-from opsmith._compile.lowering import images, indexing, layers, maps, movement, reductions
-from opsmith._compile.lowering.table import LOWERINGS
+from opsmith._compile.lowering import (
+    images,
+    indexing,
+    layers,
+    maps,
+    movement,
+    recommenders,
+    reductions,
+)
+from opsmith._compile.lowering.table import lowering_of
 
-__all__ = ["LOWERINGS", "images", "indexing", "layers", "maps", "movement", "reductions"]
+__all__ = [
+    "images",
+    "indexing",
+    "layers",
+    "lowering_of",
+    "maps",
+    "movement",
+    "recommenders",
+    "reductions",
+]

@@ -13,6 +13,11 @@ from opsmith._compile.sizes import Size
 
 @lowers("embedding")
 def _embedding(g: Builder, weights: Value, ids: Value, *_: Any) -> Value:
+    if weights.table is not None:
+        count, width = math.prod(ids.shape), weights.shape[1]
+        features = [{"table": weights.table, "pooling": "none"}]
+        rows = g.embedding([g.reshape(ids, (count,))], (count, width), features, sizes=[width])
+        return g.reshape(rows, g.shape)
     if weights.is_constant and weights.dtype == torch.float32:
         return g.add("lookup", [weights, ids], g.dtype, g.shape, **g.quantization_of(weights))
     return g.reshape(g.take(weights, 0, ids), g.shape)
@@ -159,6 +164,12 @@ def _embedding_bag(
     count, (bags, width) = ids.shape[0], g.shape
     if not includes_last_offset:
         offsets = g.concat([offsets, g.reshape(g.number(count, offsets.dtype), (1,))], 0)
+
+    if weights.table is not None:
+        pooling, left_out = ("sum", "mean")[mode], padding if padding >= 0 else None
+        features = [{"table": weights.table, "pooling": pooling, "padding_id": left_out}]
+        rows = g.embedding([ids, offsets, factors], g.shape, features, sizes=[width])
+        return rows, None, None, None
 
     def pooled(table: Value, rows: Value, scales: Value | None, padding_row: int = -1) -> Value:
         inputs, shape = [table, rows, offsets, scales], (bags, table.shape[1])

@@ -16,16 +16,20 @@ from opsmith._compile.sizes import UnsupportedError
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
+"""An operator goes by its name, since FBGEMM's exist only once that has been imported."""
+
+
+def lowering_of(operator: Any) -> Callable[..., Any] | None:
+    return LOWERINGS.get(operator.name() if hasattr(operator, "overloadpacket") else operator)
 
 
 def lowers(names: str) -> Callable[[Lowering], Lowering]:
     """Each of the names, between spaces, is an operator, with its overload unless that is the
-    default."""
+    default. One that is not ATen's has its library before it, as in "fbgemm::offsets_range"."""
 
     def register(lowering: Lowering) -> Lowering:
         for name in names.split():
-            operator, _, overload = name.partition(".")
-            LOWERINGS[getattr(getattr(torch.ops.aten, operator), overload or "default")] = lowering
+            LOWERINGS[name if "::" in name else f"aten::{name}"] = lowering
         return lowering
 
     return register

@@ -249,6 +249,11 @@ DynamicTableStatistics DynamicEmbedding::statistics(int64_t table) const {
   return impl_->tables[table].statistics();
 }
 
+std::vector<int64_t> DynamicEmbedding::ids(int64_t table) const {
+  impl_->check_table(table);
+  return impl_->tables[table].ids();
+}
+
 DynamicTableSizes DynamicEmbedding::state_sizes(int64_t table) const {
   impl_->check_table(table);
   return impl_->tables[table].state_sizes();

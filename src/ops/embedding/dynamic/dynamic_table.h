@@ -56,6 +56,7 @@ class DynamicTable {
   /// Gives rows to the `missing` ids that have earned one. The caller starts them afresh.
   FreshRows admit(const TableLookup& lookup, int64_t missing);
 
+  std::vector<int64_t> ids() const;
   DynamicTableSizes state_sizes() const;
   void save(const Check& check, const Context& context, DynamicTableState& state) const;
   /// For a table that is still empty.

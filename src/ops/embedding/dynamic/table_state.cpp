@@ -15,6 +15,12 @@ std::span<int64_t> numbers_of(const View& view) {
 
 }  // namespace
 
+std::vector<int64_t> DynamicTable::ids() const {
+  std::vector<int64_t> ids(map_.size());
+  map_.for_each_row([&](int64_t i, int64_t row) { ids[i] = map_.records()[row].id; });
+  return ids;
+}
+
 DynamicTableSizes DynamicTable::state_sizes() const {
   return {map_.size(), std::ssize(map_.free_rows()), waiting_.map.size(),
           std::ssize(waiting_.map.free_rows())};

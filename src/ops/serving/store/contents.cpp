@@ -8,8 +8,10 @@ std::vector<QuantizedTable> Contents::views(std::byte* mapping) const {
   };
   std::vector<QuantizedTable> views;
   for (const auto& [name, width, type, automatic_range, weight, remapping] : tables) {
-    const ConstView ids(data(remapping), remapping.row_bytes == 8 ? DType::int64 : DType::int32,
-                        {remapping.rows});
+    const ConstView ids(data(remapping), remapping.row_bytes == 4 ? DType::int32 : DType::int64,
+                        remapping.row_bytes == sizeof(IdBucket)
+                            ? Dims{remapping.rows, IdBucket::words}
+                            : Dims{remapping.rows});
     views.push_back({.rows = View(data(weight), DType::uint8, {weight.rows, weight.row_bytes}),
                      .width = width,
                      .type = type,

@@ -29,9 +29,10 @@ struct DiskEmbeddings::State {
   /// The key of the row of each id in `runs`, which is within its table or -1. The others are -1.
   std::vector<int64_t> keys_of(const Check& check, const Context& context, std::vector<int64_t> ids,
                                std::span<const Run> runs) {
+    find_raw_ids(check, context, ids, runs);
     const auto for_each_id = [&](bool only_pruned, const auto& body) {
       for (const Run& run : runs) {
-        if (only_pruned && !tables[run.table].remapping.present()) continue;
+        if (only_pruned && tables[run.table].remapping.rank() != 1) continue;
         for (int64_t i = run.begin; i < run.end; ++i) {
           if (ids[i] != no_row) body(run.table, i);
         }
@@ -53,6 +54,19 @@ struct DiskEmbeddings::State {
     }
     for_each_id(false, [&](int64_t t, int64_t i) { ids[i] = source.weight_key(t, ids[i]); });
     return ids;
+  }
+
+  /// Replaces the ids of the tables that have raw ones with their rows.
+  void find_raw_ids(const Check& check, const Context& context, std::span<int64_t> ids,
+                    std::span<const Run> runs) {
+    std::vector<ops::serving::RowSource::Sought> sought;
+    for (const auto& [table, begin, end] : runs) {
+      if (!ops::serving::has_raw_ids(tables[table])) continue;
+      for (int64_t i = begin; i < end; ++i) sought.push_back({table, ids[i], &ids[i]});
+    }
+    source.find_raw_ids(context, sought);
+    for (const auto& [t, id, row] : sought)
+      ops::serving::checked_row(check, {tables, t}, tables[t].rows.size(0), id, *row);
   }
 
   void check_table(const Check& check, int64_t table) const {
@@ -109,7 +123,8 @@ BoundsReport DiskEmbeddings::forward(const Context& context, const EmbeddingBatc
     const Run& run =
         runs.emplace_back(Run{segment.table, bags.start(bags.first), bags.start(bags.last)});
     const int64_t count = ops::serving::id_count(tables()[run.table]);
-    for (int64_t i = run.begin; i < run.end; ++i) ids[i] = row_of(bags.ids[i], count);
+    for (int64_t i = run.begin; i < run.end; ++i)
+      ids[i] = count == ops::embedding::any_id ? bags.ids[i] : row_of(bags.ids[i], count);
   }
   std::vector<int64_t> addresses = state_->keys_of(check, context, std::move(ids), runs);
   const Buffer copies = state_->source.fetch(context, addresses);

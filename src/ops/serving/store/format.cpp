@@ -18,7 +18,8 @@ using Json = nlohmann::json;
 
 static_assert(std::endian::native == std::endian::little);
 
-constexpr int64_t format_version = 1;
+// Version 2 adds tables of raw ids. A file without one says 1, so that older releases open it.
+constexpr int64_t format_version = 2;
 constexpr const char* version_key = "opsmith.embeddings.version";
 constexpr const char* model_key = "opsmith.embeddings.model";
 constexpr int64_t length_bytes = sizeof(uint64_t);
@@ -159,13 +160,17 @@ class Reader {
     const Json& tensor = header_.at(name);
     const auto& dtype = tensor.at("dtype").get_ref<const std::string&>();
     const Json::array_t& shape = list(tensor.at("shape"));
-    check_.that(remapping ? (dtype == "I32" || dtype == "I64") && shape.size() == 1
+    const bool hashed = remapping && dtype == "I64" && shape.size() == 2 &&
+                        is_shape_of_hashed_ids(count(shape[0], name), count(shape[1], name));
+    const int64_t id_bytes = dtype == "I64" ? 8 : 4;
+    check_.that(remapping ? hashed || ((dtype == "I32" || dtype == "I64") && shape.size() == 1)
                           : dtype == "U8" && shape.size() == 2,
                 "'{}' must be {}, got {} with {} dimensions", name,
-                remapping ? "a vector of I32 or I64" : "a matrix of U8", dtype, shape.size());
-    const Extent extent{data_start_ + count(tensor.at("data_offsets").at(0), name),
-                        count(shape[0], name),
-                        remapping ? (dtype == "I64" ? 8 : 4) : count(shape[1], name)};
+                remapping ? "a vector of I32 or I64, or hashed ids" : "a matrix of U8", dtype,
+                shape.size());
+    const Extent extent{
+        data_start_ + count(tensor.at("data_offsets").at(0), name), count(shape[0], name),
+        remapping ? id_bytes * (hashed ? IdBucket::words : 1) : count(shape[1], name)};
     const int64_t end = data_start_ + count(tensor.at("data_offsets").at(1), name);
     int64_t bytes = 0;
     check_.that(!__builtin_mul_overflow(extent.rows, extent.row_bytes, &bytes) &&
@@ -173,7 +178,7 @@ class Reader {
                 "the shape of '{}' does not match its {} bytes", name, end - extent.offset);
     check_.that(end <= size_, "it is truncated: '{}' ends at byte {}, and it has {}", name, end,
                 size_);
-    check_.that(!remapping || bytes == 0 || extent.offset % extent.row_bytes == 0,
+    check_.that(!remapping || bytes == 0 || extent.offset % id_bytes == 0,
                 "'{}' is not aligned to its elements", name);
     return extent;
   }
@@ -283,6 +288,10 @@ std::pair<std::string, Json> entry_of(const Part& part, const Contents& contents
     return {table + ".weight",
             {{"dtype", "U8"}, {"shape", Json::array({extent.rows, extent.row_bytes})}}};
   }
+  if (extent.row_bytes == sizeof(IdBucket)) {
+    return {table + ".remapping",
+            {{"dtype", "I64"}, {"shape", Json::array({extent.rows, IdBucket::words})}}};
+  }
   return {
       table + (kind == Part::format ? ".format" : ".remapping"),
       {{"dtype", extent.row_bytes == 8 ? "I64" : "I32"}, {"shape", Json::array({extent.rows})}}};
@@ -291,7 +300,8 @@ std::pair<std::string, Json> entry_of(const Part& part, const Contents& contents
 std::string header_text(const Check& check, const Contents& contents, const Extras& extras,
                         std::span<const Part> parts) {
   Json header{{"__metadata__", extras.metadata}};
-  header["__metadata__"][version_key] = std::to_string(format_version);
+  header["__metadata__"][version_key] =
+      std::ranges::any_of(contents.tables, &StoredTable::has_raw_ids) ? "2" : "1";
   header["__metadata__"][model_key] = model_of(contents).dump();
   int64_t offset = 0;
   for (const Part& part : parts) {

@@ -8,11 +8,13 @@
 #include <vector>
 
 #include "base/file.h"
+#include "ops/serving/hashed_ids.h"
 #include "opsmith/serving.h"
 
 namespace opsmith::ops::serving {
 
-/// An array in the file, as rows. A remapping has rows of one integer.
+/// An array in the file, as rows. A remapping has rows of one integer, or of one bucket of
+/// hashed ids.
 struct Extent {
   int64_t offset = 0;
   int64_t rows = 0;
@@ -28,6 +30,8 @@ struct StoredTable {
   bool automatic_range;
   Extent weight;
   Extent remapping;
+
+  bool has_raw_ids() const { return remapping.row_bytes == sizeof(IdBucket); }
 };
 
 struct Contents {

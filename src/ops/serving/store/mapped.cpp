@@ -63,13 +63,13 @@ void save_embeddings(const std::string& path, std::span<const QuantizedTable> ta
     std::iota(contents.feature_tables.begin(), contents.feature_tables.end(), 0);
   }
   for (const QuantizedTable& table : tables) {
-    const ConstView& ids = table.remapping;
+    const Rows ids = rows_of(table.remapping);
     contents.tables.push_back({std::string(table.name),
                                table.width,
                                table.type,
                                table.automatic_range,
                                {0, table.rows.size(0), table.rows.size(1)},
-                               {0, ids.elements(), ids.present() ? size_of(ids.dtype()) : 0}});
+                               {0, ids.count, ids.width * size_of(ids.dtype)}});
   }
   TablesInMemory source(tables, origins);
   ops::serving::save(Path(path), std::move(contents), source);

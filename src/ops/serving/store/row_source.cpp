@@ -53,6 +53,10 @@ RowSource::RowSource(SharedFile file, Updates updates, int64_t cache_bytes)
     key += table.weight.rows;
     arrays_.push_back({key, table.remapping.row_bytes, table.remapping.row_bytes, nullptr});
     key += table.remapping.rows;
+    if (!table.has_raw_ids()) continue;
+    IdSearch& search = arrays_.back().search;
+    search.buckets = table.remapping.rows;
+    file_->file().read(table.remapping.offset, &search.seed, sizeof search.seed);
   }
   make_caches(cache_bytes);
 }
@@ -129,6 +133,28 @@ Buffer RowSource::fetch(const Context& context, std::span<int64_t> keys) {
   // Even with no misses: another lookup may just have filled the cache from a changed file.
   current->check_unchanged();
   return copies;
+}
+
+void RowSource::find_raw_ids(const Context& context, std::vector<Sought> sought) {
+  const auto search_of = [&](const Sought& each) { return arrays_[2 * each.table + 1].search; };
+  // Until a search ends, the place for its row holds the bucket that it has come to.
+  for (const Sought& each : sought) *each.row = search_of(each).home(each.id);
+  std::vector<int64_t> buckets;
+  for (int64_t tried = 1; !sought.empty(); ++tried) {
+    buckets.clear();
+    for (const Sought& each : sought) buckets.push_back(remapping_key(each.table, *each.row));
+    const Buffer copies = fetch(context, buckets);
+    size_t unsettled = 0;
+    for (size_t i = 0; i < sought.size(); ++i) {
+      const Sought each = sought[i];
+      const auto row =
+          read_unaligned<IdBucket>(reinterpret_cast<const void*>(buckets[i])).row_of(each.id);
+      const bool goes_on = !row && tried < IdSearch::most_buckets;
+      *each.row = goes_on ? search_of(each).next(*each.row) : row.value_or(no_row);
+      if (goes_on) sought[unsettled++] = each;
+    }
+    sought.resize(unsettled);
+  }
 }
 
 void RowSource::copy_from_memory(std::span<Wanted> wanted) {

@@ -46,6 +46,15 @@ class RowSource {
   /// Replaces each key but -1 with the address of a copy of its row, in the returned buffer.
   Buffer fetch(const Context& context, std::span<int64_t> keys);
 
+  /// A raw id, and where its row is to be noted.
+  struct Sought {
+    int64_t table;
+    int64_t id;
+    int64_t* row;
+  };
+  /// As `find_hashed_ids`, with the reads of all the ids queued together.
+  void find_raw_ids(const Context& context, std::vector<Sought> sought);
+
   /// Sets the row of each key but -1. Returns how many there were.
   int64_t update(int64_t table, std::span<const int64_t> keys, const NewRows& rows);
   void save(const Path& path);
@@ -63,6 +72,7 @@ class RowSource {
     int64_t row_bytes;
     int64_t value_bytes;  ///< Without the padding.
     HotRows* cache;
+    IdSearch search{};  ///< If it holds hashed ids.
   };
   class Saving;
   struct Wanted;

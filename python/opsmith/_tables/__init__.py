@@ -1,0 +1,1 @@
+"""The embedding tables of a model, whichever module holds them, as rows to be served."""
