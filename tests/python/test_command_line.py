@@ -92,7 +92,7 @@ def test_the_torchrec_benchmark_checks_and_times_whole_steps(capsys, monkeypatch
     from opsmith.bench.torchrec import attention, dlrm
 
     for module, sizes in [
-        (dlrm, {"_ROWS": 50, "_SAMPLES": 16, "_FEATURES": ["a", "b"], "PLAIN": dlrm.VARIANTS[2:]}),
+        (dlrm, {"ROWS": 50, "_SAMPLES": 16, "FEATURES": ["a", "b"], "PLAIN": dlrm.VARIANTS[2:]}),
         (attention, {"_SEQUENCES": 2, "_LONGEST": 30}),
     ]:
         for name, size in sizes.items():
@@ -105,8 +105,23 @@ def test_the_torchrec_benchmark_checks_and_times_whole_steps(capsys, monkeypatch
 def test_the_serving_benchmark_checks_and_times_every_type(capsys):
     pytest.importorskip("fbgemm_gpu")
     assert main(["bench", "serving", "--only", "small", "--seconds", "0", "--json"]) == 0
-    cases, _, latency = json.loads(capsys.readouterr().out)["tables"]
+    cases, *_, latency = json.loads(capsys.readouterr().out)["tables"]
     assert (len(cases["rows"]), len(latency["rows"])) == (12, 4)
+
+
+def test_the_serving_benchmark_checks_and_times_a_whole_model(capsys, monkeypatch):
+    pytest.importorskip("torchrec")
+    from opsmith.bench.serving import recommender
+    from opsmith.bench.torchrec import dlrm
+
+    for module in (dlrm, recommender):
+        monkeypatch.setattr(module, "ROWS", 50)
+        monkeypatch.setattr(module, "FEATURES", ["a", "b"])
+    monkeypatch.setattr(recommender, "_SAMPLES", 512)
+    monkeypatch.setattr(recommender, "_DELTAS_A_SECOND", 20)
+    assert main(["bench", "serving", "--only", "dlrm", "--seconds", "0", "--json"]) == 0
+    tables = json.loads(capsys.readouterr().out)["tables"]
+    assert [len(table["rows"]) for table in tables[-3:]] == [2, 2, 5]
 
 
 def test_the_gemm_benchmark_checks_and_times_every_format(capsys, monkeypatch):

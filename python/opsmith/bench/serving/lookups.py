@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opsmith._ops.library import ops
 from opsmith.bench import harness
 from opsmith.bench.embedding.workloads import DISTRIBUTIONS, Batch, Workload
 from opsmith.bench.report import Row, Table
@@ -24,6 +25,7 @@ _TYPES = {
     "float32": "fp32",
 }
 _TARGETED = ("int8", "int4")
+_WIDE = ("multi-hot", "skewed", "one-table")
 _BATCHES = 31
 _LATENCY_SAMPLES = 8192
 
@@ -73,6 +75,21 @@ def _throughput(modules: Sequence[Module], batches: Sequence[Batch], seconds: fl
     }
 
 
+def _beside_memory(
+    modules: Sequence[Any], workload: Workload, batches: Sequence[Batch], seconds: float
+) -> Row:
+    """Beside a loop that reads the same rows, table by table, and does nothing with them."""
+    tables = [table.weight for table in modules[0].tables.values()]
+    ids = [workload.ids_by_table(batch) for batch in batches]
+
+    def read(number: int) -> None:
+        for table, own in zip(tables, ids[number % len(ids)], strict=True):
+            ops._probe_rows(table, own)
+
+    ours, peer, bare = harness.median_seconds([*_calls(modules, batches), read], 3 * seconds)
+    return {"opsmith ms": 1e3 * ours, "x FBGEMM": peer / ours, "x a bare read": bare / ours}
+
+
 def _latency(modules: Sequence[Module], workload: Workload, samples: int, seconds: float) -> Row:
     small = dataclasses.replace(workload, samples=samples)
     batches = small.batches("uniform", min(_LATENCY_SAMPLES // samples, 1024))
@@ -99,6 +116,10 @@ def run(workloads: Mapping[str, Workload], seconds: float) -> list[Table]:
         charted={"x FBGEMM": "Quantized lookup / FBGEMM"},
     )
     latency = Table("Latency of small batches, with uniform ids.")
+    wide = Table(
+        "int8 lookups of wide rows in long bags. Target: 2.5x FBGEMM, or 0.85 of the speed at "
+        "which the same rows can be read."
+    )
     for name, workload in workloads.items():
         batches = {ids: workload.batches(ids, _BATCHES) for ids in DISTRIBUTIONS}
         for row_type in _TYPES:
@@ -109,6 +130,9 @@ def run(workloads: Mapping[str, Workload], seconds: float) -> list[Table]:
                 cases.rows.append(
                     {**label, "ids": ids, **_throughput(modules, batches[ids], seconds)}
                 )
+            for ids in DISTRIBUTIONS if row_type == "int8" and name in _WIDE else ():
+                found = _beside_memory(modules, workload, batches[ids], seconds)
+                wide.rows.append({"workload": name, "ids": ids, **found})
             for samples in (1, 32) if row_type in _TARGETED else ():
                 latency.rows.append(
                     {**label, "batch": samples, **_latency(modules, workload, samples, seconds)}
@@ -121,4 +145,4 @@ def run(workloads: Mapping[str, Workload], seconds: float) -> list[Table]:
     )
     for name, types in groups.items():
         summary.rows.append(_summary(name, [row for row in cases.rows if row["type"] in types]))
-    return [cases, summary, latency]
+    return [cases, summary, wide, latency]

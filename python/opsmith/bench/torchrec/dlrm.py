@@ -16,19 +16,30 @@ import opsmith
 from opsmith.bench import harness, ranks
 from opsmith.bench.report import Row
 
-_FEATURES = [f"feature_{i}" for i in range(26)]
-_ROWS, _WIDTH, _SAMPLES, _DENSE_FEATURES = 200_000, 64, 2048, 13
+FEATURES = [f"feature_{i}" for i in range(26)]
+ROWS, _WIDTH, _SAMPLES, DENSE_FEATURES = 200_000, 64, 2048, 13
+BAG_LENGTH = 8
 _CROSS_LAYERS, _CROSS_RANK = 3, 64
 
 
 class Case(NamedTuple):
     model: str = "DLRM"
-    bag_length: int = 8
+    bag_length: int = BAG_LENGTH
     autocast: bool = False
 
 
 PLAIN = (Case(bag_length=1), Case())
 VARIANTS = (Case(autocast=True), Case("DLRM_DCN"), Case("DLRM_DCN", autocast=True))
+
+
+def dlrm_of(kind: str, tables_device: str) -> Any:
+    import torchrec
+    from torchrec.models import dlrm
+
+    tables = [torchrec.EmbeddingBagConfig(ROWS, _WIDTH, f, feature_names=[f]) for f in FEATURES]
+    bags = torchrec.EmbeddingBagCollection(tables, device=torch.device(tables_device))
+    cross = (_CROSS_LAYERS, _CROSS_RANK) if kind == "DLRM_DCN" else ()
+    return getattr(dlrm, kind)(bags, DENSE_FEATURES, [256, _WIDTH], [256, 128, 1], *cross)
 
 
 class Trainer:
@@ -38,23 +49,17 @@ class Trainer:
         import torchrec
         from torch.distributed.optim.apply_optimizer_in_backward import _apply_optimizer_in_backward
         from torchrec.distributed import embeddingbag, sharding_plan, types
-        from torchrec.models import dlrm
         from torchrec.optim.optimizers import in_backward_optimizer_filter
 
         torch.manual_seed(0)
-        tables = [
-            torchrec.EmbeddingBagConfig(_ROWS, _WIDTH, f, feature_names=[f]) for f in _FEATURES
-        ]
-        bags = torchrec.EmbeddingBagCollection(tables, device=torch.device("meta"))
-        cross = (_CROSS_LAYERS, _CROSS_RANK) if case.model == "DLRM_DCN" else ()
-        layers = ([256, _WIDTH], [256, 128, 1], *cross)
-        model = getattr(dlrm, case.model)(bags, _DENSE_FEATURES, *layers)
+        model = dlrm_of(case.model, "meta")
+        bags = model.sparse_arch.embedding_bag_collection
         opsmith.accelerate_(model, accelerated)
         _apply_optimizer_in_backward(
             torch.optim.Adagrad, bags.parameters(), {"lr": 0.01, "eps": 1e-4}
         )
         sharder, size = embeddingbag.EmbeddingBagCollectionSharder(), group.size()
-        placements = {f: sharding_plan.table_wise(rank=i % size) for i, f in enumerate(_FEATURES)}
+        placements = {f: sharding_plan.table_wise(rank=i % size) for i, f in enumerate(FEATURES)}
         plan = sharding_plan.construct_module_sharding_plan(
             bags, placements, sharder, local_size=size, world_size=size, device_type="cpu"
         )
@@ -72,7 +77,7 @@ class Trainer:
     def step(self, batch: Sequence[Tensor]) -> Tensor:
         dense, ids, lengths, labels = batch
         with torch.autocast("cpu") if self.autocast else contextlib.nullcontext():
-            logits = self.model(dense, self.make_sparse(_FEATURES, ids, lengths=lengths))
+            logits = self.model(dense, self.make_sparse(FEATURES, ids, lengths=lengths))
         loss = torch.nn.functional.binary_cross_entropy_with_logits(logits[:, 0].float(), labels)
         loss.backward()
         self.optimizer.step()
@@ -82,11 +87,11 @@ class Trainer:
 
 def batches_of(case: Case, samples: int) -> list[tuple[Tensor, ...]]:
     torch.manual_seed(dist.get_rank())
-    bags = len(_FEATURES) * samples
+    bags = len(FEATURES) * samples
     return [
         (
-            torch.rand(samples, _DENSE_FEATURES),
-            torch.randint(_ROWS, (bags * case.bag_length,)),
+            torch.rand(samples, DENSE_FEATURES),
+            torch.randint(ROWS, (bags * case.bag_length,)),
             torch.full((bags,), case.bag_length, dtype=torch.int32),
             torch.rand(samples).round(),
         )
