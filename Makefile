@@ -12,7 +12,7 @@ INSTALL_NEWEST := $(subst $(VENV)/bin/python,$(NEWEST)/bin/python,$(INSTALL))
 
 CXX_FILES = $(shell find include src bindings tests examples -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: build demo test test-full test-bindings test-baseline test-cross test-sanitizers test-threads test-newest test-packs packs fuzz fuzz-core fuzz-indices fuzz-programs fuzz-cases bench bench-many-cores lint format clean configure-tests build-tests test-large
+.PHONY: build demo test test-core test-operators test-models test-full test-bindings test-baseline test-cross test-sanitizers test-threads test-newest test-packs packs fuzz fuzz-core fuzz-indices fuzz-programs fuzz-cases bench bench-many-cores lint format clean configure-tests build-tests test-large
 
 $(VENV)/ready: requirements/common.txt requirements/dev.txt requirements/dev-torchrec.txt
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
@@ -26,7 +26,7 @@ build: $(VENV)/ready
 	  $(if $(WERROR),-C cmake.define.OPSMITH_WERROR=$(WERROR))
 
 demo: build
-	$(VENV)/bin/python examples/train_recommender.py $(RATINGS)
+	$(VENV)/bin/python examples/train_recommender.py $(RATINGS) --publish build/demo
 
 bench: build
 	$(VENV)/bin/opsmith bench
@@ -41,9 +41,15 @@ configure-tests: build
 build-tests: configure-tests
 	$(VENV)/bin/cmake --build $(BUILD)
 
-test: build-tests
+# With `make -j2` the parts run side by side.
+MODEL_TESTS := $(addprefix tests/python/,graph quantize recommenders)
+test: test-operators test-models test-core
+test-core: build-tests
 	$(VENV)/bin/ctest --test-dir $(BUILD) $(CTEST_ARGS) --label-exclude emulated
-	$(VENV)/bin/pytest -q $(PYTEST_ARGS)
+test-operators: build-tests
+	$(VENV)/bin/pytest -q tests/python $(addprefix --ignore=,$(MODEL_TESTS)) $(PYTEST_ARGS)
+test-models: build-tests
+	$(VENV)/bin/pytest -q $(MODEL_TESTS) $(PYTEST_ARGS)
 
 test-full: test test-bindings test-cross test-packs test-sanitizers test-threads test-newest
 	OPSMITH_ISA=scalar $(VENV)/bin/pytest -q $(PYTEST_ARGS)
@@ -91,10 +97,13 @@ test-cross-%: $(VENV)/ready
 	$(VENV)/bin/cmake --build build/$*
 	$(VENV)/bin/ctest --test-dir build/$* $(CTEST_ARGS)
 
-test-threads: $(VENV)/ready
+test-threads: demo
 	$(CONFIGURE_DEBUG) -B build/threads -DOPSMITH_LEVELS=scalar -DCMAKE_CXX_FLAGS="-fsanitize=thread"
-	$(VENV)/bin/cmake --build build/threads --target opsmith_thread_tests
+	$(VENV)/bin/cmake --build build/threads --target opsmith_thread_tests opsmith_serve_recommender
 	setarch -R build/threads/tests/cpp/opsmith_thread_tests
+	set -e; for place in memory mapped disk; do \
+	  setarch -R build/threads/tests/cpp/opsmith_serve_recommender build/demo $$place; \
+	done
 
 # Watching the scope of every inlined vector would multiply the compile time.
 test-sanitizers: $(VENV)/ready

@@ -1,11 +1,10 @@
 """Trains a small DLRM to predict whether a user rates a film 4 or more.
 
-The same model is trained twice from the same weights: on opsmith, and on plain PyTorch. Its tables
-are then quantized, saved, opened again and served.
+The same model is trained twice from the same weights: on opsmith, and on plain PyTorch. The whole
+model is then compiled, saved, opened again and served.
 Needs `pip install opsmith[examples]`.
 """
 
-import copy
 import itertools
 import math
 import statistics
@@ -17,7 +16,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 import torch
@@ -32,6 +30,7 @@ BATCH_SIZE = 512
 REQUEST_SIZE = 32
 EMBEDDING_RATE = 0.05
 EPS = 1e-6
+DELTAS = 4
 
 
 @dataclass
@@ -43,6 +42,7 @@ class Batch:
     labels: Tensor
 
     def __post_init__(self) -> None:
+        self.arguments = self.indices, self.offsets
         # The same bags one feature at a time, as nn.EmbeddingBag takes them.
         starts = self.offsets[:-1].view(-1, len(self.labels))
         ids = self.indices.tensor_split(starts[1:, 0])
@@ -91,126 +91,153 @@ class Head(nn.Module):
         return logits.squeeze(1)
 
 
-class Lookup:
-    """Feeds a batch to one of opsmith's modules."""
+class Dlrm(nn.Module):
+    """On opsmith, one call looks up every table, and the backward pass updates them."""
 
-    def __init__(self, tables: nn.Module) -> None:
-        self.tables = tables
+    def __init__(self, bags: dict[str, nn.EmbeddingBag]) -> None:
+        super().__init__()
+        optimizer = opsmith.optim.Adagrad(EMBEDDING_RATE, EPS)
+        self.tables = opsmith.nn.TableBatchedEmbedding.from_embedding_bags(bags, optimizer)
+        self.head = opsmith.accelerate_(Head(len(bags), opsmith.dot_interaction))
 
-    def __call__(self, batch: Batch) -> Tensor:
-        pooled: Tensor = self.tables(batch.indices, batch.offsets)
-        return pooled
+    def forward(self, indices: Tensor, offsets: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.tables(indices, offsets))
+        return logits
 
 
-class Model:
-    def __init__(
-        self,
-        embed: Callable[[Batch], Tensor],
-        interaction: Callable[[Tensor, Tensor], Tensor],
-        optimizers: Sequence[torch.optim.Optimizer] = (),
-    ) -> None:
-        torch.manual_seed(1)
-        self.embed = embed
-        self.head = Head(3, interaction)
-        self.optimizers = [torch.optim.Adam(self.head.parameters(), 2e-3, fused=True), *optimizers]
+class PlainDlrm(nn.Module):
+    def __init__(self, bags: dict[str, nn.EmbeddingBag]) -> None:
+        super().__init__()
+        self.tables, self.head = nn.ModuleList(bags.values()), Head(len(bags), pytorch_interaction)
+
+    def forward(self, *features: tuple[Tensor, Tensor]) -> Tensor:
+        pooled = [bag(*feature) for bag, feature in zip(self.tables, features, strict=True)]
+        logits: Tensor = self.head(torch.cat(pooled, dim=1))
+        return logits
+
+
+@torch.no_grad()
+def auc_of(predict: Callable[[Batch], Tensor], batches: Sequence[Batch]) -> float:
+    scores = torch.cat([predict(batch) for batch in batches])
+    return movielens.auc(scores, torch.cat([batch.labels for batch in batches]).bool())
+
+
+class Trainer:
+    def __init__(self, model: Dlrm | PlainDlrm, *optimizers: torch.optim.Optimizer) -> None:
+        self.model = model
+        self.optimizers = [torch.optim.Adam(model.head.parameters(), 2e-3, fused=True), *optimizers]
         self.step_seconds: list[float] = []
+
+    def predict(self, batch: Batch) -> Tensor:
+        is_plain = isinstance(self.model, PlainDlrm)
+        logits: Tensor = self.model(*(batch.by_feature if is_plain else batch.arguments))
+        return logits
 
     def train_on(self, batch: Batch) -> None:
         start = time.perf_counter()
-        logits = self.head(self.embed(batch))
-        nn.functional.binary_cross_entropy_with_logits(logits, batch.labels).backward()
+        nn.functional.binary_cross_entropy_with_logits(self.predict(batch), batch.labels).backward()
         for optimizer in self.optimizers:
             optimizer.step()
             optimizer.zero_grad()
         self.step_seconds.append(time.perf_counter() - start)
 
-    @torch.no_grad()
-    def auc(self, batches: Sequence[Batch]) -> float:
-        self.head.eval()
-        scores = torch.cat([self.head(self.embed(batch)) for batch in batches])
-        return movielens.auc(scores, torch.cat([batch.labels for batch in batches]).bool())
 
-
-def make_models(rows: dict[str, int]) -> dict[str, Model]:
+def make_trainers(rows: dict[str, int]) -> dict[str, Trainer]:
     bags = {name: nn.EmbeddingBag(n, WIDTH, mode="sum", sparse=True) for name, n in rows.items()}
     for bag in bags.values():
         nn.init.uniform_(bag.weight, -0.01, 0.01)
-
-    # One call looks up every table, and the backward pass updates them.
-    tables = opsmith.nn.TableBatchedEmbedding.from_embedding_bags(
-        bags, opsmith.optim.Adagrad(EMBEDDING_RATE, EPS)
-    )
-
-    def embed_with_pytorch(batch: Batch) -> Tensor:
-        inputs = zip(bags.values(), batch.by_feature, strict=True)
-        return torch.cat([bag(*feature) for bag, feature in inputs], dim=1)
-
-    sparse_adagrad = torch.optim.Adagrad([b.weight for b in bags.values()], EMBEDDING_RATE, eps=EPS)
-    ours = Model(Lookup(tables), opsmith.dot_interaction)
-    opsmith.accelerate_(ours.head)
-    return {
-        "opsmith": ours,
-        "plain PyTorch": Model(embed_with_pytorch, pytorch_interaction, [sparse_adagrad]),
-    }
+    ours, plain = Dlrm(bags), PlainDlrm(bags)
+    plain.head.load_state_dict(ours.head.state_dict())
+    sparse_adagrad = torch.optim.Adagrad(plain.tables.parameters(), EMBEDDING_RATE, eps=EPS)
+    return {"opsmith": Trainer(ours), "plain PyTorch": Trainer(plain, sparse_adagrad)}
 
 
-def fit(frame: pd.DataFrame, epochs: int) -> tuple[dict[str, Model], list[Batch]]:
-    """The trained models, and a random tenth of the ratings that they never saw."""
+def files_in(folder: Path) -> list[Path]:
+    names = ["base", *(f"delta-{number + 1}" for number in range(DELTAS))]
+    return [folder / f"{name}.safetensors" for name in names]
+
+
+def fit(frame: pd.DataFrame, epochs: int, folder: Path) -> tuple[dict[str, Trainer], list[Batch]]:
+    """The trained models, and a random tenth of the ratings that they never saw. The folder gets
+    the model as it is after a part of the training, and then a delta after each further part."""
     torch.manual_seed(0)
     ratings = Ratings(frame)
     held_out, training = torch.randperm(len(frame)).tensor_split([len(frame) // 10])
     if len(ratings.labels[held_out].unique()) < 2:
         raise ValueError("too few ratings: the held-out tenth needs some below 4, and some not")
-    shuffled = [training[torch.randperm(len(training))] for _ in range(epochs)]
-    models = make_models(ratings.rows)
+    tests = [ratings.batch(samples) for samples in held_out.split(REQUEST_SIZE)]
+    shuffled = torch.cat([training[torch.randperm(len(training))] for _ in range(epochs)])
+    trainers = make_trainers(ratings.rows)
 
+    publisher = opsmith.Publisher(trainers["opsmith"].model, tests[0].arguments, tables="int8")
+    folder.mkdir(parents=True, exist_ok=True)
+    parts = list(zip(shuffled.tensor_split(1 + DELTAS), files_in(folder), strict=True))
     with torch.sparse.check_sparse_tensor_invariants(False):
-        for samples in track(torch.cat(shuffled).split(BATCH_SIZE), description="Training"):
-            batch = ratings.batch(samples)
-            for model in models.values():
-                model.train_on(batch)
-    return models, [ratings.batch(samples) for samples in held_out.split(REQUEST_SIZE)]
+        for number, (part, path) in enumerate(track(parts, description="Training")):
+            for samples in part.split(BATCH_SIZE):
+                batch = ratings.batch(samples)
+                for trainer in trainers.values():
+                    trainer.train_on(batch)
+            (publisher.save if number == 0 else publisher.save_delta)(path)
+    for trainer in trainers.values():
+        trainer.model.eval()
+    return trainers, tests
 
 
-def score(models: dict[str, Model], tests: Sequence[Batch]) -> dict[str, tuple[float, float]]:
+def score(trainers: dict[str, Trainer], tests: Sequence[Batch]) -> dict[str, tuple[float, float]]:
     """Each model's AUC, and its median seconds per step."""
-    return {name: (m.auc(tests), statistics.median(m.step_seconds)) for name, m in models.items()}
+    return {
+        name: (auc_of(trainer.predict, tests), statistics.median(trainer.step_seconds))
+        for name, trainer in trainers.items()
+    }
 
 
-def train(frame: pd.DataFrame, epochs: int) -> dict[str, tuple[float, float]]:
-    return score(*fit(frame, epochs))
+def serve(files: Sequence[Path], tests: Sequence[Batch]) -> tuple[int, float, float]:
+    """Of a saved model and any deltas: the first file's size, the AUC, and the median seconds per
+    request. It needs none of the model's code."""
+    program = opsmith.load(files[0], tables="mapped")
+    for delta in files[1:]:
+        program.apply_delta(delta)
+    auc = auc_of(lambda batch: program(*batch.arguments), tests)
+    seconds = [timeit.timeit(partial(program, *batch.arguments), number=1) for batch in tests]
+    return files[0].stat().st_size, auc, statistics.median(seconds)
 
 
-def serve(model: Model, tests: Sequence[Batch], row_type: str) -> tuple[int, float, float]:
-    """The file's size, the AUC, and the median seconds per lookup, with tables of this type."""
-    trained: Any = model.embed
-    served = copy.copy(model)
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "tables.safetensors")
-        opsmith.nn.QuantizedTableBatchedEmbedding.from_float(trained.tables, row_type).save(path)
-        served.embed = Lookup(opsmith.nn.QuantizedTableBatchedEmbedding.open(path))
-        seconds = [timeit.timeit(partial(served.embed, batch), number=1) for batch in tests]
-        return path.stat().st_size, served.auc(tests), statistics.median(seconds)
+def serve_each_way(
+    model: nn.Module, tests: Sequence[Batch], folder: Path
+) -> dict[str, tuple[int, float, float]]:
+    results = {}
+    with tempfile.TemporaryDirectory() as own:
+        for row_type in ("float32", "int4", "int8"):
+            path = Path(own, f"{row_type}.safetensors")
+            opsmith.compile(model, tests[0].arguments, tables=row_type).save(path)
+            results[f"{row_type} tables"] = serve([path], tests)
+    return results | {f"int8, by {DELTAS} deltas": serve(files_in(folder), tests)}
+
+
+def run(ratings: Path | None, epochs: int, folder: Path) -> None:
+    frame = movielens.read(ratings) if ratings else movielens.sample()
+    users, films = frame["user"].nunique(), frame["film"].nunique()
+    print(f"{len(frame):,} MovieLens ratings by {users:,} users of {films:,} films")
+    if (frame["genres"] == "").all():
+        print("No movies.csv or movies.dat gives their genres, so the model does without.")
+    trainers, tests = fit(frame, epochs, folder)
+    print(f"\n{'trained on':18}{'held-out AUC':>14}{'step time':>12}")
+    for name, (auc, seconds) in score(trainers, tests).items():
+        print(f"{name:18}{auc:14.4f}{seconds * 1e3:9.2f} ms")
+    served = serve_each_way(trainers["opsmith"].model, tests, folder)
+    print(f"\nserved from a file{'held-out AUC':>14}{'file size':>12}   request of {REQUEST_SIZE}")
+    for name, (size, auc, seconds) in served.items():
+        print(f"{name:18}{auc:14.4f}{size / 1e3:9.0f} kB{seconds * 1e6:13.0f} µs")
 
 
 def main() -> None:
-    arguments = movielens.command_line(__doc__, epochs=2)
+    arguments = movielens.command_line(__doc__, epochs=2, publishes=True)
     try:
-        frame = movielens.read(arguments.ratings) if arguments.ratings else movielens.sample()
-        users, films = frame["user"].nunique(), frame["film"].nunique()
-        print(f"{len(frame):,} MovieLens ratings by {users:,} users of {films:,} films")
-        if (frame["genres"] == "").all():
-            print("No movies.csv or movies.dat gives their genres, so the model does without.")
-        models, tests = fit(frame, arguments.epochs)
-    except (OSError, ValueError) as error:
+        with tempfile.TemporaryDirectory() as folder:
+            run(arguments.ratings, arguments.epochs, arguments.publish or Path(folder))
+    except (OSError, RuntimeError, ValueError) as error:
         sys.exit(f"error: {error}")
-    print(f"\n{'':14}{'held-out AUC':>14}{'step time':>12}")
-    for name, (auc, seconds) in score(models, tests).items():
-        print(f"{name:14}{auc:14.4f}{seconds * 1e3:9.2f} ms")
-    print(f"\n{'served from':14}{'held-out AUC':>14}{'file size':>12}   lookup of {REQUEST_SIZE}")
-    for row_type in ("float32", "int8", "int4"):
-        size, auc, seconds = serve(models["opsmith"], tests, row_type)
-        print(f"{row_type:14}{auc:14.4f}{size / 1e3:9.0f} kB{seconds * 1e6:12.0f} µs")
 
 
 if __name__ == "__main__":

@@ -5,28 +5,33 @@ import movielens
 import train_hstu
 import train_raw_ids
 import train_recommender
+from support.cpp_examples import run_example
 
 CLEAN = "userId,movieId,rating,timestamp\n1,10,4.5,99\n2,20,3.0,99\n"
 
 
-def check_training(frame):
-    models, tests = train_recommender.fit(frame, epochs=2)
-    results = train_recommender.score(models, tests)
-    assert results["opsmith"][0] >= 0.77
-    assert results["opsmith"][0] == pytest.approx(results["plain PyTorch"][0], abs=0.005)
-    served = [train_recommender.serve(models["opsmith"], tests, t) for t in ("float32", "int4")]
-    assert served[1][0] < served[0][0] / 6
-    assert served[1][1] == pytest.approx(results["opsmith"][0], abs=0.002)
+def check_training(frame, folder):
+    trainers, tests = train_recommender.fit(frame, 2, folder)
+    trained, plain = (auc for auc, _ in train_recommender.score(trainers, tests).values())
+    assert trained >= 0.77
+    assert trained == pytest.approx(plain, abs=0.005)
+    served = train_recommender.serve_each_way(trainers["opsmith"].model, tests, folder)
+    exact, int4, int8, by_deltas = served.values()
+    assert int4[0] < exact[0] / 5
+    assert exact[1] == pytest.approx(trained, abs=1e-6)
+    assert int8[1] == by_deltas[1] == pytest.approx(trained, abs=1e-4)
+    assert int4[1] == pytest.approx(trained, abs=0.002)
 
 
-def test_the_recommender_learns_the_bundled_sample():
-    check_training(movielens.sample())
+def test_the_recommender_learns_the_bundled_sample_and_is_served_from_cpp(tmp_path):
+    check_training(movielens.sample(), tmp_path)
+    assert "Applied delta 4" in run_example("serve_recommender", tmp_path, "disk")
 
 
-def test_the_recommender_learns_a_download(request):
+def test_the_recommender_learns_a_download(request, tmp_path):
     if (path := request.config.getoption("--movielens")) is None:
         pytest.skip("needs --movielens PATH")
-    check_training(movielens.read(path))
+    check_training(movielens.read(path), tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -66,9 +71,9 @@ def test_bad_ratings_name_the_cause(tmp_path, text, message):
         movielens.read(tmp_path / "ratings.csv")
 
 
-def test_training_works_without_genres():
+def test_training_works_without_genres(tmp_path):
     frame = movielens.sample().head(3000).assign(genres="")
-    assert train_recommender.train(frame, epochs=3)["opsmith"][0] > 0.6
+    assert train_recommender.score(*train_recommender.fit(frame, 3, tmp_path))["opsmith"][0] > 0.6
 
 
 def test_a_budget_of_rows_beats_the_hashing_trick():
