@@ -9,6 +9,7 @@
 #include "graph/file/program_file.h"
 #include "graph/file/tensor_file.h"
 #include "ops/common/digest.h"
+#include "runtime/give_way.h"
 
 namespace opsmith::graph {
 namespace {
@@ -197,6 +198,7 @@ Delta read_delta(const Context& context, const File& file) {
     delta.follows = reader.revision.value_or(Revision{});
     delta.revision = {delta.follows.base, delta.follows.number + 1, reader.checksum};
     for (const Table& table : reader.graph.tables()) {
+      give_way();
       const int64_t number = std::ssize(delta.changes);
       const auto read = [&](TablePart part, DType dtype, const Dims& shape,
                             std::optional<int64_t> count) {
@@ -220,6 +222,7 @@ Delta read_delta(const Context& context, const File& file) {
       delta.changes.push_back({ids, rows_of(rows), evicted});
     }
     reader.require_all_claimed();
+    give_way();
     delta.compiled = std::make_shared<Compiled>(context, std::move(reader.graph));
     return delta;
   });

@@ -6,6 +6,8 @@
 #include <mutex>
 #include <utility>
 
+#include "runtime/give_way.h"
+
 namespace opsmith::ops::serving {
 
 LiveTables::LiveTables(BaseRows base) : base_(std::move(base)), overlays_(base_.views().size()) {}
@@ -79,7 +81,11 @@ void LiveTables::commit(int64_t table, const Edits& edits, size_t begin, size_t 
 
 void LiveTables::apply(const Context& context, std::span<const RowChanges> changes) {
   std::vector<Edits> all;
-  for (const RowChanges& own : changes) all.push_back(prepare(context, std::ssize(all), own));
+  for (const RowChanges& own : changes) {
+    give_way();
+    all.push_back(prepare(context, std::ssize(all), own));
+  }
+  // From here on requests see part of the delta, so the rest follows without giving way.
   for (int64_t table = 0; table < std::ssize(all); ++table) {
     const size_t count = all[table].ids.size();
     for (size_t first = 0; first < count; first += Overlay::block)
