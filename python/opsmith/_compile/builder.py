@@ -149,6 +149,10 @@ class Builder:
         value = real(float(number)) if kind is float else int(kind(number))
         return self.add("constant", [], dtype, (), dtype=name_of(dtype), constant={"number": value})
 
+    def vector_of(self, number: Any, dtype: torch.dtype) -> Value:
+        """A vector with that one element."""
+        return self.reshape(self.number(number, dtype), (1,))
+
     def _symbolic(self, number: Any) -> Value:
         kind = type(number).__name__
         if kind in ("ToFloat", "Identity"):

@@ -19,7 +19,7 @@ from opsmith._ops.library import ops
 from opsmith._quantize.request import Override, Request
 from opsmith._tables.formats import Spec, spec_of
 from opsmith._tables.source import Source, tensor_of
-from opsmith._tables.stream import Block, Seen, Stream
+from opsmith._tables.stream import NO_IDS, Block, Seen, Stream
 from opsmith._weights.layout import Activations
 from opsmith.formats import Block as Group
 
@@ -234,11 +234,10 @@ def _unlike_served(
     served: Tensor, stream: Stream, table: int, spec: Spec, blocks: Sequence[Block]
 ) -> tuple[list[Block], Tensor]:
     """The rows that differ from the served ones, and the served ids that have gone."""
-    nothing = torch.empty(0, dtype=torch.int64, device="cpu")
-    known = ops._served_ids(served, table) if spec["keyed"] else nothing
+    known = ops._served_ids(served, table) if spec["keyed"] else NO_IDS
     changed, gone = [], known
     for block in blocks:
-        differ = [nothing]
+        differ = [NO_IDS]
         for ids, rows in stream.rows(table, [block], spec["type"]):
             ids = tensor_of(ids)
             differ.append(ids[(ops._served_rows(served, table, ids, rows.size(1)) != rows).any(1)])

@@ -104,13 +104,11 @@ class Recipe:
     ) -> tuple[Traced, bool]:
         """Also says whether the model is a recommender."""
 
-        def traced(any_batch: bool) -> Traced:
+        def traced(tracer: Callable[..., Traced]) -> Traced:
             if isinstance(forward := vars(model).get("forward"), CalibratedForward):
-                result: Traced = forward.trace(args, kwargs, dynamic_shapes, any_batch=any_batch)
+                result: Traced = forward.trace(tracer, args, kwargs, dynamic_shapes)
                 return result
-            if any_batch:
-                return tracing.trace_for_any_batch(model, args, kwargs, dynamic_shapes)
-            return tracing.trace(model, args, kwargs, dynamic_shapes)
+            return tracer(model, args, kwargs, dynamic_shapes)
 
         has_bags = any(isinstance(module, nn.EmbeddingBag) for _, module in found.others)
         has_tables = found.holders or (has_bags and (self.tables or self.is_published))
@@ -122,11 +120,11 @@ class Recipe:
             if not (
                 has_tables or any(map(keyed.is_keyed, private.tree_leaves(call, keyed.is_keyed)))
             ):
-                first = traced(any_batch=False)
+                first = traced(tracing.trace)
                 nodes = first.module.graph.nodes
                 if not any(str(node.target).startswith(_JAGGED) for node in nodes):
                     return first, False
-            return traced(any_batch=True), True
+            return traced(tracing.trace_for_any_batch), True
 
     def calibrate(
         self,

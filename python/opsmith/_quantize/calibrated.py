@@ -72,14 +72,9 @@ class CalibratedForward:
         }
 
     def trace(
-        self,
-        args: Any,
-        kwargs: Any,
-        dynamic_shapes: Any,
-        opaque_hooks: bool = False,
-        any_batch: bool = False,
+        self, tracer: Any, args: Any, kwargs: Any, dynamic_shapes: Any, opaque_hooks: bool = False
     ) -> Any:
-        from opsmith._compile import tracing
+        """`tracer` is `tracing.trace` or `tracing.trace_for_any_batch`."""
         from opsmith._quantize import released_ranges
 
         # The model's own hooks run around this `forward`, so a call leaves them out of the trace.
@@ -88,15 +83,14 @@ class CalibratedForward:
         if self._own_forward is not None:
             vars(twin)["forward"] = self._own_forward
         with preserved(self._model), hooked.opaque(self._hooked if opaque_hooks else ()) as restore:
-            trace: Any = tracing.trace_for_any_batch if any_batch else tracing.trace
-            traced = trace(twin, args, kwargs, dynamic_shapes)
+            traced = tracer(twin, args, kwargs, dynamic_shapes)
         restore(traced.module)
         if (table := getattr(self._model, RELEASED_RANGES, None)) is not None:
             released_ranges.insert(traced, self._tensors(), table)
         return traced
 
     def _lower(self, args: Any, kwargs: Any) -> Lowered:
-        from opsmith._compile import partition
+        from opsmith._compile import partition, tracing
 
         def open_sizes(x: Any) -> Any:
             if not isinstance(x, Tensor):
@@ -105,17 +99,21 @@ class CalibratedForward:
             axes = range(x.dim() if x.dim() < 4 or len(self._traces.all) >= 2 else 1)
             return {axis: torch.export.Dim.AUTO for axis in axes if axis == 0 or x.size(axis) > 1}
 
+        def lower(shapes: Any) -> Lowered:
+            traced = self.trace(tracing.trace, args, kwargs, shapes, opaque_hooks=True)
+            return partition.lower(traced, self._tensors())
+
         with progress() as stage, torch.autocast("cpu", enabled=False):
             stage("tracing the calibrated model")
             shapes = tuple(private.tree_map(open_sizes, x) for x in (*args, *kwargs.values()))
             try:
-                lowered = partition.lower(self.trace(args, kwargs, shapes, True), self._tensors())
+                lowered = lower(shapes)
             except Exception:  # A model may need its sizes as plain numbers, in any number of ways.
                 lowered = None
             if lowered is None or not lowered.parts[0].accepts(
                 lowered.signature.flatten(args, kwargs)
             ):
-                lowered = partition.lower(self.trace(args, kwargs, None, True), self._tensors())
+                lowered = lower(None)
         self._traces.add(lowered)
         made = Following(lowered, self._tensors()), [part.record() for part in lowered.parts]
         self._programs = [made, *self._programs][: len(self._traces.all)]

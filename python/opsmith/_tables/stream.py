@@ -21,7 +21,7 @@ from opsmith._ops.serving import bytes_per_row
 from opsmith._tables.ranks import Ranks
 from opsmith._tables.source import Ids, Shard, Source, chunks_of, tensor_of
 
-_NO_IDS = torch.empty(0, dtype=torch.int64, device="cpu")
+NO_IDS = torch.empty(0, dtype=torch.int64, device="cpu")
 
 
 class _Hashes(NamedTuple):
@@ -87,7 +87,7 @@ class _OwnShards:
         found = []
         for shard in self.shards(table):
             rows = shard.ids if isinstance(shard.ids, range) else None
-            wanted, evicted = shard.ids, _NO_IDS
+            wanted, evicted = shard.ids, NO_IDS
             if self._earlier is not None:
                 place = (table, rows, shard.first_column)
                 now = self.seen[place] = _hashes_of(shard)
@@ -115,16 +115,16 @@ def _own_storage(x: Any) -> Any:
 def _hashes_of(shard: Shard) -> _Hashes:
     parts = [shard.ids] if shard.is_tensor else chunks_of(shard.ids, shard.width)
     hashes = [ops._hash_rows(shard.read(ids)) for ids in parts]
-    return _Hashes(shard.ids, hashes[0] if len(hashes) == 1 else torch.cat([_NO_IDS, *hashes]))
+    return _Hashes(shard.ids, hashes[0] if len(hashes) == 1 else torch.cat([NO_IDS, *hashes]))
 
 
 def _differences(old: _Hashes, new: _Hashes) -> tuple[Tensor, Tensor]:
     """The ids that are changed or new, and those that have gone."""
     if isinstance(new.ids, range):
-        return (old.values != new.values).nonzero()[:, 0] + new.ids.start, _NO_IDS
+        return (old.values != new.values).nonzero()[:, 0] + new.ids.start, NO_IDS
     old_ids = tensor_of(old.ids)
     if len(old_ids) == 0:
-        return new.ids, _NO_IDS
+        return new.ids, NO_IDS
     places = torch.searchsorted(old_ids, new.ids).clamp_(max=len(old_ids) - 1)
     stayed = old_ids[places] == new.ids
     gone = torch.ones_like(old_ids, dtype=torch.bool).index_fill_(0, places[stayed], False)
@@ -174,7 +174,7 @@ class Stream:
         if not source.keyed and covered != (source.id_count or 0) * source.width:
             raise ValueError(f"the ranks' shards of table {source.name!r} do not make it up")
         evicted = [piece.evicted for pieces in by_rank for piece in pieces]
-        return blocks, torch.cat([_NO_IDS, *evicted])
+        return blocks, torch.cat([NO_IDS, *evicted])
 
     def rows(
         self, table: int, blocks: Sequence[Block], row_type: str | None
@@ -207,7 +207,7 @@ class Stream:
             done += len(ids)
         if not source.keyed:
             return all_rows, None
-        return all_rows, torch.cat([_NO_IDS, *(tensor_of(block.ids) for block in blocks)])
+        return all_rows, torch.cat([NO_IDS, *(tensor_of(block.ids) for block in blocks)])
 
 
 def _union(lists: Sequence[Ids]) -> Ids:

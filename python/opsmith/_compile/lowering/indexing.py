@@ -140,9 +140,7 @@ def _masked_scatter(g: Builder, x: Value, mask: Value, source: Value) -> Value:
     chosen = g.reshape(g.expand(mask, g.shape), flat)
     counts = g.add("scan", [g.cast(chosen, torch.int64)], torch.int64, flat)
     # A first element that nothing chooses keeps the positions in range when the source is empty.
-    padded = g.concat(
-        [g.reshape(g.number(0, x.dtype), (1,)), g.reshape(source, (math.prod(source.shape),))], 0
-    )
+    padded = g.concat([g.vector_of(0, x.dtype), g.reshape(source, (math.prod(source.shape),))], 0)
     return g.apply("where", mask, g.reshape(g.take(padded, 0, counts), g.shape), x)
 
 
@@ -163,7 +161,7 @@ def _embedding_bag(
     require(weights.dtype == torch.float32, "bags of float64")
     count, (bags, width) = ids.shape[0], g.shape
     if not includes_last_offset:
-        offsets = g.concat([offsets, g.reshape(g.number(count, offsets.dtype), (1,))], 0)
+        offsets = g.concat([offsets, g.vector_of(count, offsets.dtype)], 0)
 
     if weights.table is not None:
         pooling, left_out = ("sum", "mean")[mode], padding if padding >= 0 else None

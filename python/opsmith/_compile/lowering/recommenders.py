@@ -77,7 +77,7 @@ def _inclusive_sums(g: Builder, x: Value) -> Value:
 
 @_in_both("asynchronous_complete_cumsum")
 def _complete_sums(g: Builder, x: Value) -> Value:
-    return g.concat([g.reshape(g.number(0, x.dtype), (1,)), _inclusive_sums(g, x)], 0)
+    return g.concat([g.vector_of(0, x.dtype), _inclusive_sums(g, x)], 0)
 
 
 @_in_both("asynchronous_exclusive_cumsum")
@@ -89,7 +89,7 @@ def _checked_bounds(g: Builder, offsets: Value, total: Size) -> tuple[Value, Val
     """Where each segment starts and ends, as int64."""
     require(offsets.rank == 1, "offsets that are not a vector")
     offsets, count = g.cast(offsets, torch.int64), offsets.shape[0]
-    zero, last = (g.reshape(g.number(n, torch.int64), (1,)) for n in (0, total))
+    zero, last = (g.vector_of(n, torch.int64) for n in (0, total))
     in_order = g.apply("less_equal", g.concat([zero, offsets], 0), g.concat([offsets, last], 0))
     message = "offsets must ascend from 0 to at most the number of values"
     g.add("check", [in_order], torch.bool, in_order.shape, message=message)
@@ -137,15 +137,13 @@ def _places_in_segments(g: Builder, starts: Value, total: Size) -> tuple[Value, 
         accumulates=True,
     )
     begun = g.slice(g.add("scan", [marks], torch.int64, marks.shape), 0, 0, total)
-    firsts = g.take(g.concat([g.reshape(g.number(0, torch.int64), (1,)), starts], 0), 0, begun)
+    firsts = g.take(g.concat([g.vector_of(0, torch.int64), starts], 0), 0, begun)
     return g.apply("sub", begun, 1), g.apply("sub", g.arange(total), firsts)
 
 
 @_in_both("offsets_range")
 def _offsets_range(g: Builder, offsets: Value, total: Size) -> Value:
-    _checked_bounds(
-        g, g.concat([offsets, g.reshape(g.number(total, offsets.dtype), (1,))], 0), total
-    )
+    _checked_bounds(g, g.concat([offsets, g.vector_of(total, offsets.dtype)], 0), total)
     segments, places = _places_in_segments(g, g.cast(offsets, torch.int64), total)
     return g.apply("where", g.apply("less", segments, 0), 0, places)
 
