@@ -52,15 +52,24 @@ static FileLock lock_folder_of(const Path& path) {
 // Some file systems, such as NFS, need a name. There, the next draft removes a killed one.
 class Draft {
  public:
-  Draft(const Path& path, mode_t mode)
-      : path_(path), hidden_(hidden_name_of(path)), file_(path, create(mode)) {}
+  // One that is to replace a file is private until `finish` gives it that file's permissions.
+  Draft(const Path& path, const std::optional<File>& old)
+      : path_(path),
+        old_(old),
+        hidden_(hidden_name_of(path)),
+        file_(path, create(old ? 0600 : 0666)) {}
   ~Draft() {
     if (named_) unlink(hidden_.c_str());
   }
 
   File& file() { return file_; }
 
-  // The caller holds the folder's lock.
+  void finish() {
+    if (old_) copy_access(*old_, file_);
+    path_.require(fsync(file_.descriptor()) == 0, "write it");
+  }
+
+  // The caller has finished it, and holds the folder's lock.
   void publish() {
     if (!named_) {
       // A link cannot replace a file, so the draft has a hidden name for an instant.
@@ -109,6 +118,7 @@ class Draft {
   }
 
   const Path& path_;
+  const std::optional<File>& old_;
   std::string hidden_;
   bool named_ = false;
   std::optional<FileLock> in_use_;
@@ -143,10 +153,9 @@ bool try_replacing(const Path& path, FunctionRef<void(const File&, const File*)>
   if (old) turn.emplace(path.resolved(), O_RDONLY);
   if (const FileLock listing = lock_folder_of(path); !still_leads_to(path, old)) return false;
 
-  Draft draft(path, old ? 0600 : 0666);
+  Draft draft(path, old);
   write(draft.file(), old ? &*old : nullptr);
-  if (old) copy_access(*old, draft.file());
-  path.require(fsync(draft.file().descriptor()) == 0, "write it");
+  draft.finish();
 
   const FileLock listing = lock_folder_of(path);
   if (!still_leads_to(path, old)) return false;
@@ -167,7 +176,7 @@ void replace_file(const Path& path, FunctionRef<void(const File&, const File*)> 
 struct NewFile::State {
   Path path;
   std::optional<File> old = file_if_any(path);
-  Draft draft{path, old ? 0600U : 0666U};
+  Draft draft{path, old};
 };
 
 NewFile::NewFile(const Path& path) : state_(new State{path.resolve_again()}) {}
@@ -177,8 +186,7 @@ const File& NewFile::file() const { return state_->draft.file(); }
 
 void NewFile::publish() {
   auto& [path, old, draft] = *state_;
-  if (old) copy_access(*old, draft.file());
-  path.require(fsync(draft.file().descriptor()) == 0, "write it");
+  draft.finish();
   {
     const FileLock listing = lock_folder_of(path);
     draft.publish();
