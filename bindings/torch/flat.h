@@ -3,6 +3,8 @@
 // FBGEMM reads most lists through a pointer. So its callers pass them in any shape, and sometimes
 // with entries to spare: TorchRec's total_num_blocks is [1, features].
 
+#include <torch/csrc/stable/ops.h>
+
 #include <algorithm>
 #include <cstdint>
 
@@ -31,6 +33,12 @@ class Flat : public ConstView {
  private:
   Contiguous elements_;
 };
+
+/// FBGEMM casts offsets to integers, whatever their dtype.
+inline Tensor as_offsets(const Tensor& offsets) {
+  return is_index(view_of(offsets).dtype()) ? offsets
+                                            : torch::stable::to(offsets, ScalarType::Long);
+}
 
 /// A newly allocated output as a vector.
 inline View flat_output(const OptionalTensor& tensor) {

@@ -1,8 +1,6 @@
 // Which of FBGEMM's operators run our kernels with no Python in between. The plug-in's two hosts
 // read this list: python/opsmith/fbgemm/, and include/opsmith/fbgemm_plugin.h in a libtorch server.
 
-#include <torch/csrc/stable/ops.h>
-
 #include <array>
 #include <tuple>
 
@@ -123,9 +121,7 @@ void fbgemm_bounds_check(const Tensor& rows, const Tensor& indices, const Tensor
     check.dtype("warning", counter, DType::int64);
     check.that(counter.elements() > 0, "warning must have an element, to count violations in");
   }
-  // FBGEMM casts the offsets, whatever their dtype.
-  const Tensor starts =
-      is_index(view_of(offsets).dtype()) ? offsets : torch::stable::to(offsets, ScalarType::Long);
+  const Tensor starts = as_offsets(offsets);
   const BoundsReport report = bounds_check_indices(
       torch_context(), view_of(rows), mutable_view_of(indices), mutable_view_of(starts),
       chosen == BoundsCheck::fatal ? chosen : BoundsCheck::warning, view_of(bag_offsets));

@@ -70,7 +70,6 @@ std::string describe_program(const Tensor& handle) {
   return (*programs[handle])->program.describe();
 }
 
-/// The graph's notes, the names of its inputs, and how many outputs it has.
 /// The notes, the inputs' names, how many outputs there are, and the type of each input and output.
 std::tuple<std::string, Strings, int64_t, Strings> interface_of_program(const Tensor& handle) {
   const auto shared = *programs[handle];

@@ -1,7 +1,5 @@
 // Lookups and updates on FBGEMM's flat buffers. Names and arguments are FBGEMM's.
 
-#include <torch/csrc/stable/ops.h>
-
 #include <algorithm>
 #include <array>
 #include <mutex>
@@ -135,9 +133,7 @@ Tensor lookup(const Tensor& dev_weights, const Tensor& uvm_weights, const Tensor
                             row_alignment.value_or(1),
                             fp8_exponent_bits.value_or(-1),
                             fp8_exponent_bias.value_or(-1)};
-  // FBGEMM casts the offsets, whatever their dtype.
-  const Tensor cast_offsets =
-      is_index(view_of(offsets).dtype()) ? offsets : torch::stable::to(offsets, ScalarType::Long);
+  const Tensor cast_offsets = as_offsets(offsets);
   const Flat ids(indices), bag_starts(cast_offsets), scales(weights), locations(cache_locations);
   const int64_t count = ids_in_bags(bag_starts, ids.size(0));
   const Lookup call{

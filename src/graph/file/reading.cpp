@@ -216,9 +216,7 @@ Delta read_delta(const Context& context, const File& file) {
           read(rows_part, DType::uint8, {0, bytes_per_row(table.type.format, table.width)}, {});
       const auto ids = read_ids(ids_part, rows.size(0));
       const auto evicted = read_ids(evicted_part, table.keyed ? std::nullopt : std::optional(0));
-      std::vector<int64_t> all(ids.begin(), ids.end());
-      all.insert(all.end(), evicted.begin(), evicted.end());
-      ops::serving::check_ids_of(Check("its rows"), table, std::move(all));
+      ops::serving::check_ids_of(Check("its rows"), table, {ids.begin(), ids.end()}, evicted);
       delta.changes.push_back({ids, rows_of(rows), evicted});
     }
     reader.require_all_claimed();

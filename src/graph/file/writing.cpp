@@ -148,11 +148,8 @@ void FileWriter::write_ids(const Context& context, int64_t table) {
   // If the ids turn out to be wrong, `finish` must not take the table for whole.
   const int64_t rows = std::exchange(progress_[table].rows, -1);
   const std::vector<int64_t>& evicted = progress_[table].evicted;
-  if (place_.follows || tables_[table].id_count) {
-    std::vector<int64_t> all = ids;
-    all.insert(all.end(), evicted.begin(), evicted.end());
-    ops::serving::check_ids_of(saving, tables_[table], std::move(all));
-  }
+  if (place_.follows || tables_[table].id_count)
+    ops::serving::check_ids_of(saving, tables_[table], ids, evicted);
   if (place_.follows) {
     write(context, table, ids_part, rows_of(ConstView(ids)), 0);
     write(context, table, evicted_part, rows_of(ConstView(evicted)), 0);

@@ -38,7 +38,9 @@ void check_table(const Check& check, const Table& table) {
              "table '{}' must have an id_count that is not negative, or be keyed", table.name);
 }
 
-void check_ids_of(const Check& check, const Table& table, std::vector<int64_t> ids) {
+void check_ids_of(const Check& check, const Table& table, std::vector<int64_t> ids,
+                  std::span<const int64_t> evicted) {
+  ids.insert(ids.end(), evicted.begin(), evicted.end());
   if (!std::ranges::is_sorted(ids)) std::ranges::sort(ids);
   if (const auto repeat = std::ranges::adjacent_find(ids); repeat != ids.end())
     check.fail("id {} of table '{}' is given twice", *repeat, table.name);
@@ -137,10 +139,7 @@ void BaseRows::find(const Context& context, std::span<const IdRun> runs, int64_t
       remap_ids(tables_check, {views_, t}, views_[t], ids, begin, end, rows);
     }
   }
-  if (sought.empty()) return;
-  disk_->find_raw_ids(context, sought);
-  for (const auto& [t, id, row] : sought)
-    checked_row(tables_check, {views_, t}, views_[t].rows.size(0), id, *row);
+  if (!sought.empty()) disk_->find_raw_ids(tables_check, context, views_, std::move(sought));
 }
 
 Buffer BaseRows::locate(const Context& context, std::span<const IdRun> runs,

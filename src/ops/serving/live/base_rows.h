@@ -13,8 +13,9 @@
 namespace opsmith::ops::serving {
 
 void check_table(const Check& check, const Table& table);
-/// Checks that the ids are the table's, and that none is given twice.
-void check_ids_of(const Check& check, const Table& table, std::vector<int64_t> ids);
+/// Checks that the ids of both lists are the table's, and that none is given twice.
+void check_ids_of(const Check& check, const Table& table, std::vector<int64_t> ids,
+                  std::span<const int64_t> evicted = {});
 /// Just what `EncodedRows` and `pooling_bytes` read.
 QuantizedTable without_rows(const Table& table);
 

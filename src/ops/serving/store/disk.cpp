@@ -64,9 +64,7 @@ struct DiskEmbeddings::State {
       if (!ops::serving::has_raw_ids(tables[table])) continue;
       for (int64_t i = begin; i < end; ++i) sought.push_back({table, ids[i], &ids[i]});
     }
-    source.find_raw_ids(context, sought);
-    for (const auto& [t, id, row] : sought)
-      ops::serving::checked_row(check, {tables, t}, tables[t].rows.size(0), id, *row);
+    source.find_raw_ids(check, context, tables, std::move(sought));
   }
 
   void check_table(const Check& check, int64_t table) const {

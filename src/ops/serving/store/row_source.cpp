@@ -135,7 +135,8 @@ Buffer RowSource::fetch(const Context& context, std::span<int64_t> keys) {
   return copies;
 }
 
-void RowSource::find_raw_ids(const Context& context, std::vector<Sought> sought) {
+void RowSource::find_raw_ids(const Check& check, const Context& context, Tables tables,
+                             std::vector<Sought> sought) {
   const auto search_of = [&](const Sought& each) { return arrays_[2 * each.table + 1].search; };
   // Until a search ends, the place for its row holds the bucket that it has come to.
   for (const Sought& each : sought) *each.row = search_of(each).home(each.id);
@@ -149,9 +150,13 @@ void RowSource::find_raw_ids(const Context& context, std::vector<Sought> sought)
       const Sought each = sought[i];
       const auto row =
           read_unaligned<IdBucket>(reinterpret_cast<const void*>(buckets[i])).row_of(each.id);
-      const bool goes_on = !row && tried < IdSearch::most_buckets;
-      *each.row = goes_on ? search_of(each).next(*each.row) : row.value_or(no_row);
-      if (goes_on) sought[unsettled++] = each;
+      if (!row && tried < IdSearch::most_buckets) {
+        *each.row = search_of(each).next(*each.row);
+        sought[unsettled++] = each;
+      } else {
+        *each.row = checked_row(check, {tables, each.table}, tables[each.table].rows.size(0),
+                                each.id, row.value_or(no_row));
+      }
     }
     sought.resize(unsettled);
   }

@@ -52,8 +52,10 @@ class RowSource {
     int64_t id;
     int64_t* row;
   };
-  /// As `find_hashed_ids`, with the reads of all the ids queued together.
-  void find_raw_ids(const Context& context, std::vector<Sought> sought);
+  /// As `find_hashed_ids`, with the reads of all the ids queued together. It checks that the
+  /// rows exist in `tables`, which are the file's.
+  void find_raw_ids(const Check& check, const Context& context, Tables tables,
+                    std::vector<Sought> sought);
 
   /// Sets the row of each key but -1. Returns how many there were.
   int64_t update(int64_t table, std::span<const int64_t> keys, const NewRows& rows);
