@@ -1,0 +1,60 @@
+"""The tokenizer and the stop tokens of a GGUF file."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+from tokenizers import pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+from transformers.integrations.gguf import gguf_tokenizer_mapping as conversion
+
+from opsmith._language.sources.gguf.header import Header, read_header
+
+_CONTROL, _USER_DEFINED = 3, 4
+_ENDS = {
+    *(b"<|eot_id|>", b"<|eom_id|>", b"<|end_of_text|>"),  # Llama 3
+    *(b"<|im_end|>", b"<|end|>", b"<|endoftext|>"),  # Qwen and Phi
+    *(b"<end_of_turn>", b"<eos>"),  # Gemma
+}
+_SPLIT_AT_DIGITS = ("smollm", "starcoder", "refact", "command-r")
+"""The vocabularies that split text as GPT-2's does, after setting each digit apart."""
+
+
+def stop_tokens_of(header: Header) -> list[int]:
+    metadata = header.metadata
+    stated = [metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom")]
+    # Most files state only one of their stop tokens, and llama.cpp knows the rest by their text.
+    tokens = metadata.get("tokenizer.ggml.tokens", ())
+    kinds = metadata.get("tokenizer.ggml.token_type", ())
+    known = [
+        number
+        for number, (text, kind) in enumerate(zip(tokens, kinds, strict=False))
+        if text in _ENDS and kind in (_CONTROL, _USER_DEFINED)
+    ]
+    count = header.tensor("token_embd.weight").rows
+    return [n for n in dict.fromkeys(stated + known) if n is not None and 0 <= n < count]
+
+
+def tokenizer_of(path: Path) -> Any:
+    metadata = read_header(path).metadata
+    needed = {"gpt2": "merges", "llama": "scores"}.get(metadata.get("tokenizer.ggml.model", ""))
+    if not {"tokenizer.ggml.tokens", f"tokenizer.ggml.{needed}"} <= metadata.keys():
+        return None
+    architecture, vocabulary, options = conversion.get_gguf_tokenizer(str(path))
+    backend, _ = conversion.convert_gguf_tokenizer(architecture, vocabulary)
+    if vocabulary["tokenizer_type"] == "gpt2":
+        _set_splitting(backend, vocabulary.get("pre_tokenizer_type", "default"))
+    return PreTrainedTokenizerFast(tokenizer_object=backend, **options)
+
+
+def _set_splitting(backend: Any, name: str) -> None:
+    """`transformers` splits text as GPT-2 does for each rule that it does not know."""
+    if name in _SPLIT_AT_DIGITS:
+        digits = pre_tokenizers.Digits(individual_digits=True)
+        backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
+    elif name not in ("default", "gpt-2", *conversion.GGUF_PRE_TOKENIZER_SPLITS):
+        warnings.warn(
+            f"the pre-tokenizer {name!r} is unknown, so text is split as for GPT-2, and may get "
+            "other tokens than the model was trained on",
+            stacklevel=2,
+        )
