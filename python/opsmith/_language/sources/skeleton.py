@@ -19,7 +19,8 @@ def build_skeleton(config: Any) -> tuple[Any, set[str]]:
     transposed = set()
     for name, layer in list(model.named_modules()):
         if isinstance(layer, Conv1D):
-            linear = nn.Linear(*layer.weight.shape, device="meta", dtype=torch.float32)
+            inputs, outputs = layer.weight.shape
+            linear = nn.Linear(inputs, outputs, device="meta", dtype=torch.float32)
             model.set_submodule(name, linear)
             transposed.add(f"{name}.weight")
     return model.eval(), transposed

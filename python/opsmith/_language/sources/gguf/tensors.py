@@ -59,7 +59,8 @@ _EXPERTS = {
 
 
 def weights_of(header: Header, model: Any) -> dict[str, Weight]:
-    state, weights = model.state_dict(), {}
+    state = model.state_dict()
+    weights: dict[str, Weight] = {}
     unused = header.tensors.keys() - ROTARY_TENSORS
     for names in tied_names(model):
         entries = [header.tensor(name) for name in _names_in_file(names[0], header.architecture)]
@@ -122,6 +123,6 @@ def _with_halves_apart(weight: Weight, head_width: int) -> Weight:
     """llama.cpp rotates neighbouring values of a head, and `transformers` one from each half."""
 
     def reordered(array: Tensor) -> Tensor:
-        return array.unflatten(0, (-1, head_width // 2, 2)).transpose(1, 2).flatten(0, 2)
+        return torch.unflatten(array, 0, (-1, head_width // 2, 2)).transpose(1, 2).flatten(0, 2)
 
     return dataclasses.replace(weight, read=lambda: [reordered(x) for x in weight.read()])

@@ -16,6 +16,8 @@ _ENDS = {
     *(b"<|im_end|>", b"<|end|>", b"<|endoftext|>"),  # Qwen and Phi
     *(b"<end_of_turn>", b"<eos>"),  # Gemma
 }
+_LIKE_LLAMA3 = ("llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "tekken")
+"""The vocabularies that take a word whole if they have it, and by default begin a text with BOS."""
 _SPLIT_AT_DIGITS = ("smollm", "starcoder", "refact", "command-r")
 """The vocabularies that split text as GPT-2's does, after setting each digit apart."""
 
@@ -43,7 +45,13 @@ def tokenizer_of(path: Path) -> Any:
     architecture, vocabulary, options = conversion.get_gguf_tokenizer(str(path))
     backend, _ = conversion.convert_gguf_tokenizer(architecture, vocabulary)
     if vocabulary["tokenizer_type"] == "gpt2":
-        _set_splitting(backend, vocabulary.get("pre_tokenizer_type", "default"))
+        rule = vocabulary.get("pre_tokenizer_type", "default")
+        _set_splitting(backend, rule)
+        if rule in _LIKE_LLAMA3:
+            backend.model.ignore_merges = True
+            options.setdefault("add_bos_token", True)
+    elif architecture == "llama" and not vocabulary.get("add_prefix_space", True):
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never", split=False)
     return PreTrainedTokenizerFast(tokenizer_object=backend, **options)
 
 

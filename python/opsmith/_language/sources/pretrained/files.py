@@ -53,12 +53,12 @@ def _safetensors(path: Path) -> dict[str, Stored]:
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         text = file.read(length) if length <= _LONGEST_HEADER else b""
+    entries = []
     try:
-        entries = [
-            (name, x["dtype"], tuple(map(int, x["shape"])), *map(int, x["data_offsets"]))
-            for name, x in json.loads(text).items()
-            if name != "__metadata__"
-        ]
+        for name, entry in json.loads(text).items():
+            if name != "__metadata__":
+                start, end = map(int, entry["data_offsets"])
+                entries.append((name, entry["dtype"], tuple(map(int, entry["shape"])), start, end))
     except (ValueError, TypeError, KeyError, AttributeError):
         raise ValueError(f"the header of {path.name} is truncated or damaged") from None
     tensors = {}
