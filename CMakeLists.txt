@@ -42,7 +42,8 @@ target_compile_options(opsmith_internal INTERFACE
   $<$<BOOL:${OPSMITH_WERROR}>:-Werror>)
 
 file(GLOB_RECURSE baseline_sources CONFIGURE_DEPENDS
-  src/base/*.cpp src/runtime/*.cpp src/formats/*.cpp src/ops/*.cpp src/graph/*.cpp)
+  src/base/*.cpp src/runtime/*.cpp src/formats/*.cpp src/ops/*.cpp src/graph/*.cpp
+  src/language/*.cpp)
 list(FILTER baseline_sources EXCLUDE REGEX "/store/format_unavailable.cpp$")
 if(OPSMITH_WITH_JSON)
   list(FILTER baseline_sources EXCLUDE REGEX "/graph/file/unavailable.cpp$")

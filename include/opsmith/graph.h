@@ -6,6 +6,8 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -90,6 +92,17 @@ enum class Op : uint8_t {
   normalize,     ///< x, [weight], [bias], [residual]. See `norm`, `epsilon` and `groups`.
   attention,     ///< query, key, value, [mask]. Its fields are as in `AttentionOptions`.
   rotary,        ///< x, cos, sin. See `interleaved`.
+  /// x [tokens, 1 or picks, k], weights [experts * n, k], choices [tokens, picks]. Each pick's row
+  /// is multiplied by the weights of the expert that it names. `groups` counts the experts. See
+  /// `quantize_input`.
+  experts,
+
+  // These run only in a language model: see language_model.h.
+  /// query [tokens, heads, width], key, value. The keys and values, which may have fewer heads, are
+  /// added to the cache, and each query attends to its own sequence up to itself. `sizes[0]` is how
+  /// many keys it sees, or zero for all. See `scale` and `soft_cap`.
+  cached_attention,
+  all_reduce,  ///< x. Its sum over the ranks that share the model.
 };
 
 /// What a step of a map computes. Its operands have one type, which is also the result's, except
@@ -182,6 +195,9 @@ struct Constant {
   std::optional<ConstScaledMatrix> matrix{};
   /// It keeps the memory alive. Without one, the memory must last until the program is made.
   std::shared_ptr<const void> owner{};
+  /// If this is set, the arrays have no addresses, and it gives the same constant with them.
+  /// Weights are then read one at a time as they are packed, so a model is never in memory twice.
+  std::function<Constant(const Context&)> load{};
 };
 
 /// How to quantize a layer's float32 weights, in the terms of `ScaledMatrix`.
@@ -253,12 +269,15 @@ struct Node {
   std::optional<float> scale{};
   bool keeps_nans = false;
   bool interleaved = false;
+  float soft_cap = 0;  ///< Unless it is zero, a score becomes soft_cap * tanh(score / soft_cap).
 
-  /// These four are as in `LinearOptions`. Only a linear node can be gated.
+  /// These five are as in `LinearOptions`. Only a linear node can be gated.
   Activation activation = Activation::none;
   Clamp clamp{};
   bool gated = false;
   bool quantize_input = false;
+  bool scales_by_block = false;
+  bool summed = false;  ///< Whether a linear node is fused with an `all_reduce` of its result.
   /// Float32 weights get it once norms have been folded into them.
   std::optional<WeightFormat> weight_format{};
 
@@ -349,6 +368,8 @@ class Graph {
 
   /// Any text, which is saved with the program. Python keeps the model's signature here.
   std::string notes;
+  /// Numbers that are saved with it too, for whatever runs it, such as a model's stop tokens.
+  std::map<std::string, std::vector<int64_t>, std::less<>> properties;
 
  private:
   void check_symbols(const Size& size) const;

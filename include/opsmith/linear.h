@@ -21,7 +21,8 @@ struct Layer;
 
 /// Packed weights are bytes in a layout that is private to one instruction set and one release.
 /// They take little more room than the codes. Store what `unpack_weights` gives, never them.
-/// Along k, a block of scales covers a multiple of 8 codes, or all of them.
+/// Along k, a block of scales covers all the codes or a multiple of 8. It is a multiple of 16 for
+/// 5 or 6 bits, and for a matrix that adds its offsets or has factors.
 int64_t packed_weights_bytes(Isa isa, const ConstScaledMatrix& weights);
 /// Packed weights begin with this many bytes, which differ if the weights do.
 inline constexpr int64_t packed_header_bytes = 64;
@@ -64,6 +65,11 @@ struct LinearOptions {
   /// half, as in SwiGLU. The residual is then added to that product.
   bool gated = false;
   CodedArrays coded{};  ///< It needs packed weights, and excludes `inner_bias` and the scales.
+  /// With `quantize_input`, each 32 columns of a row get a scale of their own and no zero point, so
+  /// that one large value costs the others no precision. The weights are of an integer format, in
+  /// blocks of a multiple of 16. Those that `pack_weights` takes only in such blocks always do
+  /// this.
+  bool scales_by_block = false;
 };
 
 /// `x` is [m, k] in any format, and `out` [m, n] is float32, float16 or bfloat16 with contiguous
@@ -80,7 +86,8 @@ struct SlicedLinearOptions {
   /// rows take the first slice.
   ConstView group_ends{};
   ConstView bias{};             ///< Floats [n], which every slice adds.
-  bool quantize_input = false;  ///< As in `LinearOptions`.
+  bool quantize_input = false;  ///< These two are as in `LinearOptions`.
+  bool scales_by_block = false;
 };
 
 /// `linear` of floats `x` [m, k] with slices of the weights, such as the experts of a mixture. Each

@@ -10,7 +10,8 @@
 
 namespace opsmith {
 
-/// Of two 4-bit codes in a byte, the earlier is in the low half. int4 is two's complement.
+/// Codes of fewer than 8 bits are packed from the low bits of a row's first byte upward, so of two
+/// 4-bit codes the earlier is in the low half. int4, int5 and int6 are two's complement.
 enum class NumberFormat : uint8_t {
   float32,
   float16,
@@ -24,6 +25,8 @@ enum class NumberFormat : uint8_t {
   hifloat8,
   fp4_e2m1,
   int7,  ///< int8 whose codes stay within 63. Its products are faster on x86 without VNNI.
+  int5,
+  int6,
 };
 
 std::string_view name_of(NumberFormat format);
@@ -35,22 +38,32 @@ int64_t code_bits(NumberFormat format);
 /// block (r / block_rows, c / block_columns).
 template <class Void>
 struct BasicScaledMatrix {
-  /// [rows, columns] of the format's own type, or for 8 and 4 bits [rows, bytes] of any 1-byte
+  /// [rows, columns] of the format's own type, or for at most 8 bits [rows, bytes] of any 1-byte
   /// type.
   BasicView<Void> codes;
   NumberFormat format = NumberFormat::float32;
-  int64_t columns = 0;  ///< Needed only for an odd number of 4-bit codes.
-  /// Optional, for 8 and 4 bits: one per block, float32, float16, bfloat16, or uint8 for e8m0.
+  int64_t columns = 0;  ///< Needed only if a row's last byte has room for another code.
+  /// Optional, for at most 8 bits: one per block, float32, float16, bfloat16, or uint8 for e8m0.
   BasicView<Void> scales{};
   BasicView<Void> offsets{};  ///< Optional, for the integer formats: like `scales`.
   int64_t block_rows = 1;     ///< For both, zero means all.
   int64_t block_columns = 0;
   int64_t zero_point = 0;  ///< A code of an integer format.
 
+  // The rest describes matrices that were quantized elsewhere, such as those of GGUF files.
+
+  bool adds_offsets = false;  ///< Then a value is (code - zero_point) * scale + offset.
+  /// With these, scales and offsets are int8, and blocks have one row. For each `factor_columns`
+  /// of a row, which are a power of two of blocks, it has the float16 that their scales are to be
+  /// multiplied by, and then one for their offsets if there are any.
+  BasicView<Void> factors{};
+  int64_t factor_columns = 0;
+
   operator BasicScaledMatrix<const void>() const
     requires(!std::is_const_v<Void>)
   {
-    return {codes, format, columns, scales, offsets, block_rows, block_columns, zero_point};
+    return {codes,         format,     columns,      scales,  offsets,       block_rows,
+            block_columns, zero_point, adds_offsets, factors, factor_columns};
   }
 };
 using ScaledMatrix = BasicScaledMatrix<void>;
@@ -60,8 +73,8 @@ using ConstScaledMatrix = BasicScaledMatrix<const void>;
 /// columns] to nearest. Values must be finite. The arrays of `out` are contiguous.
 /// - e8m0 scales follow OCP MX: 2^(floor(log2 of the largest magnitude) - the largest exponent).
 /// - With offsets, a block's range, widened to hold zero, spans the codes.
-/// - Without, its largest magnitude gets the largest code. In int4 that is -8, so a scale may be
-///   negative. In hifloat8 it is 15, above which that format loses precision.
+/// - Without, its largest magnitude gets the largest code. Below 8 bits that is the lowest, so a
+///   scale may be negative. In hifloat8 it is 15, above which that format loses precision.
 /// Without scales, values are only rounded, may be anything, and overflow as `saturate` says:
 /// to the largest finite value, or else to infinity, or NaN in e4m3. Integers and e2m1 saturate.
 void quantize(const Context& context, ConstView values, const ScaledMatrix& out,
@@ -82,6 +95,15 @@ enum class ColumnImportance : uint8_t {
 /// blocks of more than 256 weights, where it would gain nothing.
 void quantize_weights(const Context& context, ConstView values, const ScaledMatrix& out,
                       ColumnImportance importance);
+
+/// `quantize_weights` for a layer whose inputs have been sampled. It rounds one column after
+/// another, and has the later ones make up for each error, as GPTQ does (Frantar and others, 2022).
+/// - `order`, int64 [inputs], has the columns in the order that they are rounded.
+/// - `feedback`, float32 [inputs, inputs], is the upper Cholesky factor of the inverse of the mean
+///   of x * x^T over the samples x, with its rows and columns in that order.
+/// `out` is an integer format with float scales, in blocks of one row.
+void quantize_with_feedback(const Context& context, ConstView values, ConstView order,
+                            ConstView feedback, const ScaledMatrix& out);
 
 /// `quantize` for the filters [outputs, taps * channels] of a convolution that multiplies integers.
 /// `out` is int8 or int7, with a float32 scale for each row and no offsets.

@@ -20,6 +20,7 @@ namespace opsmith {
 namespace graph {
 class Histogram;
 class LiveProgram;
+struct Surroundings;
 }  // namespace graph
 
 /// Switching one off changes nothing but speed and rounding.
@@ -104,6 +105,7 @@ class Program {
   std::string describe() const;
 
  private:
+  friend class LanguageModel;
   friend class Runner;
   friend class ProgramWriter;
   explicit Program(std::shared_ptr<graph::LiveProgram> live);
@@ -127,6 +129,7 @@ struct RunnerOptions {
   int64_t most_plans = 64;
   /// Inputs that need more memory than this, for the run or for one value, are refused.
   int64_t most_bytes = INT64_MAX;
+  const graph::Surroundings* surroundings = nullptr;  ///< Only a language model has these.
 };
 
 struct NodeTime {

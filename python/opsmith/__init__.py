@@ -28,13 +28,16 @@ from opsmith._gemm import gemm, gemm_batch, linear
 from opsmith._info import Info, info
 from opsmith._interaction import dot_interaction
 from opsmith._jagged_attention import hstu_attention, jagged_attention
+from opsmith._language.model import GenerationStatistics, LanguageModel
 from opsmith._quantize import quantize_
 from opsmith._quantize.report import QuantizationReport, quantization_report
 
 __version__ = version("opsmith")
 __all__ = [
     "Communicator",
+    "GenerationStatistics",
     "Info",
+    "LanguageModel",
     "Profile",
     "Program",
     "QuantizationReport",

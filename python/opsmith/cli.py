@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from opsmith import bench, cases, gpu, info, load
+from opsmith._language import command as generate
 
 
 def _print_info(arguments: argparse.Namespace) -> None:
@@ -31,6 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     inspect_parser = commands.add_parser("inspect", help="show a saved program's inputs and nodes")
     inspect_parser.add_argument("file")
     inspect_parser.set_defaults(run=lambda given: print(load(given.file).describe(), end=""))
+    generate.add_arguments(commands.add_parser("generate", help="run a language model"))
     bench.add_arguments(commands.add_parser("bench", help="measure speed beside other libraries"))
     cases.add_arguments(commands.add_parser("cases", help="run a file of ATB's operator cases"))
     arguments = parser.parse_args(argv)

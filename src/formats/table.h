@@ -14,6 +14,8 @@
 #include "formats/fp8_e5m2.h"
 #include "formats/hifloat8.h"
 #include "formats/int4.h"
+#include "formats/int5.h"
+#include "formats/int6.h"
 #include "formats/int7.h"
 #include "formats/int8.h"
 #include "formats/uint4.h"
@@ -26,9 +28,9 @@ template <class... Formats>
 struct List {};
 
 /// In the order of `NumberFormat`.
-using All =
-    List<Float32Format, Float16Format, BFloat16Format, Int8Format, Uint8Format, Int4Format,
-         Uint4Format, Fp8E4m3Format, Fp8E5m2Format, HiFloat8Format, Fp4E2m1Format, Int7Format>;
+using All = List<Float32Format, Float16Format, BFloat16Format, Int8Format, Uint8Format, Int4Format,
+                 Uint4Format, Fp8E4m3Format, Fp8E5m2Format, HiFloat8Format, Fp4E2m1Format,
+                 Int7Format, Int5Format, Int6Format>;
 
 /// Calls `body(Format{})` for `packed_as`, which is a format that has a decoder of its own.
 OPSMITH_INLINE void with_decoder(NumberFormat packed_as, const auto& body) {

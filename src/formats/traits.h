@@ -28,6 +28,9 @@ enum class CodeOrder : uint8_t {
   natural,
   /// The first four codes are the low halves of the bytes, and the other four their high halves.
   split_nibbles,
+  /// For 5 and 6 bits, which are made unsigned. Their low four bits lie as in `split_nibbles`. The
+  /// others fill words of their own, in which byte b has those of codes b, b + 4, b + 8 and so on.
+  split_planes,
   /// Converting from float16 turns neighbouring halves into neighbouring lanes. So in these two,
   /// the halves of one k lie together within a vector: whole ones, or each made of two codes.
   float16_halves,
@@ -73,6 +76,9 @@ struct FormatTraits {
   constexpr bool is_float() const { return kind == FormatKind::floating; }
   constexpr bool is_integer() const { return kind == FormatKind::integer; }
   constexpr bool is_unsigned() const { return is_integer() && lowest == 0; }
+  constexpr bool has_planes() const { return order == CodeOrder::split_planes; }
+  /// How many of a code's bits are in the words that a decoder is given.
+  constexpr int word_bits() const { return has_planes() ? 4 : bits; }
   constexpr int64_t bytes_for(int64_t codes) const { return divide_up(codes * bits, 8); }
   constexpr int64_t codes_in(int64_t bytes) const { return bytes * 8 / bits; }
 };

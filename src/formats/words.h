@@ -19,6 +19,14 @@ OPSMITH_INLINE auto nibbles_of(typename V::Bits word, int which) {
   return V::bit_and(which == 0 ? word : V::shift_right(word, 4), every_byte<V>(15));
 }
 
+/// The same for `CodeOrder::split_planes`. The eight codes' other bits are the lowest of `highs`.
+template <class V, int bits>
+OPSMITH_INLINE auto planar_codes_of(typename V::Bits word, typename V::Bits highs, int which) {
+  constexpr int extra = bits - 4;
+  return V::bit_or(nibbles_of<V>(word, which), V::bit_and(V::shift_left(highs, 4 - which * extra),
+                                                          every_byte<V>((1 << bits) - 16)));
+}
+
 /// Calls `emit(i, values)` for the signed integers of a word, from its low bits upward.
 template <class V, int bits>
 OPSMITH_INLINE void emit_integers(typename V::Bits word, const auto& emit) {

@@ -1,5 +1,7 @@
 #include "graph/compiled.h"
 
+#include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "base/prefetch.h"
@@ -9,6 +11,7 @@
 #include "graph/rewrites/rewriter.h"
 #include "graph/symbols.h"
 #include "graph/types.h"
+#include "ops/gemm/packed_weights.h"
 
 namespace opsmith::graph {
 namespace {
@@ -16,6 +19,7 @@ namespace {
 struct ConstantUses {
   bool packed = false;
   bool read = false;
+  bool looked_up = false;
 };
 
 std::vector<ConstantUses> uses_of_constants(const Graph& graph) {
@@ -37,11 +41,16 @@ std::vector<ConstantUses> uses_of_constants(const Graph& graph) {
       if (i != weights_position(node.op)) {
         read_plainly(input);
       } else {
-        (is_layer(node.op) ? uses[input].packed : uses[input].read) = true;
+        (packs_weights(node.op) ? uses[input].packed : uses[input].looked_up) = true;
       }
     }
   }
   for (const GraphOutput& output : graph.outputs()) read_plainly(output.value);
+  // A lookup reads a matrix where it is packed, so that a tied embedding is held once.
+  for (Value value = 0; value < std::ssize(uses); ++value) {
+    ConstantUses& own = uses[value];
+    own.read = own.read || (own.looked_up && !(own.packed && graph.node(value).constant->matrix));
+  }
   return uses;
 }
 
@@ -53,9 +62,8 @@ Constant kept_form(const Context& context, Constant constant, bool read) {
     if (array->dtype() == DType::opaque1)
       *array = {array->data(), DType::uint8, array->shape(), array->strides()};
     whole = whole && array->contiguous();
-    if (!read) *array = {nullptr, array->dtype(), array->shape()};
   }
-  if (!read) constant.owner = nullptr;
+  if (!read) constant = deferred(std::move(constant), nullptr);
   return !read || whole ? constant : copy_of(context, constant);
 }
 
@@ -63,12 +71,12 @@ PreparedLayer prepare_layer(const Context& context, const Graph& graph, const No
                             const ConstView& packed) {
   const Constant& weights = *graph.node(node.inputs[1]).constant;
   const Value bias = input_at(node, 2), residual = input_at(node, 3);
+  const LinearOptions wanted = input_options(context, node, packed);
   const bool integers =
-      node.quantize_input &&
-      (node.op == Op::linear ? traits_of(matrix_of(weights).format).largest_integer > 0
-                             : takes_codes(weights));
+      node.op == Op::linear ? wanted.quantize_input : node.quantize_input && takes_codes(weights);
   CodedArrays coded;
-  if (integers && takes_codes(weights)) coded.x = graph.type(node.inputs[0]).codes;
+  if (integers && takes_codes(weights) && !node.scales_by_block && !node.summed)
+    coded.x = graph.type(node.inputs[0]).codes;
   if (residual != no_value && coded.x) coded.residual = graph.type(residual).codes;
   // Floats could bring a NaN, which only the separate rounding step would notice.
   if (coded.x && (residual == no_value || coded.residual)) coded.out = node.codes;
@@ -81,7 +89,8 @@ PreparedLayer prepare_layer(const Context& context, const Graph& graph, const No
                             .quantize_input = integers && !coded.x,
                             .activation = node.activation,
                             .gated = node.gated,
-                            .coded = coded}),
+                            .coded = coded,
+                            .scales_by_block = wanted.scales_by_block}),
             coded};
   }
   return {PreparedConvolution(context, packed, convolution_of(node),
@@ -94,7 +103,25 @@ PreparedLayer prepare_layer(const Context& context, const Graph& graph, const No
           coded};
 }
 
+/// Calls `body(value)` for each node, and names the node in any error.
+void for_each_node(std::span<const Node> nodes, std::span<const Value> values, const auto& body) {
+  for (const Value value : values) {
+    try {
+      body(value);
+    } catch (const Error& error) {
+      Check("program").fail("at {}: {}", label_of(nodes[value], value), error.what());
+    }
+  }
+}
+
 }  // namespace
+
+LinearOptions input_options(const Context& context, const Node& node, const ConstView& packed) {
+  const ops::gemm::PackedWeights weights(Check("program"), context.isa(), packed);
+  const bool integers = node.quantize_input && weights.takes_integers();
+  return {.quantize_input = integers,
+          .scales_by_block = integers && node.scales_by_block && weights.takes_blocks()};
+}
 
 Compiled::Compiled(const Context& context, Graph given, const Rewrites& chosen)
     : graph(emptied(given)), isa(context.isa()), rewrites(chosen) {
@@ -105,35 +132,41 @@ Compiled::Compiled(const Context& context, Graph given, const Rewrites& chosen)
   // From here on each constant has one owner, so its memory goes as soon as it has been packed.
   given = Graph();
 
-  const auto packed_bytes = [&](size_t i) {
-    return uses[i].packed ? packed_weights_bytes(isa, matrix_of(*nodes[i].constant)) : 0;
-  };
+  std::vector<Value> values(nodes.size());
+  std::iota(values.begin(), values.end(), 0);
+  std::vector<int64_t> sizes(nodes.size());
   int64_t offset = 0;
-  for (size_t i = 0; i < nodes.size(); ++i) offset += round_up(packed_bytes(i), cache_line);
+  for_each_node(nodes, values, [&](Value value) {
+    if (uses[value].packed)
+      sizes[value] = packed_weights_bytes(isa, matrix_of(*nodes[value].constant));
+    offset += round_up(sizes[value], cache_line);
+  });
   packed_memory = Buffer(std::exchange(offset, 0));
+  for (const Value value : values) {
+    if (uses[value].packed)
+      packed[value] = {packed_memory.data<uint8_t>() + offset, {sizes[value]}};
+    offset += round_up(sizes[value], cache_line);
+  }
+  // The largest goes first, so that little has been packed yet while it is in memory twice.
+  std::vector<Value> by_size = values;
+  std::ranges::sort(by_size, {}, [&](Value value) { return std::pair(-sizes[value], value); });
+  for_each_node(nodes, by_size, [&](Value value) {
+    auto& constant = nodes[value].constant;
+    if (nodes[value].op != Op::constant) return;
+    const Constant whole = loaded(context, *constant);
+    if (uses[value].packed) pack_weights(context, matrix_of(whole), writable(packed[value]));
+    constant = std::make_shared<Constant>(kept_form(context, whole, uses[value].read));
+  });
   last_readers.assign(nodes.size(), no_value);
-  for (Value value = 0; value < std::ssize(nodes); ++value) {
-    Node& node = nodes[value];
-    try {
-      if (uses[value].packed) {
-        const View bytes(packed_memory.data<uint8_t>() + offset, {packed_bytes(value)});
-        pack_weights(context, matrix_of(*node.constant), bytes);
-        packed[value] = bytes;
-        offset += round_up(bytes.bytes(), cache_line);
-      }
-      if (node.op == Op::constant)
-        node.constant =
-            std::make_shared<Constant>(kept_form(context, *node.constant, uses[value].read));
-      if (is_layer(node.op))
-        layers.emplace(value, prepare_layer(context, graph, node, packed.at(node.inputs[1])));
-    } catch (const Error& error) {
-      Check("program").fail("at {}: {}", label_of(node, value), error.what());
-    }
+  for_each_node(nodes, values, [&](Value value) {
+    const Node& node = nodes[value];
+    if (is_layer(node.op))
+      layers.emplace(value, prepare_layer(context, graph, node, packed.at(node.inputs[1])));
     for (const Value input : node.inputs) {
       if (input != no_value) last_readers[input] = value;
     }
-    graph.add(std::move(node));
-  }
+    graph.add(node);
+  });
   for (const GraphOutput& output : outputs) {
     graph.output(output.value, output.name);
     last_readers[output.value] = INT32_MAX;

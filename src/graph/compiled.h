@@ -27,6 +27,9 @@ struct PreparedLayer {
   CodedArrays coded;
 };
 
+/// How a linear or an experts node quantizes its input, as far as its weights allow what it asks.
+LinearOptions input_options(const Context& context, const Node& node, const ConstView& packed);
+
 struct Compiled {
   /// It rewrites nothing. Weights and biases must be constants, and only weights may be matrices.
   Compiled(const Context& context, Graph given, const Rewrites& chosen = {});

@@ -52,6 +52,8 @@ Value Graph::add(Node node) {
   for (const Size& size : node.sizes) check_symbols(size);
   const std::string label = graph::label_of(node, value);
   ValueType type = graph::type_of(Check(label), node, node.sizes, types_);
+  Check(label).that(node.op != Op::constant || node.constant->matrix || !node.constant->load,
+                    "only a matrix can be loaded later");
   if (node.op == Op::embedding) graph::check_features(Check(label), node, tables_);
   types_.push_back(std::move(type));
   if (node.op == Op::input) inputs_.push_back(value);
@@ -74,7 +76,7 @@ Value Graph::constant(ConstView array) {
 }
 
 Value Graph::constant(const ConstScaledMatrix& matrix) {
-  for (const ConstView& array : {matrix.codes, matrix.scales, matrix.offsets})
+  for (const ConstView& array : {matrix.codes, matrix.scales, matrix.offsets, matrix.factors})
     Check("graph").has_address("a constant", array);
   return add(graph::node_of({.matrix = matrix}));
 }

@@ -4,24 +4,43 @@ namespace opsmith {
 namespace graph {
 
 std::span<const std::string_view> names_of(Op) {
-  static constexpr std::string_view names[] = {"input",          "constant",
-                                               "size",           "arange",
-                                               "reshape",        "permute",
-                                               "slice",          "expand",
-                                               "concat",         "pad",
-                                               "gather",         "scatter",
-                                               "check",          "map",
-                                               "reduce",         "scan",
-                                               "sort",           "matmul",
-                                               "pool_rows",      "embedding",
-                                               "interaction",    "jagged_attention",
-                                               "hstu_attention", "lookup",
-                                               "linear",         "convolution",
-                                               "max_pool",       "average_pool",
-                                               "resize",         "softmax",
-                                               "normalize",      "attention",
-                                               "rotary"};
-  static_assert(std::size(names) == static_cast<size_t>(Op::rotary) + 1);
+  static constexpr std::string_view names[] = {"input",
+                                               "constant",
+                                               "size",
+                                               "arange",
+                                               "reshape",
+                                               "permute",
+                                               "slice",
+                                               "expand",
+                                               "concat",
+                                               "pad",
+                                               "gather",
+                                               "scatter",
+                                               "check",
+                                               "map",
+                                               "reduce",
+                                               "scan",
+                                               "sort",
+                                               "matmul",
+                                               "pool_rows",
+                                               "embedding",
+                                               "interaction",
+                                               "jagged_attention",
+                                               "hstu_attention",
+                                               "lookup",
+                                               "linear",
+                                               "convolution",
+                                               "max_pool",
+                                               "average_pool",
+                                               "resize",
+                                               "softmax",
+                                               "normalize",
+                                               "attention",
+                                               "rotary",
+                                               "experts",
+                                               "cached_attention",
+                                               "all_reduce"};
+  static_assert(std::size(names) == static_cast<size_t>(Op::all_reduce) + 1);
   return names;
 }
 
@@ -98,6 +117,7 @@ std::string summary_of(const Node& node) {
   add(adds && node.inputs.size() > 3 && node.inputs[3] != no_value, "residual");
   add(node.activation != Activation::none, name_of(node.activation));
   add(node.clamp != Clamp{}, "clamp");
+  add(node.summed, "all_reduce");
   add(node.codes.has_value(), "codes");
   return text;
 }

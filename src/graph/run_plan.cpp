@@ -30,7 +30,7 @@ bool lie_alike(const Slot& a, const Slot& b) {
 double cost_of(const NodeCall& call) {
   if (is_view(call.node.op)) return 0;
   const auto results = static_cast<double>(call.shape.product());
-  if (is_layer(call.node.op)) {
+  if (packs_weights(call.node.op)) {
     const Compiled& compiled = call.builder.compiled();
     const Value weights = call.node.inputs[1];
     const auto terms =
@@ -65,6 +65,18 @@ void RunPlan::bind(std::span<const ConstView> inputs, std::span<const View> outp
     } else if (call.inputs[reference.position] != address) {
       call.inputs[reference.position] = address;
     }
+  }
+}
+
+void RunPlan::run(const Context& context, int64_t first_call, int64_t end_call,
+                  std::span<std::byte> memory) const {
+  for (auto next = interludes_.lower_bound(first_call); first_call < end_call; ++next) {
+    const int64_t end = next == interludes_.end() ? end_call : std::min(next->first, end_call);
+    run_together(context, std::span(calls).subspan(first_call, end - first_call),
+                 memory.subspan(arena_bytes));
+    if (end == end_call) return;
+    next->second(context, calls[end]);
+    first_call = end + 1;
   }
 }
 
@@ -110,7 +122,22 @@ Slot RunBuilder::allocate_over(std::span<const Slot> operands, std::span<const s
 }
 
 void RunBuilder::call(const Plan& plan, std::span<const Slot> inputs, const Slot& out) {
-  if (plan.schedule().phases.empty()) return;
+  if (!plan.schedule().phases.empty()) add_call(plan, inputs, out);
+}
+
+void RunBuilder::call(Interlude interlude, std::span<const Slot> inputs, const Slot& out) {
+  if (out.layout.elements() == 0) return;
+  plan_.interludes_[std::ssize(plan_.calls)] = std::move(interlude);
+  add_call(Plan(), inputs, out);
+}
+
+const Surroundings& RunBuilder::surroundings() const {
+  if (surroundings_ == nullptr)
+    Check("program").fail("it is part of a language model, so open it with LanguageModel");
+  return *surroundings_;
+}
+
+void RunBuilder::add_call(const Plan& plan, std::span<const Slot> inputs, const Slot& out) {
   const auto number = static_cast<int32_t>(plan_.calls.size());
   plan_.calls.push_back({plan});
   const auto refer = [&](const Slot& slot, int32_t position) {

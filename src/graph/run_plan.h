@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <functional>
 #include <initializer_list>
+#include <map>
 #include <span>
 #include <vector>
 
@@ -16,6 +18,7 @@
 namespace opsmith::graph {
 
 struct Compiled;
+struct Surroundings;
 
 /// Memory that slots refer to.
 struct Storage {
@@ -35,11 +38,17 @@ inline int64_t room_for(int64_t length) {
   return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(std::max<int64_t>(length, 512))));
 }
 
+/// Work that cannot be planned as phases, because it waits for other ranks or because its shapes
+/// depend on data. The calling thread does it, between two teams.
+using Interlude = std::function<void(const Context&, const PlannedCall&)>;
+
 class RunPlan {
  public:
   /// Sets the calls' addresses. `memory` has `bytes()`.
   void bind(std::span<const ConstView> inputs, std::span<const View> outputs, std::byte* memory);
-  /// For after `bind`.
+  /// These two are for after `bind`.
+  void run(const Context& context, int64_t first_call, int64_t end_call,
+           std::span<std::byte> memory) const;
   ConstView view_of(const Slot& slot) const;
 
   int64_t bytes() const { return arena_bytes + workspace_bytes; }
@@ -64,6 +73,7 @@ class RunPlan {
     int64_t offset;
   };
 
+  std::map<int64_t, Interlude> interludes_;  ///< Each takes the place of a call.
   std::vector<Storage> storages_;
   std::vector<Reference> references_;
   std::vector<int64_t> lengths_;  ///< Of each input.
@@ -72,14 +82,20 @@ class RunPlan {
 /// What planning a node has to work with.
 class RunBuilder {
  public:
-  RunBuilder(const Context& context, const Compiled& compiled, int64_t most_bytes)
-      : context_(context), compiled_(compiled), most_bytes_(most_bytes) {}
+  RunBuilder(const Context& context, const Compiled& compiled, int64_t most_bytes,
+             const Surroundings* surroundings = nullptr)
+      : context_(context),
+        compiled_(compiled),
+        most_bytes_(most_bytes),
+        surroundings_(surroundings) {}
 
   /// Checks the inputs, and plans every node. `counts` are those of `count_ids`.
   RunPlan build(std::span<const ConstView> inputs, std::span<const int64_t> counts = {});
 
   const Context& context() const { return context_; }
   const Compiled& compiled() const { return compiled_; }
+  /// Fails unless a language model runs the program.
+  const Surroundings& surroundings() const;
 
   /// New memory with no gaps, whose axes lie in this order, outermost first.
   Slot allocate(DType dtype, const Dims& shape, const Dims& order,
@@ -95,6 +111,8 @@ class RunBuilder {
     call(plan, std::span(inputs), out);
   }
 
+  void call(Interlude interlude, std::span<const Slot> inputs, const Slot& out);
+
   /// If `x` is a loose input, this is its length in each run. Otherwise it is absent.
   Slot loose_length(const Slot& x);
 
@@ -106,6 +124,7 @@ class RunBuilder {
   Slot reshaped(const Slot& x, const Dims& shape);
 
  private:
+  void add_call(const Plan& plan, std::span<const Slot> inputs, const Slot& out);
   Slot external(Storage storage, const ConstView& view);
   Slot slot_of_node(Value value, std::span<const Slot> slots, const Shape& sizes,
                     const ValueType& type);
@@ -115,6 +134,7 @@ class RunBuilder {
   const Context& context_;
   const Compiled& compiled_;
   int64_t most_bytes_;
+  const Surroundings* surroundings_;
   Value current_ = 0;
   RunPlan plan_;
 };

@@ -42,7 +42,8 @@ class Runner::State {
           {context.threads(),
            {inputs.begin(), inputs.end()},
            counts_,
-           graph::RunBuilder(context, *compiled, options_.most_bytes).build(inputs, counts_)});
+           graph::RunBuilder(context, *compiled, options_.most_bytes, options_.surroundings)
+               .build(inputs, counts_)});
       if (std::ssize(plans_) > options_.most_plans) plans_.pop_back();
     }
     return plans_.front().plan;
@@ -68,8 +69,7 @@ class Runner::State {
     // cache, handing each result over made that half as long again.
     const bool is_short = plan.cost <= static_cast<double>(cache_sizes().second);
     const SerialContext serial(context.isa());
-    run_together(is_short ? serial : context, std::span(plan.calls).subspan(first, end - first),
-                 std::span<std::byte>(memory).subspan(plan.arena_bytes));
+    plan.run(is_short ? serial : context, first, end, memory);
   }
 
   /// The revision that the plans are for.

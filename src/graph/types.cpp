@@ -97,6 +97,13 @@ class TypeRules {
         return attention();
       case Op::rotary:
         return rotary();
+      case Op::experts:
+        return experts();
+      case Op::cached_attention:
+        return cached_attention();
+      case Op::all_reduce:
+        takes(1, 1);
+        return {DType::float32, typed(0, DType::float32, 0, max_rank)};
     }
     check_.fail("there is no such operator");
   }
@@ -392,6 +399,9 @@ class TypeRules {
     const Shape& weights = floats(1, 2);
     agree(shape.back(), weights[1], "the columns of x and of the weights");
     shape.back() = node_.gated ? weights[0] / 2 : weights[0];
+    check_.that(!node_.summed || (!node_.gated && node_.activation == Activation::none &&
+                                  node_.clamp == Clamp{} && !node_.codes),
+                "nothing but a bias and a residual can come before its sum over the ranks");
     if (node_.gated) agree(2 * shape.back(), weights[0], "the two halves of a gate");
     return finished(shape);
   }
@@ -476,6 +486,33 @@ class TypeRules {
     angles.back() = 1;
     broadcasts_to(angles, shape);
     return {DType::float32, shape};
+  }
+
+  ValueType experts() const {
+    takes(3, 3);
+    const Shape &x = floats(0, 3), &weights = floats(1, 2), &choices = indices(2, 2, 2);
+    same_shape(0, {choices[0], x[1] == 1 ? x[1] : choices[1], weights[1]});
+    check_.that(node_.groups >= 1 && weights[0].constant().value_or(0) % node_.groups == 0,
+                "{} experts cannot share the weights' rows", node_.groups);
+    return {DType::float32, {choices[0], choices[1], weights[0] / node_.groups}};
+  }
+
+  ValueType cached_attention() const {
+    takes(3, 3);
+    has_sizes(1);
+    const Shape &query = floats(0, 3), &key = floats(1, 3), &value = floats(2, 3);
+    same_shape(1, {query[0], key[1], query[2]});
+    same_shape(2, {query[0], key[1], value[2]});
+    for (const Size& size : {query[1], key[1], key[2], value[2]}) {
+      check_.that(below(size.constant().value_or(0) - 1, 1 << 16),
+                  "heads and their widths must be fixed, from 1 to 65536, got {}", size.text());
+    }
+    check_.that(query[1] / key[1] * key[1] == query[1],
+                "{} heads of keys cannot serve {} of queries", key[1].text(), query[1].text());
+    check_.that(sizes_[0].constant().value_or(-1) >= 0, "its window is {}", sizes_[0].text());
+    check_.that(node_.soft_cap == 0 || (node_.soft_cap > 0 && std::isnormal(node_.soft_cap)),
+                "soft_cap is {}", node_.soft_cap);
+    return {DType::float32, {query[0], query[1], value[2]}};
   }
 
   const Check& check_;

@@ -39,8 +39,10 @@ inline bool is_view(Op op) { return op >= Op::reshape && op <= Op::expand; }
 inline bool is_layer(Op op) { return op == Op::linear || op == Op::convolution; }
 inline bool is_float(DType dtype) { return dtype <= DType::float64; }
 
+inline bool packs_weights(Op op) { return is_layer(op) || op == Op::experts; }
+
 /// Which input is a node's weights, or -1.
-inline int weights_position(Op op) { return is_layer(op) ? 1 : op == Op::lookup ? 0 : -1; }
+inline int weights_position(Op op) { return packs_weights(op) ? 1 : op == Op::lookup ? 0 : -1; }
 /// Whether an input is a node's weights or bias, which must be known before any run.
 inline bool is_prepared_input(Op op, int64_t position) {
   return position == weights_position(op) || (is_layer(op) && position == 2);

@@ -7,14 +7,12 @@
 #include <unistd.h>
 
 #include "base/loop_nest.h"
+#include "collective/communicators.h"
 #include "gemm/layer_call.h"
-#include "handles.h"
 #include "registry.h"
 
 namespace opsmith::bindings {
 namespace {
-
-Handles<Communicator> communicators("an open communicator");
 
 // Python runs signal handlers only in the main thread, and only between its own instructions. So a
 // waiting rank calls an operator that is written in Python, which says whether a handler raised.

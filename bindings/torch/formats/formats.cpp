@@ -25,6 +25,14 @@ void quantize_into(const Tensor& values, const Tensor& codes, const OptionalTens
                                 {"inverse_variance", ColumnImportance::inverse_variance}}));
 }
 
+void quantize_with_feedback_into(const Tensor& values, const Tensor& order, const Tensor& feedback,
+                                 const Tensor& codes, const OptionalTensor& scales,
+                                 const OptionalTensor& offsets, const std::string& format,
+                                 const Ints& layout) {
+  quantize_with_feedback(torch_context(), view_of(values), view_of(order), view_of(feedback),
+                         mutable_matrix_of(codes, scales, offsets, format, layout));
+}
+
 Tensor dequantized(const Tensor& codes, const OptionalTensor& scales, const OptionalTensor& offsets,
                    const std::string& format, const Ints& layout, ScalarType dtype) {
   const ConstScaledMatrix matrix = matrix_of(codes, scales, offsets, format, layout);
@@ -86,6 +94,9 @@ const Family formats_family{
     bind<quantize_into>(
         "quantize_into(Tensor values, Tensor(a!) codes, Tensor(b!)? scales, Tensor(c!)? offsets, "
         "str format, SymInt[] layout, bool saturate=True, str? importance=None, int taps=0) -> ()"),
+    bind<quantize_with_feedback_into>(
+        "_quantize_with_feedback(Tensor values, Tensor order, Tensor feedback, Tensor(a!) codes, "
+        "Tensor(b!)? scales, Tensor(c!)? offsets, str format, SymInt[] layout) -> ()"),
     bind<dequantized>("dequantize(Tensor codes, Tensor? scales, Tensor? offsets, str format, "
                       "SymInt[] layout, ScalarType dtype) -> Tensor"),
     bind<quantized_rows>("quantize_rows_dynamically(Tensor values) -> (Tensor, Tensor, Tensor)"),

@@ -43,7 +43,7 @@ Tensor compile_program(const std::string& text, const Tensors& arrays, const std
                        const std::vector<OptionalTensor>& ids) {
   std::vector<TableRows> tables;
   for (size_t t = 0; t < rows.size(); ++t) tables.push_back({view_of(rows[t]), view_of(ids.at(t))});
-  Graph graph = graph::graph_from_text(text, [&](const std::string& name) {
+  Graph graph = graph::graph_from_text(text, [&](const std::string& name, bool) {
     size_t position = arrays.size();
     std::from_chars(name.data(), name.data() + name.size(), position);
     Check("compile").that(position < arrays.size(), "there is no array {}", name);

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opsmith._ops.library import fake, gives_integers, returns_nothing
 
-returns_nothing("quantize_into")
+returns_nothing("quantize_into", "_quantize_with_feedback")
 gives_integers("convert_qs16_to_qs8")
 
 

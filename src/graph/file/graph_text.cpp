@@ -34,7 +34,8 @@ void for_each_field(const auto& visit) {
     OPSMITH_FIELD(gated), OPSMITH_FIELD(quantize_input), OPSMITH_FIELD(weight_format);
     OPSMITH_FIELD(codes), OPSMITH_FIELD(message), OPSMITH_FIELD(keeps_nans);
     OPSMITH_FIELD(padding_row), OPSMITH_FIELD(features), OPSMITH_FIELD(keys);
-    OPSMITH_FIELD(by_lengths), OPSMITH_FIELD(bad_ids);
+    OPSMITH_FIELD(by_lengths), OPSMITH_FIELD(bad_ids), OPSMITH_FIELD(soft_cap);
+    OPSMITH_FIELD(scales_by_block), OPSMITH_FIELD(summed);
   } else if constexpr (std::is_same_v<Record, Feature>) {
     OPSMITH_FIELD(table), OPSMITH_FIELD(key), OPSMITH_FIELD(pooling), OPSMITH_FIELD(padding_id);
   } else if constexpr (std::is_same_v<Record, Table>) {
@@ -53,7 +54,8 @@ void for_each_field(const auto& visit) {
     OPSMITH_FIELD(block_columns), OPSMITH_FIELD(offsets), OPSMITH_FIELD(zero_point);
   } else if constexpr (std::is_same_v<Record, ConstScaledMatrix>) {
     OPSMITH_FIELD(format), OPSMITH_FIELD(columns), OPSMITH_FIELD(block_rows);
-    OPSMITH_FIELD(block_columns), OPSMITH_FIELD(zero_point);
+    OPSMITH_FIELD(block_columns), OPSMITH_FIELD(zero_point), OPSMITH_FIELD(adds_offsets);
+    OPSMITH_FIELD(factor_columns);
   } else if constexpr (std::is_same_v<Record, Clamp>) {
     OPSMITH_FIELD(min), OPSMITH_FIELD(max);
   } else if constexpr (std::is_same_v<Record, Quantization>) {
@@ -175,20 +177,35 @@ Constant number_constant(const Json& number, DType dtype) {
   return constant;
 }
 
+/// Gives a matrix its codes, scales, offsets and factors, as far as it has them.
+Constant with_arrays(ConstScaledMatrix matrix, std::vector<Constant> parts) {
+  const size_t others = parts.size() - (matrix.factor_columns != 0 ? 1 : 0);
+  Check("graph").that(others >= 1 && others <= 3, "a matrix cannot have {} arrays", parts.size());
+  matrix.codes = parts[0].array;
+  if (others > 1) matrix.scales = parts[1].array;
+  if (others > 2) matrix.offsets = parts[2].array;
+  if (others < parts.size()) matrix.factors = parts.back().array;
+  const bool owned = parts[0].owner != nullptr;
+  return {.matrix = matrix,
+          .owner = owned ? std::make_shared<std::vector<Constant>>(std::move(parts)) : nullptr};
+}
+
 Constant constant_from(const Json& json, DType dtype, ArrayNamed array_named) {
   if (json.contains("number")) return number_constant(json.at("number"), dtype);
   const Json::array_t& names = list_of(json.at("arrays"));
   const bool is_matrix = json.contains("matrix");
-  Check("graph").that(!names.empty() && names.size() <= (is_matrix ? 3 : 1),
+  Check("graph").that(!names.empty() && names.size() <= (is_matrix ? 4 : 1),
                       "a constant cannot have {} arrays", names.size());
-  if (!is_matrix) return array_named(string_of(names[0]));
-  const auto parts = std::make_shared<std::array<Constant, 3>>();
-  for (size_t i = 0; i < names.size(); ++i) (*parts)[i] = array_named(string_of(names[i]));
-  auto matrix = read_as<ConstScaledMatrix>(json.at("matrix"));
-  matrix.codes = (*parts)[0].array;
-  matrix.scales = (*parts)[1].array;
-  matrix.offsets = (*parts)[2].array;
-  return {.matrix = matrix, .owner = (*parts)[0].owner ? parts : nullptr};
+  if (!is_matrix) return array_named(string_of(names[0]), false);
+  std::vector<Constant> parts;
+  for (const Json& name : names) parts.push_back(array_named(string_of(name), true));
+  const auto matrix = read_as<ConstScaledMatrix>(json.at("matrix"));
+  if (!parts[0].load) return with_arrays(matrix, std::move(parts));
+  return deferred(with_arrays(matrix, parts), [matrix, parts](const Context& context) {
+    std::vector<Constant> arrays;
+    for (const Constant& part : parts) arrays.push_back(loaded(context, part));
+    return with_arrays(matrix, std::move(arrays));
+  });
 }
 
 }  // namespace
@@ -216,12 +233,19 @@ Graph graph_from_text(std::string_view text, ArrayNamed array_named) {
       graph.output(value, std::move(name));
     }
     graph.notes = string_of(json.at("notes"));
+    if (json.contains("properties")) {
+      for (const auto& [name, numbers] : json.at("properties").get_ref<const Json::object_t&>())
+        read_into(numbers, graph.properties[name]);
+    }
     return graph;
   });
 }
 
-std::string array_name(Value value, size_t part) {
-  return format_text(part == 0 ? "{}" : part == 1 ? "{}.scales" : "{}.offsets", value);
+std::string array_name(Value value, const Constant& constant, size_t part) {
+  constexpr std::string_view endings[] = {"", ".scales", ".offsets", ".factors"};
+  const auto& matrix = constant.matrix;
+  return format_text("{}{}", value,
+                     endings[part == 2 && matrix && !matrix->offsets.present() ? 3 : part]);
 }
 
 std::string graph_to_text(const Graph& graph) {
@@ -232,13 +256,13 @@ std::string graph_to_text(const Graph& graph) {
     Constant constant = *graph.node(value).constant;
     Json& entry = nodes[value]["constant"];
     for (size_t part = 0; part < arrays_of(constant).size(); ++part)
-      entry["arrays"].push_back(array_name(value, part));
+      entry["arrays"].push_back(array_name(value, constant, part));
     if (constant.matrix) entry["matrix"] = written(*constant.matrix);
   }
-  const Json json{
-      {"symbols", written(graph.symbols())}, {"requirements", written(graph.requirements())},
-      {"tables", written(graph.tables())},   {"nodes", std::move(nodes)},
-      {"outputs", written(graph.outputs())}, {"notes", graph.notes}};
+  Json json{{"symbols", written(graph.symbols())}, {"requirements", written(graph.requirements())},
+            {"tables", written(graph.tables())},   {"nodes", std::move(nodes)},
+            {"outputs", written(graph.outputs())}, {"notes", graph.notes}};
+  for (const auto& [name, numbers] : graph.properties) json["properties"][name] = numbers;
   return reading_json("a name in the graph", [&] { return json.dump(); });
 }
 

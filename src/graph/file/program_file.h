@@ -34,7 +34,10 @@ struct SavedProgram {
   std::shared_ptr<const Compiled> compiled;
   Revision revision;
 };
-SavedProgram read_program(const Context& context, File file, const LoadOptions& options = {});
+/// It sees the graph once the file has been checked, and before any weights are packed.
+using GraphChange = std::function<Graph(Graph)>;
+SavedProgram read_program(const Context& context, File file, const LoadOptions& options = {},
+                          const GraphChange& change = {});
 
 struct Delta {
   std::shared_ptr<Compiled> compiled;

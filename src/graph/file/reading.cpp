@@ -48,14 +48,17 @@ class FileReader {
       sum.add(context, found->second.data(), std::ssize(found->second));
       revision = parse_revision(found->second);
     }
-    const auto summed = [&](const std::string& name) {
-      Constant constant = read(claim(name));
+    // A matrix is read again when it is packed, which keeps all but one of them out of memory.
+    const auto summed = [&](const std::string& name, bool may_wait) {
+      const StoredArray& array = claim(name);
+      Constant constant = read(array);
       sum.add(context, constant.array);
-      return constant;
+      if (!may_wait) return constant;
+      return deferred(constant, [this, &array](const Context&) { return read(array); });
     };
     graph = graph_from_text(text, summed);
     if (!graph.tables().empty()) {
-      digests_ = summed(digests_name);
+      digests_ = summed(digests_name, false);
       expect(header_.arrays.at(digests_name), DType::int64,
              {std::ssize(graph.tables()), table_parts});
     }
@@ -170,11 +173,13 @@ Revision parse_revision(const std::string& text) {
   return revision;
 }
 
-SavedProgram read_program(const Context& context, File file, const LoadOptions& options) {
+SavedProgram read_program(const Context& context, File file, const LoadOptions& options,
+                          const GraphChange& change) {
   return reading(Path(file.path()), [&]() -> SavedProgram {
     FileReader reader(context, file, program_format);
     ops::serving::Contents contents = contents_of(reader);
     reader.require_all_claimed();
+    if (change) reader.graph = change(std::move(reader.graph));
     const auto compiled = std::make_shared<Compiled>(context, std::move(reader.graph));
     if (!contents.tables.empty()) {
       ops::serving::BaseRows base(

@@ -15,7 +15,7 @@ namespace {
 
 FileHeader read_header(const File&, FunctionRef<void(const Metadata&)>) { refuse_json(); }
 std::string lay_out(const Metadata&, std::span<StoredArray>) { refuse_json(); }
-std::string array_name(Value, size_t) { refuse_json(); }
+std::string array_name(Value, const Constant&, size_t) { refuse_json(); }
 std::string graph_to_text(const Graph&) { refuse_json(); }
 Graph graph_from_text(std::string_view, ArrayNamed) { refuse_json(); }
 CalibratedRanges ranges_from_text(std::string_view) { refuse_json(); }

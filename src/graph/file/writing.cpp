@@ -64,7 +64,8 @@ FileWriter::FileWriter(const Context& context, const Compiled& program, const Pa
     Constant constant = *graph.node(value).constant;
     size_t part = 0;
     for (const ConstView* array : arrays_of(constant))
-      arrays.push_back({array_name(value, part++), {nullptr, array->dtype(), array->shape()}});
+      arrays.push_back(
+          {array_name(value, constant, part++), {nullptr, array->dtype(), array->shape()}});
   }
   if (!tables_.empty())
     arrays.push_back({digests_name, {nullptr, DType::int64, {std::ssize(tables_), table_parts}}});
@@ -97,7 +98,7 @@ void FileWriter::write_constants(const Context& context, const Compiled& program
     size_t part = 0;
     for (const ConstView* array : arrays_of(constant)) {
       checksum_.add(context, *array);
-      draft_.file().write(arrays_.at(array_name(value, part++)).offset, array->data(),
+      draft_.file().write(arrays_.at(array_name(value, constant, part++)).offset, array->data(),
                           array->bytes());
     }
   }

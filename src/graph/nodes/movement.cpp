@@ -8,6 +8,7 @@
 #include "ops/common/planned_copies.h"
 #include "ops/elementwise/maps.h"
 #include "ops/formats/scaled_matrix.h"
+#include "ops/gemm/gather.h"
 
 namespace opsmith::graph {
 
@@ -71,6 +72,13 @@ Slot plan_lookup(const NodeCall& call) {
   const MatrixShape shape(planner.check(), "the weights", *matrix);
   const Array rows = planner.input(ids.layout);
   ops::elementwise::add_index_check(planner, rows, shape.rows);
+  if (const auto& packed = builder.compiled().packed; packed.contains(call.node.inputs[0])) {
+    ops::gemm::add_gathered_rows(planner,
+                                 {planner.check(), planner.isa(), packed.at(call.node.inputs[0])},
+                                 rows, planner.output(out.layout));
+    builder.call(planner.plan(), {ids}, out);
+    return builder.reshaped(out, call.shape);
+  }
   planner.add_ranges(width > 0 ? count : 0, 32 * width, 0,
                      [=, &weights = *matrix, to = planner.output(out.layout).place,
                       convert = format_kernels(planner.isa()).convert](const Task& task,

@@ -161,7 +161,7 @@ Slot plan_operator(const NodeCall& call) {
     case Op::lookup:
       return plan_lookup(call);
     case Op::linear:
-      return plan_linear(call);
+      return node.summed ? plan_summed_linear(call) : plan_linear(call);
     case Op::convolution:
       return plan_convolution(call);
     case Op::max_pool:
@@ -176,6 +176,12 @@ Slot plan_operator(const NodeCall& call) {
       return plan_attention_node(call);
     case Op::rotary:
       return plan_rotary_node(call);
+    case Op::experts:
+      return plan_experts(call);
+    case Op::cached_attention:
+      return plan_cached_attention(call);
+    case Op::all_reduce:
+      return plan_all_reduce(call);
   }
   return {};
 }

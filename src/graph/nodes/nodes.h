@@ -47,6 +47,10 @@ Slot plan_matmul(const NodeCall& call);
 Slot plan_linear(const NodeCall& call);
 Slot plan_convolution(const NodeCall& call);
 Slot plan_images(const NodeCall& call);
+Slot plan_experts(const NodeCall& call);
+Slot plan_cached_attention(const NodeCall& call);
+Slot plan_all_reduce(const NodeCall& call);
+Slot plan_summed_linear(const NodeCall& call);
 
 /// A map of these inputs. With `in_place`, the result may take over the memory of one of them.
 Slot plan_map(RunBuilder& builder, std::vector<Slot> inputs, std::span<const Step> steps,

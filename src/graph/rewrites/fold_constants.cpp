@@ -34,6 +34,7 @@ std::vector<bool> computable_nodes(const Graph& graph) {
   std::vector<bool> computable;
   for (const Node& node : graph.nodes()) {
     bool known = node.op != Op::input && node.op != Op::check && node.op != Op::embedding &&
+                 node.op != Op::cached_attention && node.op != Op::all_reduce && !node.summed &&
                  std::ranges::all_of(node.sizes,
                                      [](const Size& size) { return size.constant().has_value(); });
     for (int i = 0; i < std::ssize(node.inputs); ++i) {
@@ -98,7 +99,7 @@ std::map<Value, Constant> compute(const Context& context, const Graph& graph,
   }
   const Buffer memory(plan.bytes());
   plan.bind({}, outputs, memory.data());
-  run_together(context, plan.calls, std::span<std::byte>(memory).subspan(plan.arena_bytes));
+  plan.run(context, 0, std::ssize(plan.calls), memory);
   return results;
 }
 

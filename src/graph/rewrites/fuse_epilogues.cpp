@@ -11,8 +11,8 @@ namespace {
 /// The layer, if nothing else reads its result, and no step follows its residual yet.
 const Node* open_layer(const Rewriter& r, Value value) {
   const Node& layer = r.at(value);
-  const bool open = is_layer(layer.op) && !layer.codes && r.sole(value) && layer.clamp == Clamp{} &&
-                    (layer.gated || layer.activation == Activation::none);
+  const bool open = is_layer(layer.op) && !layer.codes && !layer.summed && r.sole(value) &&
+                    layer.clamp == Clamp{} && (layer.gated || layer.activation == Activation::none);
   return open ? &layer : nullptr;
 }
 
@@ -51,7 +51,8 @@ Value fuse_clamp(Rewriter& r, Value value) {
   const std::vector<Value> operands = r.operands_of(value, Function::clamp);
   if (operands.empty()) return no_value;
   Node fused = r.at(operands[0]);
-  if (!is_layer(fused.op) || fused.codes || !r.sole(operands[0]) || fused.clamp != Clamp{})
+  if (!is_layer(fused.op) || fused.codes || fused.summed || !r.sole(operands[0]) ||
+      fused.clamp != Clamp{})
     return no_value;
   fused.clamp = r.at(value).steps[0].bounds;
   return r.in_place_of(value, std::move(fused));

@@ -7,33 +7,12 @@
 
 #include "base/loop_nest.h"
 #include "graph/constants.h"
+#include "graph/matrix_parts.h"
 #include "graph/rewrites/rewrites.h"
 #include "ops/common/contiguous.h"
 
 namespace opsmith::graph {
 namespace {
-
-/// Puts the rows of constants that are described alike one after another.
-Constant stacked(const Context& context, std::vector<Constant> parts) {
-  Constant whole = parts[0];
-  int64_t rows = 0;
-  for (Constant& part : parts) rows += arrays_of(part)[0]->size(0);
-  for (ConstView* array : arrays_of(whole)) {
-    Dims shape = array->shape();
-    shape[0] = rows;
-    *array = {nullptr, array->dtype(), shape};
-  }
-  whole = allocated_like(whole);
-  int64_t first = 0;
-  for (Constant& part : parts) {
-    const auto from = arrays_of(part), to = arrays_of(whole);
-    const int64_t end = first + from[0]->size(0);
-    for (size_t i = 0; i < from.size(); ++i)
-      copy_elements(context, *from[i], sliced(writable(*to[i]), 0, first, end));
-    first = end;
-  }
-  return whole;
-}
 
 /// The layers of the old graph that are to be one.
 struct JoinedGroup {
@@ -45,15 +24,16 @@ struct JoinedGroup {
 
 bool can_join(const Node& a, const Constant& a_weights, const Node& b, const Constant& b_weights) {
   const auto is_plain = [](const Node& node) {
-    return input_at(node, 3) == no_value && !node.gated && !node.codes;
+    return input_at(node, 3) == no_value && !node.gated && !node.codes && !node.summed;
   };
   if (!is_plain(a) || !is_plain(b) || a.inputs[0] != b.inputs[0] ||
-      a.quantize_input != b.quantize_input ||
+      a.quantize_input != b.quantize_input || a.scales_by_block != b.scales_by_block ||
       a_weights.matrix.has_value() != b_weights.matrix.has_value())
     return false;
   const auto traits = [](const ConstScaledMatrix& m) {
     return std::tuple(m.format, m.codes.dtype(), m.codes.size(1), m.zero_point, m.block_columns,
-                      m.scales.present(), m.scales.dtype(), m.offsets.present());
+                      m.scales.present(), m.scales.dtype(), m.offsets.present(), m.adds_offsets,
+                      m.factor_columns);
   };
   const auto stacks = [](const ConstScaledMatrix& m) {
     return !m.scales.present() || (m.block_rows == 1 && m.scales.rank() == 2);

@@ -23,6 +23,7 @@ Graph emptied(const Graph& graph) {
   for (const Requirement& requirement : graph.requirements()) empty.require(requirement);
   for (const Table& table : graph.tables()) empty.table(table);
   empty.notes = graph.notes;
+  empty.properties = graph.properties;
   return empty;
 }
 

@@ -25,7 +25,7 @@ Graph rewritten(const Context& context, Graph graph, const CompileOptions& optio
   observed = values_to_calibrate(graph);
   Graph floats = emptied(graph);
   for (Node node : graph.nodes()) {
-    node.quantize_input = false;
+    node.quantize_input = node.scales_by_block = false;
     floats.add(std::move(node));
   }
   for (const auto& [value, name] : graph.outputs()) floats.output(value, name);

@@ -28,6 +28,10 @@ Graph join_products(const Context& context, const Graph& graph);
 Graph fuse_maps(Graph graph);
 Graph fuse_rounding(const Graph& graph);
 
+/// One rank's share of a graph that has been through the passes above. The ranks' shares together
+/// give each of them the whole graph's outputs.
+Graph share_of(const Context& context, const Graph& graph, int rank, int ranks);
+
 /// The values that are better kept as codes, in order.
 std::vector<Observed> values_to_calibrate(const Graph& graph);
 

@@ -78,7 +78,7 @@ Value slice_matrix(Rewriter& r, Value value) {
   if (whole == nullptr || !whole->matrix || view->axis != 0 || view->step != 1) return no_value;
   const auto range = fixed_shape(view->sizes);
   const ConstView& scales = whole->matrix->scales;
-  if (!range || (*range)[1] == 0 ||
+  if (!range || (*range)[1] == 0 || whole->load ||
       (scales.present() && (whole->matrix->block_rows != 1 || scales.rank() != 2)))
     return no_value;
   Constant part = *whole;

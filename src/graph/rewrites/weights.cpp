@@ -40,7 +40,8 @@ std::optional<Constant> scaled_rows(const Context& context, const Constant& weig
                                     const std::vector<float>& factors) {
   if (const auto& matrix = weights.matrix) {
     const ConstView& scales = matrix->scales;
-    if (scales.rank() != 2 || scales.dtype() != DType::float32 || matrix->block_rows != 1)
+    if (scales.rank() != 2 || scales.dtype() != DType::float32 || matrix->block_rows != 1 ||
+        matrix->adds_offsets || weights.load)
       return {};
   }
   Constant scaled = copy_of(context, weights);
@@ -57,7 +58,7 @@ std::optional<Constant> scaled_rows(const Context& context, const Constant& weig
 Value fold_terms(const Context& context, Rewriter& r, Value value, Function function, Value x,
                  Value constant) {
   const Node& layer = r.at(x);
-  if (!is_layer(layer.op) || layer.codes || !r.sole(x) || layer.gated ||
+  if (!is_layer(layer.op) || layer.codes || layer.summed || !r.sole(x) || layer.gated ||
       layer.activation != Activation::none || layer.clamp != Clamp{})
     return no_value;
   auto terms = by_output(r, x, constant);

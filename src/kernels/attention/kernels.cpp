@@ -1,6 +1,7 @@
 #include "simd/target.h"
 
 #include "kernels/attention/attention.h"
+#include "kernels/attention/cached_head.h"
 #include "kernels/attention/kernels.h"
 #include "kernels/attention/rotary.h"
 #include "kernels/attention/scores.h"
@@ -51,6 +52,9 @@ constinit const AttentionKernels attention_kernels_table{
     .silu_gradients = silu_gradients<Vector>,
     .softmax_gradients = softmax_gradients<Vector>,
     .rotate_row = rotate_row<Vector>,
+    .cache_token = cache_token<Vector>,
+    .attend_to_part = attend_to_part<Vector>,
+    .mix_rows = mix_rows<Vector>,
 };
 
 }  // namespace opsmith::OPSMITH_TARGET

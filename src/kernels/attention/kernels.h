@@ -78,6 +78,46 @@ struct SoftmaxResults {
   int64_t log_totals_stride;
 };
 
+/// A block of a generator's cache holds this many tokens.
+inline constexpr int64_t block_tokens = 32;
+
+/// One head of one sequence in a generator's cache. In each block it has its keys as [width,
+/// block_tokens], so that scores need no sums across lanes, and then its values as [block_tokens,
+/// width]. They are float32 or float16, or else uint8 that count from 128, with a float32 scale for
+/// each token's key and then for each one's value.
+struct CachedHead {
+  OPSMITH_INLINE std::byte* block_of(int64_t token) const {
+    return memory + blocks[token / block_tokens] * block_bytes;
+  }
+
+  std::byte* memory;  ///< Its place in block 0.
+  int64_t block_bytes;
+  const int32_t* blocks;
+  DType dtype;
+  int64_t key_width, value_width;
+  int64_t values_at, scales_at;  ///< In bytes from its keys.
+};
+
+/// The keys that a query sees.
+struct KeyRange {
+  int64_t first;
+  int64_t end;
+};
+
+/// Some queries, and the part of a head's tokens from `first_key` on. A query's result is its
+/// weighted values, its greatest score, and its total weight. It does not depend on the others.
+struct PartOfHead {
+  CachedHead head;
+  int64_t first_key;
+  const float* queries;  ///< [rows, key width], scaled.
+  const KeyRange* seen;  ///< Both ends ascend with the row.
+  int64_t rows;
+  float soft_cap;  ///< Unless it is zero, a score becomes soft_cap * tanh(score / soft_cap).
+  float* scores;   ///< Room for [rows, part_tokens].
+  float* results;
+  const std::byte* then;  ///< The block to prefetch last.
+};
+
 struct RotaryRow {
   const float* x;
   const float* cos;
@@ -107,6 +147,13 @@ struct AttentionKernels {
   void (*softmax_gradients)(const SeenScores& tile, const SoftmaxResults& results);
 
   void (*rotate_row)(const RotaryRow& row);
+
+  void (*cache_token)(const CachedHead& head, int64_t position, const float* key,
+                      const float* value);
+  void (*attend_to_part)(const PartOfHead& part);
+  /// to = a * a_factor + b * b_factor.
+  void (*mix_rows)(const float* a, float a_factor, const float* b, float b_factor, int64_t count,
+                   float* to);
 };
 
 OPSMITH_DISPATCH(AttentionKernels, attention_kernels)

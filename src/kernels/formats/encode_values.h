@@ -33,11 +33,33 @@ OPSMITH_INLINE void encode_codes(const float* values, int64_t count, const Forma
   for (int64_t i = 0; i < count; ++i) codes[i] |= __builtin_isnan(values[i]) ? 0x7f : 0;
 }
 
+/// For 5 and 6 bits. Codes are made one to a byte, and then packed.
+template <class V>
+void encode_across_bytes(const float* values, int64_t count, const FormatTraits& format,
+                         std::byte* out) {
+  constexpr int64_t piece = 256;
+  uint32_t waiting = 0;
+  int held = 0;
+  for (int64_t first = 0; first < count; first += piece) {
+    std::byte codes[piece];
+    const int64_t some = count - first < piece ? count - first : piece;
+    encode_codes<V, 8>(values + first, some, format, true, codes);
+    for (int64_t i = 0; i < some; ++i) {
+      waiting |= (static_cast<uint32_t>(codes[i]) & ((1U << format.bits) - 1)) << held;
+      for (held += format.bits; held >= 8; held -= 8, waiting >>= 8)
+        *out++ = static_cast<std::byte>(waiting);
+    }
+  }
+  if (held > 0) *out = static_cast<std::byte>(waiting);
+}
+
 template <class V>
 void encode_values(const float* values, int64_t count, const FormatTraits& format, bool saturate,
                    std::byte* out) {
   if (format.encode != nullptr) {
     for (int64_t i = 0; i < count; ++i) out[i] = std::byte{format.encode(values[i], saturate)};
+  } else if (format.order == CodeOrder::split_planes) {
+    encode_across_bytes<V>(values, count, format, out);
   } else if (format.bits == 4) {
     encode_codes<V, 4>(values, count, format, saturate, out);
   } else {

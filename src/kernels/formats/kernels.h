@@ -47,7 +47,7 @@ struct FormatKernels {
   void (*convert)(const void* from, DType from_dtype, int64_t count, void* to, DType to_dtype);
   /// Widens [low, high], which holds zero, to hold the values. A NaN or an infinity makes both NaN.
   void (*widen_range)(const void* values, DType dtype, int64_t count, float& low, float& high);
-  /// To a format of 8 or 4 bits.
+  /// To a format of at most 8 bits.
   void (*encode_values)(const float* values, int64_t count, const FormatTraits& format,
                         bool saturate, std::byte* out);
   /// Writes int8 codes, each exclusive-ored with `flip`, which is 0 or 128.

@@ -13,10 +13,10 @@
 
 namespace opsmith::OPSMITH_TARGET {
 
-/// Calls `body(Format{})` for a format whose values are small integers.
+/// Calls `body(Format{})` for a format of 4 or 8 bits whose values are small integers.
 OPSMITH_INLINE void with_integer_decoder(NumberFormat packed_as, const auto& body) {
   formats::with_decoder(packed_as, [&]<class Format>(Format format) OPSMITH_INLINE_LAMBDA {
-    if constexpr (Format::traits.largest_integer > 0) body(format);
+    if constexpr (Format::traits.largest_integer > 0 && !Format::traits.has_planes()) body(format);
   });
 }
 

@@ -1,5 +1,6 @@
 #include "simd/target.h"
 
+#include "kernels/gemm/block_tile.h"
 #include "kernels/gemm/dot_tile.h"
 #include "kernels/gemm/integer_row.h"
 #include "kernels/gemm/kernels.h"
@@ -29,6 +30,9 @@ constexpr IntegerKernels integer_table() {
       .multiply_dots = nullptr,
       .arrange_left = arrange_left<V>,
       .sum_runs = sum_runs<V>,
+      .blocks = {block_kernel<V, 4>(), block_kernel<V, 5>(), block_kernel<V, 6>(),
+                 block_kernel<V, 8>()},
+      .quantize_blocks = quantize_blocks<V>,
   };
   if constexpr (quads) table.multiply_dots = multiply_dots<V, uint32_t>;
   return table;

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "base/half.h"
 #include "kernels/dispatch.h"
 #include "kernels/gemm/epilogue_steps.h"
 #include "kernels/gemm/microkernel.h"
@@ -17,15 +18,20 @@ namespace opsmith {
 struct PanelScales {
   const std::byte* scales;
   const std::byte* offsets;  ///< Or null.
-  DType dtype;               ///< uint8 is e8m0.
+  DType dtype;               ///< uint8 is e8m0, and int8 has factors.
   int64_t group_size;
+  bool adds_offsets;
+  /// For each 2 to the `factor_shift` groups, a row for their scales, and one for any offsets.
+  const Float16* factors;
+  int factor_shift;
 };
 
 /// A stretch of a panel of packed weights.
 struct StoredPanel {
   NumberFormat packed_as;
   const uint32_t* words;
-  int64_t first;  ///< Its first k, and how many it has. Both are multiples of 8.
+  const uint32_t* highs;  ///< Under `CodeOrder::split_planes`, the other bits from k = 0 on.
+  int64_t first;          ///< Its first k, and how many it has. Both are multiples of 8.
   int64_t count;
   PanelScales scales;
   float shift;         ///< Added to every offset.
@@ -97,6 +103,39 @@ struct IntegerRow {
   std::byte* sums;
 };
 
+/// Under `scales_by_block`, so many columns of a left row share a scale.
+inline constexpr int64_t input_block = 32;
+
+/// What a block product needs to know of one run of one left row.
+struct RunTerms {
+  int32_t start;  ///< The sum of its codes, times what the weights' codes lack as they are read.
+  float scale;
+  float total;  ///< The sum of its values.
+};
+
+/// A few left rows that have a scale for each run, times a stretch of a panel of packed integers,
+/// which are decoded in registers. The products are added to `sums`.
+struct BlockTile {
+  StoredPanel right;      ///< It starts with a run.
+  int64_t run;            ///< 16 or 32.
+  const std::byte* left;  ///< From the stretch's first k on, as are the terms.
+  int64_t left_stride;
+  const RunTerms* terms;  ///< [run][row].
+  int64_t terms_stride;
+  std::byte* sums;
+  int64_t sums_stride;
+  /// Memory to prefetch meanwhile. It moves by `ahead_step` every eight k.
+  const std::byte* ahead;
+  int64_t ahead_step;
+};
+
+struct BlockKernel {
+  Words words;     ///< Of the left rows: signed bytes or halves.
+  int32_t centre;  ///< How much higher it reads a code than the code's signed integer.
+  int64_t rows;
+  void (*const* by_rows)(const BlockTile&);  ///< Entry i takes i + 1 rows.
+};
+
 struct IntegerKernels {
   Microkernel bytes;
   /// For right codes of which each pair adds up to at most 128 in size, such as those of int7.
@@ -125,6 +164,12 @@ struct IntegerKernels {
   /// unless that is null. A run has at most 256.
   int32_t (*sum_runs)(const std::byte* bytes, int64_t count, bool is_signed, int64_t run,
                       float* totals);
+
+  BlockKernel blocks[4];  ///< For 4, 5, 6 and 8 bits.
+  /// Quantizes whole blocks of floats to int8, and writes the terms of each run, `terms_stride`
+  /// apart. Their `start` is `shift` times the sum of the codes.
+  void (*quantize_blocks)(const float* values, int64_t count, int64_t run, int32_t shift,
+                          std::byte* codes, RunTerms* terms, int64_t terms_stride);
 };
 
 struct BFloat16Kernels {

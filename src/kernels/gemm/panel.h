@@ -32,12 +32,35 @@ OPSMITH_INLINE auto load_scales(const std::byte* array, DType dtype, int64_t gro
   });
 }
 
-/// One vector of a group's offsets, with the panel's shift.
+/// The same for any panel's scales or, with `of_offsets`, its offsets.
+template <class V>
+OPSMITH_INLINE auto load_group(const PanelScales& scales, bool of_offsets, int64_t group,
+                               int vector) {
+  const std::byte* array = of_offsets ? scales.offsets : scales.scales;
+  if (scales.factors == nullptr) return load_scales<V>(array, scales.dtype, group, vector);
+  const auto codes = V::template load_codes<8>(reinterpret_cast<const uint8_t*>(array),
+                                               group * panel_columns<V>() + vector * V::lanes());
+  const int64_t row =
+      (group >> scales.factor_shift) * (scales.offsets != nullptr ? 2 : 1) + (of_offsets ? 1 : 0);
+  return V::mul(V::convert(V::shift_right_signed(V::shift_left(codes, 24), 24)),
+                V::load(scales.factors + row * panel_columns<V>() + vector * V::lanes()));
+}
+
+/// One vector of what a group's codes gain before they are scaled: the panel's shift, and any
+/// offsets that are not added afterwards.
 template <class V>
 OPSMITH_INLINE auto load_offsets(const StoredPanel& panel, int64_t group, int vector) {
-  if (panel.scales.offsets == nullptr) return V::splat(panel.shift);
-  return V::add(load_scales<V>(panel.scales.offsets, panel.scales.dtype, group, vector),
-                V::splat(panel.shift));
+  if (panel.scales.offsets == nullptr || panel.scales.adds_offsets) return V::splat(panel.shift);
+  return V::add(load_group<V>(panel.scales, true, group, vector), V::splat(panel.shift));
+}
+
+/// Under `CodeOrder::split_planes`: the other bits of the eight codes from `k` on, which is counted
+/// from the start of the panel, as `planar_codes_of` takes them.
+template <class V, int bits>
+OPSMITH_INLINE auto load_highs(const uint32_t* highs, int64_t k, int vector) {
+  const int64_t bit = (k >> 2) * (bits - 4);
+  return V::shift_right(V::load_bits(highs + (bit >> 3) * panel_columns<V>() + vector * V::lanes()),
+                        static_cast<int>(bit & 7));
 }
 
 /// How far ahead of a single row's product its weights are prefetched, in bytes.

@@ -13,15 +13,27 @@ namespace opsmith::OPSMITH_TARGET {
 /// A format's decoder, or with `through_table` one that looks each 8-bit code up.
 template <class V, class Format, bool through_table = false>
 struct WeightDecoder {
-  static constexpr int per_word = 32 / Format::traits.bits;
+  static constexpr int per_word = 32 / Format::traits.word_bits();
   static constexpr bool scaled = Format::traits.kind != FormatKind::floating;
   static constexpr float factor = Format::traits.unit;
 
-  OPSMITH_INLINE static void decode(const uint32_t* words, const float* table, const auto& emit) {
+  /// `words` are those of the stretch's `k`, in one vector of the panel.
+  OPSMITH_INLINE static void decode(const StoredPanel& panel, int64_t k, int vector,
+                                    const uint32_t* words, const auto& emit) {
     if constexpr (through_table) {
-      simd::unrolled<4>([&](auto k) OPSMITH_INLINE_LAMBDA {
-        const auto codes = V::shift_right(V::load_bits(words), 8 * k);
-        emit(k, V::look_up(table, V::bit_and(codes, V::splat_bits(255))));
+      simd::unrolled<4>([&](auto i) OPSMITH_INLINE_LAMBDA {
+        const auto codes = V::shift_right(V::load_bits(words), 8 * i);
+        emit(i, V::look_up(panel.table, V::bit_and(codes, V::splat_bits(255))));
+      });
+    } else if constexpr (Format::traits.has_planes()) {
+      constexpr int bits = Format::traits.bits;
+      const auto highs = load_highs<V, bits>(panel.highs, panel.first + k, vector);
+      simd::unrolled<2>([&](auto which) OPSMITH_INLINE_LAMBDA {
+        formats::emit_integers<V, 8>(
+            formats::planar_codes_of<V, bits>(V::load_bits(words), highs, which),
+            [&](int i, auto codes) OPSMITH_INLINE_LAMBDA {
+              emit(4 * which + i, V::sub(codes, V::splat(float{1 << (bits - 1)})));
+            });
       });
     } else {
       Format::template decode<V>(words, emit);
@@ -54,17 +66,22 @@ void expand_with(const StoredPanel panel, float* to) {
   for_each_group(panel, [&](int64_t group, int64_t first, int64_t last) OPSMITH_INLINE_LAMBDA {
     for (int vector = 0; vector < panel_vectors<V>; ++vector) {
       const auto scale =
-          Decoder::scaled ? load_scales<V>(panel.scales.scales, panel.scales.dtype, group, vector)
-                          : V::splat(1.0F);
+          Decoder::scaled ? load_group<V>(panel.scales, false, group, vector) : V::splat(1.0F);
       const auto offset = load_offsets<V>(panel, group, vector);
       const uint32_t* words =
           panel.words + first / Decoder::per_word * panel_columns<V>() + vector * V::lanes();
       for (int64_t k = first; k < last; k += Decoder::per_word, words += panel_columns<V>()) {
-        Decoder::decode(words, panel.table, [&](int within, auto value) OPSMITH_INLINE_LAMBDA {
+        Decoder::decode(panel, k, vector, words, [&](int within, auto value) OPSMITH_INLINE_LAMBDA {
           if (Decoder::scaled)
             value = V::mul(V::fma(value, V::splat(Decoder::factor), offset), scale);
           V::store(to + (k + within) * panel_columns<V>() + vector * V::lanes(), value);
         });
+      }
+      if (!Decoder::scaled || !panel.scales.adds_offsets) continue;
+      const auto added = load_group<V>(panel.scales, true, group, vector);
+      for (int64_t k = first; k < last; ++k) {
+        float* values = to + k * panel_columns<V>() + vector * V::lanes();
+        V::store(values, V::add(V::load(values), added));
       }
     }
   });
@@ -95,7 +112,7 @@ void multiply_row_with(const StoredPanel panel, const float* left, float* totals
         for (int64_t k = first; k < last; k += Decoder::per_word, words += panel_columns<V>()) {
           prefetch_stream<V>(words);
           const auto add = [&](int v, auto& even, auto& odd) OPSMITH_INLINE_LAMBDA {
-            Decoder::decode(words + v * V::lanes(), panel.table,
+            Decoder::decode(panel, k, v, words + v * V::lanes(),
                             [&](int within, auto value) OPSMITH_INLINE_LAMBDA {
                               auto& sum = within % 2 == 0 ? even : odd;
                               sum = V::fma(value, V::splat(left[k + within]), sum);
@@ -107,7 +124,9 @@ void multiply_row_with(const StoredPanel panel, const float* left, float* totals
           if (Decoder::scaled) {
             if (has_offsets) sum = V::fma(load_offsets<V>(panel, group, v), inputs, sum);
             sum = V::mul(V::mul(sum, V::splat(Decoder::factor)),
-                         load_scales<V>(panel.scales.scales, panel.scales.dtype, group, v));
+                         load_group<V>(panel.scales, false, group, v));
+            if (panel.scales.adds_offsets)
+              sum = V::fma(load_group<V>(panel.scales, true, group, v), inputs, sum);
           }
           V::store(totals + v * V::lanes(), V::add(V::load(totals + v * V::lanes()), sum));
         };

@@ -7,6 +7,7 @@
 #include "base/half.h"
 #include "base/overlap.h"
 #include "kernels/formats/kernels.h"
+#include "ops/formats/block_scaler.h"
 #include "ops/formats/dynamic.h"
 #include "ops/formats/grid_search.h"
 #include "ops/formats/scaled_matrix.h"
@@ -14,83 +15,6 @@
 
 namespace opsmith {
 namespace {
-
-struct Range {
-  float low = 0;
-  float high = 0;
-};
-
-/// The values, less the zero point, that a block's range is mapped to.
-Range code_range(const ScaledMatrix& matrix) {
-  const auto zero = static_cast<float>(matrix.zero_point);
-  return {traits_of(matrix.format).lowest - zero, traits_of(matrix.format).highest - zero};
-}
-
-/// Stores `value`, and returns what was stored.
-float store(const View& array, int64_t i, float value) {
-  return with_float_type(
-      array.dtype(), [&]<class T>(T) { return to_float(array.as<T>()[i] = from_float<T>(value)); });
-}
-
-/// code = value / scale + zero.
-struct Mapping {
-  float scale;
-  float zero;
-};
-
-class BlockScaler {
- public:
-  BlockScaler(const Check& check, const ScaledMatrix& out)
-      : check_(check), out_(out), codes_(code_range(out)) {
-    check.that(
-        out.offsets.present() || (codes_.low < 0 && codes_.high > 0) || !out.scales.present(),
-        "{} codes with a zero point of {} have only one sign, so they need offsets",
-        name_of(out.format), out.zero_point);
-  }
-
-  /// Chooses and stores the block's scale and offset.
-  Mapping operator()(int64_t block, const Range& values) const {
-    const auto zero = static_cast<float>(out_.zero_point);
-    const float largest = std::max(-values.low, values.high);
-    if (out_.scales.dtype() == DType::uint8) {
-      const int exponent =
-          largest == 0 ? -127
-                       : std::clamp(std::ilogb(largest) - std::ilogb(codes_.high), -127, 127);
-      out_.scales.as<uint8_t>()[block] = exponent + 127;
-      return {std::ldexp(1.0F, exponent), zero};
-    }
-    float ideal = largest / std::min(-codes_.low, codes_.high);
-    if (out_.offsets.present()) {
-      ideal = (values.high / 2 - values.low / 2) / ((codes_.high - codes_.low) / 2);
-    } else if (traits_of(out_.format).scale_may_be_negative && out_.zero_point == 0) {
-      ideal = (values.high > -values.low ? values.high : values.low) / codes_.low;
-    }
-    float scale = store(out_.scales, block, ideal);
-    check_.that(std::isfinite(scale), "a block needs a scale of {}, which {} cannot hold", ideal,
-                out_.scales.dtype());
-    if (scale == 0) scale = store(out_.scales, block, 1);
-    if (!out_.offsets.present()) return {scale, zero};
-    // A whole number, so that zero stays exact.
-    return {scale, zero - store(out_.offsets, block, std::rint(values.low / scale) - codes_.low)};
-  }
-
-  /// Replaces a block's `plain` mapping with the best that a search finds.
-  Mapping improved(const FormatKernels& kernels, int64_t block, const Mapping& plain,
-                   std::span<const float> values, const float* importance) const {
-    const auto zero = static_cast<float>(out_.zero_point);
-    const Grid grid =
-        best_grid(kernels, {values.data(), importance, std::ssize(values), codes_.low, codes_.high},
-                  {plain.scale, zero - plain.zero}, out_.offsets.present(), out_.scales.dtype());
-    store(out_.scales, block, grid.scale);
-    if (out_.offsets.present()) store(out_.offsets, block, grid.offset);
-    return {grid.scale, zero - grid.offset};
-  }
-
- private:
-  Check check_;
-  ScaledMatrix out_;
-  Range codes_;
-};
 
 bool repays_search(const ScaledMatrix& out, const MatrixShape& shape) {
   return traits_of(out.format).is_integer() && is_kernel_float(out.scales.dtype()) &&
@@ -101,13 +25,7 @@ bool repays_search(const ScaledMatrix& out, const MatrixShape& shape) {
 void encode_matrix(const Context& context, const ConstView& values, const ScaledMatrix& out,
                    bool saturate, std::optional<ColumnImportance> weighting) {
   const Check check("quantize");
-  const MatrixShape shape(check, "out", out);
-  check.shape("values", values, {shape.rows, shape.columns});
-  check.kernel_float("values", values);
-  check.that(out.codes.contiguous() && out.scales.contiguous() && out.offsets.contiguous(),
-             "the arrays of out must be contiguous");
-  check_apart(check, {{"codes", out.codes}, {"scales", out.scales}, {"offsets", out.offsets}},
-              {{"values", values}});
+  const MatrixShape shape = check_quantizing(check, values, out);
   const BlockScaler choose_mapping(check, out);
   const FormatKernels& kernels = format_kernels(context.isa());
   const Contiguous input(context, values, 1);
@@ -126,12 +44,12 @@ void encode_matrix(const Context& context, const ConstView& values, const Scaled
     return std::min(shape.block_columns, shape.columns - block * shape.block_columns);
   };
 
-  std::vector<Mapping> mappings(out.scales.elements());
+  std::vector<CodeMapping> mappings(out.scales.elements());
   for_each_range(context, mappings.empty() ? 0 : shape.row_blocks,
                  8 * shape.block_rows * shape.columns, [&](int64_t first, int64_t last) {
-                   std::vector<Range> ranges(shape.column_blocks);
+                   std::vector<ValueRange> ranges(shape.column_blocks);
                    for (int64_t row_block = first; row_block < last; ++row_block) {
-                     std::ranges::fill(ranges, Range{});
+                     std::ranges::fill(ranges, ValueRange{});
                      for_each_row(
                          row_block * shape.block_rows,
                          std::min((row_block + 1) * shape.block_rows, shape.rows),
@@ -162,8 +80,8 @@ void encode_matrix(const Context& context, const ConstView& values, const Scaled
       for (int64_t b = 0; b < shape.column_blocks; ++b) {
         const int64_t block = r / shape.block_rows * shape.column_blocks + b;
         const std::span group(floats + b * shape.block_columns, block_width(b));
-        Mapping mapping =
-            mappings.empty() ? Mapping{1, static_cast<float>(out.zero_point)} : mappings[block];
+        CodeMapping mapping =
+            mappings.empty() ? CodeMapping{1, static_cast<float>(out.zero_point)} : mappings[block];
         if (search) {
           mapping = choose_mapping.improved(kernels, block, mapping, group,
                                             &importance[b * shape.block_columns]);

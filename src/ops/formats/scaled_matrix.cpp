@@ -1,6 +1,7 @@
 #include "ops/formats/scaled_matrix.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 
@@ -12,6 +13,23 @@
 
 namespace opsmith {
 namespace {
+
+void check_factors(const Check& check, std::string_view name, const ConstScaledMatrix& matrix,
+                   const MatrixShape& shape) {
+  check.that(traits_of(matrix.format).is_integer() && matrix.scales.present() &&
+                 matrix.scales.dtype() == DType::int8 && matrix.block_rows == 1,
+             "{} has factors, so it needs integer codes, and int8 scales for each row", name);
+  const int64_t covered = matrix.factor_columns, block = matrix.block_columns;
+  check.that(block > 0 && covered > 0 && covered % block == 0 &&
+                 std::has_single_bit(static_cast<uint64_t>(covered / block)),
+             "a factor of {} must cover a power of two of its blocks of {}, got {} columns", name,
+             block, covered);
+  const Dims wanted{shape.rows, (shape.columns / covered + (shape.columns % covered != 0 ? 1 : 0)) *
+                                    (matrix.offsets.present() ? 2 : 1)};
+  check.that(matrix.factors.dtype() == DType::float16 && matrix.factors.shape() == wanted,
+             "the factors of {} must be float16 {}, got {} {}", name, wanted,
+             matrix.factors.dtype(), matrix.factors.shape());
+}
 
 void check_scales(const Check& check, std::string_view name, const ConstScaledMatrix& matrix,
                   const MatrixShape& shape) {
@@ -27,8 +45,11 @@ void check_scales(const Check& check, std::string_view name, const ConstScaledMa
              name_of(matrix.format));
   check.that(scales.present() || !matrix.offsets.present(), "{} has offsets, so it needs scales",
              name);
+  check.that(!matrix.adds_offsets || matrix.offsets.present(), "{} has no offsets to add", name);
+  const bool has_factors = matrix.factors.present();
+  if (has_factors || matrix.factor_columns != 0) check_factors(check, name, matrix, shape);
   if (!scales.present()) return;
-  check.that(is_kernel_float(scales.dtype()) || scales.dtype() == DType::uint8,
+  check.that(has_factors || is_kernel_float(scales.dtype()) || scales.dtype() == DType::uint8,
              "the scales of {} must be float32, float16, bfloat16, or uint8 for e8m0, got {}", name,
              scales.dtype());
   const Dims blocks{shape.row_blocks, shape.column_blocks};
@@ -39,7 +60,7 @@ void check_scales(const Check& check, std::string_view name, const ConstScaledMa
   const ConstView& offsets = matrix.offsets;
   check.that(
       !offsets.present() || (offsets.shape() == scales.shape() &&
-                             offsets.dtype() == scales.dtype() && is_kernel_float(scales.dtype())),
+                             offsets.dtype() == scales.dtype() && scales.dtype() != DType::uint8),
       "the offsets of {} must be floats like its scales, {} {}, got {} {}", name, scales.dtype(),
       scales.shape(), offsets.dtype(), offsets.shape());
 }
@@ -47,6 +68,7 @@ void check_scales(const Check& check, std::string_view name, const ConstScaledMa
 }  // namespace
 
 float scale_value(const std::byte* array, DType dtype, int64_t i) {
+  if (dtype == DType::int8) return std::to_integer<int8_t>(array[i]);
   if (dtype != DType::uint8) {
     return with_float_type(
         dtype, [&]<class T>(T) { return to_float(reinterpret_cast<const T*>(array)[i]); });
@@ -98,9 +120,16 @@ void ScaledRows::decode(int64_t row, int64_t first, int64_t count, float* out) c
     const int64_t across = column / shape_.block_columns;
     const int64_t block = row / shape_.block_rows * shape_.column_blocks + across;
     const int64_t end = std::min(first + count, (across + 1) * shape_.block_columns);
-    const float scale = of_block(matrix_.scales, block, 1);
+    float scale = of_block(matrix_.scales, block, 1), offset = of_block(matrix_.offsets, block, 0);
+    if (matrix_.factors.present()) {
+      const int64_t each = matrix_.offsets.present() ? 2 : 1;
+      const int64_t at = row * matrix_.factors.size(1) + column / matrix_.factor_columns * each;
+      scale *= of_block(matrix_.factors, at, 1);
+      offset *= of_block(matrix_.factors, at + each - 1, 1);
+    }
     // The offset is subtracted, because adding zero would lose the sign of a negative zero.
-    const float zero = static_cast<float>(matrix_.zero_point) - of_block(matrix_.offsets, block, 0);
+    const float zero = static_cast<float>(matrix_.zero_point) - (matrix_.adds_offsets ? 0 : offset);
+    const std::span decoded(out, end - column);
     if (bits < 8) {
       for (; column < end; ++column) {
         // Where 8 is no multiple of the width, a code may reach into the next byte.
@@ -115,6 +144,8 @@ void ScaledRows::decode(int64_t row, int64_t first, int64_t count, float* out) c
     } else {
       for (; column < end; ++column) *out++ = (values[bytes[column]] - zero) * scale;
     }
+    if (!matrix_.adds_offsets) continue;
+    for (float& value : decoded) value += offset;
   }
 }
 
@@ -122,10 +153,12 @@ ContiguousMatrix::ContiguousMatrix(const Context& context, const ConstScaledMatr
     : ConstScaledMatrix(matrix),
       own_codes_(context, matrix.codes, 1),
       own_scales_(context, matrix.scales),
-      own_offsets_(context, matrix.offsets) {
+      own_offsets_(context, matrix.offsets),
+      own_factors_(context, matrix.factors) {
   codes = own_codes_;
   scales = own_scales_;
   offsets = own_offsets_;
+  factors = own_factors_;
 }
 
 void dequantize(const Context& context, const ConstScaledMatrix& matrix, View out) {
@@ -136,7 +169,10 @@ void dequantize(const Context& context, const ConstScaledMatrix& matrix, View ou
   check.contiguous_rows("out", out);
   check.writable("out", out);
   check_apart(check, {{"out", out}},
-              {{"codes", matrix.codes}, {"scales", matrix.scales}, {"offsets", matrix.offsets}});
+              {{"codes", matrix.codes},
+               {"scales", matrix.scales},
+               {"offsets", matrix.offsets},
+               {"factors", matrix.factors}});
   const auto convert = format_kernels(context.isa()).convert;
   const ContiguousMatrix contiguous(context, matrix);
   const ScaledRows coded(given, contiguous);

@@ -33,7 +33,13 @@ class ContiguousMatrix : public ConstScaledMatrix {
   Contiguous own_codes_;
   Contiguous own_scales_;
   Contiguous own_offsets_;
+  Contiguous own_factors_;
 };
+
+/// Whether the matrix has parts that only `dequantize` and packed weights take.
+inline bool has_foreign_scales(const ConstScaledMatrix& matrix) {
+  return matrix.adds_offsets || matrix.factors.present();
+}
 
 /// Reads the values of such a matrix, in a format of at most 8 bits. It borrows both arguments.
 class ScaledRows {

@@ -31,7 +31,7 @@ struct ProductPhase {
         columns(given.columns),
         output_origin(origin),
         run_steps(steps_for(kernel, given.run)),
-        few_rows(given.few_rows),
+        few_rows(given.few_rows || given.own_tiles),
         sums_columns(given.sums_columns),
         left(std::move(left_operand)),
         right(std::move(right_operand)),
@@ -88,8 +88,8 @@ class BlockProduct {
   /// returns the first column whose sums it has left in memory.
   int64_t multiply(bool may_finish) {
     if (phase_.few_rows) {
-      phase_.right->multiply_few(frame_, block_.batch, left_, start_ / kernel_.columns,
-                                 sums_from(start_));
+      phase_.right->multiply_rows(frame_, block_.batch, left_, start_ / kernel_.columns,
+                                  sums_from(start_));
       return first_;
     }
     const Epilogue& epilogue = *phase_.epilogue;

@@ -53,7 +53,8 @@ struct Product {
   int64_t groups = 1;
   std::vector<Part> parts{};  ///< If there are none, all the rows need all of k.
   int64_t run = 0;            ///< For a scaled microkernel: the k in a run.
-  bool few_rows = false;      ///< Whether `Right::multiply_few` does the work, without tiles.
+  bool few_rows = false;      ///< Whether `Right::multiply_rows` does the work, without tiles.
+  bool own_tiles = false;     ///< The same, but for any number of rows, which come in blocks.
   /// Whether to find the sums of the right columns as the product goes, by a left row of ones.
   bool sums_columns = false;
 };
@@ -111,19 +112,21 @@ class Right {
  public:
   virtual ~Right() = default;
   /// Points `tiles` at the stretch, and at its scales if it has any. `buffer` has room for twice
-  /// its steps, rounded up to 8.
-  virtual void prepare(const Frame& frame, const PanelStretch& stretch, Tiles& tiles,
-                       std::byte* buffer) const = 0;
+  /// its steps, rounded up to 8. A product with `own_tiles` calls neither this nor `upcoming`.
+  virtual void prepare(const Frame& /*frame*/, const PanelStretch& /*stretch*/, Tiles& /*tiles*/,
+                       std::byte* /*buffer*/) const {}
   /// Says that `prepare` will be called for this stretch next, and returns what to prefetch.
-  virtual Region upcoming(const Frame& frame, const PanelStretch& stretch) const = 0;
+  virtual Region upcoming(const Frame& /*frame*/, const PanelStretch& /*stretch*/) const {
+    return {};
+  }
   /// Whether `prepare` only copies to `buffer`, slowly enough to be worth doing just once.
   virtual bool worth_keeping() const { return false; }
   /// The sum of each column, if it is known. Each takes 4 bytes.
   virtual const std::byte* column_sums() const { return nullptr; }
   /// Writes the products of `sums.count` left rows with the panels that `sums.width` columns take
-  /// up, from `first_panel` on. It is called only for a product with `few_rows`.
-  virtual void multiply_few(const Frame& /*frame*/, int64_t /*batch*/, const LeftRows& /*left*/,
-                            int64_t /*first_panel*/, const Rows& /*sums*/) const {}
+  /// up, from `first_panel` on. It is called only for a product with `few_rows` or `own_tiles`.
+  virtual void multiply_rows(const Frame& /*frame*/, int64_t /*batch*/, const LeftRows& /*left*/,
+                             int64_t /*first_panel*/, const Rows& /*sums*/) const {}
 };
 
 /// A gated epilogue takes its other half from the `columns` that follow the product's own.

@@ -24,6 +24,7 @@ struct Layer {
   ConstView unpacked;
   int64_t first_output = 0;
   bool quantize_input = false;
+  bool scales_by_block = false;
   std::shared_ptr<const Finishing> finishing;
 };
 

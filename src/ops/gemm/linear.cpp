@@ -78,6 +78,7 @@ void add_packed_layer(Planner& planner, const Layer& layer, const PackedWeights&
   const Check check = planner.check();
   const MatrixShape shape(check, "x", call.x);
   check_depth(check, shape.columns, weights.k);
+  check.that(!has_foreign_scales(call.x), "x can neither add its offsets nor have factors");
   const FormatTraits& format = traits_of(call.x.format);
   check.that(!layer.quantize_input || (format.is_float() && weights.takes_integers()),
              "only floats can be quantized, and only for weights whose values are small integers; "
@@ -85,13 +86,18 @@ void add_packed_layer(Planner& planner, const Layer& layer, const PackedWeights&
              format.name, name_of(weights.format));
   const bool bytes =
       format.is_integer() && format.bits == 8 && shape.column_blocks <= 1 && !x.offsets.present();
-  const bool integers = layer.quantize_input || (bytes && weights.takes_integers());
+  const bool by_block = layer.quantize_input && (layer.scales_by_block || weights.needs_blocks());
+  check.that(!by_block || weights.takes_blocks(),
+             "scales_by_block needs integer weights in blocks of a multiple of 16, got {} in {}",
+             name_of(weights.format), weights.group_size);
+  const bool integers =
+      layer.quantize_input || (bytes && weights.takes_integers() && !weights.needs_blocks());
   const std::optional<int32_t> fixed_zero_point = layer.finishing->input_zero_point();
   check.that(!fixed_zero_point || (bytes && !x.scales.present() && call.x.zero_point == 0),
              "x must be int8 or uint8 with no scales or zero point of its own, got {}",
              format.name);
   const LayerArrays arrays =
-      checked_arrays(planner, layer, call, given, integers && !weights.sums_floats());
+      checked_arrays(planner, layer, call, given, integers && !by_block && !weights.sums_floats());
   if (arrays.out.elements() == 0) return;
 
   if (integers || !format.is_float()) {
@@ -111,15 +117,16 @@ void add_packed_layer(Planner& planner, const Layer& layer, const PackedWeights&
     source = std::make_shared<DecodedSource>(shape, call.x, x, first_row);
   }
   const auto zero_point = fixed_zero_point.value_or(static_cast<int32_t>(call.x.zero_point));
-  add_packed_product(planner,
-                     {.weights = weights,
-                      .source = std::move(source),
-                      .integers = integers,
-                      .meaning = {.zero_point = zero_point, .scales = x.scales},
-                      .rows = arrays.out.size(0),
-                      .columns = arrays.out.size(1),
-                      .first_column = layer.first_output},
-                     *layer.finishing, arrays);
+  (by_block ? add_block_product : add_packed_product)(
+      planner,
+      {.weights = weights,
+       .source = std::move(source),
+       .integers = integers,
+       .meaning = {.zero_point = zero_point, .scales = x.scales},
+       .rows = arrays.out.size(0),
+       .columns = arrays.out.size(1),
+       .first_column = layer.first_output},
+      *layer.finishing, arrays);
 }
 
 void add_unpacked_layer(Planner& planner, const Layer& layer, const LayerCall& call, const Array& x,
@@ -162,7 +169,8 @@ void run_layer(Planner& planner, const Layer& layer, const LayerCall& call) {
 Layer::Layer(const Check& check, const Context& context, const ConstView& given,
              const LinearOptions& options, Lifetime lifetime, bool may_be_unpacked, int64_t first,
              std::optional<int64_t> outputs)
-    : quantize_input(options.quantize_input) {
+    : quantize_input(options.quantize_input), scales_by_block(options.scales_by_block) {
+  check.that(quantize_input || !scales_by_block, "scales_by_block needs quantize_input");
   if (may_be_unpacked && given.rank() != 1) {
     check.rank("weights", given, 2);
     outputs = outputs.value_or(given.size(0));

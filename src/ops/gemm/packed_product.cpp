@@ -26,7 +26,7 @@ class PackedRight : public Right {
       }
     }
     return {reinterpret_cast<const std::byte*>(codes.words), 1,
-            weights_.traits().bytes_for(codes.count) * weights_.width, 0};
+            codes.count * weights_.traits().word_bits() / 8 * weights_.width, 0};
   }
 
  protected:
@@ -52,8 +52,8 @@ class PackedFloats final : public PackedRight {
                                             reinterpret_cast<float*>(buffer)));
   }
 
-  void multiply_few(const Frame& /*frame*/, int64_t /*batch*/, const LeftRows& left,
-                    int64_t first_panel, const Rows& sums) const override {
+  void multiply_rows(const Frame& /*frame*/, int64_t /*batch*/, const LeftRows& left,
+                     int64_t first_panel, const Rows& sums) const override {
     std::memset(sums.data, 0, sums.stride);
     for (int64_t column = 0, panel = first_panel; column < sums.width;
          column += weights_.width, ++panel) {
@@ -125,8 +125,8 @@ class PackedIntegers final : public PackedRight {
 
   const std::byte* column_sums() const override { return weights_.column_sums(); }
 
-  void multiply_few(const Frame& /*frame*/, int64_t /*batch*/, const LeftRows& left,
-                    int64_t first_panel, const Rows& sums) const override {
+  void multiply_rows(const Frame& /*frame*/, int64_t /*batch*/, const LeftRows& left,
+                     int64_t first_panel, const Rows& sums) const override {
     for (int64_t column = 0, panel = first_panel; column < sums.width;
          column += weights_.width, ++panel) {
       IntegerRow row{weights_.stored(panel, 0, weights_.k),

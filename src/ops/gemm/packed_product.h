@@ -27,6 +27,11 @@ struct PackedProduct {
 void add_packed_product(Planner& planner, PackedProduct operands, const Finishing& finishing,
                         const LayerArrays& arrays);
 
+/// For a matrix of floats that is quantized with a scale for each block, and weights that take
+/// that.
+void add_block_product(Planner& planner, PackedProduct operands, const Finishing& finishing,
+                       const LayerArrays& arrays);
+
 /// Fills in the sums of the columns of weights that take integers, by multiplying a row of ones.
 void sum_columns(const Context& context, const View& packed);
 

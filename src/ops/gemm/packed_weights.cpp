@@ -1,6 +1,7 @@
 #include "ops/gemm/packed_weights.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "base/arithmetic.h"
 #include "base/prefetch.h"
@@ -38,15 +39,23 @@ WeightsLayout::WeightsLayout(const WeightsDescription& description)
       depth(round_up(k, 8)),
       groups(group_size == 0 ? 1 : divide_up(k, group_size)),
       panel_scale_bytes(traits().is_float() ? 0 : groups * width * size_of(scale_dtype)),
-      panel_code_bytes(traits().bytes_for(depth) * width),
+      panel_factor_bytes(factor_groups == 0
+                             ? 0
+                             : divide_up(groups, factor_groups) * width * (has_offsets ? 4 : 2)),
+      panel_code_bytes(depth * traits().word_bits() / 8 * width),
+      panel_high_bytes(round_up(depth * (traits().bits - traits().word_bits()), 32) / 8 * width),
       column_sums_at(packed_header_bytes),
-      scales_at(column_sums_at + (takes_integers() ? round_up(panels * width * 4, cache_line) : 0)),
+      scales_at(column_sums_at + (takes_integers() && !needs_blocks()
+                                      ? round_up(panels * width * 4, cache_line)
+                                      : 0)),
       offsets_at(scales_at + round_up(panels * panel_scale_bytes, cache_line)),
-      codes_at(offsets_at + (has_offsets ? offsets_at - scales_at : 0)),
-      bytes(codes_at + panels * panel_code_bytes) {}
+      factors_at(offsets_at + (has_offsets ? offsets_at - scales_at : 0)),
+      codes_at(factors_at + round_up(panels * panel_factor_bytes, cache_line)),
+      highs_at(codes_at + panels * panel_code_bytes),
+      bytes(highs_at + panels * panel_high_bytes) {}
 
 bool WeightsLayout::sums_floats() const {
-  if (groups > 1 || has_offsets || !traits().is_integer()) return true;
+  if (groups > 1 || has_offsets || !traits().is_integer() || needs_blocks()) return true;
   // The deepest sum that int32 holds, with a zero point on the left.
   const int64_t half = traits().largest_integer;
   return k > INT32_MAX / (255 * std::max(half - shift(), half - 1 + shift()));
@@ -70,11 +79,16 @@ StoredPanel PackedWeights::stored(int64_t panel, int64_t first, int64_t count) c
   const std::byte* scales = data_ + panel * panel_scale_bytes;
   const FormatTraits& codes = traits();
   return {.packed_as = codes.packed_as,
-          .words = words_of(panel) + first * codes.bits / 32 * width,
+          .words = words_of(panel) + first * codes.word_bits() / 32 * width,
+          .highs = highs_of(panel),
           .first = first,
           .count = round_up(count, 8),
           .scales = {scales + scales_at, has_offsets ? scales + offsets_at : nullptr, scale_dtype,
-                     group_size == 0 ? depth : group_size},
+                     group_size == 0 ? depth : group_size, adds_offsets != 0,
+                     factor_groups > 0 ? reinterpret_cast<const Float16*>(
+                                             data_ + factors_at + panel * panel_factor_bytes)
+                                       : nullptr,
+                     std::countr_zero(static_cast<uint32_t>(factor_groups))},
           .shift = static_cast<float>(shift()),
           .table = through_table ? code_values(format).data() : nullptr};
 }

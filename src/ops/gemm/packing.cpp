@@ -10,6 +10,7 @@
 #include "kernels/formats/kernels.h"
 #include "ops/common/digest.h"
 #include "ops/formats/scaled_matrix.h"
+#include "ops/gemm/arrangement.h"
 #include "ops/gemm/packed_product.h"
 #include "runtime/tasks.h"
 
@@ -19,9 +20,14 @@ namespace {
 
 WeightsDescription describe(const Check& check, Isa isa, const ConstScaledMatrix& weights) {
   const MatrixShape shape(check, "the weights", weights);
-  const int64_t group_size = shape.column_blocks > 1 ? shape.block_columns : 0;
-  check.that(group_size % 8 == 0, "along k, a block of the weights must be a multiple of 8, got {}",
-             group_size);
+  const bool has_factors = weights.factors.present();
+  const int64_t group_size = shape.column_blocks > 1 || has_factors ? weights.block_columns : 0;
+  const int64_t grain =
+      traits_of(weights.format).has_planes() || has_foreign_scales(weights) ? 16 : 8;
+  check.that(group_size % grain == 0,
+             "along k, a block of the weights must be a multiple of {}, got {}", grain, group_size);
+  check.that(!has_factors || weights.factor_columns <= INT32_MAX, "a factor covers {} columns",
+             weights.factor_columns);
   WeightsDescription description{};
   description.magic = weights_magic;
   description.isa = isa;
@@ -33,6 +39,9 @@ WeightsDescription describe(const Check& check, Isa isa, const ConstScaledMatrix
   description.n = shape.rows;
   description.k = shape.columns;
   description.group_size = group_size;
+  if (has_factors)
+    description.factor_groups = static_cast<int32_t>(weights.factor_columns / group_size);
+  description.adds_offsets = weights.adds_offsets ? 1 : 0;
   return description;
 }
 
@@ -77,98 +86,6 @@ void survey_codes(const Context& context, const Rows& codes, WeightsDescription&
       format.largest_integer <= 64 || all_pairs_are_small(context, codes, format.is_unsigned());
 }
 
-/// Where each byte of a row goes in a panel, and what it becomes.
-class Arrangement {
- public:
-  explicit Arrangement(const WeightsLayout& layout)
-      : width_(layout.width), lanes_(layout.lanes), order_(layout.traits().order) {
-    const auto recode = layout.through_table ? nullptr : layout.traits().packed_byte;
-    if (layout.through_table) order_ = CodeOrder::natural;
-    for (int byte = 0; byte < 256; ++byte) stored_[byte] = recode == nullptr ? byte : recode(byte);
-    for (int byte = 0; byte < 256; ++byte) given_[stored_[byte]] = byte;
-    flips_ = stored_[0] * 0x01010101U;
-    for (int byte = 0; byte < 256; ++byte)
-      only_flips_ = only_flips_ && stored_[byte] == (byte ^ stored_[0]);
-  }
-
-  void put(const uint8_t* row, int64_t bytes, int64_t column, uint8_t* panel) const {
-    const auto places = places_of(column);
-    for_each_word(bytes, [&](int64_t i, auto count) {
-      uint32_t word = 0;
-      std::memcpy(&word, row + i, count);
-      word = recoded(word, stored_);
-      if (count < 4) word &= (1U << 8 * count) - 1;
-      if (order_ == CodeOrder::split_nibbles)
-        word = exchanged(exchanged(word, 0x0000ff00, 8), 0x00f000f0, 4);
-      if (keeps_words()) return write_unaligned(panel + i * width_ + places[0], word);
-      for (int byte = 0; byte < 4; ++byte) panel[i * width_ + places[byte]] = word >> 8 * byte;
-    });
-  }
-
-  void get(const uint8_t* panel, int64_t bytes, int64_t column, uint8_t* row) const {
-    const auto places = places_of(column);
-    for_each_word(bytes, [&](int64_t i, auto count) {
-      uint32_t word = 0;
-      if (keeps_words()) word = read_unaligned<uint32_t>(panel + i * width_ + places[0]);
-      for (int byte = 0; !keeps_words() && byte < 4; ++byte)
-        word |= uint32_t{panel[i * width_ + places[byte]]} << 8 * byte;
-      if (order_ == CodeOrder::split_nibbles)
-        word = exchanged(exchanged(word, 0x00f000f0, 4), 0x0000ff00, 8);
-      word = recoded(word, given_);
-      std::memcpy(row + i, &word, count);
-    });
-  }
-
- private:
-  using ByteTable = std::array<uint8_t, 256>;
-
-  /// Calls `body(first byte, how many)`. For whole words the count is a constant.
-  static void for_each_word(int64_t bytes, const auto& body) {
-    int64_t i = 0;
-    for (; i + 4 <= bytes; i += 4) body(i, std::integral_constant<int, 4>{});
-    if (i < bytes) body(i, static_cast<int>(bytes - i));
-  }
-
-  /// Exchanges the bits in `mask` with those `distance` higher.
-  static uint32_t exchanged(uint32_t word, uint32_t mask, int distance) {
-    const uint32_t differing = (word ^ word >> distance) & mask;
-    return word ^ differing ^ differing << distance;
-  }
-
-  uint32_t recoded(uint32_t word, const ByteTable& table) const {
-    if (only_flips_) return word ^ flips_;
-    uint32_t result = 0;
-    for (int byte = 0; byte < 4; ++byte)
-      result |= uint32_t{table[word >> 8 * byte & 255]} << 8 * byte;
-    return result;
-  }
-
-  bool keeps_words() const {
-    return order_ == CodeOrder::natural || order_ == CodeOrder::split_nibbles;
-  }
-
-  /// Where the four bytes of a column's word lie in a row of the panel.
-  std::array<int64_t, 4> places_of(int64_t column) const {
-    const int64_t lane = column % lanes_;
-    std::array<int64_t, 4> places;
-    for (int64_t byte = 0; byte < 4; ++byte) {
-      places[byte] = 4 * (column - lane) + (keeps_words() ? 4 * lane + byte
-                                            : order_ == CodeOrder::float16_halves
-                                                ? 2 * (byte / 2 * lanes_ + lane) + byte % 2
-                                                : 2 * (byte % 2 * lanes_ + lane) + byte / 2);
-    }
-    return places;
-  }
-
-  int64_t width_;
-  int64_t lanes_;
-  CodeOrder order_;
-  ByteTable stored_;
-  ByteTable given_;
-  uint32_t flips_;
-  bool only_flips_ = true;
-};
-
 /// Calls `body(block, offset)` for each group of a row: its number in the caller's scales, and
 /// where it lies in the packed ones.
 template <class Body>
@@ -179,6 +96,11 @@ void for_each_group(const WeightsLayout& layout, const MatrixShape& shape, int64
          row / layout.width * layout.panel_scale_bytes +
              (group * layout.width + row % layout.width) * size_of(layout.scale_dtype));
   }
+}
+
+void clear_panel(const WeightsLayout& layout, int64_t panel, std::byte* data) {
+  std::memset(data + layout.codes_at + panel * layout.panel_code_bytes, 0, layout.panel_code_bytes);
+  std::memset(data + layout.highs_at + panel * layout.panel_high_bytes, 0, layout.panel_high_bytes);
 }
 
 void pack_scales(const WeightsLayout& layout, const MatrixShape& shape, const ConstView& given,
@@ -210,67 +132,6 @@ void unpack_scales(const WeightsLayout& layout, const MatrixShape& shape, const 
     }
   });
 }
-
-/// Unpacks a few rows of the weights at a time, as a matrix of their own.
-class RowUnpacker {
- public:
-  static constexpr int64_t most_rows = 16;
-
-  explicit RowUnpacker(const PackedWeights& weights)
-      : weights_(weights),
-        arrangement_(weights),
-        row_bytes_(weights.traits().bytes_for(weights.k)),
-        scale_bytes_(weights.groups * size_of(weights.scale_dtype)),
-        codes_(most_rows * row_bytes_),
-        scales_(most_rows * scale_bytes_),
-        offsets_(weights.has_offsets ? most_rows * scale_bytes_ : 0) {}
-
-  void take(int64_t row, int64_t place) {
-    const int64_t panel = row / weights_.width;
-    const int64_t column = row % weights_.width;
-    arrangement_.get(reinterpret_cast<const uint8_t*>(weights_.words_of(panel)), row_bytes_, column,
-                     codes_.data<uint8_t>() + place * row_bytes_);
-    if (weights_.traits().is_float()) return;
-    const int64_t size = size_of(weights_.scale_dtype);
-    const std::byte* from = weights_.data() + panel * weights_.panel_scale_bytes + column * size;
-    for (int64_t group = 0; group < weights_.groups; ++group, from += weights_.width * size) {
-      const int64_t to = place * scale_bytes_ + group * size;
-      std::memcpy(scales_.data<std::byte>() + to, from + weights_.scales_at, size);
-      if (weights_.has_offsets)
-        std::memcpy(offsets_.data<std::byte>() + to, from + weights_.offsets_at, size);
-    }
-  }
-
-  /// The rows in the first `count` places.
-  ConstScaledMatrix matrix(int64_t count) const {
-    const NumberFormat format = weights_.format;
-    if (weights_.traits().is_float()) {
-      const DType dtype = format == NumberFormat::float32   ? DType::float32
-                          : format == NumberFormat::float16 ? DType::float16
-                                                            : DType::bfloat16;
-      return {{codes_.data(), dtype, {count, weights_.k}}, format};
-    }
-    const auto per_group = [&](const Buffer& array) {
-      return ConstView(array.data(), weights_.scale_dtype, {count, weights_.groups});
-    };
-    return {.codes = {codes_.data(), DType::uint8, {count, row_bytes_}},
-            .format = format,
-            .columns = weights_.k,
-            .scales = per_group(scales_),
-            .offsets = weights_.has_offsets ? per_group(offsets_) : ConstView(),
-            .block_columns = weights_.group_size,
-            .zero_point = weights_.zero_point};
-  }
-
- private:
-  const PackedWeights& weights_;
-  Arrangement arrangement_;
-  int64_t row_bytes_;
-  int64_t scale_bytes_;
-  Buffer codes_;
-  Buffer scales_;
-  Buffer offsets_;
-};
 
 /// Whether every value is finite and below 2^30.
 bool all_moderate(const Context& context, const PackedWeights& weights) {
@@ -314,22 +175,22 @@ void pack_weights(const Context& context, const ConstScaledMatrix& weights, View
   std::memset(data, 0, layout.codes_at);
   write_unaligned(data, description);
   const ops::gemm::Arrangement arrangement(layout);
-  const int64_t row_bytes = codes.width * size_of(codes.dtype);
   for_each_range(
       context, layout.panels, 16 * layout.panel_code_bytes, [&](int64_t first, int64_t last) {
         for (int64_t row = first * layout.width; row < std::min(last * layout.width, layout.n);
              ++row) {
-          auto* panel = reinterpret_cast<uint8_t*>(data + layout.codes_at +
-                                                   row / layout.width * layout.panel_code_bytes);
-          if (row % layout.width == 0) std::memset(panel, 0, layout.panel_code_bytes);
-          arrangement.put(codes.at<uint8_t>(row), row_bytes, row % layout.width, panel);
+          if (row % layout.width == 0) ops::gemm::clear_panel(layout, row / layout.width, data);
+          arrangement.put(codes.at<uint8_t>(row), row, data);
           if (layout.traits().is_float()) continue;
           ops::gemm::pack_scales(layout, shape, given.scales, row, data + layout.scales_at);
           if (layout.has_offsets)
             ops::gemm::pack_scales(layout, shape, given.offsets, row, data + layout.offsets_at);
+          ops::gemm::for_each_factor(layout, row, [&](int64_t entry, int64_t offset) {
+            std::memcpy(data + offset, rows_of(given.factors).at(row) + 2 * entry, 2);
+          });
         }
       });
-  if (layout.takes_integers()) ops::gemm::sum_columns(context, packed);
+  if (layout.takes_integers() && !layout.needs_blocks()) ops::gemm::sum_columns(context, packed);
   description.suits_winograd =
       layout.k % 72 == 0 && ops::gemm::all_moderate(context, {check, context.isa(), packed});
   description.digest = digest_of(context, data + layout.scales_at, layout.bytes - layout.scales_at);
@@ -344,10 +205,13 @@ void unpack_weights(const Context& context, ConstView packed, const ScaledMatrix
   check.that(wanted.format == weights.format && wanted.n == weights.n && wanted.k == weights.k &&
                  wanted.group_size == weights.group_size &&
                  wanted.scale_dtype == weights.scale_dtype &&
-                 wanted.has_offsets == weights.has_offsets,
+                 wanted.has_offsets == weights.has_offsets &&
+                 wanted.adds_offsets == weights.adds_offsets &&
+                 wanted.factor_groups == weights.factor_groups,
              "out is not described like the packed weights, which are {} [{}, {}] in groups of {}",
              name_of(weights.format), weights.n, weights.k, weights.group_size);
-  check.that(out.codes.contiguous() && out.scales.contiguous() && out.offsets.contiguous(),
+  check.that(out.codes.contiguous() && out.scales.contiguous() && out.offsets.contiguous() &&
+                 out.factors.contiguous(),
              "the arrays of out must be contiguous");
 
   const ops::gemm::Arrangement arrangement(weights);
@@ -355,40 +219,13 @@ void unpack_weights(const Context& context, ConstView packed, const ScaledMatrix
   const int64_t row_bytes = codes.width * size_of(codes.dtype);
   for_each_range(context, weights.n, 16 * row_bytes, [&](int64_t first, int64_t last) {
     for (int64_t row = first; row < last; ++row) {
-      const std::byte* panel =
-          weights.data() + weights.codes_at + row / weights.width * weights.panel_code_bytes;
-      arrangement.get(reinterpret_cast<const uint8_t*>(panel), row_bytes, row % weights.width,
-                      codes.at<uint8_t>(row));
+      arrangement.get(weights.data(), row, codes.at<uint8_t>(row));
+      ops::gemm::for_each_factor(weights, row, [&](int64_t entry, int64_t offset) {
+        std::memcpy(rows_of(out.factors).at(row) + 2 * entry, weights.data() + offset, 2);
+      });
       ops::gemm::unpack_scales(weights, shape, weights.data() + weights.scales_at, row, out.scales);
       ops::gemm::unpack_scales(weights, shape, weights.data() + weights.offsets_at, row,
                                out.offsets);
-    }
-  });
-}
-
-void gather_weights(const Context& context, ConstView packed, ConstView rows, View out) {
-  const Check check("gather_weights");
-  const ops::gemm::PackedWeights weights(check, context.isa(), packed);
-  check.index_vector("rows", rows);
-  check.shape("out", out, {rows.size(0), weights.k});
-  check.kernel_float("out", out);
-  check.contiguous_rows("out", out);
-  check.writable("out", out);
-  check_apart(check, {{"out", out}}, {{"packed", packed}, {"rows", rows}});
-  const Contiguous given(context, rows);
-  const IndexArray ids = given.indices();
-  for (int64_t i = 0; i < rows.size(0); ++i) {
-    check.that(below(ids[i], weights.n), "rows[{}] is {}, but the weights have {} rows", i, ids[i],
-               weights.n);
-  }
-  const SerialContext serial(context.isa());
-  // Each word of a row lies in a cache line of its own.
-  for_each_range(context, rows.size(0), 32 * weights.k, [&](int64_t first, int64_t last) {
-    ops::gemm::RowUnpacker unpacker(weights);
-    for (; first < last; first += ops::gemm::RowUnpacker::most_rows) {
-      const int64_t count = std::min(last - first, ops::gemm::RowUnpacker::most_rows);
-      for (int64_t i = 0; i < count; ++i) unpacker.take(ids[first + i], i);
-      dequantize(serial, unpacker.matrix(count), sliced(out, 0, first, first + count));
     }
   });
 }

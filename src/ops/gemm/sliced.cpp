@@ -59,7 +59,9 @@ void linear_sliced(const Context& context, ConstView x, ConstView packed_weights
     if (ends[g] == done) continue;
     Planner planner(context, "linear_sliced");
     const ops::gemm::Layer layer(check, context, packed_weights,
-                                 {.bias = options.bias, .quantize_input = options.quantize_input},
+                                 {.bias = options.bias,
+                                  .quantize_input = options.quantize_input,
+                                  .scales_by_block = options.scales_by_block},
                                  ops::gemm::Lifetime::one_call, false, options.first_row + g * n,
                                  n);
     ops::gemm::add_layer(

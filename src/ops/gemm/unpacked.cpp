@@ -92,8 +92,8 @@ class StridedFloats final : public StridedRight {
 
   bool worth_keeping() const override { return true; }
 
-  void multiply_few(const Frame& frame, int64_t batch, const LeftRows& left, int64_t first_panel,
-                    const Rows& sums) const override {
+  void multiply_rows(const Frame& frame, int64_t batch, const LeftRows& left, int64_t first_panel,
+                     const Rows& sums) const override {
     const Block columns = columns_from(frame, batch, first_panel, sums.width);
     if (has_contiguous_columns(matrix_))
       return kernels_.multiply_dots(
@@ -134,8 +134,8 @@ class StridedBytes final : public StridedRight {
     tiles.right = buffer;
   }
 
-  void multiply_few(const Frame& frame, int64_t batch, const LeftRows& left, int64_t first_panel,
-                    const Rows& sums) const override {
+  void multiply_rows(const Frame& frame, int64_t batch, const LeftRows& left, int64_t first_panel,
+                     const Rows& sums) const override {
     const Block bytes = columns_from(frame, batch, first_panel, sums.width);
     const Block words{bytes.data,          bytes.rows * values_per_element_ / 4,
                       bytes.columns,       4,

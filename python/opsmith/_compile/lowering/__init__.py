@@ -3,6 +3,7 @@
 from opsmith._compile.lowering import (
     images,
     indexing,
+    language,
     layers,
     maps,
     movement,
@@ -14,6 +15,7 @@ from opsmith._compile.lowering.table import lowering_of
 __all__ = [
     "images",
     "indexing",
+    "language",
     "layers",
     "lowering_of",
     "maps",

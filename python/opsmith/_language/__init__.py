@@ -1,0 +1,1 @@
+"""Language models: reading checkpoints, tracing a decoder, and generating text."""

@@ -1,0 +1,296 @@
+"""`opsmith.LanguageModel`."""
+
+import operator
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from opsmith._collective.communicator import Communicator
+from opsmith._language.batch import Answer, Batch
+from opsmith._language.ranks import Ranks
+from opsmith._language.text import Chat, Spelling, Text, is_text
+from opsmith._number_formats import INTEGER_FORMATS
+from opsmith._ops.library import ops
+from opsmith._seeds import fresh_seed
+
+Prompt = str | Chat | Sequence[int] | Tensor
+
+_CACHE_TYPES = (None, "float32", "float16", "int8")
+
+
+class GenerationStatistics(NamedTuple):
+    """Counts since the model was loaded."""
+
+    cache_tokens: int
+    """How many tokens the cache can hold."""
+    computed_tokens: int
+    """All that have gone through the model."""
+    reused_tokens: int
+    """Those of prompts that were found in the cache instead."""
+    preemptions: int
+    """How often a sequence gave up its blocks to an older one, to be computed again."""
+
+
+@dataclass(frozen=True)
+class _Options:
+    max_new_tokens: int | None
+    temperature: float
+    top_k: int | None
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    stop: str | Sequence[str]
+    stop_tokens: Sequence[int] | None
+    samples: int = 1
+    beams: int = 1
+    length_penalty: float = 1
+
+
+def _is_saved(path: Path) -> bool:
+    """A safetensors file starts with the length of its header, which is JSON."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(9)
+    return start[8:] == b"{" and not start.startswith(b"GGUF")
+
+
+def _is_one_prompt(prompts: Any) -> bool:
+    if is_text(prompts):
+        return True
+    if hasattr(prompts, "ndim"):
+        return bool(prompts.ndim < 2)
+    return not isinstance(prompts, list | tuple) or (
+        len(prompts) > 0
+        and not (isinstance(prompts[0], Iterable) and getattr(prompts[0], "ndim", 1))
+    )
+
+
+class LanguageModel:
+    """A decoder that generates text on the CPU. docs/language.md is the guide.
+
+    Make one with `load`. Threads may share it, and their requests then run in one batch.
+
+    Attributes:
+        context_length: The most tokens that a sequence may have.
+        stop_tokens: Those that end an answer, unless a call gives others.
+    """
+
+    def __init__(
+        self, handle: Tensor, ranks: Ranks, cache: str, cache_bytes: int, step_tokens: int
+    ) -> None:
+        self._handle, self._ranks, self._cache = handle, ranks, cache
+        facts = ops._language_model_facts(handle)
+        self.vocabulary_size: int = facts[0]
+        self.context_length: int = facts[1]
+        self.stop_tokens: tuple[int, ...] = tuple(facts[2])
+        self._text = Text(facts[3])
+        self._batch = Batch(
+            ops._new_token_generator(handle, cache_bytes, cache, step_tokens), ranks
+        )
+
+    @classmethod
+    def load(
+        cls,
+        source: str | os.PathLike[str],
+        weights: str | None = None,
+        *,
+        calibration: str | Iterable[str | Sequence[int] | Tensor] | None = None,
+        communicator: Communicator | None = None,
+        group_size: int = 32,
+        overrides: Mapping[str, str | None] | None = None,
+        activations: Literal["int8"] | None = "int8",
+        cache: Literal["float32", "float16", "int8"] | None = None,
+        cache_bytes: int = 1 << 30,
+        step_tokens: int = 256,
+    ) -> "LanguageModel":
+        """Reads a model a matrix at a time, so its float weights never have to fit in memory.
+
+        Args:
+            source: A Hugging Face name or folder, a GGUF file, or a file that `save` wrote.
+            weights: A format, such as "int8", "int4" or "float32". None keeps those of the source.
+            calibration: Texts, or lists of ids. Integer weights are then rounded so that each
+                layer's output changes least on these.
+            communicator: Its ranks each hold a share, and must all make the same calls.
+            group_size: How many integer weights share a scale. It is a multiple of 16.
+            overrides: Other formats for some layers, by name or wildcard. None keeps the source's.
+            activations: What layers with integer weights round their inputs to, with a scale for
+                each 32. None leaves them float32, which is slower.
+            cache: The type of the cached keys and values. By default it is float32 for a float32
+                model, and otherwise float16.
+            cache_bytes: The most memory that the cache takes, as it is first used.
+            step_tokens: The most tokens that go through the model at once.
+        """
+        name, ranks = os.fsdecode(source), Ranks(communicator)
+        if cache not in _CACHE_TYPES:
+            raise ValueError(f"cache must be one of {_CACHE_TYPES}, got {cache!r}")
+        if activations not in (None, "int8"):
+            raise ValueError(f"activations must be None or 'int8', got {activations!r}")
+        for option, value in (("cache_bytes", cache_bytes), ("step_tokens", step_tokens)):
+            if not isinstance(value, int) or value < 1:
+                raise ValueError(f"{option} must be a positive integer, got {value!r}")
+        if not isinstance(group_size, int) or group_size < 16 or group_size % 16:
+            raise ValueError(f"group_size must be a multiple of 16, got {group_size!r}")
+        formats = {weights, *(overrides or {}).values()}
+        if calibration is not None and formats.isdisjoint(INTEGER_FORMATS):
+            raise ValueError(f"calibration needs weights of an integer format, got {weights!r}")
+        if _is_saved(path := Path(name).expanduser()):
+            if formats != {None} or group_size != 32 or activations is None:
+                raise ValueError(
+                    f"{name} is a saved model, whose formats are fixed. To change them, load the "
+                    "model that it was made from"
+                )
+            with torch.inference_mode(False):
+                handle = ranks.call(ops._load_language_model, os.fsencode(path), *ranks.arguments)
+        else:
+            from opsmith._language import building, quantizing
+
+            for each in formats - {None}:
+                quantizing.held_as(str(each), group_size)
+            options = (weights, group_size, overrides or {}, calibration, activations is not None)
+            handle = building.build(name, building.Quantization(*options), ranks)
+        return cls(handle, ranks, cache or "auto", cache_bytes, step_tokens)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one file, with the tokenizer, which `load` and C++ open on any machine."""
+        ops._save_language_model(self._handle, os.fsencode(Path(path).expanduser()))
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        max_new_tokens: int | None = 64,
+        temperature: float = 0,
+        *,
+        top_k: int | None = None,
+        top_p: float = 1,
+        min_p: float = 0,
+        repetition_penalty: float = 1,
+        seed: int | Sequence[int] | None = None,
+        stop: str | Sequence[str] = (),
+        stop_tokens: Sequence[int] | None = None,
+        samples: int | None = None,
+        beams: int = 1,
+        length_penalty: float = 1,
+    ) -> Any:
+        """Continues one prompt, or a list of them together.
+
+        A string or a list of chat messages gives the new text. Token ids give the new ids, with the
+        stop token if one came.
+
+        Args:
+            max_new_tokens: None goes on until the context or the cache is full.
+            temperature: Zero takes the likeliest token. It and the next four options are as in
+                `transformers`.
+            seed: The same for every prompt, or one for each. Without it, each prompt gets a seed
+                from PyTorch's generator.
+            stop: Strings that end an answer. Its text stops before them.
+            stop_tokens: In place of the model's own.
+            samples: Each prompt then gives a list of so many answers.
+            beams: With several it is a beam search, whose samples come best first.
+            length_penalty: A beam's score is divided by its length to this power.
+        """
+        count = 1 if samples is None else samples
+        options = _Options(
+            *(max_new_tokens, temperature, top_k, top_p, min_p, repetition_penalty),
+            *(stop, stop_tokens, count, beams, length_penalty),
+        )
+        is_one = _is_one_prompt(prompts)
+        given: list[Any] = [prompts] if is_one else list(prompts)
+        seeds = list(seed) if isinstance(seed, Iterable) else [seed] * len(given)
+        if len(seeds) != len(given):
+            raise ValueError(f"there are {len(given)} prompts and {len(seeds)} seeds")
+        requests = [self._request(*each, options) for each in zip(given, seeds, strict=True)]
+        with self._batch.running(requests if max_new_tokens != 0 else []):
+            for answer in (answer for _, answers in requests for answer in answers):
+                while max_new_tokens != 0 and not self._batch.advance(answer):
+                    pass
+        results = [
+            ["".join(a.texts) if is_text(prompt) else list(a.ids) for a in answers]
+            for prompt, (_, answers) in zip(given, requests, strict=True)
+        ]
+        by_prompt = [own[0] if samples is None else own for own in results]
+        return by_prompt[0] if is_one else by_prompt
+
+    def stream(
+        self,
+        prompt: Prompt,
+        max_new_tokens: int | None = 64,
+        temperature: float = 0,
+        *,
+        top_k: int | None = None,
+        top_p: float = 1,
+        min_p: float = 0,
+        repetition_penalty: float = 1,
+        seed: int | None = None,
+        stop: str | Sequence[str] = (),
+        stop_tokens: Sequence[int] | None = None,
+    ) -> Iterator[Any]:
+        """Gives one prompt's answer as it comes: each new id, or the text that each token adds.
+        That is empty while a character is incomplete. The options are those of `generate`."""
+        sampling = (temperature, top_k, top_p, min_p, repetition_penalty)
+        options = _Options(max_new_tokens, *sampling, stop, stop_tokens)
+        request = self._request(prompt, seed, options)
+        return self._pieces(request, is_text(prompt)) if max_new_tokens != 0 else iter(())
+
+    def _pieces(self, request: tuple[list[Any], list[Answer]], as_text: bool) -> Iterator[Any]:
+        (answer,) = request[1]
+        pieces: Any = answer.texts if as_text else answer.ids
+        with self._batch.running([request]):
+            is_done = False
+            while not is_done:
+                is_done = self._batch.advance(answer)
+                while pieces:
+                    yield pieces.popleft()
+
+    def _request(
+        self, prompt: Any, seed: int | None, options: _Options
+    ) -> tuple[list[Any], list[Answer]]:
+        ids = self._text.ids_of(prompt)
+        stops = [options.stop] if isinstance(options.stop, str) else list(options.stop)
+        if not all(isinstance(stop, str) and stop for stop in stops):
+            raise ValueError(f"stop takes strings that are not empty, got {options.stop!r}")
+        if not isinstance(options.samples, int) or not 1 <= options.samples <= 4096:
+            raise ValueError(f"samples must be from 1 to 4096, got {options.samples!r}")
+        if seed is None:
+            seed = self._ranks.first_of(fresh_seed()) if options.temperature else 0
+        arguments = [
+            *(ids, options.max_new_tokens, options.repetition_penalty, options.temperature),
+            *(options.top_k or 0, options.top_p, options.min_p),
+            (operator.index(seed) + 2**63) % 2**64 - 2**63,
+            None if options.stop_tokens is None else list(options.stop_tokens),
+            *(options.samples, options.beams, options.length_penalty),
+        ]
+        spells = is_text(prompt) or bool(stops)
+        spellings = (
+            Spelling(self._text, ids, stops) if spells else None for _ in range(options.samples)
+        )
+        return arguments, [*map(Answer, spellings)]
+
+    def logits(self, ids: Prompt) -> Tensor:
+        """Those that follow each token, as float32 `[len(ids), vocabulary_size]`."""
+        tokens = self._text.ids_of(ids)
+        out: Tensor = self._ranks.call(ops._language_logits, self._handle, tokens, self._cache)
+        return out
+
+    @property
+    def tokenizer(self) -> Any:
+        """As `transformers` has it, or None if the source had none."""
+        return self._text.tokenizer if self._text.record else None
+
+    def statistics(self) -> GenerationStatistics:
+        return GenerationStatistics(*self._batch.statistics())
+
+    def describe(self) -> str:
+        """The program's nodes, with the formats and shapes of this rank's weights."""
+        return str(ops._describe_language_model(self._handle))
+
+    def __repr__(self) -> str:
+        return f"LanguageModel(vocabulary_size={self.vocabulary_size}, context_length={self.context_length})"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a LanguageModel cannot be pickled or copied; save it and load the file")

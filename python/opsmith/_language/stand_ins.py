@@ -1,0 +1,94 @@
+"""What takes the place of a model's attention, masks and experts while it is traced.
+
+`transformers` looks each of them up by a name in the model's config, so no architecture is named.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opsmith._ops.library import ops
+
+NAME = "opsmith_traced"
+
+_UNUSED_TENSORS = ("position_ids", "cache_position", "position_embeddings")
+"""Models pass these to every kind of attention, and none reads them."""
+
+
+@dataclass
+class Masks:
+    """The rule of each mask that a model has asked for, and the window that it was taken for."""
+
+    asked: list[tuple[Any, int]] = field(default_factory=list)
+
+    def check(self) -> None:
+        """The rules are tried after the trace, when tensors have values again."""
+        for rule, window in self.asked:
+            near = torch.arange(-40, 40)
+            positions = torch.cat([near + 40, near + window, near + 2 * window]).clamp(min=0)
+            query, key, zero = positions[:, None], positions[None, :], torch.tensor(0)
+            expected = (key <= query) & ((query - key < window) | (window == 0))
+            try:
+                same = bool((rule(zero, zero, query, key) == expected).all())
+            except Exception:  # The rule may hold tensors of the trace.
+                same = False
+            if not same:
+                raise ValueError("its attention mask is neither causal nor a sliding window")
+
+
+@dataclass
+class _Mask:
+    window: int
+
+
+def _mask(*, mask_function: Any, config: Any, local_size: int | None = None, **_: Any) -> _Mask:
+    config.opsmith_masks.asked.append((mask_function, local_size or 0))
+    return _Mask(local_size or 0)
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    if not isinstance(attention_mask, _Mask):
+        raise ValueError("its attention has a mask of its own")
+    for name, given in others.items():
+        if isinstance(given, Tensor) and name not in _UNUSED_TENSORS:
+            raise ValueError(f"its attention takes {name}, such as a sink or a bias for each score")
+    query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+    out = ops._cached_attention(query, key, value, scaling, attention_mask.window, softcap or 0.0)
+    return out.unsqueeze(0), None
+
+
+def _mix_experts(experts: Any, hidden: Tensor, choices: Tensor, shares: Tensor) -> Tensor:
+    if experts.has_bias or experts.is_transposed or not experts.has_gate:
+        raise ValueError("its experts have biases, transposed weights or no gate")
+    if getattr(experts, "has_post_expert_norm", False):
+        raise ValueError("its experts have norms of their own")
+    count = experts.num_experts
+    inner = experts._apply_gate(ops._experts(hidden[:, None], experts.gate_up_proj, choices, count))
+    outputs: Tensor = ops._experts(inner, experts.down_proj, choices, count)
+    return (outputs * shares[:, :, None]).sum(1)
+
+
+def use_stand_ins(model: Any) -> Masks:
+    from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers.integrations.moe import ExpertsInterface
+
+    AttentionInterface.register(NAME, _attend)
+    AttentionMaskInterface.register(NAME, _mask)
+    ExpertsInterface.register(NAME, _mix_experts)
+    masks = Masks()
+    for module in model.modules():
+        if (config := getattr(module, "config", None)) is not None:
+            config._attn_implementation = config._experts_implementation = NAME
+            config.opsmith_masks = masks
+    return masks

@@ -1,0 +1,136 @@
+"""From text to tokens and back, with a tokenizer that is saved in the model's file."""
+
+import base64
+import functools
+import json
+import operator
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+Chat = Sequence[Mapping[str, Any]]
+"""Messages, each with a role and its content."""
+
+_VERSION = 1
+_CONTEXT_TOKENS = 4
+"""How a token is spelled may depend on those before it, as its leading space does."""
+
+
+def is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+
+
+def is_text(prompt: Any) -> bool:
+    return isinstance(prompt, str) or is_chat(prompt)
+
+
+class Text:
+    """`record` is empty for a model with no tokenizer. It is unpacked only when text is used."""
+
+    def __init__(self, record: str) -> None:
+        self.record = record
+
+    @classmethod
+    def of(cls, tokenizer: Any) -> "Text":
+        """From a `transformers` tokenizer, or None."""
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            return cls("")
+        parts = {
+            "tokenizer": json.loads(tokenizer.backend_tokenizer.to_str()),
+            "chat_template": tokenizer.chat_template,
+            "special_tokens": tokenizer.special_tokens_map,
+        }
+        packed = zlib.compress(json.dumps(parts, separators=(",", ":")).encode())
+        return cls(json.dumps({"version": _VERSION, "text": base64.b64encode(packed).decode()}))
+
+    def _parts(self) -> dict[str, Any]:
+        if not self.record:
+            raise ValueError("this model has no tokenizer, so it takes and gives only token ids")
+        record = json.loads(self.record)
+        if record["version"] != _VERSION:
+            raise ValueError(
+                f"its tokenizer has version {record['version']}, and this release reads {_VERSION}"
+            )
+        parts: dict[str, Any] = json.loads(zlib.decompress(base64.b64decode(record["text"])))
+        return parts
+
+    @functools.cached_property
+    def _backend(self) -> Any:
+        """Plain text needs only `tokenizers`, which is imported far sooner than `transformers`."""
+        text = json.dumps(self._parts()["tokenizer"])
+        import tokenizers
+
+        backend = tokenizers.Tokenizer.from_str(text)
+        backend.no_truncation()
+        backend.no_padding()
+        return backend
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        parts = self._parts()
+        import transformers
+
+        return transformers.PreTrainedTokenizerFast(
+            tokenizer_object=self._backend,
+            chat_template=parts["chat_template"],
+            **parts["special_tokens"],
+        )
+
+    def ids_of(self, prompt: Any) -> list[int]:
+        if is_chat(prompt):
+            if self.tokenizer.chat_template is None:
+                raise ValueError("this model has no chat template, so it takes no messages")
+            prompt = self.tokenizer.apply_chat_template(
+                list(prompt), add_generation_prompt=True, tokenize=False
+            )
+            return list(self._backend.encode(prompt, add_special_tokens=False).ids)
+        if isinstance(prompt, str):
+            return list(self._backend.encode(prompt).ids)
+        try:
+            return [*map(operator.index, prompt.tolist() if isinstance(prompt, Tensor) else prompt)]
+        except TypeError:
+            raise TypeError(
+                f"a prompt is a string, a list of messages or a list of token ids, got {prompt!r:.80}"
+            ) from None
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._backend.decode(ids, skip_special_tokens=True))
+
+
+class Spelling:
+    """The text of one answer as its tokens come, up to the first stop string."""
+
+    def __init__(self, text: Text, prompt: Sequence[int], stops: Sequence[str]) -> None:
+        self._text, self._stops = text, stops
+        self._spelled = list(prompt[-_CONTEXT_TOKENS:])
+        self._waiting: list[int] = []
+        self._held = ""
+        self.stopped = False
+
+    def add(self, tokens: Sequence[int], is_last: bool) -> str:
+        """Returns the text that is now certain. Half a character waits for its other tokens, and so
+        does what may be the start of a stop string."""
+        self._waiting += tokens
+        before, after = map(self._text.decode, (self._spelled, self._spelled + self._waiting))
+        if is_last or not after.endswith("\ufffd"):
+            self._held += (
+                after[len(before.rstrip("\ufffd")) :]
+                if not after.startswith(before)
+                else after[len(before) :]
+            )
+            if after != before:
+                self._spelled, self._waiting = self._waiting, []
+        found = [at for stop in self._stops if (at := self._held.find(stop)) >= 0]
+        self.stopped = bool(found)
+        end = min(found, default=len(self._held) if is_last else self._start_of_a_stop())
+        certain, self._held = self._held[:end], self._held[end:]
+        return certain
+
+    def _start_of_a_stop(self) -> int:
+        held = self._held
+        starts = (
+            at for at in range(len(held)) if any(s.startswith(held[at:]) for s in self._stops)
+        )
+        return next(starts, len(held))
