@@ -3,7 +3,8 @@
 `transformers` looks each of them up by a name in the model's config, so no architecture is named.
 """
 
-from dataclasses import dataclass, field
+import functools
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,38 +18,33 @@ _UNUSED_TENSORS = ("position_ids", "cache_position", "position_embeddings")
 """Models pass these to every kind of attention, and none reads them."""
 
 
-@dataclass
-class Masks:
-    """The rule of each mask that a model has asked for, and the window that it was taken for."""
+@dataclass(frozen=True)
+class Mask:
+    """The rule that a model gives for a mask, and the window that this is taken for."""
 
-    asked: list[tuple[Any, int]] = field(default_factory=list)
-
-    def check(self) -> None:
-        """The rules are tried after the trace, when tensors have values again."""
-        for rule, window in self.asked:
-            near = torch.arange(-40, 40)
-            positions = torch.cat([near + 40, near + window, near + 2 * window]).clamp(min=0)
-            query, key, zero = positions[:, None], positions[None, :], torch.tensor(0)
-            expected = (key <= query) & ((query - key < window) | (window == 0))
-            try:
-                same = bool((rule(zero, zero, query, key) == expected).all())
-            except Exception:  # The rule may hold tensors of the trace.
-                same = False
-            if not same:
-                raise ValueError("its attention mask is neither causal nor a sliding window")
-
-
-@dataclass
-class _Mask:
+    rule: Any
     window: int
 
+    def check(self) -> None:
+        """It is for after the trace, when tensors have values again."""
+        near, window = torch.arange(-40, 40), self.window
+        positions = torch.cat([near + 40, near + window, near + 2 * window]).clamp(min=0)
+        query, key, zero = positions[:, None], positions[None, :], torch.tensor(0)
+        expected = (key <= query) & ((query - key < window) | (window == 0))
+        try:
+            same = bool((self.rule(zero, zero, query, key) == expected).all())
+        except Exception:  # The rule may hold tensors of the trace.
+            same = False
+        if not same:
+            raise ValueError("its attention mask is neither causal nor a sliding window")
 
-def _mask(*, mask_function: Any, config: Any, local_size: int | None = None, **_: Any) -> _Mask:
-    config.opsmith_masks.asked.append((mask_function, local_size or 0))
-    return _Mask(local_size or 0)
+
+def _mask(*, mask_function: Any, local_size: int | None = None, **_: Any) -> Mask:
+    return Mask(mask_function, local_size or 0)
 
 
 def _attend(
+    masks: set[Mask],
     module: Any,
     query: Tensor,
     key: Tensor,
@@ -58,8 +54,9 @@ def _attend(
     softcap: float | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    if not isinstance(attention_mask, _Mask):
+    if not isinstance(attention_mask, Mask):
         raise ValueError("its attention has a mask of its own")
+    masks.add(attention_mask)
     for name, given in others.items():
         if isinstance(given, Tensor) and name not in _UNUSED_TENSORS:
             raise ValueError(f"its attention takes {name}, such as a sink or a bias for each score")
@@ -79,16 +76,16 @@ def _mix_experts(experts: Any, hidden: Tensor, choices: Tensor, shares: Tensor) 
     return (outputs * shares[:, :, None]).sum(1)
 
 
-def use_stand_ins(model: Any) -> Masks:
+def use_stand_ins(model: Any) -> set[Mask]:
+    """Returns a set that gets the masks which attention is given. One model is traced at a time."""
     from transformers import AttentionInterface, AttentionMaskInterface
     from transformers.integrations.moe import ExpertsInterface
 
-    AttentionInterface.register(NAME, _attend)
+    masks: set[Mask] = set()
+    AttentionInterface.register(NAME, functools.partial(_attend, masks))
     AttentionMaskInterface.register(NAME, _mask)
     ExpertsInterface.register(NAME, _mix_experts)
-    masks = Masks()
     for module in model.modules():
         if (config := getattr(module, "config", None)) is not None:
             config._attn_implementation = config._experts_implementation = NAME
-            config.opsmith_masks = masks
     return masks

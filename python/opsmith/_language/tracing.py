@@ -89,7 +89,8 @@ def trace_decoder(model: Any, weights: Mapping[str, Weight]) -> Decoder:
     tokens, picked = {0: Dim("tokens")}, {0: Dim("picked")}
     shapes = (tokens, tokens, tokens, picked)
     traced = tracing.trace(step, example, {}, shapes, tries_size_one=False)
-    masks.check()
+    for mask in masks:
+        mask.check()
     # Export assumes sizes of 2 or more. The core checks that only attention mixes tokens, and then
     # the trace holds for any.
     for symbol in traced.symbols.values():
