@@ -28,7 +28,11 @@ build: $(VENV)/ready
 demo: build
 	$(VENV)/bin/python examples/train_recommender.py $(RATINGS) --publish build/demo
 
-bench: build
+$(VENV)/ready-bench: $(VENV)/ready requirements/bench.txt
+	$(INSTALL) -r requirements/bench.txt
+	touch $@
+
+bench: build $(VENV)/ready-bench
 	$(VENV)/bin/opsmith bench
 
 bench-many-cores: configure-tests
