@@ -48,7 +48,7 @@ target_compile_definitions(opsmith_test_objects PRIVATE
 
 # A program of its own, so that ThreadSanitizer need not build the other tests, or meet OpenMP.
 add_executable(opsmith_thread_tests
-  embedding/threads.cpp graph/threads.cpp runtime/threads.cpp serving/threads.cpp)
+  embedding/threads.cpp graph/threads.cpp language/threads.cpp runtime/threads.cpp serving/threads.cpp)
 target_link_libraries(opsmith_thread_tests PRIVATE opsmith_internal opsmith GTest::gtest_main)
 add_test(NAME threads COMMAND opsmith_thread_tests --gtest_brief=1)
 
@@ -87,7 +87,9 @@ if(CMAKE_CXX_FLAGS MATCHES "fuzzer-no-link")
   target_link_libraries(opsmith_program_fuzzer PRIVATE opsmith opsmith_internal -fsanitize=fuzzer)
 endif()
 
-# The Python tests make the files that these two serve.
+# The Python tests make the files that these three serve.
+add_executable(opsmith_generate_tokens ${PROJECT_SOURCE_DIR}/examples/generate_tokens.cpp)
+target_link_libraries(opsmith_generate_tokens PRIVATE opsmith)
 add_executable(opsmith_serve_recommender ${PROJECT_SOURCE_DIR}/examples/serve_recommender.cpp)
 target_link_libraries(opsmith_serve_recommender PRIVATE opsmith)
 if(OPSMITH_BUILD_TORCH)

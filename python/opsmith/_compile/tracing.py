@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import operator
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from opsmith import _torch_private as private
 from opsmith._compile import dynamic, keyed
 from opsmith._compile.aliases import with_own_memory
 from opsmith._compile.lowering import lowering_of
+from opsmith._compile.lowering.table import COMPOSITES
 from opsmith._compile.signature import Signature
 from opsmith._compile.traced import KeyPart, Traced, tensors_of
 from opsmith._torch_private import tree_map_only
@@ -67,7 +69,18 @@ def _with_float_weights(model: nn.Module) -> Iterator[None]:
 @functools.cache
 def _decompositions() -> dict[Any, Any]:
     table = {**torch.export.default_decompositions(), **private.decompositions_of(_ALSO_DECOMPOSED)}
-    return {operator: rule for operator, rule in table.items() if not lowering_of(operator)}
+    return {
+        each: rule
+        for each, rule in table.items()
+        if not lowering_of(each) or each.name() in COMPOSITES
+    }
+
+
+def _can_be_lowered(graph: fx.Graph) -> bool:
+    """No operator that writes in place has a lowering, so such a graph is also functional."""
+    others = (operator.getitem, aten.sym_size.int, aten._assert_tensor_metadata.default)
+    calls = (node for node in graph.nodes if node.op not in ("placeholder", "output"))
+    return all(node.target in others or lowering_of(node.target) for node in calls)
 
 
 def trace(
@@ -77,8 +90,13 @@ def trace(
     dynamic_shapes: Any,
     *,
     tries_size_one: bool = True,
+    may_skip_decompositions: bool = False,
 ) -> Traced:
-    """With `tries_size_one`, it also calls the model, to learn which dynamic sizes may be 1."""
+    """With `tries_size_one`, it also calls the model, to learn which dynamic sizes may be 1.
+
+    `may_skip_decompositions` is quicker. It is for a caller that takes no fallbacks, and does not
+    rely on the names of nodes.
+    """
     with torch.inference_mode(False), torch.no_grad(), _with_float_weights(model):
         separate = with_own_memory(tensors_of(model).values())
         call = tree_map_only(Tensor, separate, (tuple(args), _in_declared_order(model, kwargs)))
@@ -87,7 +105,7 @@ def trace(
         errors = []
         for examples, shapes in dynamic.attempts(call, dynamic_shapes, specs):
             try:
-                traced = _exported(model, examples[0], examples[1], shapes)
+                traced = _exported(model, examples[0], examples[1], shapes, may_skip_decompositions)
             except ChangesItsStateError:
                 raise
             except Exception as error:  # The model's own code may fail in any way.
@@ -207,13 +225,14 @@ def _with_each_argument_named(model: nn.Module, kwargs: Mapping[str, Any]) -> nn
     return twin
 
 
-def _exported(model: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> Traced:
+def _exported(model: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any, may_skip: bool = False) -> Traced:
     with warnings.catch_warnings(), _without_new_attributes(model), _with_symbolic_len(model):
         warnings.filterwarnings("ignore", ".*LeafSpec.*", FutureWarning)
         exported = torch.export.export(
             model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
         )
-        exported = exported.run_decompositions(dict(_decompositions()))
+        if not (may_skip and _can_be_lowered(exported.graph)):
+            exported = exported.run_decompositions(dict(_decompositions()))
         return _described(private.without_effect_tokens(exported), model, args, kwargs)
 
 

@@ -27,11 +27,12 @@ int64_t elements_after(const Shape& shape, int64_t axis) {
 std::optional<Cut> before_reshape(const Rewriter& r, const Cut& cut, Value x) {
   const Shape &from = r.shape(x), &to = r.shape(cut.value);
   const int64_t step = elements_after(to, cut.axis);
-  for (int64_t axis = std::ssize(from) - 1; axis >= 0 && step > 0; --axis) {
+  for (int64_t axis = std::ssize(from) - 1; axis >= 0; --axis) {
     if (!(elements_before(from, axis) == elements_before(to, cut.axis))) continue;
+    if (from[axis] == to[cut.axis]) return Cut{x, axis, cut.range};
     const int64_t own = elements_after(from, axis);
     const int64_t first = cut.range.first * step, count = cut.range.count * step;
-    if (own == 0 || first % own != 0 || count % own != 0) return {};
+    if (step == 0 || own == 0 || first % own != 0 || count % own != 0) return {};
     return Cut{x, axis, {first / own, count / own}};
   }
   return {};

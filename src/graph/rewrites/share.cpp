@@ -14,6 +14,7 @@
 #include "graph/constants.h"
 #include "graph/rewrites/cuts.h"
 #include "graph/rewrites/rewrites.h"
+#include "kernels/gemm/kernels.h"
 
 namespace opsmith::graph {
 namespace {
@@ -71,10 +72,12 @@ class Sharer {
   }
 
  private:
-  /// The grain is the largest that leaves the shares about equal.
+  /// The grain is the largest that leaves the shares about equal. It keeps whole the blocks in which
+  /// inputs are quantized, if there are enough, so that ranks round them as one process would.
   IndexRange share_of_axis(int64_t count, int64_t rank) const {
+    const int64_t least = count >= input_block * ranks_ ? input_block : column_grain;
     int64_t grain = 256;
-    while (grain > column_grain && count % (grain * ranks_) != 0 && count < 16 * grain * ranks_)
+    while (grain > least && count % (grain * ranks_) != 0 && count < 16 * grain * ranks_)
       grain /= 2;
     return share_in_grains(count, grain, ranks_, rank);
   }

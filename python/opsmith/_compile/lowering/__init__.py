@@ -1,6 +1,7 @@
 """How each of PyTorch's operators becomes nodes of a graph."""
 
 from opsmith._compile.lowering import (
+    composites,
     images,
     indexing,
     language,
@@ -13,6 +14,7 @@ from opsmith._compile.lowering import (
 from opsmith._compile.lowering.table import lowering_of
 
 __all__ = [
+    "composites",
     "images",
     "indexing",
     "language",

@@ -18,6 +18,9 @@ Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
 """An operator goes by its name, since FBGEMM's exist only once that has been imported."""
 
+COMPOSITES: set[str] = set()
+"""Those of the names that are lowered only in a trace that has not been decomposed."""
+
 
 def lowering_of(operator: Any) -> Callable[..., Any] | None:
     return LOWERINGS.get(operator.name() if hasattr(operator, "overloadpacket") else operator)
@@ -33,6 +36,11 @@ def lowers(names: str) -> Callable[[Lowering], Lowering]:
         return lowering
 
     return register
+
+
+def lowers_composite(names: str) -> Callable[[Lowering], Lowering]:
+    COMPOSITES.update(f"aten::{name}" for name in names.split())
+    return lowers(names)
 
 
 def require(condition: Any, what: str) -> None:
