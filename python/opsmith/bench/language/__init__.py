@@ -1,6 +1,6 @@
 """`opsmith bench language`: language models beside llama.cpp.
 
-The models' files, about 13 GB, are kept in `~/.cache/opsmith/bench/language`.
+The models' files, about 14 GB, are kept in `~/.cache/opsmith/bench/language`.
 """
 
 from collections.abc import Callable
