@@ -44,7 +44,8 @@ class Batch:
     def __init__(self, generator: Tensor, ranks: Ranks) -> None:
         self._generator, self._ranks = generator, ranks
         self._answers: dict[int, Sequence[Answer]] = {}
-        # It is reentrant, because the garbage collector may close a stream during a step.
+        self._ended: deque[int] = deque()
+        # Unlike a plain lock, these know their owner.
         self._lock = threading.RLock()
         self._queue = threading.RLock()
 
@@ -52,17 +53,22 @@ class Batch:
     def _turn(self) -> Iterator[None]:
         """A thread that has just stepped would take the lock again before any other woke up. So
         the next in line holds `_queue` while it waits."""
-        with self._queue:
-            self._lock.acquire()
         try:
+            with self._queue:
+                self._lock.acquire()
+            while self._ended:
+                ops._cancel_request(self._generator, self._ended[0], None)
+                self._ended.popleft()
             yield
         finally:
-            self._lock.release()
+            # Ctrl-C may come just before the lock is taken, or just after.
+            with contextlib.suppress(RuntimeError):
+                self._lock.release()
 
     @contextlib.contextmanager
     def running(self, requests: Sequence[tuple[Sequence[Any], Sequence[Answer]]]) -> Iterator[None]:
         """Each request is the arguments of `_add_request`, and where its tokens go. Whatever is
-        left of them at the end is cancelled."""
+        left of them at the end is cancelled, before the next step."""
         numbers = []
         try:
             with self._turn():
@@ -71,13 +77,14 @@ class Batch:
                     self._answers[numbers[-1]] = answers
             yield
         finally:
-            with self._lock:
-                for number in numbers:
-                    self._answers.pop(number, None)
-                    ops._cancel_request(self._generator, number, None)
+            # The garbage collector may close a stream anywhere, such as inside a step or a trace,
+            # so no operator is called here.
+            self._ended.extend(numbers)
+            for number in numbers:
+                self._answers.pop(number, None)
 
     def advance(self, answer: Answer) -> bool:
-        """Takes a step, unless another caller has finished the answer. Returns whether it is done."""
+        """Takes a step, unless another caller has finished the answer. Says if it is done."""
         with self._turn():
             if not answer.is_done:
                 self._step()

@@ -73,6 +73,8 @@ def _room_for(model: LanguageModel, prompt: Any, wanted: int) -> int:
 
 def run(given: argparse.Namespace) -> int:
     if given.threads is not None:
+        if given.threads < 1:
+            raise ValueError(f"--threads must be at least 1, got {given.threads}")
         torch.set_num_threads(given.threads)
     try:
         model = LanguageModel.load(given.model, given.weights)

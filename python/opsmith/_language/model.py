@@ -1,11 +1,12 @@
 """`opsmith.LanguageModel`."""
 
+import contextlib
 import operator
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn, TypeGuard
 
 import torch
 from torch import Tensor
@@ -51,6 +52,28 @@ class _Options:
     length_penalty: float = 1
 
 
+def _integer(name: str, value: Any) -> int:
+    """The operators would refuse anything else too, but without the option's name."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {value!r}") from None
+    if abs(number) >= 2**63:
+        raise ValueError(f"{name} must be an integer of 64 bits, got {number}")
+    return number
+
+
+def _real(name: str, value: Any) -> float:
+    if not isinstance(value, str | bytes):
+        with contextlib.suppress(TypeError, ValueError):
+            return float(value)
+    raise TypeError(f"{name} must be a number, got {value!r}")
+
+
+def _is_several(given: Any) -> TypeGuard[Iterable[Any]]:
+    return isinstance(given, Iterable) and getattr(given, "ndim", 1) > 0
+
+
 def _is_saved(path: Path) -> bool:
     """A safetensors file starts with the length of its header, which is JSON."""
     if not path.is_file():
@@ -66,9 +89,15 @@ def _is_one_prompt(prompts: Any) -> bool:
     if hasattr(prompts, "ndim"):
         return bool(prompts.ndim < 2)
     return not isinstance(prompts, list | tuple) or (
-        len(prompts) > 0
-        and not (isinstance(prompts[0], Iterable) and getattr(prompts[0], "ndim", 1))
+        len(prompts) > 0 and not _is_several(prompts[0])
     )
+
+
+def _samples_of(calibration: Any) -> list[Any]:
+    if not _is_several(calibration):
+        raise TypeError(f"calibration must be texts or lists of token ids, got {calibration!r}")
+    samples = calibration if isinstance(calibration, str) else list(calibration)
+    return [samples] if _is_one_prompt(samples) else list(samples)
 
 
 class LanguageModel:
@@ -88,7 +117,8 @@ class LanguageModel:
         facts = ops._language_model_facts(handle)
         self.vocabulary_size: int = facts[0]
         self.context_length: int = facts[1]
-        self.stop_tokens: tuple[int, ...] = tuple(facts[2])
+        # A config may name a stop token that its vocabulary lacks.
+        self.stop_tokens: tuple[int, ...] = tuple(t for t in facts[2] if 0 <= t < facts[0])
         self._text = Text(facts[3])
         self._batch = Batch(
             ops._new_token_generator(handle, cache_bytes, cache, step_tokens), ranks
@@ -132,11 +162,16 @@ class LanguageModel:
         if activations not in (None, "int8"):
             raise ValueError(f"activations must be None or 'int8', got {activations!r}")
         for option, value in (("cache_bytes", cache_bytes), ("step_tokens", step_tokens)):
-            if not isinstance(value, int) or value < 1:
+            if not isinstance(value, int) or not 1 <= value < 2**63:
                 raise ValueError(f"{option} must be a positive integer, got {value!r}")
         if not isinstance(group_size, int) or group_size < 16 or group_size % 16:
             raise ValueError(f"group_size must be a multiple of 16, got {group_size!r}")
-        formats = {weights, *(overrides or {}).values()}
+        if not isinstance(overrides, Mapping | None):
+            raise TypeError(f"overrides must map names of layers to formats, got {overrides!r}")
+        for each in (named := [weights, *(overrides or {}).values()]):
+            if not isinstance(each, str | None):
+                raise TypeError(f"weights are given a format by name, such as 'int8', got {each!r}")
+        formats = set(named)
         if calibration is not None and formats.isdisjoint(INTEGER_FORMATS):
             raise ValueError(f"calibration needs weights of an integer format, got {weights!r}")
         if _is_saved(path := Path(name).expanduser()):
@@ -152,7 +187,8 @@ class LanguageModel:
 
             for each in formats - {None}:
                 quantizing.held_as(str(each), group_size)
-            options = (weights, group_size, overrides or {}, calibration, activations is not None)
+            samples = None if calibration is None else _samples_of(calibration)
+            options = (weights, group_size, overrides or {}, samples, activations is not None)
             handle = building.build(name, building.Quantization(*options), ranks)
         return cls(handle, ranks, cache or "auto", cache_bytes, step_tokens)
 
@@ -201,7 +237,7 @@ class LanguageModel:
         )
         is_one = _is_one_prompt(prompts)
         given: list[Any] = [prompts] if is_one else list(prompts)
-        seeds = list(seed) if isinstance(seed, Iterable) else [seed] * len(given)
+        seeds: list[Any] = list(seed) if _is_several(seed) else [seed] * len(given)
         if len(seeds) != len(given):
             raise ValueError(f"there are {len(given)} prompts and {len(seeds)} seeds")
         requests = [self._request(*each, options) for each in zip(given, seeds, strict=True)]
@@ -251,24 +287,36 @@ class LanguageModel:
         self, prompt: Any, seed: int | None, options: _Options
     ) -> tuple[list[Any], list[Answer]]:
         ids = self._text.ids_of(prompt)
-        stops = [options.stop] if isinstance(options.stop, str) else list(options.stop)
-        if not all(isinstance(stop, str) and stop for stop in stops):
+        stop: Any = () if options.stop is None else options.stop
+        stops = [stop] if isinstance(stop, str) or not _is_several(stop) else list(stop)
+        if not all(isinstance(each, str) and each for each in stops):
             raise ValueError(f"stop takes strings that are not empty, got {options.stop!r}")
-        if not isinstance(options.samples, int) or not 1 <= options.samples <= 4096:
+        if not 1 <= (samples := _integer("samples", options.samples)) <= 4096:
             raise ValueError(f"samples must be from 1 to 4096, got {options.samples!r}")
+        stop_tokens = self.stop_tokens if options.stop_tokens is None else options.stop_tokens
+        if not _is_several(stop_tokens):
+            raise TypeError(f"stop_tokens must be a list of token ids, got {stop_tokens!r}")
+        temperature, most = _real("temperature", options.temperature), options.max_new_tokens
         if seed is None:
-            seed = self._ranks.first_of(fresh_seed()) if options.temperature else 0
+            seed = self._ranks.first_of(fresh_seed()) if temperature else 0
+        elif not hasattr(seed, "__index__"):
+            raise TypeError(f"seed must be an integer, got {seed!r}")
         arguments = [
-            *(ids, options.max_new_tokens, options.repetition_penalty, options.temperature),
-            *(options.top_k or 0, options.top_p, options.min_p),
+            ids,
+            None if most is None else _integer("max_new_tokens", most),
+            _real("repetition_penalty", options.repetition_penalty),
+            temperature,
+            _integer("top_k", options.top_k or 0),
+            _real("top_p", options.top_p),
+            _real("min_p", options.min_p),
             (operator.index(seed) + 2**63) % 2**64 - 2**63,
-            None if options.stop_tokens is None else list(options.stop_tokens),
-            *(options.samples, options.beams, options.length_penalty),
+            [_integer("each of stop_tokens", token) for token in stop_tokens],
+            samples,
+            _integer("beams", options.beams),
+            _real("length_penalty", options.length_penalty),
         ]
         spells = is_text(prompt) or bool(stops)
-        spellings = (
-            Spelling(self._text, ids, stops) if spells else None for _ in range(options.samples)
-        )
+        spellings = (Spelling(self._text, ids, stops) if spells else None for _ in range(samples))
         return arguments, [*map(Answer, spellings)]
 
     def logits(self, ids: Prompt) -> Tensor:
@@ -290,7 +338,8 @@ class LanguageModel:
         return str(ops._describe_language_model(self._handle))
 
     def __repr__(self) -> str:
-        return f"LanguageModel(vocabulary_size={self.vocabulary_size}, context_length={self.context_length})"
+        sizes = f"vocabulary_size={self.vocabulary_size}, context_length={self.context_length}"
+        return f"LanguageModel({sizes})"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a LanguageModel cannot be pickled or copied; save it and load the file")

@@ -56,6 +56,9 @@ def _attend(
 ) -> tuple[Tensor, None]:
     if not isinstance(attention_mask, Mask):
         raise ValueError("its attention has a mask of its own")
+    # Where a causal mask could be left out, `transformers` goes by this flag instead.
+    if others.get("is_causal") is False or getattr(module, "is_causal", True) is False:
+        raise ValueError("its attention is not causal")
     masks.add(attention_mask)
     for name, given in others.items():
         if isinstance(given, Tensor) and name not in _UNUSED_TENSORS:
@@ -86,6 +89,9 @@ def use_stand_ins(model: Any) -> set[Mask]:
     AttentionMaskInterface.register(NAME, _mask)
     ExpertsInterface.register(NAME, _mix_experts)
     for module in model.modules():
+        # RoBERTa and its kin would take the positions that we give, and be wrong in silence.
+        if hasattr(module, "create_position_ids_from_input_ids"):
+            raise ValueError("its positions skip the padding token, and do not count from 0")
         if (config := getattr(module, "config", None)) is not None:
             config._attn_implementation = config._experts_implementation = NAME
     return masks

@@ -1,11 +1,13 @@
 """From text to tokens and back, with a tokenizer that is saved in the model's file."""
 
 import base64
+import contextlib
 import functools
 import json
 import operator
 import zlib
 from collections.abc import Mapping, Sequence
+from collections.abc import Set as AbstractSet
 from typing import Any
 
 from torch import Tensor
@@ -82,18 +84,44 @@ class Text:
         if is_chat(prompt):
             if self.tokenizer.chat_template is None:
                 raise ValueError("this model has no chat template, so it takes no messages")
-            prompt = self.tokenizer.apply_chat_template(
-                list(prompt), add_generation_prompt=True, tokenize=False
-            )
-            return list(self._backend.encode(prompt, add_special_tokens=False).ids)
+            return self._encode(self._rendered(prompt), add_special_tokens=False)
         if isinstance(prompt, str):
-            return list(self._backend.encode(prompt).ids)
+            return self._encode(prompt, add_special_tokens=True)
+        given = prompt.tolist() if isinstance(prompt, Tensor) else prompt
+        # These would pass for integers, but nobody means them as ids.
+        if not isinstance(given, bytes | bytearray | Mapping | AbstractSet):
+            with contextlib.suppress(TypeError):
+                items = list(given)
+                ids = [*map(operator.index, items)]
+                if bool not in map(type, items) and max(map(abs, ids), default=0) < 2**63:
+                    return ids
+        raise TypeError(
+            f"a prompt is a string, a list of messages or a list of token ids, got {prompt!r:.80}"
+        )
+
+    def _rendered(self, chat: Chat) -> str:
+        for message in chat:
+            if not isinstance(message, Mapping) or "role" not in message:
+                raise ValueError(f"a message has a role and its content, got {message!r:.80}")
         try:
-            return [*map(operator.index, prompt.tolist() if isinstance(prompt, Tensor) else prompt)]
-        except TypeError:
-            raise TypeError(
-                f"a prompt is a string, a list of messages or a list of token ids, got {prompt!r:.80}"
-            ) from None
+            text: str = self.tokenizer.apply_chat_template(
+                list(chat), add_generation_prompt=True, tokenize=False
+            )
+        except Exception as error:  # The template is the model's own code.
+            raise ValueError(f"the chat template refuses these messages: {error}") from error
+        return text
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        text.encode()  # Of a lone surrogate, the tokenizer would only say that it is no string.
+        return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def context_of(self, prompt: Sequence[int]) -> list[int]:
+        """Its last few tokens, from the start of a character. Some tokenizers spoil a whole run of
+        byte tokens if it starts inside one."""
+        # The core refuses a prompt with other ids, in better words than the tokenizer.
+        last = [token for token in prompt[-2 * _CONTEXT_TOKENS :] if 0 <= token < 2**32]
+        ends = [last[-count:] for count in range(_CONTEXT_TOKENS, 2 * _CONTEXT_TOKENS)]
+        return next((end for end in ends if not self.decode(end).startswith("\ufffd")), ends[0])
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=True))
@@ -104,7 +132,7 @@ class Spelling:
 
     def __init__(self, text: Text, prompt: Sequence[int], stops: Sequence[str]) -> None:
         self._text, self._stops = text, stops
-        self._spelled = list(prompt[-_CONTEXT_TOKENS:])
+        self._spelled = text.context_of(prompt)
         self._waiting: list[int] = []
         self._held = ""
         self.stopped = False

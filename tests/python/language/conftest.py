@@ -1,0 +1,24 @@
+import functools
+
+import pytest
+
+from support.checkpoints import tiny_model
+from support.language_models import Saved, byte_tokenizer
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """Tracing takes seconds and opening a file does not, so each model is traced once."""
+
+    @functools.cache
+    def make(kind, weights=None):
+        return Saved.of(tiny_model(kind), tmp_path_factory.mktemp(kind), weights)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def talker(tmp_path_factory):
+    """A model with a tokenizer and a chat template."""
+    model = tiny_model("llama", vocab_size=259, num_hidden_layers=1)
+    return Saved.of(model, tmp_path_factory.mktemp("talker"), tokenizer=byte_tokenizer())
