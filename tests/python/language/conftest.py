@@ -1,9 +1,19 @@
 import functools
 
 import pytest
+import torch
 
 from support.checkpoints import tiny_model
 from support.language_models import Saved, byte_tokenizer
+
+
+@pytest.fixture(scope="module")
+def one_thread():
+    """On a busy machine, a tiny model's threads mostly wait for each other."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture(scope="session")

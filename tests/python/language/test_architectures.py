@@ -14,6 +14,8 @@ from support.language_models import (
 )
 from support.other_decoders import tiny_decoder
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 ORIGINAL = 48
 """The length beyond which the scaled rotary forms change."""
 

@@ -16,6 +16,8 @@ from opsmith import LanguageModel
 from support.checkpoints import tiny_model
 from support.language_models import error_of_logits, random_ids, stock_answers, stock_logits
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 PROMPTS = [random_ids(length, seed=length) for length in (1, 7, 31, 32, 33, 64, 100, 270)]
 PROMPT = PROMPTS[1]
 BLOCK_BYTES = 2 * 2 * 32 * 32 * 4

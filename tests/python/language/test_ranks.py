@@ -13,6 +13,8 @@ from support.language_models import EXACT, Saved, constant_bytes, random_ids
 from support.language_scenarios import across_hosts
 from support.ranks import error_of, on_processes, on_threads
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 IDS = random_ids(45)
 PROMPTS = [IDS, IDS[:3], IDS[:40]]
 

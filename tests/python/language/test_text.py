@@ -11,6 +11,8 @@ from opsmith._language.text import Spelling, Text
 from opsmith.cli import main
 from support.language_models import byte_tokenizer, piece_tokenizer, stock_answers, stock_logits
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Grüße?"}]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

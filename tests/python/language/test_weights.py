@@ -18,6 +18,8 @@ from support.language_models import (
     stock_logits,
 )
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 IDS = random_ids(70)
 
 
