@@ -32,11 +32,11 @@ class ScaledMatrix:
     """A value is `(code - zero_point + offset) * scale`, with its block's offset and scale.
 
     Attributes:
-        codes: `[rows, columns]`. 4-bit codes go two to a byte, the earlier in the low half.
+        codes: `[rows, columns]`. Narrower codes than bytes are packed from the low bits upward.
         format: One of those in docs/gemm.md, such as "bfloat16", "int8", "int4" or "fp8_e4m3".
         scales: One per block: float32, float16, bfloat16, or e8m0, which may be held as uint8.
         offsets: Like `scales`, for integers.
-        columns: Needed only for an odd number of 4-bit codes.
+        columns: Needed only if a row's last byte has room for another code.
     """
 
     codes: Tensor
