@@ -46,7 +46,7 @@ build-tests: configure-tests
 	$(VENV)/bin/cmake --build $(BUILD)
 
 # With `make -j2` the parts run side by side.
-MODEL_TESTS := $(addprefix tests/python/,graph quantize recommenders)
+MODEL_TESTS := $(addprefix tests/python/,graph language quantize recommenders)
 test: test-operators test-models test-core
 test-core: build-tests
 	$(VENV)/bin/ctest --test-dir $(BUILD) $(CTEST_ARGS) --label-exclude emulated

@@ -225,7 +225,9 @@ def _with_each_argument_named(model: nn.Module, kwargs: Mapping[str, Any]) -> nn
     return twin
 
 
-def _exported(model: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any, may_skip: bool = False) -> Traced:
+def _exported(
+    model: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any, may_skip: bool = False
+) -> Traced:
     with warnings.catch_warnings(), _without_new_attributes(model), _with_symbolic_len(model):
         warnings.filterwarnings("ignore", ".*LeafSpec.*", FutureWarning)
         exported = torch.export.export(

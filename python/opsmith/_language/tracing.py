@@ -88,7 +88,9 @@ def trace_decoder(model: Any, weights: Mapping[str, Weight]) -> Decoder:
     example = (*(torch.arange(5) for _ in range(3)), torch.arange(3))
     tokens, picked = {0: Dim("tokens")}, {0: Dim("picked")}
     shapes = (tokens, tokens, tokens, picked)
-    traced = tracing.trace(step, example, {}, shapes, tries_size_one=False, may_skip_decompositions=True)
+    traced = tracing.trace(
+        step, example, {}, shapes, tries_size_one=False, may_skip_decompositions=True
+    )
     for mask in masks:
         mask.check()
     # Export assumes sizes of 2 or more. The core checks that only attention mixes tokens, and then

@@ -72,8 +72,9 @@ class Sharer {
   }
 
  private:
-  /// The grain is the largest that leaves the shares about equal. It keeps whole the blocks in which
-  /// inputs are quantized, if there are enough, so that ranks round them as one process would.
+  /// The grain is the largest that leaves the shares about equal. It keeps whole the blocks in
+  /// which inputs are quantized, if there are enough, so that ranks round them as one process
+  /// would.
   IndexRange share_of_axis(int64_t count, int64_t rank) const {
     const int64_t least = count >= input_block * ranks_ ? input_block : column_grain;
     int64_t grain = 256;

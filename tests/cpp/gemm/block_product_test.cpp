@@ -169,9 +169,8 @@ TEST_P(BlockProduct, FeedbackLessensTheErrorOfALayersOutput) {
     const double before = error_of_output(coded);
     quantize_with_feedback(context_, values, order, feedback, coded.matrix);
     EXPECT_LT(error_of_output(coded), before / 8);
-    EXPECT_REFUSED(
-        quantize_with_feedback(context_, values, repeated, feedback, coded.matrix),
-        "order must name each column once");
+    EXPECT_REFUSED(quantize_with_feedback(context_, values, repeated, feedback, coded.matrix),
+                   "order must name each column once");
   }
 }
 

@@ -18,7 +18,8 @@ TEST(LanguageThreads, WorkersShareTheKeysOfSingleTokens) {
                                   .sampling = {.temperature = 1},
                                   .samples = 20};
   TokenGenerator alone(model), shared(model);
-  EXPECT_EQ(answers_of(ThreadContext(4, Arrival::together), shared, request), answers_of(serial, alone, request));
+  EXPECT_EQ(answers_of(ThreadContext(4, Arrival::together), shared, request),
+            answers_of(serial, alone, request));
 }
 
 TEST(LanguageThreads, RanksThatShareUnevenHeadsGiveTheWholeModelsLogits) {
