@@ -1,7 +1,7 @@
 """Rotary embeddings whose frequencies depend on how long the sequence is.
 
-`transformers` changes a buffer when a sequence grows past some length. Here sequences of all lengths
-share a batch, so each token gets the frequencies of its own.
+`transformers` changes a buffer when a sequence grows past some length. Here sequences of all
+lengths share a batch, so each token gets the frequencies of its own.
 """
 
 import functools
