@@ -15,6 +15,7 @@ from opsmith._language import calibration, quantizing
 from opsmith._language.callbacks import Callback
 from opsmith._language.ranks import Ranks
 from opsmith._language.sources import Checkpoint, open_checkpoint
+from opsmith._language.stand_ins import Mask, layers_with_state
 from opsmith._language.text import Text
 from opsmith._language.tracing import Decoder, trace_decoder
 from opsmith._language.weights import Coding, Weight
@@ -120,6 +121,8 @@ def _quantized(
 
 def _cause_of(error: Exception) -> str:
     first_line = str(error).strip().partition("\n")[0]
+    if isinstance(error, AttributeError | TypeError) and Mask.__name__ in first_line:
+        return "its attention reads the mask itself, so it cannot be given the cache"
     return first_line if isinstance(error, ValueError) else f"{type(error).__name__}: {first_line}"
 
 
@@ -129,6 +132,8 @@ def build(source: str, options: Quantization, ranks: Ranks) -> Tensor:
         stage(f"opening {source}")
         checkpoint = open_checkpoint(source)
         refusal = f"{source} is a {type(checkpoint.model).__name__}, which opsmith cannot run"
+        if kinds := layers_with_state(checkpoint.model):
+            raise ValueError(f"{refusal}: its {kinds[0]} layers keep a state from token to token")
         text = Text.of(checkpoint.tokenizer())
         weights = _quantized(checkpoint, text, options, stage)
         stage("tracing the model")

@@ -1,7 +1,7 @@
 """Quantizes each layer so that its output changes least on sample texts.
 
-The texts go through the model once, all together. A layer's weights are read just before it runs and
-dropped just after, and it runs with them quantized, so the later layers are fitted to its errors.
+The texts go through the model once, all together. A layer's weights are read just before it runs
+and dropped just after. It runs with them quantized, so the later layers are fitted to its errors.
 """
 
 import contextlib

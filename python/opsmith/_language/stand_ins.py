@@ -17,6 +17,8 @@ NAME = "opsmith_traced"
 _UNUSED_TENSORS = ("position_ids", "cache_position", "position_embeddings")
 """Models pass these to every kind of attention, and none reads them."""
 
+_LAYERS_WITH_STATE = {"linear_attention", "hybrid", "mamba", "conv"}
+
 
 @dataclass(frozen=True)
 class Mask:
@@ -77,6 +79,11 @@ def _mix_experts(experts: Any, hidden: Tensor, choices: Tensor, shares: Tensor) 
     inner = experts._apply_gate(ops._experts(hidden[:, None], experts.gate_up_proj, choices, count))
     outputs: Tensor = ops._experts(inner, experts.down_proj, choices, count)
     return (outputs * shares[:, :, None]).sum(1)
+
+
+def layers_with_state(model: Any) -> list[str]:
+    """The kinds that no stand-in replaces. A trace would take minutes to unroll and refuse them."""
+    return sorted(_LAYERS_WITH_STATE.intersection(getattr(model.config, "layer_types", None) or ()))
 
 
 def use_stand_ins(model: Any) -> set[Mask]:

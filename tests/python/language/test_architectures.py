@@ -123,21 +123,22 @@ def test_other_decoders(tmp_path, model_type, settings):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "settings"),
+    ("model_type", "settings", "cause"),
     [
-        ("bloom", {}),
-        ("mamba", {}),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}),
-        ("falcon", {"alibi": True}),
-        ("gemma", {"use_bidirectional_attention": True}),
-        ("gpt_oss", {}),
-        ("llama4_text", {"moe_layers": []}),
-        ("bert", {}),
-        ("roberta", {"is_decoder": True}),
+        ("bloom", {}, "reads the mask"),
+        ("mamba", {}, "keep a state"),
+        ("qwen3_next", {}, "keep a state"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "keep a state"),
+        ("falcon", {"alibi": True}, "mask"),
+        ("gemma", {"use_bidirectional_attention": True}, "not causal"),
+        ("gpt_oss", {}, "sink"),
+        ("llama4_text", {"moe_layers": []}, "mask"),
+        ("bert", {}, "causal"),
+        ("roberta", {"is_decoder": True}, "positions"),
     ],
 )
-def test_a_model_that_the_cache_cannot_serve_is_refused_by_name(tmp_path, model_type, settings):
+def test_a_model_that_the_cache_cannot_serve_is_refused(tmp_path, model_type, settings, cause):
     model = tiny_decoder(model_type, **settings)
     model.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=f"{type(model).__name__}, which opsmith cannot run: ."):
+    with pytest.raises(ValueError, match=f"{type(model).__name__}, which opsmith .*{cause}"):
         LanguageModel.load(tmp_path)

@@ -14,6 +14,7 @@ from torch._subclasses import FakeTensorMode
 
 from opsmith import LanguageModel
 from support.checkpoints import tiny_model
+from support.cpp_examples import run_example
 from support.language_models import error_of_logits, random_ids, stock_answers, stock_logits
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -48,6 +49,14 @@ def assert_idle(lm):
 @pytest.mark.parametrize("step_tokens", [1, 5, 32, 256, 4096])
 def test_a_batch_gives_each_prompts_own_tokens(llama, expected, step_tokens):
     assert llama.open(step_tokens=step_tokens).generate(PROMPTS, 40, stop_tokens=[]) == expected
+
+
+def test_cpp_runs_the_saved_file(llama, lm):
+    printed = run_example(
+        "generate_tokens", llama.file, "9", *(" ".join(map(str, p)) for p in PROMPTS)
+    )
+    answers = [stock_answers(llama.oracle, prompt, 9, lm.stop_tokens)[0] for prompt in PROMPTS]
+    assert [list(map(int, line.split())) for line in printed.splitlines()] == answers
 
 
 def test_a_prefix_is_reused_in_whole_blocks(llama, lm):
