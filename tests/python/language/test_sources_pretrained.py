@@ -137,6 +137,7 @@ def test_a_source_that_does_not_exist_is_named(tmp_path, downloads, source):
         ({"model_type": "vit", "architectures": None}, "vit is not a causal language model"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "Classification is not a causal"),
         ({"hidden_size": "wide"}, "config.json is not valid"),
+        ({"hidden_act": "SILU"}, "names 'SILU', which transformers does not know"),
         ({"quantization_config": {"quant_method": "compressed-tensors"}}, "compressed-tensors"),
         ({"quantization_config": {"load_in_4bit": True}}, "quantized with bitsandbytes"),
         ({"quantization_config": {"quant_method": "awq", "version": "GEMV"}}, "layout is gemv"),

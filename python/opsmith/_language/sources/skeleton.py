@@ -10,10 +10,13 @@ from transformers.pytorch_utils import Conv1D
 
 def build_skeleton(config: Any) -> tuple[Any, set[str]]:
     """The model as `Checkpoint` describes it, and the weights that were `Conv1D`'s."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(
-            config, dtype=torch.float32, trust_remote_code=False
-        )
+    try:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(
+                config, dtype=torch.float32, trust_remote_code=False
+            )
+    except KeyError as error:  # Activations and rotary forms are looked up by name.
+        raise ValueError(f"its config names {error}, which transformers does not know") from None
     _compute_buffers(model)
     model.tie_weights()
     transposed = set()
