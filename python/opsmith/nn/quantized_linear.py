@@ -155,12 +155,13 @@ class QuantizedLinear(LinearLayer, nn.Linear, metaclass=abc.ABCMeta):
     a `state_dict` is loaded into it, and takes no memory until then.
 
     Args:
-        weights: "float32", "float16", "bfloat16", "int8", "int7", "int4", "fp8_e4m3",
-            "fp8_e5m2", "hifloat8", "mxfp8" or "mxfp4", or another of `ScaledMatrix`'s formats.
+        weights: "float32", "float16", "bfloat16", "int8", "int7", "int6", "int5", "int4",
+            "fp8_e4m3", "fp8_e5m2", "hifloat8", "mxfp8", "mxfp4", or another of `ScaledMatrix`'s.
         activations: "int8" quantizes each row of the input on the fly, for integer or mxfp4
             weights. That is faster, and less accurate where a row has outliers.
-        group_size: How many inputs share a scale, a multiple of 8; by default all of an output's.
-            A pair is a block of outputs and inputs, and `(None, None)` a single scale.
+        group_size: How many inputs share a scale, by default all of an output's. It is a multiple
+            of 8, or of 16 for 5 and 6 bits. A pair is a block of outputs and inputs, and
+            `(None, None)` a single scale.
         offsets: Give integer weights an offset beside each scale.
     """
 

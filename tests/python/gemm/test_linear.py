@@ -74,6 +74,24 @@ def test_layers_match_float64(weights, activations, m, n, k, group_size, offsets
     ) * source.weight.norm()
 
 
+@pytest.mark.parametrize(("weights", "error"), [("int5", 0.07), ("int6", 0.035)])
+@pytest.mark.parametrize("activations", [None, "int8"])
+@given(
+    ROWS, st.integers(1, 150), st.integers(1, 600), st.sampled_from([None, 16, 96]), st.booleans()
+)
+def test_five_and_six_bits_match_float64(weights, error, activations, m, n, k, group_size, offsets):
+    source = torch.nn.Linear(k, n).requires_grad_(False)
+    layer = QuantizedLinear.from_float(
+        source, weights, activations=activations, group_size=group_size, offsets=offsets
+    )
+    # Each 32 inputs are int8 codes times a scale of their own, so no rounding of them loses a bit.
+    codes = torch.randint(-127, 128, (m, -(-k // 32), 32)).index_fill(2, torch.tensor(0), 127)
+    x = (codes * 2.0 ** torch.randint(-9, 0, (*codes.shape[:2], 1))).flatten(1)[:, :k]
+    weight = decode(layer.weight.scaled_matrix())
+    assert_product(layer(x), x.double(), weight, source.bias)
+    assert (weight - source.weight).norm() <= error * source.weight.norm()
+
+
 @pytest.mark.parametrize(
     "name", ["fp8_e4m3", "fp8_e5m2", "hifloat8", "fp4_e2m1", "int8", "uint8", "int4", "uint4"]
 )

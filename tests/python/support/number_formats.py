@@ -19,6 +19,7 @@ ML_DTYPES = {
     "uint4": ml_dtypes.uint4,
 }
 FOUR_BITS = ("int4", "uint4", "fp4_e2m1")
+ODD_BITS = {"int5": 5, "int6": 6}
 
 
 def hifloat8_value(code):
@@ -38,6 +39,8 @@ def hifloat8_value(code):
 def code_values(name):
     if name == "hifloat8":
         return torch.tensor([hifloat8_value(code) for code in range(256)], dtype=torch.float64)
+    if bits := ODD_BITS.get(name):
+        return torch.arange(-(1 << bits - 1), 1 << bits - 1).roll(1 << bits - 1).double()
     codes = np.arange(16 if name in FOUR_BITS else 256, dtype=np.uint8)
     with np.errstate(invalid="ignore"):
         return torch.from_numpy(codes.view(ML_DTYPES[name]).astype(np.float64))
@@ -47,6 +50,9 @@ def codes_of(matrix):
     codes = matrix.codes.view(torch.uint8).long()
     if matrix.format in FOUR_BITS:
         codes = torch.stack([codes % 16, codes // 16], dim=2).flatten(1)
+    if bits := ODD_BITS.get(matrix.format):
+        stream = (codes[..., None] >> torch.arange(8) & 1).flatten(1)[:, : bits * matrix.shape[1]]
+        codes = (stream.reshape(*matrix.shape, bits) << torch.arange(bits)).sum(2)
     return codes[:, : matrix.shape[1]]
 
 
