@@ -32,10 +32,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     inspect_parser = commands.add_parser("inspect", help="show a saved program's inputs and nodes")
     inspect_parser.add_argument("file")
     inspect_parser.set_defaults(run=lambda given: print(load(given.file).describe(), end=""))
-    generate.add_arguments(commands.add_parser("generate", help="run a language model"))
+    generate_parser = commands.add_parser("generate", help="run a language model")
+    generate.add_arguments(generate_parser)
     bench.add_arguments(commands.add_parser("bench", help="measure speed beside other libraries"))
     cases.add_arguments(commands.add_parser("cases", help="run a file of ATB's operator cases"))
-    arguments = parser.parse_args(argv)
+    words = sys.argv[1:] if argv is None else list(argv)
+    # Only this way of parsing finds a prompt that follows an option, and it takes no subcommands.
+    if words[:1] == ["generate"]:
+        arguments = generate_parser.parse_intermixed_args(words[1:])
+    else:
+        arguments = parser.parse_args(words)
     try:
         status: int | None = arguments.run(arguments)
     except (OSError, RuntimeError, ValueError) as error:

@@ -37,9 +37,10 @@ void check_sampling(const Check& check, const Sampling& sampling) {
 }
 
 float Sampler::greatest_of(std::span<const float> values) const {
-  float low = values[0], high = values[0];
+  float low = 0, high = 0;
   format_kernels(isa_).widen_range(values.data(), DType::float32, std::ssize(values), low, high);
-  return high;
+  // That range always holds zero, and some models' logits are all negative, as GPT-2's often are.
+  return high == 0 ? std::ranges::max(values) : high;
 }
 
 std::span<float> Sampler::copy_of(std::span<const float> logits) {

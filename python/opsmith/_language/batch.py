@@ -30,7 +30,10 @@ class Answer:
     def add(self, token: int, finish: int) -> None:
         self.is_done = finish != _NOT_YET
         if finish == _NOT_FINITE:
-            self.failure = "the model's logits have a NaN or an infinity"
+            self.failure = (
+                "the model's logits have a NaN or an infinity. Its weights may have one, or its "
+                "keys and values may be too large for a float16 cache"
+            )
             return
         self.ids.append(token)
         if self.spelling is not None:

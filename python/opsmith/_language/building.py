@@ -128,7 +128,12 @@ def _cause_of(error: Exception) -> str:
 
 def build(source: str, options: Quantization, ranks: Ranks) -> Tensor:
     """Returns the core's handle."""
-    with progress() as stage, torch.inference_mode(False), torch.device("cpu"):
+    with (
+        progress() as stage,
+        torch.inference_mode(False),
+        torch.autocast("cpu", enabled=False),
+        torch.device("cpu"),
+    ):
         stage(f"opening {source}")
         checkpoint = open_checkpoint(source)
         refusal = f"{source} is a {type(checkpoint.model).__name__}, which opsmith cannot run"

@@ -40,8 +40,13 @@ def _printable(text: str) -> str:
     return "".join(c for c in text if c in "\n\t" or not (c < " " or "\x7f" <= c <= "\x9f"))
 
 
+def _is_typed(given: argparse.Namespace) -> bool:
+    """Someone at a terminal can try again, and would not want to lose the conversation."""
+    return given.prompt is None and sys.stdin.isatty()
+
+
 def _answer(model: LanguageModel, prompt: Any, given: argparse.Namespace) -> str:
-    """Prints it as it comes. Ctrl-C ends the answer and is raised again."""
+    """Prints it as it comes. In a typed chat, Ctrl-C ends only the answer."""
     names = "temperature top_k top_p min_p repetition_penalty seed stop"
     options = {name: getattr(given, name) for name in names.split()}
     before = model.statistics().computed_tokens
@@ -54,6 +59,9 @@ def _answer(model: LanguageModel, prompt: Any, given: argparse.Namespace) -> str
             computed = computed or model.statistics().computed_tokens - before
             pieces.append(piece)
             print(_printable(piece), end="", flush=True)
+    except KeyboardInterrupt:
+        if not _is_typed(given):
+            raise
     finally:
         print(flush=True)
     if times:
@@ -68,7 +76,8 @@ def _answer(model: LanguageModel, prompt: Any, given: argparse.Namespace) -> str
 def _room_for(model: LanguageModel, prompt: Any, wanted: int) -> int:
     """Near the end of the context, an answer is cut short instead of being refused."""
     limit = min(model.context_length, model.statistics().cache_tokens)
-    return min(wanted, max(limit + 1 - len(model._text.ids_of(prompt)), 1))
+    room = limit + 1 - len(model._text.ids_of(prompt))
+    return min(wanted, room) if room > 0 else wanted
 
 
 def run(given: argparse.Namespace) -> int:
@@ -85,9 +94,14 @@ def run(given: argparse.Namespace) -> int:
             raise ValueError("--system needs a model with a chat template, and no --raw")
         messages = [] if given.system is None else [{"role": "system", "content": given.system}]
         for line in [given.prompt] if given.prompt is not None else _typed_lines():
-            messages.append({"role": "user", "content": line})
-            answer = _answer(model, messages if chats else line, given)
-            messages.append({"role": "assistant", "content": answer})
+            asked = [*messages, {"role": "user", "content": line}]
+            try:
+                answer = _answer(model, asked if chats else line, given)
+                messages = [*asked, {"role": "assistant", "content": answer}]
+            except (RuntimeError, ValueError) as error:
+                if not _is_typed(given):
+                    raise
+                print(f"opsmith: {error}", file=sys.stderr)
     except KeyboardInterrupt:
         return 130
     return 0

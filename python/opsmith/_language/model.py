@@ -13,6 +13,7 @@ from torch import Tensor
 
 from opsmith._collective.communicator import Communicator
 from opsmith._language.batch import Answer, Batch
+from opsmith._language.file_kinds import file_kind
 from opsmith._language.ranks import Ranks
 from opsmith._language.text import Chat, Spelling, Text, is_text
 from opsmith._number_formats import INTEGER_FORMATS
@@ -72,15 +73,6 @@ def _real(name: str, value: Any) -> float:
 
 def _is_several(given: Any) -> TypeGuard[Iterable[Any]]:
     return isinstance(given, Iterable) and getattr(given, "ndim", 1) > 0
-
-
-def _is_saved(path: Path) -> bool:
-    """A safetensors file starts with the length of its header, which is JSON."""
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        start = file.read(9)
-    return start[8:] == b"{" and not start.startswith(b"GGUF")
 
 
 def _is_one_prompt(prompts: Any) -> bool:
@@ -174,7 +166,7 @@ class LanguageModel:
         formats = set(named)
         if calibration is not None and formats.isdisjoint(INTEGER_FORMATS):
             raise ValueError(f"calibration needs weights of an integer format, got {weights!r}")
-        if _is_saved(path := Path(name).expanduser()):
+        if file_kind(path := Path(name).expanduser()) in ("program", "safetensors"):
             if formats != {None} or group_size != 32 or activations is None:
                 raise ValueError(
                     f"{name} is a saved model, whose formats are fixed. To change them, load the "
@@ -194,7 +186,12 @@ class LanguageModel:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file, with the tokenizer, which `load` and C++ open on any machine."""
-        ops._save_language_model(self._handle, os.fsencode(Path(path).expanduser()))
+        if file_kind(whole := Path(path).expanduser()) in ("GGUF", "safetensors"):
+            raise FileExistsError(
+                f"{whole} is a checkpoint that opsmith did not save. Choose another path, or "
+                "delete it first"
+            )
+        ops._save_language_model(self._handle, os.fsencode(whole))
 
     def generate(
         self,
@@ -297,8 +294,14 @@ class LanguageModel:
         if not _is_several(stop_tokens):
             raise TypeError(f"stop_tokens must be a list of token ids, got {stop_tokens!r}")
         temperature, most = _real("temperature", options.temperature), options.max_new_tokens
+        draws_seed = seed is None and temperature != 0
+        self._ranks.require_same("stop, temperature and seed", (stops, draws_seed))
+        stops, special_stops = self._text.split_stops(stops)
+        beams = _integer("beams", options.beams)
+        if stops and beams > 1:
+            raise ValueError("a beam search sees no text, so it takes stop_tokens and not stop")
         if seed is None:
-            seed = self._ranks.first_of(fresh_seed()) if temperature else 0
+            seed = self._ranks.first_of(fresh_seed()) if draws_seed else 0
         elif not hasattr(seed, "__index__"):
             raise TypeError(f"seed must be an integer, got {seed!r}")
         arguments = [
@@ -310,9 +313,9 @@ class LanguageModel:
             _real("top_p", options.top_p),
             _real("min_p", options.min_p),
             (operator.index(seed) + 2**63) % 2**64 - 2**63,
-            [_integer("each of stop_tokens", token) for token in stop_tokens],
+            [_integer("each of stop_tokens", token) for token in stop_tokens] + special_stops,
             samples,
-            _integer("beams", options.beams),
+            beams,
             _real("length_penalty", options.length_penalty),
         ]
         spells = is_text(prompt) or bool(stops)

@@ -1,5 +1,6 @@
 """A communicator, as the core's language models take one."""
 
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -37,6 +38,17 @@ class Ranks:
         except RuntimeError:
             signals.raise_caught()
             raise
+
+    def require_same(self, what: str, value: object) -> None:
+        """For what the core never sees. It compares the rest of a request itself."""
+        if self._communicator is None:
+            return
+        with torch.device("cpu"):
+            digests = self._communicator.all_gather(
+                torch.tensor([zlib.crc32(ascii(value).encode())])
+            )
+        if len(set(digests.tolist())) > 1:
+            raise RuntimeError(f"generate: all ranks must give the same {what}")
 
     def first_of(self, number: Tensor) -> int:
         """The value that rank 0 has."""

@@ -3,8 +3,10 @@
 import base64
 import contextlib
 import functools
+import itertools
 import json
 import operator
+import re
 import zlib
 from collections.abc import Mapping, Sequence
 from collections.abc import Set as AbstractSet
@@ -112,8 +114,29 @@ class Text:
         return text
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        text.encode()  # Of a lone surrogate, the tokenizer would only say that it is no string.
+        # The tokenizer would only say that this is no string.
+        if found := re.search("[\ud800-\udfff]", text):
+            raise ValueError(
+                f"the text has the lone surrogate {found[0]!r}, as when its bytes were not UTF-8"
+            )
         return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    @functools.cached_property
+    def _special_ids(self) -> dict[str, int]:
+        added = self._backend.get_added_tokens_decoder()
+        return {token.content: number for number, token in added.items() if token.special}
+
+    def split_stops(self, stops: Sequence[str]) -> tuple[list[str], list[int]]:
+        """An answer's text leaves out special tokens, so a stop that is one must go by its id."""
+        special = self._special_ids if stops else {}
+        strings = [stop for stop in stops if stop not in special]
+        for stop, token in itertools.product(strings, special):
+            if token in stop:
+                raise ValueError(
+                    f"stop has {stop!r}, but the special token {token!r} is never part of the "
+                    "text. Give that token alone"
+                )
+        return strings, [special[stop] for stop in stops if stop in special]
 
     def context_of(self, prompt: Sequence[int]) -> list[int]:
         """Its last few tokens, from the start of a character. Some tokenizers spoil a whole run of

@@ -54,8 +54,11 @@ OPSMITH_INLINE float store_cached(const float* values, int64_t count, T* to, int
           reinterpret_cast<std::byte*>(lanes),
           V::add_bits(V::round(V::mul(x, V::splat(factor))), V::splat_bits(128)));
     } else if constexpr (std::is_same_v<T, Float16>) {
-      // An infinity would make NaN of every later token, even of those that give it no weight.
-      V::store(lanes, V::clamp(x, V::splat(-65504.0F), V::splat(65504.0F)));
+      // What float16 cannot hold becomes NaN, which reaches the logits and is reported. An infinite
+      // key could just lose all its weight, in silence. This product overflows from 2^16 on.
+      const auto raised = V::mul(x, V::splat(0x1p112F));
+      V::store(lanes, V::add(V::clamp(x, V::splat(-65504.0F), V::splat(65504.0F)),
+                             V::sub(raised, raised)));
     } else {
       V::store(lanes, x);
     }

@@ -15,7 +15,8 @@ from torch._subclasses import FakeTensorMode
 from opsmith import LanguageModel
 from support.checkpoints import tiny_model
 from support.cpp_examples import run_example
-from support.language_models import error_of_logits, random_ids, stock_answers, stock_logits
+from support.language_models import Saved, error_of_logits, random_ids, stock_answers, stock_logits
+from support.other_decoders import tiny_decoder
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 
@@ -295,6 +296,46 @@ def test_a_nan_fails_only_the_requests_that_meet_it(tmp_path):
     for calibration in (None, [[0, 5]]):
         with pytest.raises(ValueError, match=r"embed_tokens\.weight cannot be quantized"):
             LanguageModel.load(tmp_path, "int8", calibration=calibration)
+
+
+def test_logits_that_are_all_negative(tmp_path):
+    """An odd vocabulary ends in part of a vector, whose other lanes must not count as zeros."""
+    model = tiny_decoder("phi", vocab_size=257)
+    model.lm_head.bias.data -= 100
+    lm = Saved.of(model, tmp_path).open()
+    for options in ({}, {"repetition_penalty": 1.01}):
+        answer = lm.generate(PROMPT, 8, stop_tokens=[], **options)
+        assert [answer] == stock_answers(model, PROMPT, 8, **options)
+    assert lm.generate(PROMPT, 8, 1e-6, stop_tokens=[]) == stock_answers(model, PROMPT, 8)[0]
+
+
+@pytest.mark.parametrize(("large", "small"), [("k_proj", "q_proj"), ("v_proj", "o_proj")])
+def test_what_a_float16_cache_cannot_hold_is_reported(tmp_path, large, small):
+    model = tiny_model("llama", num_hidden_layers=1)
+    getattr(model.model.layers[0].self_attn, large).weight.data *= 2**20
+    getattr(model.model.layers[0].self_attn, small).weight.data /= 2**20
+    made = Saved.of(model, tmp_path)
+    assert [made.open().generate(PROMPT, 4, stop_tokens=[])] == stock_answers(model, PROMPT, 4)
+    with pytest.raises(RuntimeError, match="too large for a float16 cache"):
+        made.open(cache="float16").generate(PROMPT, 4)
+
+
+def test_autocast_does_not_change_a_model(llama, lm):
+    with torch.autocast("cpu"):
+        logits = LanguageModel.load(llama.folder).logits(PROMPT)
+    assert torch.equal(logits, lm.logits(PROMPT))
+
+
+def test_saving_replaces_a_saved_model_but_no_checkpoint(llama, lm, tmp_path):
+    weights = (llama.folder / "model.safetensors").read_bytes()
+    for contents in (weights, b"GGUF\3\0\0\0"):
+        (tmp_path / "theirs").write_bytes(contents)
+        with pytest.raises(FileExistsError, match="did not save"):
+            lm.save(tmp_path / "theirs")
+        assert (tmp_path / "theirs").read_bytes() == contents
+    (tmp_path / "ours").write_bytes(llama.file.read_bytes()[:-9])
+    lm.save(tmp_path / "ours")
+    assert (tmp_path / "ours").read_bytes() == llama.file.read_bytes()
 
 
 def test_the_forms_of_a_prompt(lm):

@@ -81,6 +81,8 @@ def test_ranks_agree_on_draws_and_on_refusals(saved, tmp_path):
         errors = [
             error_of(lambda: lm.generate([5, 5 + (rank == 2)])),
             error_of(lambda: lm.generate([5], temperature=1.0, seed=rank)),
+            error_of(lambda: lm.generate([5], stop="ab"[: 1 + rank])),
+            error_of(lambda: lm.generate([5], temperature=rank)),
             error_of(lambda: lm.logits([5] * (1 + rank))),
             error_of(lambda: lm.save(tmp_path / "share")),
         ]
@@ -89,8 +91,8 @@ def test_ranks_agree_on_draws_and_on_refusals(saved, tmp_path):
     ranks = on_threads(3, run)
     errors, drawn = ranks[0]
     assert ranks == [ranks[0]] * 3
-    assert all("all ranks must give the same" in error for error in errors[:3])
-    assert "only a share" in errors[3]
+    assert all("all ranks must give the same" in error for error in errors[:-1])
+    assert "only a share" in errors[-1]
     assert drawn[0] != drawn[1]
     assert not list(tmp_path.iterdir())
 

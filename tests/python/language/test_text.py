@@ -110,6 +110,20 @@ def test_bad_text(talker, prompt, message):
         talker.open().generate(prompt, stop="x")
 
 
+def test_a_special_token_is_a_stop_too(talker):
+    lm, options = talker.open(), {"temperature": 5.0, "seed": 0, "samples": 9}
+    stopped = lm.generate("Hi", 200, stop="<unk>", stop_tokens=[], **options)
+    assert stopped == lm.generate("Hi", 200, stop_tokens=[0], **options)
+    assert stopped != lm.generate("Hi", 200, stop_tokens=[], **options)
+    with pytest.raises(ValueError, match="Give that token alone"):
+        lm.generate("Hi", stop="</s>\n")
+
+
+def test_beams_refuse_stop_strings(talker):
+    with pytest.raises(ValueError, match="takes stop_tokens"):
+        talker.open().generate("Hi", beams=2, stop=".")
+
+
 def test_a_chat_needs_a_template():
     with pytest.raises(ValueError, match="no chat template"):
         Text.of(piece_tokenizer()).ids_of(CHAT)
@@ -120,7 +134,7 @@ def shown(text):
 
 
 def test_the_command_continues_a_prompt(talker, capsys):
-    assert main(["generate", str(talker.file), "Hello", "--raw", "--max-new-tokens", "60"]) == 0
+    assert main(["generate", str(talker.file), "--raw", "Hello", "--max-new-tokens", "60"]) == 0
     out, report = capsys.readouterr()
     assert out == shown(stock_text(talker, "Hello", 60))
     assert re.fullmatch(r"\[6 tokens of prompt at \d+ tokens/s, \d+ new at .* tokens/s\]\n", report)
@@ -132,6 +146,24 @@ def test_the_command_chats(talker, capsys, monkeypatch):
     first = stock_text(talker, CHAT, 9)
     more = [{"role": "assistant", "content": first}, {"role": "user", "content": "More"}]
     assert capsys.readouterr().out == shown(first) + shown(stock_text(talker, CHAT + more, 9))
+
+
+def test_a_typed_chat_outlives_bad_lines_and_ctrl_c(talker, capsys, monkeypatch):
+    def interrupted_once(*arguments, **options):
+        monkeypatch.setattr(LanguageModel, "stream", stream)
+        yield "Half"
+        raise KeyboardInterrupt
+
+    stream, typed = LanguageModel.stream, io.StringIO(f"One\n{'x' * 600}\ncaf\udce9\nTwo\n")
+    typed.isatty = lambda: True
+    monkeypatch.setattr("sys.stdin", typed)
+    monkeypatch.setattr(LanguageModel, "stream", interrupted_once)
+    assert main(["generate", str(talker.file), "--max-new-tokens=9"]) == 0
+    turns = zip(("user", "assistant", "user"), ("One", "Half", "Two"), strict=True)
+    answer = stock_text(talker, [{"role": role, "content": text} for role, text in turns], 9)
+    out, errors = capsys.readouterr()
+    assert out.endswith(f"> {shown(answer)}> ")
+    assert re.search("9 new ones do not fit.*not UTF-8", errors, re.DOTALL)
 
 
 def test_the_command_cuts_an_answer_short_at_the_end_of_the_context(talker, capsys):
@@ -173,3 +205,12 @@ def test_a_pretrained_model(download):
     assert lm.generate(chat, 16) == tokenizer.decode(answer, skip_special_tokens=True)
     torch.testing.assert_close(lm.logits(ids), stock_logits(model, ids), rtol=0, atol=2e-3)
     assert "Paris" in LanguageModel.load(SMOL, "int8").generate(chat, 16)
+
+
+def test_a_pretrained_model_whose_logits_are_negative(download):
+    from transformers import AutoModelForCausalLM
+
+    model = download(AutoModelForCausalLM.from_pretrained, "distilbert/distilgpt2")
+    lm = LanguageModel.load("distilbert/distilgpt2")
+    ids = lm.tokenizer("Hello").input_ids
+    assert [lm.generate(ids, 16)] == stock_answers(model, ids, 16, lm.stop_tokens)

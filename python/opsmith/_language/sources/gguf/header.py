@@ -139,7 +139,8 @@ def _read_part(path: Path) -> Header:
     with path.open("rb") as file:
         if file.read(len(_MAGIC)) != _MAGIC:
             raise ValueError(
-                f"{path.name} is not a GGUF file. For a Hugging Face checkpoint, give its folder"
+                f"{path.name} is not a GGUF file or a saved model. For a Hugging Face checkpoint, "
+                "give its folder"
             )
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             try:
