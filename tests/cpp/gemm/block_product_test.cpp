@@ -113,7 +113,7 @@ TEST_P(BlockProduct, CodesAreUnpackedGatheredDecodedAndCutAsTheyWere) {
   for (int seed = 0; seed < 100; ++seed) {
     SCOPED_TRACE(seed);
     Random random(seed), twin(seed);
-    const int64_t n = 2 * (1 + seed % 37), k = 17 + seed * 3;
+    const int64_t n = int64_t{2} * (1 + seed % 37), k = 17 + seed * 3;
     const CodedWeights weights(random, n, k), copy(twin, n, k);
     const Array packed = packed_of(context_, weights.matrix), out(DType::float32, Dims{n, k});
     for (const Array* array : {&copy.codes, &copy.scales, &copy.offsets, &copy.factors}) {
