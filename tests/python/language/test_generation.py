@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import copy
+import gc
 import os
 import signal
 import threading
@@ -264,16 +265,18 @@ def test_threads_join_a_running_batch(lm, expected):
 
 @pytest.mark.parametrize("delay", [0.02, 0.05, 0.11])
 def test_ctrl_c_ends_a_call_and_spares_the_model(lm, expected, delay):
-    def generate_for_ever():
+    def generate_for_seconds():
         threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
-        while True:
-            lm.generate(PROMPT, 500, samples=512, stop_tokens=[])
+        lm.generate(PROMPT, 500, samples=512, stop_tokens=[])
 
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Python drops an interrupt that comes inside a finalizer, and earlier traces leave many.
+    gc.disable()
     try:
         with pytest.raises(KeyboardInterrupt):
-            generate_for_ever()
+            generate_for_seconds()
     finally:
+        gc.enable()
         signal.signal(signal.SIGINT, before)
     assert lm.statistics().computed_tokens < 512 * 499
     with concurrent.futures.ThreadPoolExecutor(1) as other:
