@@ -123,10 +123,10 @@ def test_the_tokenizer_and_the_stop_tokens_come_from_the_file(path, rule, tokens
     assert chat == [9, 3]
 
 
-def test_an_unknown_rule_for_splitting_text_gives_a_warning(path):
+def test_an_unknown_rule_for_splitting_text_gives_a_warning_and_no_tokenizer(path):
     save_gguf(tiny_model("llama"), path, edit=_add_vocabulary("novel"))
     with pytest.warns(UserWarning, match="pre-tokenizer 'novel' is unknown"):
-        open_checkpoint(path).tokenizer()
+        assert open_checkpoint(path).tokenizer() is None
 
 
 def _retype(writer):

@@ -46,23 +46,19 @@ def tokenizer_of(path: Path) -> Any:
     backend, _ = conversion.convert_gguf_tokenizer(architecture, vocabulary)
     if vocabulary["tokenizer_type"] == "gpt2":
         rule = vocabulary.get("pre_tokenizer_type", "default")
-        _set_splitting(backend, rule)
+        # `transformers` splits text as GPT-2 does for each rule that it does not know.
+        if rule in _SPLIT_AT_DIGITS:
+            digits = pre_tokenizers.Digits(individual_digits=True)
+            backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
+        elif rule not in ("default", "gpt-2", *conversion.GGUF_PRE_TOKENIZER_SPLITS):
+            warnings.warn(
+                f"the pre-tokenizer {rule!r} is unknown, so this model takes only token ids",
+                stacklevel=2,
+            )
+            return None
         if rule in _LIKE_LLAMA3:
             backend.model.ignore_merges = True
             options.setdefault("add_bos_token", True)
     elif architecture == "llama" and not vocabulary.get("add_prefix_space", True):
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never", split=False)
     return PreTrainedTokenizerFast(tokenizer_object=backend, **options)
-
-
-def _set_splitting(backend: Any, name: str) -> None:
-    """`transformers` splits text as GPT-2 does for each rule that it does not know."""
-    if name in _SPLIT_AT_DIGITS:
-        digits = pre_tokenizers.Digits(individual_digits=True)
-        backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
-    elif name not in ("default", "gpt-2", *conversion.GGUF_PRE_TOKENIZER_SPLITS):
-        warnings.warn(
-            f"the pre-tokenizer {name!r} is unknown, so text is split as for GPT-2, and may get "
-            "other tokens than the model was trained on",
-            stacklevel=2,
-        )
