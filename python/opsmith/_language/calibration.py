@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from opsmith._language import quantizing
-from opsmith._language.quantizing import Held
+from opsmith._language.quantizing import Held, holds_experts
 from opsmith._language.weights import Coding, Weight
 from opsmith._number_formats import INTEGER_FORMATS
 from opsmith._ops.library import ops
@@ -82,7 +82,7 @@ class _Calibrator:
         if self._last is None or self._last[0] is not inputs:
             self._last = inputs, _feedback_of(inputs)
         rows, columns = values.shape
-        arrays = quantizing.empty_arrays(coding, rows, columns)
+        arrays = coding.empty(rows, columns)
         arguments = quantizing.as_arguments(coding, arrays, columns)
         ops._quantize_with_feedback(values, *self._last[1], *arguments)
         return arrays, quantizing.decoded(coding, arrays, columns)
@@ -116,7 +116,7 @@ class _Calibrator:
         return values
 
     def _before(self, names: Sequence[str], module: Any, arguments: Sequence[Tensor]) -> None:
-        if hasattr(module, "_apply_gate"):
+        if holds_experts(module):
             hidden, choices = arguments[:2]
             inputs = [hidden[(choices == expert).any(1)] for expert in range(module.num_experts)]
             path = names[0].rpartition(".")[0]
@@ -139,9 +139,7 @@ class _Calibrator:
         streamed: dict[Any, list[str]] = {}
         for name, weight in self._weights.items():
             module = self._model.get_submodule(name.rpartition(".")[0])
-            is_layer = isinstance(module, nn.Linear | nn.Embedding) or hasattr(
-                module, "_apply_gate"
-            )
+            is_layer = isinstance(module, nn.Linear | nn.Embedding) or holds_experts(module)
             if is_layer and len(weight.shape) == 2:
                 streamed.setdefault(module, []).append(name)
             else:
@@ -172,5 +170,5 @@ def calibrated(
         raise ValueError(
             f"calibration has token {int(bad[0])}, but the vocabulary has {vocabulary}"
         )
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with torch.no_grad():
         return _Calibrator(model, weights, formats, stage).run(windows)

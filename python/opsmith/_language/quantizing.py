@@ -39,6 +39,11 @@ def held_as(name: str, group_size: int) -> Held:
     return Coding(like.format, 1, like.block[1] or 0, like.scales.dtype)
 
 
+def holds_experts(module: nn.Module) -> bool:
+    """`transformers` gives this method to each module that stacks a mixture's experts."""
+    return hasattr(module, "_apply_gate")
+
+
 def choose_formats(
     model: Any,
     weights: Mapping[str, Weight],
@@ -54,7 +59,7 @@ def choose_formats(
         module = model.get_submodule(path)
         if len(weight.shape) != 2:
             continue
-        is_layer = isinstance(module, nn.Linear) or hasattr(module, "_apply_gate")
+        is_layer = isinstance(module, nn.Linear) or holds_experts(module)
         if wanted in INTEGER_FORMATS and module in vocabulary:
             names[name] = _FOR_THE_VOCABULARY.get(FORMATS[wanted].bits, wanted)
         elif module in vocabulary or (is_layer and path.rpartition(".")[2] not in _ROUTERS):
@@ -98,13 +103,6 @@ def floats_of(weight: Weight) -> Tensor:
     return arrays[0]
 
 
-def empty_arrays(coding: Coding, rows: int, columns: int) -> list[Tensor]:
-    return [
-        torch.empty(shape, dtype=dtype, device="cpu")
-        for dtype, shape in coding.arrays(rows, columns)
-    ]
-
-
 def as_arguments(coding: Coding, arrays: list[Tensor], columns: int) -> tuple[Any, ...]:
     offsets = arrays[2] if coding.offsets else None
     return arrays[0], arrays[1], offsets, coding.format, layout_of(coding, columns)
@@ -120,7 +118,7 @@ def _convert(name: str, weight: Weight, held: Held) -> list[Tensor]:
             )
         return [rounded]
     rows, columns = weight.shape
-    arrays, step = empty_arrays(held, rows, columns), max(_CHUNK_WEIGHTS // max(columns, 1), 1)
+    arrays, step = held.empty(rows, columns), max(_CHUNK_WEIGHTS // max(columns, 1), 1)
     for first in range(0, rows, step):
         some = [array[first : first + step] for array in arrays]
         try:

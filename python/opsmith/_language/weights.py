@@ -45,6 +45,10 @@ class Coding:
             arrays.append((torch.float16, (rows, count)))
         return arrays
 
+    def empty(self, rows: int, columns: int) -> list[Tensor]:
+        shapes = self.arrays(rows, columns)
+        return [torch.empty(shape, dtype=dtype, device="cpu") for dtype, shape in shapes]
+
 
 @dataclass(frozen=True)
 class Weight:

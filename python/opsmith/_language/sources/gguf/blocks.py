@@ -162,8 +162,7 @@ def _coded(stored: Stored, kind: _BlockType) -> Weight:
     rows, columns = stored.shape[0], stored.shape[1] // kind.bytes * kind.weights
 
     def read() -> list[Tensor]:
-        shapes = kind.coding.arrays(rows, columns)
-        arrays = [torch.empty(shape, dtype=dtype, device="cpu") for dtype, shape in shapes]
+        arrays = kind.coding.empty(rows, columns)
         outputs = [array.view(torch.uint8).numpy() for array in arrays]
         for chunk in row_chunks(rows, columns):
             blocks = stored.read_rows(chunk).numpy().reshape(-1, kind.bytes)
