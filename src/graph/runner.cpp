@@ -11,7 +11,7 @@
 #include "graph/symbols.h"
 #include "ops/common/contiguous.h"
 #include "opsmith/program.h"
-#include "runtime/cpu.h"
+#include "runtime/caches.h"
 
 namespace opsmith {
 

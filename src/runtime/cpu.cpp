@@ -1,7 +1,5 @@
 #include "runtime/cpu.h"
 
-#include <unistd.h>
-
 #include <cstdint>
 
 #if defined(__x86_64__)
@@ -70,6 +68,19 @@ namespace {
   return (getauxval(word) >> bit & 1) != 0;
 }
 
+#if defined(__riscv)
+/// The bytes of a vector of version 1.0, or zero. Boards with the draft 0.7.1 set the same
+/// capability bit, and know this instruction too. But their vector type has no agnostic tails and
+/// masks, and the answer to an unknown type is a length of zero.
+uint64_t vector_bytes() {
+  if (!has_capability('V' - 'A')) return 0;
+  uint64_t bytes = 0;
+  // This is `vsetvli bytes, zero, e8, m1, ta, ma`, which a baseline assembler does not know.
+  asm volatile(".insn i 0x57, 7, %0, zero, 0xc0" : "=r"(bytes));
+  return bytes;
+}
+#endif
+
 }  // namespace
 
 bool cpu_runs(Isa isa) {
@@ -88,13 +99,9 @@ bool cpu_runs(Isa isa) {
       return cpu_runs(Isa::neon) && has_capability(16);
 #elif defined(__riscv)
     case Isa::rvv:
-      return has_capability('V' - 'A');
-    case Isa::rvv256: {
-      if (!cpu_runs(Isa::rvv)) return false;
-      uint64_t vector_bytes = 0;
-      asm volatile("csrr %0, 0xc22" : "=r"(vector_bytes));  // vlenb
-      return vector_bytes >= 32;
-    }
+      return vector_bytes() >= 16;
+    case Isa::rvv256:
+      return vector_bytes() >= 32;
 #endif
     default:
       return isa == Isa::scalar;
@@ -103,22 +110,5 @@ bool cpu_runs(Isa isa) {
 #else
 bool cpu_runs(Isa isa) { return isa == Isa::scalar; }
 #endif
-
-const CacheSizes& cache_sizes() {
-  static const CacheSizes sizes = [] {
-    CacheSizes found{512 << 10, 32 << 20};
-#ifdef _SC_LEVEL2_CACHE_SIZE
-    const auto ask = [](int name, int64_t& size) {
-      if (const int64_t answer = sysconf(name); answer > 0) size = answer;
-    };
-    ask(_SC_LEVEL2_CACHE_SIZE, found.second);
-    ask(_SC_LEVEL3_CACHE_SIZE, found.shared);
-#endif
-    // The system reports a whole socket's, of which a core can count on only so much.
-    found.shared = found.shared < (32 << 20) ? found.shared : 32 << 20;
-    return found;
-  }();
-  return sizes;
-}
 
 }  // namespace opsmith

@@ -10,7 +10,7 @@
 #include "ops/common/bytes.h"
 #include "ops/common/contiguous.h"
 #include "opsmith/kv_cache.h"
-#include "runtime/cpu.h"
+#include "runtime/caches.h"
 
 namespace opsmith {
 namespace ops::attention {

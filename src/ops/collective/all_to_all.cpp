@@ -14,7 +14,7 @@
 #include "ops/collective/link.h"
 #include "ops/collective/moving.h"
 #include "ops/common/contiguous.h"
-#include "runtime/cpu.h"
+#include "runtime/caches.h"
 
 namespace opsmith {
 namespace ops::collective {

@@ -10,7 +10,7 @@
 #include "base/prefetch.h"
 #include "base/unaligned.h"
 #include "kernels/conv/kernels.h"
-#include "runtime/cpu.h"
+#include "runtime/caches.h"
 
 namespace opsmith::ops::conv {
 namespace {

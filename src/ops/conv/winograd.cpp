@@ -11,7 +11,7 @@
 #include "kernels/conv/kernels.h"
 #include "kernels/formats/kernels.h"
 #include "ops/gemm/tiles.h"
-#include "runtime/cpu.h"
+#include "runtime/caches.h"
 
 namespace opsmith::ops::conv {
 namespace {

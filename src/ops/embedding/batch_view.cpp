@@ -5,7 +5,7 @@
 
 #include "base/prefetch.h"
 #include "base/search.h"
-#include "runtime/cpu.h"
+#include "runtime/caches.h"
 #include "runtime/tasks.h"
 
 namespace opsmith::ops::embedding {

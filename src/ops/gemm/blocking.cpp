@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "base/arithmetic.h"
-#include "runtime/cpu.h"
+#include "runtime/caches.h"
 
 namespace opsmith::ops::gemm {
 namespace {

@@ -7,7 +7,7 @@
 #include "base/prefetch.h"
 #include "ops/formats/dynamic.h"
 #include "ops/formats/scaled_matrix.h"
-#include "runtime/cpu.h"
+#include "runtime/caches.h"
 
 namespace opsmith::ops::gemm {
 namespace {

@@ -9,7 +9,7 @@
 #include "kernels/serving/row_format.h"
 #include "ops/common/contiguous.h"
 #include "opsmith/quantize.h"
-#include "runtime/cpu.h"
+#include "runtime/caches.h"
 #include "runtime/tasks.h"
 
 namespace opsmith {
