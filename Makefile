@@ -69,7 +69,7 @@ test-bindings: $(VENV)/ready
 	  -I$(BUILD)/generated -isystem $(wildcard $(VENV)/lib/*/site-packages/torch/include)
 
 # A wheel in dist/ for each. They need nvcc, or Debian's hipcc.
-ARCHITECTURES ?= sm_80 sm_90 gfx1011
+ARCHITECTURES ?= sm_75 sm_80 sm_90 sm_100 sm_120 gfx1011
 packs: $(VENV)/ready
 	set -e; for name in $(ARCHITECTURES); do \
 	  $(VENV)/bin/cmake -S packs -B build/packs/$$name -G Ninja -DARCHITECTURE=$$name; \

@@ -17,6 +17,8 @@ if(ARCHITECTURE MATCHES "^sm_[0-9]+$")
   # Hopper's warpgroup instructions are only in the target that no later GPU can run.
   string(REGEX REPLACE "^sm_90$" "sm_90a" target ${ARCHITECTURE})
   set(compile ${NVCC} -arch=${target} -cubin -fmad=false --expt-relaxed-constexpr)
+elseif(ARCHITECTURE MATCHES "^gfx[0-9a-f][0-9a-f][0-9a-f]$")
+  message(FATAL_ERROR "The kernels need waves of 32 lanes, and those of ${ARCHITECTURE} have 64")
 elseif(ARCHITECTURE MATCHES "^gfx[0-9a-f]+$")
   find_program(HIP_CLANG NAMES clang++-15 amdclang++ PATHS /opt/rocm/bin REQUIRED)
   find_path(ROCM include/hip/hip_runtime.h PATHS /usr /opt/rocm REQUIRED)
@@ -26,7 +28,7 @@ elseif(ARCHITECTURE MATCHES "^gfx[0-9a-f]+$")
   # Version 4 of the code object is the one that every HIP runtime from 5.0 on loads.
   set(compile ${HIP_CLANG} -x hip --offload-arch=${ARCHITECTURE} -mcode-object-version=4
     --rocm-path=${ROCM} --rocm-device-lib-path=${ROCM_BITCODE} --cuda-device-only
-    --no-gpu-bundle-output -ffp-contract=off -Wall -Wextra -c)
+    --no-gpu-bundle-output -mno-wavefrontsize64 -ffp-contract=off -Wall -Wextra -c)
 else()
   message(FATAL_ERROR "ARCHITECTURE must be like sm_90 or gfx1011, got '${ARCHITECTURE}'")
 endif()

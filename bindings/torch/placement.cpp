@@ -3,16 +3,13 @@
 #include <dlfcn.h>
 
 #include <algorithm>
-#include <atomic>
 #include <tuple>
 
+#include "deferred_checks.h"
 #include "lookup_arguments.h"
 
 namespace opsmith::bindings {
 namespace {
-
-// Not per thread, since autograd runs backward passes on threads of its own.
-std::atomic<bool> checks_deferred;
 
 // PyTorch's GPU library is looked up, not linked, so that one build serves every PyTorch.
 struct TorchGpuLibrary {
@@ -48,9 +45,13 @@ std::string to_text(TensorDevice device) {
   return device.is_cpu() ? "cpu" : format_text("cuda:{}", device.index);
 }
 
-bool defer_checks(bool deferred) { return checks_deferred.exchange(deferred); }
-
-void check_deferred() { warn_of(gpu::check_deferred()); }
+gpu::Stream stream_on(TensorDevice device) {
+  const gpu::Runtime runtime = torch_gpu_library().runtime;
+  const int number = std::max(device.index, 0);
+  if (DeferredChecks* deferred = DeferredChecks::of_this_thread())
+    return {runtime, number, current_stream(device), deferred->log()};
+  return gpu::Stream(runtime, number, current_stream(device));
+}
 
 using Texts = std::vector<std::string>;
 
@@ -66,10 +67,7 @@ std::tuple<Texts, Texts, Texts> packs() {
 
 }  // namespace
 
-OnGpu::TorchStream::TorchStream(TensorDevice device)
-    : Stream(torch_gpu_library().runtime, std::max(device.index, 0), current_stream(device),
-             checks_deferred ? gpu::Checks::deferred : gpu::Checks::immediate),
-      device_(device) {}
+OnGpu::TorchStream::TorchStream(TensorDevice device) : Stream(stream_on(device)), device_(device) {}
 
 // PyTorch reuses freed memory only on the stream that it was allocated on, which is this one.
 std::shared_ptr<void> OnGpu::TorchStream::allocate(int64_t bytes) const {
@@ -93,15 +91,11 @@ TensorDevice OnGpu::device() const {
 }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(opsmith, m) {
-  m.def("_defer_gpu_checks(bool deferred) -> bool");
-  m.def("_check_deferred() -> ()");
   m.def("_find_packs() -> (str[], str[], str[])");
   m.def("_add_pack_folder(str folder) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(opsmith, CompositeExplicitAutograd, m) {
-  m.impl("_defer_gpu_checks", TORCH_BOX(&defer_checks));
-  m.impl("_check_deferred", TORCH_BOX(&check_deferred));
   m.impl("_find_packs", TORCH_BOX(&packs));
   m.impl("_add_pack_folder", TORCH_BOX(&gpu::add_pack_folder));
 }

@@ -36,6 +36,7 @@ class OnGpu {
     TensorDevice device_;
   };
 
+  TensorDevice device() const;
   TorchStream executor() const { return TorchStream(device()); }
   Tensor new_tensor(const Dims& shape, const auto& dtype_or_like) const {
     return bindings::new_tensor(shape, dtype_or_like, device());
@@ -60,7 +61,6 @@ class OnGpu {
     for (const T& each : tensors) for_each_tensor(each, visit);
   }
   void add(const Tensor& tensor);
-  TensorDevice device() const;
 
   Check check_;
   std::optional<TensorDevice> device_;

@@ -7,6 +7,7 @@
 // runtime, and the pack of kernels for the device's architecture. docs/gpu.md has the details.
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
@@ -27,7 +28,28 @@ enum class Runtime : uint8_t { cuda, hip };
 /// graph captures is always deferred.
 enum class Checks : uint8_t {
   immediate,  ///< Before the call returns, which waits for the stream.
-  deferred,   ///< In `check_deferred`. Calls never wait.
+  deferred,   ///< In `check_deferred`, or in `FaultLog::check`. Calls never wait.
+};
+
+class Device;
+struct FaultRecords;
+
+/// Keeps the faults of some deferred calls apart from those of all others, so that each thread or
+/// request learns of its own. One thread uses it at a time, with any streams and devices.
+class FaultLog {
+ public:
+  FaultLog() = default;
+  /// Waits as `check` does, and reports nothing.
+  ~FaultLog();
+  FaultLog(const FaultLog&) = delete;
+  FaultLog& operator=(const FaultLog&) = delete;
+
+  /// As `check_deferred`, for the calls that were given this log.
+  BoundsReport check();
+
+ private:
+  friend class Call;
+  std::map<Device*, FaultRecords*> records_;
 };
 
 class Stream {
@@ -36,12 +58,21 @@ class Stream {
   explicit Stream(Runtime runtime, int device = 0, void* handle = nullptr,
                   Checks checks = Checks::immediate)
       : handle_(handle), device_(device), runtime_(runtime), checks_(checks) {}
+  /// Its calls are deferred, and record their faults in `log`. Those that a graph captures do not,
+  /// since replays may outlast the log.
+  Stream(Runtime runtime, int device, void* handle, FaultLog& log)
+      : handle_(handle),
+        log_(&log),
+        device_(device),
+        runtime_(runtime),
+        checks_(Checks::deferred) {}
   virtual ~Stream() = default;
 
   Runtime runtime() const { return runtime_; }
   int device() const { return device_; }
   void* handle() const { return handle_; }
   Checks checks() const { return checks_; }
+  FaultLog* log() const { return log_; }
 
   /// Scratch memory on the device, aligned to 16 bytes. It is released as soon as a call's kernels
   /// are queued, and must stay theirs until they have run. This one waits for them to free it:
@@ -50,13 +81,14 @@ class Stream {
 
  private:
   void* handle_;
+  FaultLog* log_ = nullptr;
   int device_;
   Runtime runtime_;
   Checks checks_;
 };
 
-/// Waits for each device that has had deferred calls, and forgets what they found. Throws one of
-/// the fatal faults, or reports those that were repaired under `BoundsCheck::warning`.
+/// Waits for each device that has had deferred calls without a log, and forgets what they found.
+/// Throws one of the fatal faults, or reports those that `BoundsCheck::warning` has repaired.
 BoundsReport check_deferred();
 
 struct Pack {
@@ -82,9 +114,13 @@ BoundsReport embedding_forward(const gpu::Stream& stream, std::span<const Embedd
 
 /// Needs about 33 + width / 16 bytes of scratch per id, and fewer than 2^32 ids in all. A graph
 /// cannot capture it.
+///
+/// Under deferred checks, the caller goes on counting steps without knowing which were refused.
+/// `refused_steps` is then one int64 on the device, to which a refused step adds one. The kernels
+/// subtract it from `optimizer.step`, but not from the step of `options.global_decay`.
 void embedding_update(const gpu::Stream& stream, std::span<const BatchGradient> gradients,
                       std::span<const EmbeddingTable> tables, const EmbeddingOptimizer& optimizer,
-                      const EmbeddingOptions& options = {});
+                      const EmbeddingOptions& options = {}, View refused_steps = {});
 
 void embedding_dense_gradient(const gpu::Stream& stream, const BatchGradient& gradient,
                               std::span<const EmbeddingTable> table_gradients,

@@ -32,6 +32,9 @@ struct QuantizedTable {
   /// Whether `type` came from `choose_fp8_type`, and so nobody asked for values to be clipped to
   /// its range. Updates then refuse the values that they would saturate.
   bool automatic_range = false;
+  /// Only for a lookup on a GPU: one int32 or int64 on the device, which the kernels read in place
+  /// of `type.fp8_exponent_bias`. A graph's replays then follow rows that get another range.
+  ConstView device_fp8_bias{};
 };
 
 /// Writes the remapping of a table whose row i belongs to `ids[i]`. The ids are distinct int32 or

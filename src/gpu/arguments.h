@@ -1,7 +1,7 @@
 #pragma once
 
 // What the host and every kernel agree on. Each family's arguments.h adds its kernels' arguments:
-// one plain struct each, passed by value. A pack records a hash of these files.
+// one plain struct each, passed by value.
 
 #include <cstddef>
 #include <cstdint>

@@ -5,7 +5,6 @@
 #if defined(__HIP__)
 #include <hip/hip_fp16.h>
 #include <hip/hip_runtime.h>
-static_assert(__AMDGCN_WAVEFRONT_SIZE == 32, "the kernels need waves of 32 lanes");
 #define OPSMITH_BY_VALUE
 // Through its name, an argument that is indexed at run time would first be copied by each thread.
 #define OPSMITH_IN_PLACE(Arguments, name) *(const Arguments*)__builtin_amdgcn_kernarg_segment_ptr()

@@ -109,5 +109,6 @@ target_link_libraries(opsmith_many_cores PRIVATE opsmith)
 
 # So that the examples are linted with everything else.
 file(GLOB example_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/examples/*.cpp)
+list(FILTER example_sources EXCLUDE REGEX "/gpu_lookup.cpp$")
 add_library(opsmith_examples OBJECT EXCLUDE_FROM_ALL ${example_sources})
 target_link_libraries(opsmith_examples PRIVATE opsmith)

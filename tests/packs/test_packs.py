@@ -14,7 +14,7 @@ from support.gpu import EMULATOR
 
 ROOT = Path(__file__).parents[2]
 PACKS = ROOT / "build/packs"
-ARCHITECTURES = ["gfx1011", "sm_80", "sm_90"]
+ARCHITECTURES = ["gfx1011", "sm_100", "sm_120", "sm_75", "sm_80", "sm_90"]
 CUDA = Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc").resolve().parents[1]
 
 

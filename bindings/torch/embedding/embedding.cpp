@@ -3,6 +3,7 @@
 #include <tuple>
 
 #include "bridge.h"
+#include "deferred_checks.h"
 #include "embedding/arguments.h"
 #include "placement.h"
 #include "registry.h"
@@ -99,6 +100,26 @@ void dense_gradient(const Tensors& table_gradients, const Tensor& gradient, cons
       parse_options(check, pooling, feature_tables, bounds_check, std::nullopt));
 }
 
+void take_step(const OnCpu& /*on*/, const Tensor& step, std::span<const BatchGradient> gradients,
+               const TableList& tables, const EmbeddingOptimizer& optimizer,
+               const EmbeddingOptions& options) {
+  embedding_update(torch_context(), gradients, tables, optimizer, options);
+  *mutable_view_of(step).as<int64_t>() = optimizer.step;
+}
+
+void take_step(const OnGpu& on, const Tensor& step, std::span<const BatchGradient> gradients,
+               const TableList& tables, const EmbeddingOptimizer& optimizer,
+               const EmbeddingOptions& options) {
+  DeferredChecks* deferred = DeferredChecks::of_this_thread();
+  const bool may_be_refused_later =
+      deferred != nullptr && options.bounds_check == BoundsCheck::fatal;
+  embedding_update(on.executor(), gradients, tables, optimizer, options,
+                   may_be_refused_later ? deferred->refused_among(step, on.device()) : View());
+  *mutable_view_of(step).as<int64_t>() = optimizer.step;
+  // The host works out the next lookup's decay from the count, so it has to wait for the true one.
+  if (may_be_refused_later && options.global_decay) deferred->uncount_refused_steps();
+}
+
 template <class On>
 void update(const Tensors& weights, const Tensors& squares, const Tensors& momentum,
             const Tensors& row_steps, const Tensor& step, const Tensors& gradients,
@@ -126,11 +147,9 @@ void update(const Tensors& weights, const Tensors& squares, const Tensors& momen
   const EmbeddingOptimizer settings = parse_optimizer(
       check, step, optimizer, learning_rate, eps, beta1, beta2, weight_decay, weight_decay_mode,
       max_norm, rowwise_bias_correction, max_gradient, eta, l1, rounding_seed);
-  embedding_update(on.executor(),
-                   zip_batches(check, gradients, indices, offsets, per_sample_weights, batch_sizes),
-                   tables, settings,
-                   parse_options(check, pooling, feature_tables, bounds_check, global_decay));
-  *mutable_view_of(step).as<int64_t>() = settings.step;
+  take_step(
+      on, step, zip_batches(check, gradients, indices, offsets, per_sample_weights, batch_sizes),
+      tables, settings, parse_options(check, pooling, feature_tables, bounds_check, global_decay));
 }
 
 // Returns the rows, their gradients, and how many rows each table has.

@@ -11,13 +11,19 @@
 namespace opsmith::bindings {
 namespace {
 
-FormatRecord record_in(const Check& check, const Tensor& format) {
-  FormatRecord record;
+constexpr int64_t record_length = std::tuple_size_v<FormatRecord>;
+
+ConstView checked_format(const Check& check, const Tensor& format) {
   const ConstView view = view_of(format);
   check.index_vector("a format", view);
-  check.shape("a format", view, {std::ssize(record)});
-  const Contiguous values(torch_context(), view);
-  for (int64_t i = 0; i < std::ssize(record); ++i) record[i] = values.indices()[i];
+  check.shape("a format", view, {record_length});
+  return view;
+}
+
+FormatRecord record_in(const Check& check, const Tensor& format) {
+  FormatRecord record;
+  const Contiguous values(torch_context(), checked_format(check, format));
+  for (int64_t i = 0; i < record_length; ++i) record[i] = values.indices()[i];
   return record;
 }
 
@@ -29,6 +35,14 @@ void set_automatic_range(const Check& check, QuantizedTable& table, const Tensor
   table.automatic_range = true;
   if (record == format_record(table.type, table.width)) return;
   check.fail("{} is not the format of {} fp8 values a row", Dims(record), table.width);
+}
+
+// The host must not wait for a GPU, and a graph would keep what it had read. So the kernels read
+// the bias, which is the record's last number.
+void leave_range_on_device(const Check& check, QuantizedTable& table, const Tensor& format) {
+  const ConstView record = checked_format(check, format);
+  table.device_fp8_bias = {
+      record.as<std::byte>() + (record_length - 1) * record.byte_stride(0), record.dtype(), {1}};
 }
 
 /// A module's tables. `jit.trace` takes no list with gaps, so `remappings` are those of the tables
@@ -43,7 +57,8 @@ struct TableArguments {
   std::string_view names;
 };
 
-std::vector<QuantizedTable> tables_of(const Check& check, TableArguments given) {
+std::vector<QuantizedTable> tables_of(const Check& check, TableArguments given,
+                                      bool on_gpu = false) {
   auto& [weights, remappings, formats, widths, pruned, types, names] = given;
   check.that(widths.size() == weights.size(), "there are {} weights and {} widths", weights.size(),
              widths.size());
@@ -61,7 +76,8 @@ std::vector<QuantizedTable> tables_of(const Check& check, TableArguments given) 
     if (type != "fp8") continue;
     check.that(formats_used < formats.size(), "there are {} formats, and more fp8 tables",
                formats.size());
-    set_automatic_range(check, tables.back(), formats[formats_used++]);
+    (on_gpu ? leave_range_on_device : set_automatic_range)(check, tables.back(),
+                                                           formats[formats_used++]);
   }
   for (size_t i = 0; i < pruned.size(); ++i) {
     check.that(pruned[i] >= 0 && pruned[i] < std::ssize(tables),
@@ -80,10 +96,9 @@ Tensor forward_quantized(const Tensors& weights, const Tensors& remappings, cons
                          const std::string& bounds_check, const std::string& names,
                          std::optional<ScalarType> output_dtype) {
   const Check check("quantized_embedding_forward");
-  const On on(check, weights, remappings, indices, offsets, per_sample_weights);
-  on.require_on_cpu("formats", formats);
-  const auto tables =
-      tables_of(check, {weights, remappings, formats, widths, pruned, types, names});
+  const On on(check, weights, remappings, formats, indices, offsets, per_sample_weights);
+  const auto tables = tables_of(check, {weights, remappings, formats, widths, pruned, types, names},
+                                std::is_same_v<On, OnGpu>);
   const EmbeddingOptions options{parse_pooling(check, pooling), feature_tables,
                                  parse_bounds_check(check, bounds_check)};
   const EmbeddingBatch batch{view_of(indices), view_of(offsets), view_of(per_sample_weights),

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from opsmith import _torch_private
+from opsmith import _torch_private, gpu
 from opsmith._fused import Step
 from opsmith._training.gradient import Part
 
@@ -45,6 +45,12 @@ class BackwardPass:
 
     def add(self, trainer: "Trainer", part: Part, step: Step | None = None) -> None:
         """`step` has the optimizer's settings as they were when the lookup was made."""
+        if gpu._is_capturing():
+            raise RuntimeError(
+                "embedding tables: a graph cannot capture the backward pass of fused tables, "
+                "because its replays would not reach their optimizer. Look them up outside the "
+                "graph, or build them without an optimizer."
+            )
         self._parts.setdefault(trainer, []).append(part)
         if step is not None:
             self._steps.setdefault(trainer, step)

@@ -142,9 +142,9 @@ class QuantizedTable(torch.nn.Module):
         self.register_buffer("format", checkpoint.format_of(row_type, width))
 
     def _row_type_in(self, buffers: Any) -> str:
-        format = buffers["format"]
         if not self._automatic_range:
             return self._given_type
+        format = buffers["format"].cpu()
         if torch.equal(format, checkpoint.format_of(self._given_type, self.width)):
             return self._given_type
         row_type: str = ops._read_format(format)[0]
@@ -177,9 +177,7 @@ class QuantizedTable(torch.nn.Module):
             self._origin = torch.tensor(record, device="cpu")
 
     def _place_format(self) -> None:
-        # The host reads an automatic range for each lookup, and must not wait for a GPU to do so.
-        on_host = self._automatic_range or self.weight.is_meta
-        self.format = self.format.to("cpu" if on_host else self.weight.device)
+        self.format = self.format.to("cpu" if self.weight.is_meta else self.weight.device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedTable":
         record = self.format

@@ -4,7 +4,6 @@
 #include <cstdint>
 
 #include "base/index_array.h"
-#include "formats/minifloat.h"
 #include "gpu/arguments.h"
 #include "kernels/embedding/optimizers/rule.h"
 #include "kernels/embedding/table_rows.h"
@@ -77,10 +76,16 @@ OPSMITH_INLINE constexpr int quads_per_thread(Encoding encoding, bool whole) {
   return encoding == Encoding::float16 || encoding == Encoding::bfloat16 ? 2 : 4;
 }
 
+struct Fp8Range {
+  const int32_t* stored_bias;  ///< If it is not null, it holds the bias.
+  int bias;
+  int mantissa_bits;
+};
+
 struct LookupTable {
   Rows rows;  ///< Its width counts values.
   IndexArray remapping;
-  Minifloat fp8;
+  Fp8Range fp8;
 };
 
 inline constexpr int most_tile_bags = 1024;
@@ -148,7 +153,7 @@ struct OccurrenceList {
   GradientSource* sources;
   int64_t count;
   int source_bits;
-  const TrainedTable* tables;
+  TrainedTable* tables;
   int64_t table_count;
   int64_t row_count;
 };
@@ -183,7 +188,8 @@ struct Update {
   DType gradient_dtype;
   bool whole_packets;  ///< Of the gradients.
   int group_shift;
-  OptimizerStep step;
+  OptimizerStep* step;
+  int64_t* refused_steps;  ///< Or null.
   FaultSink faults;
 };
 

@@ -47,6 +47,8 @@ OPSMITH_KERNEL(sum_stretches, Update) {
                  [&](int64_t stretch) { sum_stretch(arguments, group, stretch); });
 }
 
+OPSMITH_KERNEL(renumber_step, Update) { discount_refused_steps(arguments); }
+
 #define OPSMITH_UPDATE_KERNEL(name, Rule) \
   OPSMITH_KERNEL(update_##name, Update) { update_rows<Rule>(arguments); }
 OPSMITH_FOR_EACH_OPTIMIZER(OPSMITH_UPDATE_KERNEL)

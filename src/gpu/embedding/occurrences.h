@@ -81,7 +81,7 @@ OPSMITH_DEVICE void add_occurrences(const Update& task, int64_t begin, int64_t e
     };
     add_quads(decoder, begin, end, first, width, source_of, term_of, sums);
   };
-  const auto limit = static_cast<float>(task.step.settings.max_gradient);
+  const auto limit = static_cast<float>(task.step->settings.max_gradient);
   with_float_type(task.gradient_dtype, [&]<class T>(T) {
     if (task.whole_packets) return add(GradientDecoder<T, true>{{}, limit});
     add(GradientDecoder<T, false>{{}, limit});

@@ -8,6 +8,7 @@
 
 #include "gpu/dialect.h"
 
+#include "formats/minifloat.h"
 #include "gpu/embedding/arguments.h"
 #include "gpu/packets.h"
 #include "simd/portable.h"
@@ -81,6 +82,10 @@ template <bool whole>
 struct Fp8Decoder {
   using Raw = uint32_t;
 
+  OPSMITH_DEVICE explicit Fp8Decoder(const Fp8Range& range)
+      : format{8, range.mantissa_bits,
+               range.stored_bias != nullptr ? *range.stored_bias : range.bias, 0x7f} {}
+
   OPSMITH_DEVICE static Raw fetch(const std::byte* row, int first, int width) {
     return load_words<Raw, uint8_t, whole>(row + static_cast<uint32_t>(first), width - first);
   }
@@ -104,7 +109,7 @@ OPSMITH_DEVICE auto decoder_of([[maybe_unused]] const LookupTable& table) {
   if constexpr (encoding == Encoding::int8) return IntegerDecoder<8, whole>{};
   if constexpr (encoding == Encoding::int4) return IntegerDecoder<4, whole>{};
   if constexpr (encoding == Encoding::int2) return IntegerDecoder<2, whole>{};
-  if constexpr (encoding == Encoding::fp8) return Fp8Decoder<whole>{table.fp8};
+  if constexpr (encoding == Encoding::fp8) return Fp8Decoder<whole>(table.fp8);
 }
 
 /// The `quads` quads of a row that one thread sums. They are `gap` columns apart, so that each

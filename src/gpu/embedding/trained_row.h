@@ -65,7 +65,7 @@ class TrainedRow {
     OPSMITH_DEVICE Quad momentum() const { return load(row.table_.rows.momentum); }
     OPSMITH_DEVICE void set_weights(const Quad& values) const {
       store(row.table_.rows.weights, NoisyArray::weights,
-            row.task_.step.settings.stochastic_rounding, values);
+            row.task_.step->settings.stochastic_rounding, values);
     }
     OPSMITH_DEVICE void set_squares(const Quad& values) const {
       store(row.table_.rows.squares, NoisyArray::squares, true, values);

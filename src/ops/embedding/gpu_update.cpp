@@ -70,8 +70,10 @@ Rows new_stretch_sums(gpu::Call& call, const Shapes& tables, int64_t ids) {
 /// `counts_steps` says that what the call does depends on the optimizer's step and its settings.
 void update(const char* name, bool counts_steps, const gpu::Stream& stream,
             std::span<const BatchGradient> gradients, Tables tables,
-            const EmbeddingOptimizer& optimizer, const EmbeddingOptions& options) {
+            const EmbeddingOptimizer& optimizer, const EmbeddingOptions& options,
+            const View& refused_steps = {}) {
   const Check check(name);
+  if (refused_steps.present()) check.output("refused_steps", refused_steps, DType::int64, {1});
   check_weights(check, tables, options);
   check_trainable(check, tables, optimizer, options);
   const Shapes shapes = shapes_of(tables);
@@ -93,7 +95,8 @@ void update(const char* name, bool counts_steps, const gpu::Stream& stream,
                    .gradient_dtype = gradients.front().gradient.dtype(),
                    .whole_packets = true,
                    .group_shift = trained_group_shift(tables),
-                   .step = step_of(optimizer, options.global_decay),
+                   .step = call.send(std::vector{step_of(optimizer, options.global_decay)}),
+                   .refused_steps = refused_steps.as<int64_t>(),
                    .faults = call.faults()};
   int64_t listed = 0;
   for (size_t i = 0; i < gradients.size(); ++i) {
@@ -106,6 +109,7 @@ void update(const char* name, bool counts_steps, const gpu::Stream& stream,
                 gpu::ListOccurrences{sent, listed, task.list});
     listed += sent.id_count;
   }
+  if (refused_steps.present()) call.launch("embedding", "renumber_step", {1}, task);
   if (ids > 0) sort_by_row(call, task.list);
 
   call.launch("embedding", "sum_stretches", {task.stretch_sums.count << task.group_shift}, task);
@@ -119,8 +123,9 @@ void update(const char* name, bool counts_steps, const gpu::Stream& stream,
 
 void embedding_update(const gpu::Stream& stream, std::span<const BatchGradient> gradients,
                       std::span<const EmbeddingTable> tables, const EmbeddingOptimizer& optimizer,
-                      const EmbeddingOptions& options) {
-  ops::embedding::update("embedding_update", true, stream, gradients, tables, optimizer, options);
+                      const EmbeddingOptions& options, View refused_steps) {
+  ops::embedding::update("embedding_update", true, stream, gradients, tables, optimizer, options,
+                         refused_steps);
 }
 
 void embedding_dense_gradient(const gpu::Stream& stream, const BatchGradient& gradient,
@@ -136,7 +141,7 @@ void embedding_initialize(const gpu::Stream& stream, View weights, double low, d
   gpu::Call("embedding_initialize", stream)
       .launch("embedding", "initialize", {weights.size(0) * divide_up(weights.size(1), 4)},
               gpu::Initialize{rows_of(weights), static_cast<float>(low), range,
-                              ops::embedding::table_key(seed, table, 0)});
+                              table_key(seed, table, 0)});
 }
 
 }  // namespace opsmith

@@ -12,7 +12,7 @@ void embedding_initialize(const Context& context, View weights, double low, doub
   const ops::embedding::Tables tables(&only, 1);
 
   const Rows rows = rows_of(weights);
-  const PhiloxKey key = ops::embedding::table_key(seed, table, 0);
+  const PhiloxKey key = table_key(seed, table, 0);
   const auto fill = embedding_kernels(context.isa()).fill_uniform;
   for_each_range(context, rows.count, rows.width * static_cast<int64_t>(sizeof(float)),
                  [&](int64_t first, int64_t last) {

@@ -176,9 +176,4 @@ RowScratch RowScratches::operator[](int worker) const {
   return {values_ + worker * words_, random_ + worker * words_};
 }
 
-PhiloxKey table_key(uint64_t seed, int64_t table, int64_t step) {
-  const PhiloxBlock block(philox_key(seed), table, step);
-  return {block.words[0], block.words[1]};
-}
-
 }  // namespace opsmith::ops::embedding

@@ -10,6 +10,7 @@
 
 #include "base/check.h"
 #include "kernels/embedding/kernels.h"
+#include "kernels/embedding/table_key.h"
 #include "ops/embedding/optimizers.h"
 #include "opsmith/embedding.h"
 #include "runtime/scratch.h"
@@ -91,8 +92,5 @@ class RowScratches {
   float* values_;
   uint32_t* random_;
 };
-
-/// The Philox key of one table in one step. Step 0 is initialisation.
-PhiloxKey table_key(uint64_t seed, int64_t table, int64_t step);
 
 }  // namespace opsmith::ops::embedding

@@ -93,15 +93,23 @@ IndexArray Call::indices(const ConstView& view) {
   return {contiguous(view).data(), view.dtype() == DType::int64};
 }
 
+FaultRecords* Call::records_in(FaultLog& log) {
+  if (!log.records_.contains(&device_))
+    log.records_.emplace(&device_, device_.borrow_records(stream_.handle()));
+  return log.records_.at(&device_);
+}
+
 FaultSink Call::faults() {
   const bool chosen = faults_.of_call != nullptr || faults_.deferred != nullptr;
   if (chosen || readers_ == FaultReaders::nobody) return faults_;
-  if (stream_.checks() == Checks::immediate && !device_.runtime().is_capturing(stream_.handle())) {
+  const bool captured = device_.runtime().is_capturing(stream_.handle());
+  if (stream_.checks() == Checks::immediate && !captured) {
     // A call that fails before it has read them keeps them, since its kernels may still be running.
     faults_.of_call = device_.borrow_records(stream_.handle());
     return faults_;
   }
-  faults_.deferred = device_.deferred_faults();
+  faults_.deferred =
+      captured || stream_.log() == nullptr ? device_.deferred_faults() : records_in(*stream_.log());
   if (readers_ == FaultReaders::host_and_kernels)
     faults_.of_call = send(std::vector<FaultRecords>(1));
   return faults_;
@@ -109,16 +117,8 @@ FaultSink Call::faults() {
 
 BoundsReport Call::read_faults(TableNames name_table) {
   if (faults_.of_call == nullptr || faults_.deferred != nullptr) return {};
-  const RuntimeLibrary& runtime = device_.runtime();
-  FaultRecords records{};
-  runtime.read(&records, faults_.of_call, sizeof records, stream_.handle());
-  if (records.any()) {
-    // The next borrower may be on another stream, so they must be clear before they go back.
-    runtime.zero(faults_.of_call, sizeof records, stream_.handle());
-    runtime.wait_for_stream(stream_.handle());
-  }
-  device_.return_records(std::exchange(faults_.of_call, nullptr));
-  return report_of(records, name_table);
+  FaultRecords* records = std::exchange(faults_.of_call, nullptr);
+  return report_of(device_.return_records(records, stream_.handle()), name_table);
 }
 
 }  // namespace opsmith::gpu

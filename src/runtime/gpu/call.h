@@ -80,6 +80,7 @@ class Call {
   std::byte* allocate(int64_t bytes);
   void* stage(const void* data, size_t bytes);
   void flush();
+  FaultRecords* records_in(FaultLog& log);
   void launch_now(std::string_view family, const std::string& kernel, Grid grid,
                   const void* arguments, size_t bytes);
 

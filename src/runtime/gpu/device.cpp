@@ -70,7 +70,9 @@ FaultRecords* Device::borrow_records(void* stream) {
   const std::lock_guard lock(mutex_);
   if (spare_records_.empty()) {
     auto* records = static_cast<FaultRecords*>(runtime_.allocate(sizeof(FaultRecords)));
+    // A log's records serve any stream, so they must be clear before this returns.
     runtime_.zero(records, sizeof *records, stream);
+    runtime_.wait_for_stream(stream);
     return records;
   }
   FaultRecords* records = spare_records_.back();
@@ -78,9 +80,22 @@ FaultRecords* Device::borrow_records(void* stream) {
   return records;
 }
 
-void Device::return_records(FaultRecords* records) {
+FaultRecords Device::read_and_clear(FaultRecords* records, void* stream) const {
+  FaultRecords found{};
+  runtime_.read(&found, records, sizeof found, stream);
+  if (found.any()) {
+    // Their next user may be on another stream.
+    runtime_.zero(records, sizeof found, stream);
+    runtime_.wait_for_stream(stream);
+  }
+  return found;
+}
+
+FaultRecords Device::return_records(FaultRecords* records, void* stream) {
+  const FaultRecords found = read_and_clear(records, stream);
   const std::lock_guard lock(mutex_);
   spare_records_.push_back(records);
+  return found;
 }
 
 FaultRecords* Device::deferred_faults() {
@@ -94,15 +109,9 @@ FaultRecords* Device::deferred_faults() {
 
 FaultRecords Device::take_deferred_faults() {
   const std::lock_guard lock(mutex_);
-  FaultRecords found{};
-  if (deferred_faults_ == nullptr) return found;
+  if (deferred_faults_ == nullptr) return {};
   runtime_.wait_for_device();
-  runtime_.read(&found, deferred_faults_, sizeof found, nullptr);
-  if (found.any()) {
-    runtime_.zero(deferred_faults_, sizeof found, nullptr);
-    runtime_.wait_for_device();
-  }
-  return found;
+  return read_and_clear(deferred_faults_, nullptr);
 }
 
 std::shared_ptr<void> Stream::allocate(int64_t bytes) const {

@@ -43,12 +43,12 @@ class Device {
   /// Opens the pack, and the family's code object, if this is their first use.
   /// Every launch of one kernel asks for the same `shared_bytes`.
   void* kernel(std::string_view family, const std::string& name, int shared_bytes);
-  /// Records of zeros for a call that will wait for its kernels. They are reused, since clearing
-  /// them for each call would take a launch.
+  /// Records of zeros, for a call that will wait for its kernels or for a `FaultLog`. They are
+  /// reused, since clearing them for each call would take a launch.
   FaultRecords* borrow_records(void* stream);
-  /// They must hold zeros again.
-  void return_records(FaultRecords* records);
-  /// Where deferred calls record their faults.
+  /// Waits for the stream, and gives what they held.
+  FaultRecords return_records(FaultRecords* records, void* stream);
+  /// Where deferred calls without a log, and the replays of graphs, record their faults.
   FaultRecords* deferred_faults();
   /// Waits for the device, and then reads and clears those records.
   FaultRecords take_deferred_faults();
@@ -59,6 +59,7 @@ class Device {
     std::map<std::string, void*> kernels;
   };
   Module& module_of(std::string_view family);
+  FaultRecords read_and_clear(FaultRecords* records, void* stream) const;
 
   const RuntimeLibrary& runtime_;
   int number_;

@@ -1,5 +1,7 @@
 #include "runtime/gpu/faults.h"
 
+#include <utility>
+
 #include "base/check.h"
 #include "runtime/gpu/device.h"
 
@@ -19,6 +21,14 @@ std::string describe(const FaultRecord& record, TableNames name_table) {
                value(5));
 }
 
+/// Adds another device's faults.
+void merge(FaultRecords& all, FaultRecords found) {
+  if (found.fatal.count > 0) all.fatal = found.fatal;
+  if (found.repaired.count == 0) return;
+  found.repaired.count += all.repaired.count;
+  all.repaired = found.repaired;
+}
+
 }  // namespace
 
 BoundsReport report_of(const FaultRecords& records, TableNames name_table) {
@@ -31,13 +41,27 @@ BoundsReport check_deferred() {
   FaultRecords all{};
   for (Device* device : Device::in_use()) {
     const Device::Scope scope(*device);
-    FaultRecords found = device->take_deferred_faults();
-    if (found.fatal.count > 0) all.fatal = found.fatal;
-    if (found.repaired.count == 0) continue;
-    found.repaired.count += all.repaired.count;
-    all.repaired = found.repaired;
+    merge(all, device->take_deferred_faults());
   }
   return report_of(all, table_by_number);
+}
+
+BoundsReport FaultLog::check() {
+  FaultRecords all{};
+  for (const auto& [device, records] : std::exchange(records_, {})) {
+    const Device::Scope scope(*device);
+    device->runtime().wait_for_device();
+    merge(all, device->return_records(records, nullptr));
+  }
+  return report_of(all, table_by_number);
+}
+
+FaultLog::~FaultLog() {
+  try {
+    check();
+  } catch (const Error&) {
+    // The owner has chosen not to ask.
+  }
 }
 
 }  // namespace opsmith::gpu

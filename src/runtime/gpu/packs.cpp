@@ -123,6 +123,19 @@ std::vector<std::string> wanted_architectures(const std::string& detected) {
   return {forced};
 }
 
+/// Names the pack that serves most devices among the `wanted` ones that a compiler can build.
+std::string advice_for(const std::vector<std::string>& wanted) {
+  const std::string& oldest = wanted.back();
+  // CUDA 13 builds nothing before Turing's sm_75, and the kernels use features of sm_70.
+  const std::string name = std::ranges::count(wanted, "sm_75") > 0 ? "sm_75" : oldest;
+  const bool is_nvidia = name.starts_with("sm_");
+  if (is_nvidia ? name.size() == 5 && name < "sm_70" : name.size() == 6)
+    return "The kernels need NVIDIA's sm_70 or later, or AMD's gfx10 or later.";
+  return format_text("Install opsmith-device-{} {}, which `make packs ARCHITECTURES={}` builds{}.",
+                     name, version, name,
+                     is_nvidia && name.size() == 5 && name < "sm_75" ? " with CUDA 12" : "");
+}
+
 }  // namespace
 
 PackContents choose_pack(const std::string& detected) {
@@ -140,8 +153,8 @@ PackContents choose_pack(const std::string& detected) {
   }
   std::string places;
   for (const fs::path& folder : folders) places += (places.empty() ? "" : ", ") + folder.string();
-  throw Error(format_text("there is no GPU pack for {} in [{}].{} Install opsmith-device-{} {}.",
-                          wanted.front(), places, refusals, wanted.back(), version));
+  throw Error(format_text("there is no GPU pack for {} in [{}].{} {}", wanted.front(), places,
+                          refusals, advice_for(wanted)));
 }
 
 std::vector<Pack> find_packs() {

@@ -32,6 +32,8 @@ class Emulated : public testing::Test {
   // Their scratch memory is freed after a wait, so most calls have run when they return.
   const gpu::Stream cuda_{gpu::Runtime::cuda};
   const gpu::Stream older_cuda_{gpu::Runtime::cuda, 2};
+  const gpu::Stream without_tensor_cores_{gpu::Runtime::cuda, 3};
+  const gpu::Stream newer_cuda_{gpu::Runtime::cuda, 4};
   const gpu::Stream hip_{gpu::Runtime::hip};
 };
 

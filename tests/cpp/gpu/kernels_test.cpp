@@ -68,7 +68,8 @@ TEST_F(GpuKernels, EachKindOfDeviceMultipliesEveryLayoutExactly) {
                      by_columns ? Dims{1, rows} : Dims{columns, 1});
   };
   int seed = 0;
-  for (const gpu::Stream* stream : {&cuda_, &older_cuda_, &hip_}) {
+  for (const gpu::Stream* stream :
+       {&cuda_, &older_cuda_, &without_tensor_cores_, &newer_cuda_, &hip_}) {
     for (const int64_t n : {56, 248, 504}) {
       for (int layout = 0; layout < 4; ++layout, ++seed) {
         Random random(seed);
@@ -132,6 +133,28 @@ TEST_F(GpuKernels, DeferredCallsNeverWait) {
   EXPECT_EQ(gpu::check_deferred().violations, 0);
 }
 
+TEST_F(GpuKernels, EachLogHasOnlyTheFaultsOfItsOwnCalls) {
+  const Array cache(DType::float32, std::vector{1, 2, 3});
+  const std::vector<View> caches{cache};
+  const auto copy_to = [&](int destination, int device, gpu::FaultLog& log) {
+    const Array pair(DType::int32, std::vector{0, destination});
+    copy_blocks({gpu::Runtime::cuda, device, nullptr, log}, caches,
+                ConstView(pair.data(), DType::int32, {1, 2}));
+  };
+  gpu::FaultLog first, second;
+  {
+    gpu::FaultLog abandoned;
+    copy_to(9, 0, abandoned);
+  }
+  copy_to(1, 0, first);
+  copy_to(1, 0, second);
+  copy_to(7, 5, second);
+  EXPECT_EQ(gpu::check_deferred().violations, 0);
+  EXPECT_EQ(first.check().violations, 0);
+  EXPECT_REFUSED(second.check(), "the destination of copy 0 is block 7");
+  EXPECT_EQ(second.check().violations, 0);
+}
+
 /// Like a caching allocator, it needs no help from the driver while a graph is captured.
 class PooledStream final : public gpu::Stream {
  public:
@@ -169,6 +192,43 @@ TEST_F(GpuKernels, ReplaysReadTheirInputsAnewAndRecordTheirFaults) {
   EXPECT_EQ(replay(1, 4), (std::vector{4.0, 2.0, 4.0, 4.0}));
   EXPECT_EQ(replay(1, 2), (std::vector{16.0, 2.0, 2.0, 4.0}));
   EXPECT_REFUSED(gpu::check_deferred(), "the destination of copy 0 is block 4");
+}
+
+// Each of these sends tables or packs an operand, which a replay must do again.
+TEST_F(GpuKernels, ReplaysOfCallsWithScratchMemoryEqualNewCalls) {
+  const PooledStream stream;
+  Random random(0);
+  Array matrix = random.uniform(DType::float16, {67, 67}),
+        signal = random.uniform(DType::float32, {2, 1031});
+  Array ids(DType::int64, std::vector{0, 1, 2}), offsets(DType::int64, std::vector{0, 1, 3});
+  const Array product(DType::float32, Dims{67, 67}), pooled(DType::float32, Dims{2, 67});
+  const Array gradient(DType::float32, Dims{67, 67}), spectrum(DType::complex64, Dims{2, 516});
+  const std::vector<EmbeddingTable> tables{{matrix}}, gradients{{gradient}};
+  const auto run = [&] {
+    const EmbeddingOptions repairing{.bounds_check = BoundsCheck::ignore};
+    gemm(stream, matrix, matrix, {}, product);
+    embedding_forward(stream, tables, {ids, offsets}, pooled, repairing);
+    gemm(stream, matrix, matrix, {}, gradient);
+    embedding_dense_gradient(stream, {{ids, offsets}, pooled}, gradients, repairing);
+    fft(stream, {1031}, signal, spectrum);
+  };
+  ask<void>("emulated_begin_capture");
+  run();
+  ask<void>("emulated_end_capture");
+
+  for (int turn = 1; turn <= 2; ++turn) {
+    matrix.set(turn, turn);
+    signal.set(turn, turn);
+    ids.set(turn, 40 * turn);
+    offsets.set(1, 2 * turn);
+    ask<void>("emulated_replay");
+    wait();
+    const Array replayed[] = {product.clone(), pooled.clone(), gradient.clone(), spectrum.clone()};
+    run();
+    wait();
+    EXPECT_TRUE(replayed[0].same_bits(product) && replayed[1].same_bits(pooled) &&
+                replayed[2].same_bits(gradient) && replayed[3].same_bits(spectrum));
+  }
 }
 
 TEST_F(GpuKernels, TheDefaultAllocatorSaysWhyItCannotBeCaptured) {

@@ -51,9 +51,23 @@ TEST_F(GpuPacks, AMissingOneNamesTheArchitectureAndThePlaces) {
   const Array weights(DType::float32, Dims{1, 1});
   EXPECT_REFUSED(embedding_initialize(gpu::Stream(gpu::Runtime::hip, 1), weights, 0, 1, 0),
                  "no GPU pack for gfx1030 in [/nowhere, " + folder_.string() + "]");
-  EXPECT_REFUSED(gpu::choose_pack("sm_120"), "Install opsmith-device-sm_120");
-  EXPECT_REFUSED(embedding_initialize(gpu::Stream(gpu::Runtime::cuda, 3), weights, 0, 1, 0),
+  EXPECT_REFUSED(embedding_initialize(gpu::Stream(gpu::Runtime::cuda, 9), weights, 0, 1, 0),
                  "cuDeviceGet failed with status 101");
+}
+
+TEST_F(GpuPacks, TheAdviceNamesAPackThatCanBeBuiltAndRunsOnTheDevice) {
+  for (const auto& [device, pack] : {std::array{"sm_75", "sm_75"},
+                                     {"sm_87", "sm_80"},
+                                     {"sm_103", "sm_100"},
+                                     {"sm_121", "sm_120"}}) {
+    EXPECT_EQ(gpu::choose_pack(device).pack.architecture, pack);
+    fs::remove_all(folder_ / pack);
+    EXPECT_REFUSED(gpu::choose_pack(device), std::string("ARCHITECTURES=") + pack + "` builds.");
+  }
+  EXPECT_REFUSED(gpu::choose_pack("sm_72"), "ARCHITECTURES=sm_70` builds with CUDA 12.");
+  EXPECT_REFUSED(gpu::choose_pack("gfx1100"), "Install opsmith-device-gfx1100");
+  for (const char* device : {"sm_61", "gfx90a", "gfx942"})
+    EXPECT_REFUSED(gpu::choose_pack(device), "The kernels need NVIDIA's sm_70 or later, or AMD's");
 }
 
 TEST_F(GpuPacks, AMismatchedOneSaysWhy) {

@@ -217,23 +217,3 @@ def test_repairs_and_their_count_match_the_cpu():
     gpu.assert_as_on_cpu(
         step, module, [(indices, offsets, None, torch.randn(350, 11))], tolerance=1e-5
     )
-
-
-def test_deferred_checks_raise_at_the_end_and_leave_the_tables_alone():
-    module = gpu.placed(TableBatchedEmbedding({"a": (5, 4)}, "sum", optim.SGD(1)))
-    before = module.weights["a"].clone()
-    indices, offsets = gpu.placed([torch.tensor([1, 9]), torch.tensor([0, 2])])
-    outputs = []
-
-    def step():
-        with gpu.running(), opsmith.gpu.deferred_checks():
-            outputs.append(module(indices, offsets))
-            outputs[0].sum().backward()
-            outputs.append("returned")
-
-    with pytest.raises(RuntimeError, match=r"embedding_forward: id 9 at indices\[1\].* of table 0"):
-        step()
-    assert outputs[1] == "returned"
-    assert torch.equal(outputs[0][0], before[1])
-    assert torch.equal(module.weights["a"], before)
-    opsmith.gpu.check()

@@ -25,15 +25,44 @@ def assert_replays(function, *batches):
     opsmith.gpu.check()
 
 
-@real
 @pytest.mark.parametrize("quantized", [False, True])
-@pytest.mark.parametrize("bounds_check", ["fatal", "warning", "ignore"])
+@pytest.mark.parametrize(
+    "bounds_check", ["fatal", *(pytest.param(mode, marks=real) for mode in ("warning", "ignore"))]
+)
 def test_lookups(quantized, bounds_check):
     module = TableBatchedEmbedding({"a": (9, 8), "b": (9, 5)}, bounds_check=bounds_check)
     module = QuantizedTableBatchedEmbedding.from_float(module) if quantized else module
     offsets = [0, 1, 3, 3, 6], [0, 0, 4, 5, 6]
     batches = [(torch.randint(9, (6,)), torch.tensor(each)) for each in offsets]
     assert_replays(gpu.placed(module).requires_grad_(False), *batches)
+
+
+def test_a_replay_follows_fp8_rows_that_are_loaded_with_another_range():
+    small, large = (
+        QuantizedTableBatchedEmbedding.from_float(TableBatchedEmbedding({"a": rows}), "fp8")
+        for rows in (torch.randn(9, 8) / 1000, torch.randn(9, 8) * 1000)
+    )
+    assert small.tables["a"].row_type != large.tables["a"].row_type
+    batch = torch.tensor([1, 7, 8]), torch.tensor([0, 2, 3])
+    # Like tables on a GPU, shared ones are loaded in place.
+    module, inputs = gpu.placed(small).share_memory(), gpu.placed(batch)
+    with gpu.capturing() as replay:
+        out = module(*inputs)
+    for source in (small, large):
+        module.load_state_dict(source.state_dict())
+        replay()
+        assert torch.equal(out.cpu(), source(*batch))
+
+
+def test_a_block_of_deferred_checks_may_lie_within_a_capture():
+    module = gpu.placed(TableBatchedEmbedding({"a": (9, 8)})).requires_grad_(False)
+    batch = gpu.placed([torch.tensor([9]), torch.tensor([0, 1])])
+    with gpu.capturing() as replay, opsmith.gpu.deferred_checks():
+        out = module(*batch)
+    replay()
+    with pytest.raises(RuntimeError, match="id 9"):
+        opsmith.gpu.check()
+    assert not out.any()
 
 
 @real
@@ -46,8 +75,7 @@ def test_block_copy():
     assert_replays(copy, *batches)
 
 
-@real
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float16, marks=real)])
 def test_products(dtype):
     assert_replays(opsmith.gemm, *(list(torch.randn(2, 67, 67).to(dtype)) for _ in range(2)))
 
@@ -81,11 +109,25 @@ def test_random_numbers_are_refused_and_the_generator_stays_where_it_was():
     assert torch.equal(generator.uniform_(torch.empty(8)), Generator(1).uniform_(torch.empty(8)))
 
 
-def test_a_training_step_is_refused_and_not_counted():
-    module = gpu.placed(TableBatchedEmbedding({"a": (9, 8)}, "sum", opsmith.optim.Adam()))
+@pytest.mark.parametrize("deferred", [False, True])
+def test_the_backward_pass_of_fused_tables_is_refused(deferred):
+    optimizer = opsmith.optim.Adam()
+    module = gpu.placed(TableBatchedEmbedding({"a": (9, 8)}, "sum", optimizer, deferred=deferred))
     batch = gpu.placed([torch.tensor([1]), torch.tensor([0, 1])])
-    with gpu.capturing(), pytest.raises(RuntimeError, match="would use the same step count"):
+    with gpu.capturing(), pytest.raises(RuntimeError, match="would not reach their optimizer"):
         module(*batch).sum().backward()
+    module.optimizer.step()
+    assert module.step == 0
+
+
+def test_a_step_is_refused_and_not_counted():
+    optimizer = opsmith.optim.Adam()
+    module = gpu.placed(TableBatchedEmbedding({"a": (9, 8)}, "sum", optimizer, deferred=True))
+    batch = gpu.placed([torch.tensor([1]), torch.tensor([0, 1])])
+    with gpu.running():
+        module(*batch).sum().backward()
+    with gpu.capturing(), pytest.raises(RuntimeError, match="would use the same step count"):
+        module.optimizer.step()
     assert module.step == 0
 
 

@@ -5,6 +5,7 @@ import copy
 import ctypes
 import os
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -60,7 +61,7 @@ def capturing():
     driver = ctypes.CDLL(os.fspath(EMULATOR))
     driver.emulated_begin_capture()
     try:
-        with running():
+        with running(), mock.patch("opsmith.gpu._is_capturing", lambda: True):
             yield driver.emulated_replay
     finally:
         driver.emulated_end_capture()

@@ -67,9 +67,18 @@ int wait_for_queue() {
   return drain();
 }
 
+struct Model {
+  int major;
+  int minor;
+  int shared_kibibytes;
+};
+// The devices under CUDA. Under HIP, the first is a gfx1011 and the others are gfx1030.
+constexpr Model models[] = {{9, 0, 227}, {8, 6, 99},   {8, 9, 99},
+                            {7, 5, 64},  {10, 3, 227}, {12, 0, 99}};
+
 int get_device(int* handle, int number) {
   *handle = number;
-  return 0 <= number && number <= 2 ? success : bad_device;
+  return 0 <= number && number < std::ssize(models) ? success : bad_device;
 }
 
 int load_module(void** module, const char* path) {
@@ -185,15 +194,13 @@ int cuGetErrorString(int status, const char** text) {
 }
 const char* hipGetErrorString(int status) { return reason(status); }
 
-// Under CUDA, the devices are an sm_90, an sm_86 and an sm_89. Under HIP, the first is a gfx1011
-// and the others are gfx1030.
 // With only two multiprocessors, small problems get the tiles that large ones do on a real GPU.
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
   const std::map<int, int> values{
-      {cuda_major_attribute, device == 0 ? 9 : 8},
-      {cuda_minor_attribute, device == 0 ? 0 : 3 + 3 * device},
+      {cuda_major_attribute, models[device].major},
+      {cuda_minor_attribute, models[device].minor},
       {cuda_multiprocessors_attribute, 2},
-      {cuda_shared_bytes_attribute, device == 0 ? 227 << 10 : 99 << 10}};
+      {cuda_shared_bytes_attribute, models[device].shared_kibibytes << 10}};
   if (!values.contains(attribute)) return bad_value;
   *value = values.at(attribute);
   return success;
@@ -226,6 +233,12 @@ int cuCtxPushCurrent_v2(void* context) {
 int cuCtxPopCurrent_v2(void**) { return contexts-- > 0 ? success : no_context; }
 int hipGetDevice(int* device) { return get_device(device, 0); }
 int hipSetDevice(int device) { return get_device(&device, device); }
+
+// Only the example calls this.
+int hipMemcpy(void* to, const void* from, size_t bytes, int /*direction*/) {
+  const int status = copy_to_host(to, from, bytes, nullptr);
+  return status == success ? wait_for_queue() : status;
+}
 
 OPSMITH_EXPORT(cuModuleLoad, hipModuleLoad, load_module, (void** m, const char* path), (m, path))
 OPSMITH_EXPORT(cuModuleGetFunction, hipModuleGetFunction, find_kernel,
