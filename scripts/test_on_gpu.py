@@ -2,6 +2,7 @@
 
 It needs PyTorch, pytest, CMake and nvcc or the HIP compiler. It installs and downloads nothing.
 Each step can run on its own once `build` has. `sanitize` needs NVIDIA's compute-sanitizer.
+Given `--architecture`, `build` needs no GPU.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -59,9 +61,15 @@ def sanitize() -> None:
     # without them, so their tests, and the benchmark's, are left out.
     uncached = ("env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1")
     own_kernels = "not graphs and not devices"
-    for tool in ("memcheck", "racecheck", "synccheck", "initcheck"):
+
+    def run_under(tool: str) -> None:
         sanitizer = ("compute-sanitizer", f"--tool={tool}", "--error-exitcode=1")
         run_tests("-k", own_kernels, under=(*uncached, *sanitizer))
+
+    # The cases are small, so the tools spend their time on the host and can share the GPU.
+    tools = ("memcheck", "racecheck", "synccheck", "initcheck")
+    with ThreadPoolExecutor(len(tools)) as pool:
+        list(pool.map(run_under, tools))
 
 
 def main() -> None:
@@ -73,11 +81,13 @@ def main() -> None:
         default=["build", "test", "bench"],
     )
     parser.add_argument("--only", nargs="+", default=[], metavar="NAME", help="these benchmarks")
+    parser.add_argument("--architecture", help="of the pack, such as sm_90 (default: this GPU's)")
     arguments = parser.parse_args()
-    if not torch.cuda.is_available():
+    only_builds = arguments.architecture and arguments.steps == ["build"]
+    if not only_builds and not torch.cuda.is_available():
         sys.exit("PyTorch finds no GPU. `make test` runs the same cases under emulation.")
     if "build" in arguments.steps:
-        build(architecture())
+        build(arguments.architecture or architecture())
     if "test" in arguments.steps:
         run_tests()
     if "sanitize" in arguments.steps:

@@ -73,7 +73,14 @@ class Step(NamedTuple):
     """Of a dynamic module's tables."""
 
     def look_up(self, batch: Batch, output_dtype: torch.dtype) -> Tensor:
-        out: Tensor = _look_up(
+        look_up = _look_up
+        if (
+            self.global_decay is not None
+            and torch.compiler.is_dynamo_compiling()
+            and not torch.compiler.is_exporting()
+        ):
+            look_up = ops._decayed_embedding_forward.default
+        out: Tensor = look_up(
             self.tables.weights,
             *batch,
             *self.options,

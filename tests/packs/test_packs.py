@@ -47,6 +47,13 @@ def test_code_objects_hold_the_kernels_that_ran_under_emulation(name):
         assert name.encode() in compiled.read_bytes()
 
 
+def test_amds_kernels_have_waves_of_32_lanes():
+    # Their metadata is MessagePack, in which a small integer is one byte.
+    files = PACKS.glob("gfx1011/opsmith_packs/gfx1011/*.hsaco")
+    sizes = re.findall(rb"\.wavefront_size(.)", b"".join(file.read_bytes() for file in files))
+    assert set(sizes) == {bytes([32])}
+
+
 def test_the_library_links_no_gpu_runtime():
     (library,) = Path(sys.prefix).glob("lib/*/site-packages/opsmith/libopsmith_torch.so")
     needed = re.findall(r"NEEDED.*\[(.*)\]", output_of("readelf", "--dynamic", library))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opsmith import _contract
 from opsmith._ops.library import fake, gives_integers, library, ops, returns_nothing
 from opsmith._torch_private import keep_out_of_cuda_graphs
 
@@ -65,6 +66,22 @@ def _fake_forward(
     widths = [weights[table].size(1) for table in feature_tables or range(len(weights))]
     shape = output_shape(widths, indices, offsets, batch_sizes, pooling)
     return weights[0].new_empty(shape, dtype=output_dtype or torch.float32)
+
+
+# A tag holds for every call of an operator. So a compiler gets the lookup under global decay, which
+# reads the step count on the host, by another name.
+library.define(
+    "_decayed_embedding_forward(Tensor[] weights, Tensor indices, Tensor offsets, "
+    "Tensor? per_sample_weights, SymInt[] batch_sizes, str pooling, int[] feature_tables, "
+    "str bounds_check, str names, ScalarType output_dtype, Tensor[] row_steps, "
+    "Tensor global_decay, int[] padding_rows) -> Tensor",
+    tags=[torch.Tag.cudagraph_unsafe],
+)
+library.impl(
+    "_decayed_embedding_forward", ops.embedding_forward.default, "CompositeExplicitAutograd"
+)
+fake("_decayed_embedding_forward")(_fake_forward)
+_contract.enforce(library, ops._decayed_embedding_forward.default, differentiable=True)
 
 
 @fake("embedding_sample_weights_gradient")

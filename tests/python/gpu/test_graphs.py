@@ -136,6 +136,22 @@ def test_the_compiler_is_told_what_not_to_capture(name):
     assert torch.Tag.cudagraph_unsafe in getattr(torch.ops.opsmith, name).default.tags
 
 
+@pytest.mark.parametrize("mode", ["decoupled", "decoupled_global"])
+def test_only_a_compiled_lookup_under_global_decay_is_kept_out_of_graphs(mode):
+    optimizer = opsmith.optim.RowwiseAdagrad(weight_decay=0.1, weight_decay_mode=mode)
+    module, tags = TableBatchedEmbedding({"a": (9, 8)}, "sum", optimizer), []
+
+    def note_tags(graph, _):
+        tags.extend(tag for node in graph.graph.nodes for tag in getattr(node.target, "tags", ()))
+        return graph
+
+    batch = torch.tensor([1]), torch.tensor([0, 1])
+    with torch.no_grad():
+        compiled = torch.compile(module, backend=note_tags, fullgraph=True)
+        assert torch.equal(compiled(*batch), module(*batch))
+    assert (torch.Tag.cudagraph_unsafe in tags) == (mode == "decoupled_global")
+
+
 @real
 def test_compiled_training_with_graphs_equals_eager_training():
     def train(compile_step):
