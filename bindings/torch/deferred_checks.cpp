@@ -1,74 +1,69 @@
 #include "deferred_checks.h"
 
 #include <torch/csrc/stable/library.h>
-#include <torch/csrc/stable/ops.h>
 
-#include <memory>
-#include <utility>
+#include <map>
+#include <mutex>
+#include <string>
 
 #include "lookup_arguments.h"
 
 namespace opsmith::bindings {
 namespace {
 
-thread_local std::unique_ptr<DeferredChecks> open_block;
+/// A thread does not own its log, since a generator may end its block on another thread.
+struct OpenLogs {
+  std::mutex mutex;
+  std::map<int64_t, std::shared_ptr<gpu::FaultLog>> by_number;
+  int64_t opened = 0;
+};
 
-void defer_checks(bool deferred) {
-  open_block = deferred ? std::make_unique<DeferredChecks>() : nullptr;
+// Never destroyed, because a log waits for a driver that may have shut down by then.
+OpenLogs& open_logs() {
+  static auto* const logs = new OpenLogs;
+  return *logs;
 }
 
-void uncount_this_threads_refused_steps() {
-  if (open_block) open_block->uncount_refused_steps();
+thread_local std::weak_ptr<gpu::FaultLog> this_threads_log;
+
+int64_t open_fault_log() {
+  OpenLogs& logs = open_logs();
+  const std::lock_guard lock(logs.mutex);
+  this_threads_log = logs.by_number[++logs.opened] = std::make_shared<gpu::FaultLog>();
+  return logs.opened;
 }
 
-void check_this_threads_calls() {
-  if (!open_block) return;
-  BoundsReport report;
-  // The log waits for every stream, and only then are the counts final.
-  try {
-    report = open_block->log().check();
-  } catch (const Error&) {
-    open_block->uncount_refused_steps();
-    throw;
-  }
-  open_block->uncount_refused_steps();
-  warn_of(report);
+void close_fault_log(int64_t number) {
+  OpenLogs& logs = open_logs();
+  std::unique_lock lock(logs.mutex);
+  const auto closed = logs.by_number.extract(number);
+  lock.unlock();  // The log may now wait for a device.
 }
 
-void check_replays() { warn_of(gpu::check_deferred()); }
+// These two return a warning, if there is one.
+
+std::string check_deferred_calls() {
+  const auto log = fault_log_of_this_thread();
+  return log ? warning_of(log->check(), "since the last check") : "";
+}
+
+std::string check_replays() { return warning_of(gpu::check_deferred(), "in replays"); }
 
 }  // namespace
 
-DeferredChecks* DeferredChecks::of_this_thread() { return open_block.get(); }
-
-View DeferredChecks::refused_among(const Tensor& step, TensorDevice device) {
-  const void* address = step.mutable_data_ptr();
-  if (!counts_.contains(address)) {
-    Tensor refused = new_tensor({1}, ScalarType::Long, device);
-    counts_.emplace(address, Counts{step, torch::stable::zero_(refused)});
-  }
-  return mutable_view_of(counts_.at(address).refused);
-}
-
-void DeferredChecks::uncount_refused_steps() {
-  for (const auto& [address, counts] : std::exchange(counts_, {})) {
-    Tensor refused = new_tensor({1}, ScalarType::Long);
-    torch::stable::copy_(refused, counts.refused);
-    *mutable_view_of(counts.step).as<int64_t>() -= *view_of(refused).as<int64_t>();
-  }
-}
+std::shared_ptr<gpu::FaultLog> fault_log_of_this_thread() { return this_threads_log.lock(); }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(opsmith, m) {
-  m.def("_defer_gpu_checks(bool deferred) -> ()");
-  m.def("_uncount_refused_steps() -> ()");
-  m.def("_check_deferred_calls() -> ()");
-  m.def("_check_replays() -> ()");
+  m.def("_open_fault_log() -> int");
+  m.def("_close_fault_log(int number) -> ()");
+  m.def("_check_deferred_calls() -> str");
+  m.def("_check_replays() -> str");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(opsmith, CompositeExplicitAutograd, m) {
-  m.impl("_defer_gpu_checks", TORCH_BOX(&defer_checks));
-  m.impl("_uncount_refused_steps", TORCH_BOX(&uncount_this_threads_refused_steps));
-  m.impl("_check_deferred_calls", TORCH_BOX(&check_this_threads_calls));
+  m.impl("_open_fault_log", TORCH_BOX(&open_fault_log));
+  m.impl("_close_fault_log", TORCH_BOX(&close_fault_log));
+  m.impl("_check_deferred_calls", TORCH_BOX(&check_deferred_calls));
   m.impl("_check_replays", TORCH_BOX(&check_replays));
 }
 

@@ -30,9 +30,14 @@ inline std::string_view take_word(std::string_view& words) {
   return word;
 }
 
+/// Empty if nothing was repaired.
+inline std::string warning_of(const BoundsReport& report, std::string_view when) {
+  if (report.violations == 0) return {};
+  return format_text("{}. Violations repaired {}: {}.", report.first, when, report.violations);
+}
+
 inline void warn_of(const BoundsReport& report) {
-  if (report.violations == 0) return;
-  warn(format_text("{}. Violations repaired in this call: {}.", report.first, report.violations));
+  if (report.violations > 0) warn(warning_of(report, "in this call"));
 }
 
 }  // namespace opsmith::bindings

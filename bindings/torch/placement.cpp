@@ -1,12 +1,11 @@
 #include "placement.h"
 
 #include <dlfcn.h>
+#include <torch/csrc/stable/library.h>
 
 #include <algorithm>
 #include <tuple>
-
-#include "deferred_checks.h"
-#include "lookup_arguments.h"
+#include <utility>
 
 namespace opsmith::bindings {
 namespace {
@@ -45,11 +44,10 @@ std::string to_text(TensorDevice device) {
   return device.is_cpu() ? "cpu" : format_text("cuda:{}", device.index);
 }
 
-gpu::Stream stream_on(TensorDevice device) {
+gpu::Stream stream_on(TensorDevice device, gpu::FaultLog* log) {
   const gpu::Runtime runtime = torch_gpu_library().runtime;
   const int number = std::max(device.index, 0);
-  if (DeferredChecks* deferred = DeferredChecks::of_this_thread())
-    return {runtime, number, current_stream(device), deferred->log()};
+  if (log != nullptr) return {runtime, number, current_stream(device), *log};
   return gpu::Stream(runtime, number, current_stream(device));
 }
 
@@ -67,7 +65,8 @@ std::tuple<Texts, Texts, Texts> packs() {
 
 }  // namespace
 
-OnGpu::TorchStream::TorchStream(TensorDevice device) : Stream(stream_on(device)), device_(device) {}
+OnGpu::TorchStream::TorchStream(TensorDevice device, std::shared_ptr<gpu::FaultLog> log)
+    : Stream(stream_on(device, log.get())), device_(device), kept_log_(std::move(log)) {}
 
 // PyTorch reuses freed memory only on the stream that it was allocated on, which is this one.
 std::shared_ptr<void> OnGpu::TorchStream::allocate(int64_t bytes) const {

@@ -3,9 +3,11 @@
 // Where an operator runs. One that has a GPU kernel is a template over these two classes. Each is
 // made from those of its tensors that kernels read or write.
 
+#include <memory>
 #include <string_view>
 
 #include "bridge.h"
+#include "deferred_checks.h"
 #include "opsmith/gpu.h"
 
 namespace opsmith::bindings {
@@ -29,15 +31,16 @@ class OnGpu {
 
   class TorchStream final : public gpu::Stream {
    public:
-    explicit TorchStream(TensorDevice device);
+    /// Without a log, its checks are immediate.
+    TorchStream(TensorDevice device, std::shared_ptr<gpu::FaultLog> log);
     std::shared_ptr<void> allocate(int64_t bytes) const override;
 
    private:
     TensorDevice device_;
+    std::shared_ptr<gpu::FaultLog> kept_log_;
   };
 
-  TensorDevice device() const;
-  TorchStream executor() const { return TorchStream(device()); }
+  TorchStream executor() const { return {device(), fault_log_of_this_thread()}; }
   Tensor new_tensor(const Dims& shape, const auto& dtype_or_like) const {
     return bindings::new_tensor(shape, dtype_or_like, device());
   }
@@ -61,6 +64,7 @@ class OnGpu {
     for (const T& each : tensors) for_each_tensor(each, visit);
   }
   void add(const Tensor& tensor);
+  TensorDevice device() const;
 
   Check check_;
   std::optional<TensorDevice> device_;

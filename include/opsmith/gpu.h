@@ -28,7 +28,7 @@ enum class Runtime : uint8_t { cuda, hip };
 /// graph captures is always deferred.
 enum class Checks : uint8_t {
   immediate,  ///< Before the call returns, which waits for the stream.
-  deferred,   ///< In `check_deferred`, or in `FaultLog::check`. Calls never wait.
+  deferred,   ///< In `check_deferred`, or in `FaultLog::check`. No call waits for it.
 };
 
 class Device;
@@ -73,6 +73,9 @@ class Stream {
   void* handle() const { return handle_; }
   Checks checks() const { return checks_; }
   FaultLog* log() const { return log_; }
+
+  /// Returns once the work that has been queued on it has run.
+  void wait() const;
 
   /// Scratch memory on the device, aligned to 16 bytes. It is released as soon as a call's kernels
   /// are queued, and must stay theirs until they have run. This one waits for them to free it:
@@ -132,6 +135,7 @@ void embedding_sample_weights_gradient(const gpu::Stream& stream,
                                        const EmbeddingOptions& options = {},
                                        const SampleWeightsGradientOptions& gradient_options = {});
 
+/// A graph cannot capture it.
 void embedding_initialize(const gpu::Stream& stream, View weights, double low, double high,
                           uint64_t seed, int64_t table = 0);
 

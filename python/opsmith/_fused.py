@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from opsmith import _torch_private
 from opsmith._ops.embedding import LookupOptions
 from opsmith._ops.library import direct, ops
 
@@ -77,7 +78,7 @@ class Step(NamedTuple):
         if (
             self.global_decay is not None
             and torch.compiler.is_dynamo_compiling()
-            and not torch.compiler.is_exporting()
+            and not _torch_private.is_exporting()
         ):
             look_up = ops._decayed_embedding_forward.default
         out: Tensor = look_up(

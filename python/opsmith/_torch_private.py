@@ -68,6 +68,12 @@ def never_compiled(function: Function) -> Function:
     return function
 
 
+def is_exporting() -> bool:
+    """PyTorch 2.11's compiler takes `torch.compiler.is_exporting()` as true in `torch.compile` too.
+    The flag behind it is right."""
+    return torch.compiler._is_exporting_flag
+
+
 def breaks_the_graph(function: Function) -> Function:
     """`torch.compiler.disable`, without its cost at import."""
     return cast(Function, _disable_dynamo(function))

@@ -40,7 +40,7 @@ bool is_name_character(char c) { return std::isalnum(static_cast<unsigned char>(
 
 /// What algebra cannot take apart: a symbol, or a function of two sizes.
 struct Size::Factor {
-  enum Kind : uint8_t { symbol, quotient, least, greatest };
+  enum Kind : uint8_t { named, quotient, least, greatest };
 
   bool operator<(const Factor& other) const { return text < other.text; }
 
@@ -209,7 +209,7 @@ Size Size::symbol(std::string_view name) {
   Check("size").that(!name.empty() && !std::isdigit(static_cast<unsigned char>(name[0])) &&
                          std::ranges::all_of(name, is_name_character),
                      "'{}' is neither an int64 nor the name of a symbol", name);
-  return SizeAlgebra::of_factor({Factor::symbol, std::string(name)});
+  return SizeAlgebra::of_factor({Factor::named, std::string(name)});
 }
 
 Size Size::parse(std::string_view text) {
@@ -227,7 +227,7 @@ std::string Size::text() const {
 int64_t Size::evaluate(FunctionRef<int64_t(std::string_view)> value_of_symbol) const {
   if (!terms_) return constant_;
   const auto value_of = [&](const Factor& factor) {
-    if (factor.kind == Factor::symbol) return value_of_symbol(factor.text);
+    if (factor.kind == Factor::named) return value_of_symbol(factor.text);
     const int64_t a = factor.a.evaluate(value_of_symbol), b = factor.b.evaluate(value_of_symbol);
     if (factor.kind == Factor::quotient) return floor_quotient(a, b);
     return factor.kind == Factor::least ? std::min(a, b) : std::max(a, b);
@@ -246,7 +246,7 @@ std::vector<std::string> Size::symbols() const {
   if (!terms_) return names;
   for (const auto& term : terms_->coefficients) {
     for (const Factor& factor : term.first) {
-      if (factor.kind == Factor::symbol) names.push_back(factor.text);
+      if (factor.kind == Factor::named) names.push_back(factor.text);
       for (const Size* operand : {&factor.a, &factor.b})
         std::ranges::move(operand->symbols(), std::back_inserter(names));
     }
@@ -257,7 +257,7 @@ std::vector<std::string> Size::symbols() const {
 std::optional<Size::Linear> Size::as_linear() const {
   if (!terms_ || terms_->coefficients.size() != 1) return {};
   const auto& [product, coefficient] = *terms_->coefficients.begin();
-  if (product.size() != 1 || product[0].kind != Factor::symbol) return {};
+  if (product.size() != 1 || product[0].kind != Factor::named) return {};
   return Linear{product[0].text, coefficient, constant_};
 }
 

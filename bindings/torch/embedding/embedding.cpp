@@ -3,8 +3,8 @@
 #include <tuple>
 
 #include "bridge.h"
-#include "deferred_checks.h"
 #include "embedding/arguments.h"
+#include "embedding/gpu_steps.h"
 #include "placement.h"
 #include "registry.h"
 
@@ -105,19 +105,6 @@ void take_step(const OnCpu& /*on*/, const Tensor& step, std::span<const BatchGra
                const EmbeddingOptions& options) {
   embedding_update(torch_context(), gradients, tables, optimizer, options);
   *mutable_view_of(step).as<int64_t>() = optimizer.step;
-}
-
-void take_step(const OnGpu& on, const Tensor& step, std::span<const BatchGradient> gradients,
-               const TableList& tables, const EmbeddingOptimizer& optimizer,
-               const EmbeddingOptions& options) {
-  DeferredChecks* deferred = DeferredChecks::of_this_thread();
-  const bool may_be_refused_later =
-      deferred != nullptr && options.bounds_check == BoundsCheck::fatal;
-  embedding_update(on.executor(), gradients, tables, optimizer, options,
-                   may_be_refused_later ? deferred->refused_among(step, on.device()) : View());
-  *mutable_view_of(step).as<int64_t>() = optimizer.step;
-  // The host works out the next lookup's decay from the count, so it has to wait for the true one.
-  if (may_be_refused_later && options.global_decay) deferred->uncount_refused_steps();
 }
 
 template <class On>

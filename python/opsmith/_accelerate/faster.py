@@ -44,7 +44,7 @@ def are_ours(*tensors: Any) -> bool:
     it runs anywhere. So do transforms that need derivatives other than the backward pass.
     """
     if torch.compiler.is_compiling():
-        if torch.compiler.is_exporting() or not torch.is_grad_enabled():
+        if private.is_exporting() or not torch.is_grad_enabled():
             return False
     elif private.is_tracing():
         return False

@@ -26,6 +26,7 @@ returns_nothing(
     "embedding_update", "embedding_dense_gradient", "embedding_initialize", "bounds_check_indices"
 )
 keep_out_of_cuda_graphs(ops.embedding_update.default)
+keep_out_of_cuda_graphs(ops.embedding_initialize.default)
 gives_integers(
     "_dynamic_admit", "_dynamic_create", "_dynamic_statistics", "_shard_ids", "_shard_of"
 )

@@ -155,7 +155,7 @@ def _disk_forward(
     pooling: str,
     feature_widths: Sequence[int],
 ) -> Tensor:
-    if torch.compiler.is_exporting():
+    if private.is_exporting():
         refuse_saving_a_handle()
     shape = output_shape(feature_widths, indices, offsets, batch_sizes, pooling)
     return indices.new_empty(shape, dtype=output_dtype)

@@ -156,7 +156,7 @@ class CalibratedForward:
         for program, records in self._programs:
             if program.lowered.parts[0].may_accept(given):
                 return self._record_with(program.lowered, records, args, kwargs)
-        if torch.compiler.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+        if private.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined]
             raise RuntimeError(
                 "call the calibrated model once with such inputs before recording it"
             )

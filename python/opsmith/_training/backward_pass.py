@@ -45,12 +45,11 @@ class BackwardPass:
 
     def add(self, trainer: "Trainer", part: Part, step: Step | None = None) -> None:
         """`step` has the optimizer's settings as they were when the lookup was made."""
-        if gpu._is_capturing():
-            raise RuntimeError(
-                "embedding tables: a graph cannot capture the backward pass of fused tables, "
-                "because its replays would not reach their optimizer. Look them up outside the "
-                "graph, or build them without an optimizer."
-            )
+        gpu._refuse_capture(
+            "embedding tables",
+            "the replays of a backward pass would not reach the optimizer of fused tables. Look "
+            "them up outside the graph, or build them without an optimizer",
+        )
         self._parts.setdefault(trainer, []).append(part)
         if step is not None:
             self._steps.setdefault(trainer, step)

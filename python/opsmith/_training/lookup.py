@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from opsmith import _torch_private
+from opsmith import _torch_private, gpu
 from opsmith._fused import Batch, Step
 from opsmith._ops.embedding import first_order
 from opsmith._ops.library import library, ops
@@ -44,7 +44,17 @@ def look_up_and_train(module: Any, batch: Batch, feature_requires_grad: Tensor |
     out: Tensor = _Lookup.apply(
         anchor, batch.per_sample_weights, (batch, module.output_dtype, rest)
     )
+    if owner is module and gpu._is_capturing() and anchor.requires_grad:
+        out.register_hook(_refuse_training_on_replays)
     return out
+
+
+def _refuse_training_on_replays(_: Tensor) -> None:
+    raise RuntimeError(
+        "embedding tables: a graph has captured this lookup, and with it the optimizer's settings, "
+        "so fused tables cannot be trained through its replays. Look them up outside "
+        "the graph, or build them without an optimizer."
+    )
 
 
 class _Lookup(torch.autograd.Function):

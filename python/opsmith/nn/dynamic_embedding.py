@@ -186,7 +186,7 @@ class DynamicEmbedding(TrainedTables):
     ) -> Tensor:
         """Looks up a batch. The arguments and the result are `TableBatchedEmbedding.forward`'s."""
         compiling = torch.compiler.is_compiling()
-        if torch.compiler.is_exporting() or (not compiling and _torch_private.is_tracing()):
+        if _torch_private.is_exporting() or (not compiling and _torch_private.is_tracing()):
             raise RuntimeError(
                 "DynamicEmbedding: its rows are not tensors, so it cannot be exported or traced. "
                 "opsmith.compile takes one that is a child of the model and is called as such, "

@@ -194,10 +194,10 @@ class TableBatchedEmbedding(TrainedTables):
 
         if self.optimizer is None:
             return self._look_up_with_dense_gradients(batch, feature_requires_grad)
-        if torch.compiler.is_exporting() and self.optimizer._global_decay_bound() is None:
+        if _torch_private.is_exporting() and self.optimizer._global_decay_bound() is None:
             # An exported program has no optimizer, so its tables are ordinary parameters.
             return self._look_up_with_dense_gradients(batch, feature_requires_grad)
-        if not torch.is_grad_enabled() or torch.compiler.is_exporting():
+        if not torch.is_grad_enabled() or _torch_private.is_exporting():
             return self._next_step().look_up(batch, self.output_dtype)
         return lookup.look_up_and_train(self, batch, feature_requires_grad)
 

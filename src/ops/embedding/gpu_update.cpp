@@ -138,10 +138,11 @@ void embedding_dense_gradient(const gpu::Stream& stream, const BatchGradient& gr
 void embedding_initialize(const gpu::Stream& stream, View weights, double low, double high,
                           uint64_t seed, int64_t table) {
   const float range = ops::embedding::checked_range(weights, low, high);
-  gpu::Call("embedding_initialize", stream)
-      .launch("embedding", "initialize", {weights.size(0) * divide_up(weights.size(1), 4)},
-              gpu::Initialize{rows_of(weights), static_cast<float>(low), range,
-                              table_key(seed, table, 0)});
+  gpu::Call call("embedding_initialize", stream);
+  call.refuse_capture("random numbers");
+  call.launch(
+      "embedding", "initialize", {weights.size(0) * divide_up(weights.size(1), 4)},
+      gpu::Initialize{rows_of(weights), static_cast<float>(low), range, table_key(seed, table, 0)});
 }
 
 }  // namespace opsmith

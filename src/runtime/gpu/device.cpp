@@ -114,6 +114,12 @@ FaultRecords Device::take_deferred_faults() {
   return read_and_clear(deferred_faults_, nullptr);
 }
 
+void Stream::wait() const {
+  const Device& device = Device::of(*this);
+  const Device::Scope scope(device);
+  device.runtime().wait_for_stream(handle_);
+}
+
 std::shared_ptr<void> Stream::allocate(int64_t bytes) const {
   const Device& device = Device::of(*this);
   const Device::Scope scope(device);

@@ -153,6 +153,8 @@ PackContents choose_pack(const std::string& detected) {
   }
   std::string places;
   for (const fs::path& folder : folders) places += (places.empty() ? "" : ", ") + folder.string();
+  if (!variable("OPSMITH_PACK_PATH").empty())
+    refusals += " OPSMITH_PACK_PATH replaces the installed packs with the folders inside these.";
   throw Error(format_text("there is no GPU pack for {} in [{}].{} {}", wanted.front(), places,
                           refusals, advice_for(wanted)));
 }

@@ -38,6 +38,11 @@ def step_on(module, last_id):
     module(ids, offsets).square().sum().backward()
 
 
+def on_a_thread(function):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
 MODULES = {
     "adam": lambda: TableBatchedEmbedding({"a": (5, 4)}, "sum", optim.Adam(0.1)),
     "rounded": lambda: TableBatchedEmbedding(
@@ -87,12 +92,18 @@ def test_training_goes_on_as_if_the_refused_steps_had_never_been(kind):
     ],
     ids=["saved", "copied", "reset", "loaded"],
 )
-def test_the_count_is_true_when_it_is_saved_or_replaced_within_the_block(use, steps):
+@pytest.mark.parametrize("on_another_thread", [False, True])
+def test_the_count_is_true_when_it_is_used_within_the_block(use, steps, on_another_thread):
     module = gpu.placed(MODULES["adam"]())
+
+    def used():
+        with gpu.running():
+            return use(module)
+
     with contextlib.suppress(RuntimeError), gpu.running(), opsmith.gpu.deferred_checks():
         step_on(module, 2)
         step_on(module, 9)
-        seen = use(module)
+        seen = on_a_thread(used) if on_another_thread else use(module)
         step_on(module, 2)
     assert seen is None or seen == steps
     assert module.step == steps + 1
@@ -146,6 +157,73 @@ def test_blocks_may_end_in_any_order():
     with pytest.raises(RuntimeError, match="id 7"):
         look_up(7)
     assert torch.autograd.is_multithreading_enabled()
+
+
+def test_a_step_on_another_thread_has_the_true_number():
+    expected = MODULES["adam"]()
+    module = gpu.placed(expected)
+
+    def step(last_id):
+        with gpu.running():
+            step_on(module, last_id)
+
+    with contextlib.suppress(RuntimeError), opsmith.gpu.deferred_checks():
+        step(9)
+        on_a_thread(lambda: step(2))
+        step(3)
+    step_on(expected, 2)
+    step_on(expected, 3)
+    torch.testing.assert_close(module.cpu().state_dict(), expected.state_dict())
+
+
+def test_a_block_that_ends_on_another_thread_raises_and_defers_no_more():
+    def end_it():
+        with pytest.raises(RuntimeError, match="began on another thread"):
+            block.__exit__(None, None, None)
+
+    block = opsmith.gpu.deferred_checks()
+    with torch.autograd.set_multithreading_enabled(True):
+        block.__enter__()
+        on_a_thread(end_it)
+    with pytest.raises(RuntimeError, match="id 7"):
+        look_up(7)
+
+
+def test_an_interrupt_is_not_replaced_by_a_fault():
+    def interrupted():
+        with opsmith.gpu.deferred_checks():
+            look_up(7)
+            raise KeyboardInterrupt
+
+    with pytest.warns(UserWarning, match="id 7"), pytest.raises(KeyboardInterrupt):
+        interrupted()
+
+
+def test_repairs_are_added_up_in_one_warning():
+    module = gpu.placed(TableBatchedEmbedding({"a": (5, 4)}, bounds_check="warning"))
+    batch = gpu.placed([torch.tensor([8, 9]), torch.tensor([0, 2])])
+    warned = pytest.warns(UserWarning, match="repaired since the last check: 4")
+    with warned, gpu.running(), opsmith.gpu.deferred_checks():
+        module(*batch)
+        module(*batch)
+
+
+@pytest.mark.parametrize("own_block", [False, True])
+def test_the_compiler_keeps_the_checks(own_block):
+    @torch.compile(backend="aot_eager")
+    def compiled(x):
+        if own_block:
+            with opsmith.gpu.deferred_checks():
+                torch.compiler.disable(look_up)(7)
+        else:
+            opsmith.gpu.check()
+        return x + 1
+
+    with contextlib.nullcontext() if own_block else opsmith.gpu.deferred_checks():
+        if not own_block:
+            look_up(7)
+        with pytest.raises(RuntimeError, match="id 7"):
+            compiled(torch.ones(1))
 
 
 @pytest.mark.skipif(gpu.REAL, reason="only the emulator counts waits")

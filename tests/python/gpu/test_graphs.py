@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import opsmith
+from opsmith._fused import Batch
 from opsmith.nn import QuantizedTableBatchedEmbedding, TableBatchedEmbedding
 from opsmith.random import Generator
 from support import gpu
@@ -114,24 +115,48 @@ def test_the_backward_pass_of_fused_tables_is_refused(deferred):
     optimizer = opsmith.optim.Adam()
     module = gpu.placed(TableBatchedEmbedding({"a": (9, 8)}, "sum", optimizer, deferred=deferred))
     batch = gpu.placed([torch.tensor([1]), torch.tensor([0, 1])])
-    with gpu.capturing(), pytest.raises(RuntimeError, match="would not reach their optimizer"):
-        module(*batch).sum().backward()
+    with gpu.capturing():
+        loss = module(*batch).sum()
+        with pytest.raises(RuntimeError, match="cannot be trained through its replays"):
+            loss.backward(retain_graph=True)
+        with pytest.raises(RuntimeError, match="would not reach the optimizer"):
+            module.weights["a"].sum().backward()
+    with pytest.raises(RuntimeError, match="cannot be trained through its replays"):
+        loss.backward()
     module.optimizer.step()
     assert module.step == 0
 
 
-def test_a_step_is_refused_and_not_counted():
-    optimizer = opsmith.optim.Adam()
-    module = gpu.placed(TableBatchedEmbedding({"a": (9, 8)}, "sum", optimizer, deferred=True))
-    batch = gpu.placed([torch.tensor([1]), torch.tensor([0, 1])])
-    with gpu.running():
-        module(*batch).sum().backward()
-    with gpu.capturing(), pytest.raises(RuntimeError, match="would use the same step count"):
-        module.optimizer.step()
+@pytest.mark.parametrize(
+    ("call", "reason"),
+    [
+        (lambda module, _: module.optimizer.step(), "the same step count"),
+        (
+            lambda module, batch: module._next_step().apply(
+                [batch], [module.weights["a"][:1].detach()]
+            ),
+            "the same step count",
+        ),
+        (lambda module, _: module.reset_parameters(), "the same random numbers"),
+        (lambda *_: opsmith.gpu.check(), "it waits for the GPU"),
+    ],
+    ids=["step", "update", "reset", "check"],
+)
+def test_what_a_replay_would_get_wrong_is_refused(call, reason):
+    module = gpu.placed(TableBatchedEmbedding({"a": (9, 8)}, "sum", opsmith.optim.Adam()))
+    batch = Batch(*gpu.placed([torch.tensor([1]), torch.tensor([0, 1])]), None, ())
+    before = module.weights["a"].detach().clone()
+    with gpu.capturing(), torch.no_grad():
+        before.add_(0)  # PyTorch warns of an empty graph.
+        with pytest.raises(RuntimeError, match=reason):
+            call(module, batch)
     assert module.step == 0
+    assert torch.equal(module.weights["a"], before)
 
 
-@pytest.mark.parametrize("name", ["draw_into", "embedding_update", "_fused_lookup_backward"])
+@pytest.mark.parametrize(
+    "name", ["draw_into", "embedding_initialize", "embedding_update", "_fused_lookup_backward"]
+)
 def test_the_compiler_is_told_what_not_to_capture(name):
     assert torch.Tag.cudagraph_unsafe in getattr(torch.ops.opsmith, name).default.tags
 
