@@ -74,6 +74,12 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
+def is_compiling_in_any_stage() -> bool:
+    """For code below the dispatcher, which runs when a captured graph is traced again. PyTorch 2.11
+    does not count that as compiling."""
+    return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
+
+
 def breaks_the_graph(function: Function) -> Function:
     """`torch.compiler.disable`, without its cost at import."""
     return cast(Function, _disable_dynamo(function))

@@ -73,7 +73,7 @@ def _unpacked(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
 
 def has_tangent(arguments: Sequence[Any]) -> bool:
     # A compiler opens its dual level without recording that in Python.
-    if not (private.tangents_are_possible() or torch.compiler.is_compiling()):
+    if not (private.tangents_are_possible() or private.is_compiling_in_any_stage()):
         return False
     return any(_unpacked(tensor)[1] is not None for tensor in tensors_in(arguments))
 

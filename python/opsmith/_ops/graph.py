@@ -27,7 +27,7 @@ def empty_lookup(ids: Tensor, bags: Tensor, factors: Tensor | None, node: str) -
             raise ValueError(
                 f"{name} must be a vector of int32 or int64, got {x.dim()}-D {x.dtype}{hint}"
             )
-    samples = (bags.size(0) - (not fields["by_lengths"])) // fields["keys"]
+    samples = (bags.size(0) - int(not fields["by_lengths"])) // fields["keys"]
     rows = ids.size(0) if fields["features"][0]["pooling"] == "none" else samples
     return ids.new_zeros((rows, *fields["sizes"]), dtype=torch.float32)
 
