@@ -123,17 +123,17 @@ std::vector<std::string> wanted_architectures(const std::string& detected) {
   return {forced};
 }
 
-/// Names the pack that serves most devices among the `wanted` ones that a compiler can build.
+/// Names the oldest of the `wanted` packs that can be built, since it serves the most devices.
 std::string advice_for(const std::vector<std::string>& wanted) {
-  const std::string& oldest = wanted.back();
-  // CUDA 13 builds nothing before Turing's sm_75, and the kernels use features of sm_70.
-  const std::string name = std::ranges::count(wanted, "sm_75") > 0 ? "sm_75" : oldest;
+  // CUDA 13 builds nothing before Turing's sm_75.
+  const std::string name = std::ranges::count(wanted, "sm_75") > 0 ? "sm_75" : wanted.back();
   const bool is_nvidia = name.starts_with("sm_");
-  if (is_nvidia ? name.size() == 5 && name < "sm_70" : name.size() == 6)
+  const long capability = is_nvidia ? std::strtol(name.c_str() + 3, nullptr, 10) : 0;
+  const bool before_gfx10 = name.starts_with("gfx") && !name.starts_with("gfx1");
+  if (before_gfx10 || (is_nvidia && capability < 70))
     return "The kernels need NVIDIA's sm_70 or later, or AMD's gfx10 or later.";
   return format_text("Install opsmith-device-{} {}, which `make packs ARCHITECTURES={}` builds{}.",
-                     name, version, name,
-                     is_nvidia && name.size() == 5 && name < "sm_75" ? " with CUDA 12" : "");
+                     name, version, name, is_nvidia && capability < 75 ? " with CUDA 12" : "");
 }
 
 }  // namespace
