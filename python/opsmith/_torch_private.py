@@ -74,10 +74,10 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
-def is_compiling_in_any_stage() -> bool:
-    """For code below the dispatcher, which runs when a captured graph is traced again. PyTorch 2.11
-    does not count that as compiling."""
-    return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
+def is_functionalizing() -> bool:
+    """Whether the compiler is tracing a captured graph again, to make it functional. PyTorch 2.11
+    does not count that stage as compiling."""
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FUNCTIONAL) is not None
 
 
 def breaks_the_graph(function: Function) -> Function:

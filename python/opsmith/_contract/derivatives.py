@@ -72,8 +72,9 @@ def _unpacked(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
 
 
 def has_tangent(arguments: Sequence[Any]) -> bool:
-    # A compiler opens its dual level without recording that in Python.
-    if not (private.tangents_are_possible() or private.is_compiling_in_any_stage()):
+    # A compiler opens its dual level without recording that in Python. Its later stages have no
+    # tangents, and Inductor fails on the views that looking for one would add to its traces.
+    if not (private.tangents_are_possible() or private.is_functionalizing()):
         return False
     return any(_unpacked(tensor)[1] is not None for tensor in tensors_in(arguments))
 

@@ -230,7 +230,7 @@ def _write(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     before: dict[Contents, tuple[Contents, Tensor]] = {}
     try:
         for weight in filter(products.has_codes, destinations):
-            if private.is_compiling_in_any_stage():
+            if torch.compiler.is_compiling() or private.is_functionalizing():
                 raise NotImplementedError("compiled code cannot write to a quantized weight")
             contents = weight._contents
             with torch.inference_mode(False):

@@ -75,7 +75,8 @@ def needs_the_dispatcher(*operands: Any) -> bool:
     return (
         (torch.is_grad_enabled() and private.any_requires_grad(*operands))
         or private.tangents_are_possible()
-        or private.is_compiling_in_any_stage()
+        or torch.compiler.is_compiling()
+        or private.is_functionalizing()
     )
 
 

@@ -197,6 +197,18 @@ def test_a_compiler_is_given_no_operator_that_writes_a_complex_tensor():
     torch.testing.assert_close(z, torch.fft.fft(Z @ Z), rtol=1e-4, atol=1e-4)
 
 
+def test_inductor_compiles_an_operator_that_writes():
+    def write(keys, key_cache, value_cache):
+        torch.ops.opsmith.write_kv_cache(keys, -keys, key_cache, value_cache, torch.tensor([0, 5]))
+
+    keys, caches = torch.randn(2, 2, 4), [torch.zeros(2, 4, 2, 4) for _ in range(2)]
+    # Trying out the C++ compiler's vector extensions would take longer than the rest.
+    with torch._inductor.config.patch({"cpp.vec_isa_ok": True}):
+        torch.compile(write, fullgraph=True)(keys, *caches)
+    assert torch.equal(caches[0].flatten(0, 1)[[0, 5]], keys)
+    assert torch.equal(caches[1], -caches[0])
+
+
 def test_a_compiled_dual_level_keeps_its_tangents():
     def tangent(x):
         with forward_ad.dual_level():
