@@ -12,13 +12,18 @@ INSTALL_NEWEST := $(subst $(VENV)/bin/python,$(NEWEST)/bin/python,$(INSTALL))
 
 CXX_FILES = $(shell find include src bindings tests examples -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: build demo test test-core test-operators test-models test-full test-bindings test-baseline test-cross test-sanitizers test-threads test-newest test-packs packs fuzz fuzz-core fuzz-indices fuzz-programs fuzz-cases bench bench-many-cores lint format clean configure-tests build-tests test-large
+.PHONY: build demo wheel packs bench bench-many-cores lint format clean configure-tests build-tests
+.PHONY: test test-core test-operators test-models test-full test-bindings test-baseline test-cross
+.PHONY: test-sanitizers test-threads test-newest test-packs test-packages test-large
+.PHONY: fuzz fuzz-core fuzz-python fuzz-indices fuzz-programs fuzz-deltas fuzz-gguf fuzz-cases
 
-$(VENV)/ready: requirements/common.txt requirements/dev.txt requirements/dev-torchrec.txt
+$(VENV)/ready: requirements/common.txt requirements/dev.txt requirements/dev-torchrec.txt requirements/googletest.txt
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet uv
 	$(INSTALL) -r requirements/common.txt -r requirements/dev.txt
 	$(INSTALL) --no-deps -r requirements/dev-torchrec.txt
+	$(INSTALL) --no-deps -r requirements/googletest.txt --target $(VENV)/googletest \
+	  --python-version 3.11 --python-platform x86_64-manylinux_2_28
 	touch $@
 
 build: $(VENV)/ready
@@ -28,19 +33,32 @@ build: $(VENV)/ready
 demo: build
 	$(VENV)/bin/python examples/train_recommender.py $(RATINGS) --publish build/demo
 
+# A manylinux wheel and the source, in dist/. PyTorch's library is the user's own, and is loaded first.
+wheel: build
+	rm -rf build/wheel dist/opsmith-*
+	$(VENV)/bin/uv build --quiet --wheel --no-build-isolation -o build/wheel -C build-dir=$(BUILD) \
+	  --python $(VENV)/bin/python
+	$(VENV)/bin/auditwheel repair --exclude libtorch_cpu.so --wheel-dir dist build/wheel/*.whl
+	$(VENV)/bin/uv build --quiet --sdist --no-build-isolation -o dist --python $(VENV)/bin/python
+
 $(VENV)/ready-bench: $(VENV)/ready requirements/bench.txt
 	$(INSTALL) -r requirements/bench.txt
 	touch $@
 
+# scripts/performance_page.py puts its results into the docs.
 bench: build $(VENV)/ready-bench
-	$(VENV)/bin/opsmith bench
+	$(VENV)/bin/opsmith bench --save build/bench.json
 
 bench-many-cores: configure-tests
 	$(VENV)/bin/cmake --build $(BUILD) --target opsmith_many_cores
 	$(BUILD)/tests/cpp/opsmith_many_cores
 
+# The JSON headers are among the installed packages.
+CONFIGURE_TESTS = $(VENV)/bin/cmake -S . --log-level=WARNING -DOPSMITH_BUILD_TESTS=ON \
+  -DOPSMITH_GTEST_SOURCE=$(VENV)/googletest/src/gtest_vendor \
+  -DCMAKE_PREFIX_PATH=$$(echo $(VENV)/lib/*/site-packages)
 configure-tests: build
-	$(VENV)/bin/cmake -S . -B $(BUILD) -DOPSMITH_BUILD_TESTS=ON --log-level=WARNING
+	$(CONFIGURE_TESTS) -B $(BUILD)
 
 build-tests: configure-tests
 	$(VENV)/bin/cmake --build $(BUILD)
@@ -60,7 +78,10 @@ test-full: test test-bindings test-cross test-packs test-sanitizers test-threads
 
 test-large: build
 	$(VENV)/bin/pytest -q tests/large
-	$(VENV)/bin/python scripts/scaling.py
+
+# It installs each form of the package into new environments, as a user would.
+test-packages: wheel configure-tests
+	$(VENV)/bin/pytest -q tests/packages $(PYTEST_ARGS)
 
 # The bindings are built as one unit, which would hide a file's reliance on the one before it.
 test-bindings: $(VENV)/ready
@@ -83,8 +104,7 @@ test-packs: configure-tests packs
 	$(VENV)/bin/pytest -q tests/packs
 
 # These builds of the core have no PyTorch in sight.
-CONFIGURE_CORE = $(VENV)/bin/cmake -S . -G Ninja --log-level=WARNING -DOPSMITH_BUILD_TESTS=ON \
-  -DCMAKE_PREFIX_PATH=$(wildcard $(VENV)/lib/*/site-packages)
+CONFIGURE_CORE = $(CONFIGURE_TESTS) -G Ninja
 CONFIGURE_DEBUG = $(CONFIGURE_CORE) -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG="-Og"
 
 # These need qemu-user, and the packages that the toolchain files name.
@@ -96,8 +116,7 @@ test-cross: build-tests $(addprefix test-cross-,aarch64 arm riscv64)
 	$(VENV)/bin/python scripts/inner_loops.py build/aarch64
 
 test-cross-%: $(VENV)/ready
-	$(CONFIGURE_CORE) -B build/$* --toolchain $(CURDIR)/cmake/toolchains/$*.cmake -DOPSMITH_WERROR=ON \
-	  -DFETCHCONTENT_SOURCE_DIR_GTEST=/usr/src/googletest -Wno-deprecated
+	$(CONFIGURE_CORE) -B build/$* --toolchain $(CURDIR)/cmake/toolchains/$*.cmake -DOPSMITH_WERROR=ON
 	$(VENV)/bin/cmake --build build/$*
 	$(VENV)/bin/ctest --test-dir build/$* $(CTEST_ARGS)
 
@@ -118,29 +137,28 @@ test-sanitizers: $(VENV)/ready
 
 # It needs clang-19, libclang-rt-19-dev and libomp-19-dev. With `make -j2` two run side by side.
 FUZZ_ARGS = -max_total_time=600 -timeout=20 -artifact_prefix=build/fuzz/
-fuzz: fuzz-indices fuzz-programs fuzz-cases
+fuzz: fuzz-indices fuzz-programs fuzz-deltas fuzz-gguf fuzz-cases
 fuzz-core: $(VENV)/ready
 	$(CONFIGURE_DEBUG) -B build/fuzz -DCMAKE_CXX_COMPILER=clang++-19 -DOPSMITH_LEVELS=scalar \
 	  -DCMAKE_CXX_FLAGS="-fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all"
-	$(VENV)/bin/cmake --build build/fuzz --target opsmith_fuzzer opsmith_program_fuzzer
-	mkdir -p build/fuzz/indices build/fuzz/programs
-fuzz-programs: fuzz-core
-	build/fuzz/tests/cpp/opsmith_program_fuzzer build/fuzz/programs -max_len=64 -len_control=0 $(FUZZ_ARGS)
-fuzz-indices: fuzz-core
-	build/fuzz/tests/cpp/opsmith_fuzzer build/fuzz/indices -max_len=600 -len_control=0 $(FUZZ_ARGS)
-fuzz-cases: build
+	$(VENV)/bin/cmake --build build/fuzz --target fuzz_indices fuzz_programs fuzz_deltas
+fuzz-indices fuzz-programs fuzz-deltas: fuzz-%: fuzz-core
+	mkdir -p build/fuzz/$*
+	build/fuzz/tests/cpp/fuzz_$* build/fuzz/$* -max_len=$(if $(filter indices,$*),600,64) -len_control=0 $(FUZZ_ARGS)
+fuzz-python: build
 	$(INSTALL) atheris==3.0.0
+fuzz-gguf: fuzz-python
+	PYTHONPATH=tests/python $(VENV)/bin/python tests/fuzz/gguf_files.py build/fuzz/gguf \
+	  -max_len=64 -len_control=0 -rss_limit_mb=4096 $(FUZZ_ARGS)
+fuzz-cases: fuzz-python
 	$(VENV)/bin/python tests/fuzz/case_files.py build/fuzz/cases $(FUZZ_ARGS)
 
 # The wheel built against the pinned PyTorch, unchanged, under the next releases of all three.
-test-newest: build-tests
+test-newest: build-tests wheel
 	test -d $(NEWEST) || $(VENV)/bin/uv venv --quiet --python $(VENV)/bin/python $(NEWEST)
 	$(INSTALL_NEWEST) -r requirements/common.txt -r requirements/newest.txt
 	$(INSTALL_NEWEST) --no-deps -r requirements/newest-torchrec.txt
-	rm -rf build/wheel
-	$(VENV)/bin/uv build --quiet --wheel --no-build-isolation -o build/wheel -C build-dir=$(BUILD) \
-	  --python $(VENV)/bin/python
-	$(INSTALL_NEWEST) --no-deps --reinstall build/wheel/*.whl
+	$(INSTALL_NEWEST) --no-deps --reinstall dist/opsmith-*.whl
 	$(NEWEST)/bin/pytest -q $(PYTEST_ARGS)
 
 lint: configure-tests

@@ -22,16 +22,18 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   opsmith_extend_isa(sse41 sse2 "gemm/decoding;gemm/integers;serving/kernels"
     sse41.h Sse41 -msse4.1)
   opsmith_define_isa(avx2 avx2.h Avx2 -mavx2 -mfma -mf16c)
-  opsmith_extend_isa(avxvnni avx2 gemm/integers avxvnni.h AvxVnni -mavxvnni)
+  opsmith_extend_isa(avxvnni avx2 "gemm/integers;conv/codes" avxvnni.h AvxVnni -mavxvnni)
   opsmith_define_isa(avx512 avx512.h Avx512 ${OPSMITH_avx2_FLAGS}
     -mavx512f -mavx512cd -mavx512bw -mavx512dq -mavx512vl)
-  opsmith_extend_isa(avx512vnni avx512 gemm/integers avx512vnni.h Avx512Vnni -mavx512vnni)
+  opsmith_extend_isa(avx512vnni avx512 "gemm/integers;conv/codes" avx512vnni.h Avx512Vnni
+    -mavx512vnni)
   opsmith_extend_isa(avx512bf16 avx512vnni gemm/bfloat16 avx512bf16.h Avx512Bf16 -mavx512bf16)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   # g++ would hoist a tile's loads until its sums spill.
   opsmith_define_isa(neon aarch64.h Neon $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
-  opsmith_extend_isa(neondot neon gemm/integers aarch64.h NeonDot -march=armv8.2-a+dotprod)
-  opsmith_extend_isa(neoni8mm neon gemm/integers aarch64.h NeonI8mm
+  opsmith_extend_isa(neondot neon "gemm/integers;conv/codes" aarch64.h NeonDot
+    -march=armv8.2-a+dotprod)
+  opsmith_extend_isa(neoni8mm neon "gemm/integers;conv/codes" aarch64.h NeonI8mm
     -march=armv8.2-a+dotprod+i8mm)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^arm")
   opsmith_define_isa(neon armv7.h Neon -mfpu=neon $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
@@ -64,7 +66,8 @@ endif()
 # For each file that some level rebuilds, and for the other files, a macro that calls
 # X(level, the level whose table it uses, ...). src/kernels/dispatch.h expands them.
 set(macros "#pragma once\n")
-foreach(file other_files gemm/floats gemm/decoding gemm/integers gemm/bfloat16 serving/kernels)
+foreach(file other_files gemm/floats gemm/decoding gemm/integers gemm/bfloat16 conv/codes
+    serving/kernels)
   string(MAKE_C_IDENTIFIER ${file} identifier)
   string(APPEND macros "#define OPSMITH_OWNERS_OF_${identifier}(X, ...)")
   foreach(isa IN LISTS OPSMITH_ISAS)

@@ -35,6 +35,7 @@ struct Rewrites {
   bool fuse_quantization = true;  ///< Has a node write codes, instead of floats to be rounded.
   bool channels_last = true;      ///< Leaves images in the order that convolutions write.
   bool reuse_memory = true;       ///< Lets values share memory if they are not needed together.
+  bool slice_batches = true;      ///< Takes a large batch through the nodes a slice at a time.
 };
 
 /// The uint8 codes that calibration chose for a value.

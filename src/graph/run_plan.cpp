@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/arithmetic.h"
 #include "base/loop_nest.h"
 #include "graph/arena.h"
+#include "graph/batch_slices.h"
 #include "graph/compiled.h"
 #include "graph/names.h"
 #include "graph/nodes/nodes.h"
@@ -42,6 +44,15 @@ double cost_of(const NodeCall& call) {
   double bytes = 4 * results;
   for (const Slot& input : call.inputs) bytes += static_cast<double>(input.layout.bytes());
   return 4 * bytes;
+}
+
+/// Names the node in any error.
+void at_node(const Graph& graph, Value value, FunctionRef<void()> work) {
+  try {
+    work();
+  } catch (const Error& error) {
+    Check("program").fail("at {}: {}", label_of(graph.node(value), value), error.what());
+  }
 }
 
 }  // namespace
@@ -140,6 +151,7 @@ const Surroundings& RunBuilder::surroundings() const {
 void RunBuilder::add_call(const Plan& plan, std::span<const Slot> inputs, const Slot& out) {
   const auto number = static_cast<int32_t>(plan_.calls.size());
   plan_.calls.push_back({plan});
+  plan_.call_nodes.push_back(current_);
   const auto refer = [&](const Slot& slot, int32_t position) {
     if (!slot.present()) return;
     plan_.references_.push_back({number, position, slot.storage, slot.offset});
@@ -177,26 +189,102 @@ Slot RunBuilder::reshaped(const Slot& x, const Dims& shape) {
   return reshaped(contiguous(x), shape);
 }
 
-Slot RunBuilder::slot_of_node(Value value, std::span<const Slot> slots, const Shape& sizes,
-                              const ValueType& type) {
+void RunBuilder::find_shapes(std::span<const ConstView> inputs, std::span<const int64_t> counts) {
+  const Graph& graph = compiled_.graph;
+  const SymbolValues symbols(graph, inputs, counts);
+  std::vector<ValueType> types;
+  for (const Node& node : graph.nodes()) {
+    at_node(graph, static_cast<Value>(types.size()), [&] {
+      std::vector<int64_t>& sizes = sizes_.emplace_back();
+      for (const Size& size : node.sizes) sizes.push_back(symbols.evaluate(size));
+      types.push_back(type_of(Check("its shapes"), node, {sizes.begin(), sizes.end()}, types));
+      shapes_.push_back(fixed_shape(types.back().shape).value_or(Dims()));
+    });
+  }
+}
+
+void RunBuilder::set_slot(Value value, const Slot& slot) {
+  slots_[value] = slot;
+  if (!slot.present()) return;
+  Value& last_reader = plan_.storages_[slot.storage].last_reader;
+  last_reader = std::max(last_reader, compiled_.last_readers[value]);
+}
+
+void RunBuilder::add_node(Value value, std::vector<Slot> inputs, const Dims& shape) {
+  const Graph& graph = compiled_.graph;
+  current_ = value;
+  const NodeCall call{.builder = *this,
+                      .value = value,
+                      .node = graph.node(value),
+                      .inputs = std::move(inputs),
+                      .sizes = sizes_[value],
+                      .shape = shape,
+                      .dtype = graph.type(value).dtype,
+                      .codes = graph.type(value).codes};
+  at_node(graph, value, [&] {
+    Check("memory").that(shapes_[value].product() * size_of(call.dtype) <= most_bytes_,
+                         "shape {} takes more than the {} bytes allowed", shapes_[value],
+                         most_bytes_);
+    plan_.cost += cost_of(call);
+    set_slot(value, plan_node(call));
+  });
+}
+
+void RunBuilder::add_whole_node(Value value) {
   const Node& node = compiled_.graph.node(value);
+  if (node.op == Op::input) return;
   if (node.op == Op::constant) {
     const ConstView& array = node.constant->array;
-    return array.present() ? external({Storage::constant, array.data()}, array) : Slot();
+    if (array.present()) set_slot(value, external({Storage::constant, array.data()}, array));
+    return;
   }
-  NodeCall call{.builder = *this,
-                .value = value,
-                .node = node,
-                .shape = fixed_shape(type.shape).value_or(Dims()),
-                .dtype = type.dtype,
-                .codes = type.codes};
-  Check("memory").that(call.shape.product() * size_of(type.dtype) <= most_bytes_,
-                       "shape {} takes more than the {} bytes allowed", call.shape, most_bytes_);
+  std::vector<Slot> inputs;
   for (const Value input : node.inputs)
-    call.inputs.push_back(input == no_value ? Slot() : slots[input]);
-  for (const Size& size : sizes) call.sizes.push_back(size.constant().value_or(0));
-  plan_.cost += cost_of(call);
-  return plan_node(call);
+    inputs.push_back(input == no_value ? Slot() : slots_[input]);
+  add_node(value, std::move(inputs), shapes_[value]);
+}
+
+void RunBuilder::add_in_slices(const SlicedRun& run) {
+  const Graph& graph = compiled_.graph;
+  std::vector<Value> members;
+  for (Value value = run.first; value < run.end; ++value)
+    run.has(value) ? members.push_back(value) : add_whole_node(value);
+  // Every slice reads the earlier values, so no node may write over one.
+  for (const Value value : members) {
+    for (const Value input : graph.node(value).inputs) {
+      if (input == no_value || !slots_[input].present()) continue;
+      Value& last_reader = plan_.storages_[slots_[input].storage].last_reader;
+      last_reader = std::max(last_reader, run.end);
+    }
+  }
+  std::map<Value, Slot> wholes;
+  for (int64_t slice = 0; slice < run.slices; ++slice) {
+    const int64_t first = part_start(run.samples, run.slices, slice);
+    const int64_t count = part_start(run.samples, run.slices, slice + 1) - first;
+    const auto slice_of = [&](const Slot& whole) {
+      const int64_t each = whole.shape()[0] / run.samples;
+      return whole.sliced(0, first * each, count * each);
+    };
+    for (const Value value : members) {
+      std::vector<Slot> inputs;
+      for (const Value input : graph.node(value).inputs) {
+        const Slot slot = input == no_value ? Slot() : slots_[input];
+        const bool cuts = !run.has(input) && takes_slice(graph, shapes_, value, inputs.size());
+        inputs.push_back(cuts ? slice_of(slot) : slot);
+      }
+      Dims shape = shapes_[value];
+      shape[0] = shape[0] / run.samples * count;
+      add_node(value, std::move(inputs), shape);
+      if (compiled_.last_readers[value] < run.end) continue;
+      const Slot& part = slots_[value];
+      if (slice == 0) {
+        wholes[value] = allocate(part.layout.dtype(), shapes_[value],
+                                 order_starting_with(0, part.order()), part.codes);
+      }
+      copy(part, slice_of(wholes[value]));
+    }
+  }
+  for (const auto& [value, whole] : wholes) set_slot(value, whole);
 }
 
 // A result that already lies as the caller wants it is made in the caller's memory.
@@ -236,38 +324,23 @@ void RunBuilder::place_storages() {
 
 RunPlan RunBuilder::build(std::span<const ConstView> inputs, std::span<const int64_t> counts) {
   const Graph& graph = compiled_.graph;
-  const SymbolValues symbols(graph, inputs, counts);
+  find_shapes(inputs, counts);
   plan_.lengths_.resize(inputs.size());
-  std::vector<ValueType> types;
-  std::vector<Slot> slots;
-  int64_t next_input = 0;
-  for (const Node& node : graph.nodes()) {
-    try {
-      Shape sizes;
-      for (const Size& size : node.sizes) sizes.emplace_back(symbols.evaluate(size));
-      types.push_back(type_of(Check("its shapes"), node, sizes, types));
-      if (node.op == Op::input) {
-        slots.push_back(
-            external({.kind = Storage::input, .position = next_input}, inputs[next_input]));
-        ++next_input;
-      } else {
-        slots.push_back(slot_of_node(current_, slots, sizes, types.back()));
-      }
-    } catch (const Error& error) {
-      Check("program").fail("at {}: {}", label_of(node, current_), error.what());
-    }
-    if (slots.back().present()) {
-      Value& last_reader = plan_.storages_[slots.back().storage].last_reader;
-      last_reader = std::max(last_reader, compiled_.last_readers[current_]);
-    }
-    plan_.call_ends.push_back(std::ssize(plan_.calls));
-    ++current_;
+  slots_.resize(shapes_.size());
+  for (int64_t i = 0; i < std::ssize(inputs); ++i)
+    set_slot(graph.inputs()[i], external({.kind = Storage::input, .position = i}, inputs[i]));
+  Value next = 0;
+  for (const SlicedRun& run : find_sliced_runs(compiled_, shapes_, context_.threads())) {
+    while (next < run.first) add_whole_node(next++);
+    add_in_slices(run);
+    next = run.end;
   }
+  while (next < std::ssize(slots_)) add_whole_node(next++);
+  current_ = next;
   for (const GraphOutput& output : graph.outputs())
-    give_out(&output - graph.outputs().data(), slots[output.value]);
-  plan_.call_ends.push_back(std::ssize(plan_.calls));
+    give_out(&output - graph.outputs().data(), slots_[output.value]);
   for (const Observed& observed : compiled_.observed)
-    plan_.observed.push_back(slots[observed.value]);
+    plan_.observed.push_back(slots_[observed.value]);
   place_storages();
   return std::move(plan_);
 }

@@ -18,6 +18,7 @@
 namespace opsmith::graph {
 
 struct Compiled;
+struct SlicedRun;
 struct Surroundings;
 
 /// Memory that slots refer to.
@@ -54,8 +55,8 @@ class RunPlan {
   int64_t bytes() const { return arena_bytes + workspace_bytes; }
 
   std::vector<PlannedCall> calls;
-  /// For each node, and then for the copies to the outputs: the end of its calls.
-  std::vector<int64_t> call_ends;
+  /// The node of each call. The copies to the outputs have the number after the last node's.
+  std::vector<Value> call_nodes;
   std::vector<Slot> observed;  ///< As in `Compiled`.
   std::vector<Dims> output_shapes;
   int64_t arena_bytes = 0, workspace_bytes = 0;
@@ -126,8 +127,11 @@ class RunBuilder {
  private:
   void add_call(const Plan& plan, std::span<const Slot> inputs, const Slot& out);
   Slot external(Storage storage, const ConstView& view);
-  Slot slot_of_node(Value value, std::span<const Slot> slots, const Shape& sizes,
-                    const ValueType& type);
+  void find_shapes(std::span<const ConstView> inputs, std::span<const int64_t> counts);
+  void add_node(Value value, std::vector<Slot> inputs, const Dims& shape);
+  void add_whole_node(Value value);
+  void add_in_slices(const SlicedRun& run);
+  void set_slot(Value value, const Slot& slot);
   void give_out(int64_t position, Slot slot);
   void place_storages();
 
@@ -135,6 +139,10 @@ class RunBuilder {
   const Compiled& compiled_;
   int64_t most_bytes_;
   const Surroundings* surroundings_;
+  // These three have an entry for each value.
+  std::vector<Dims> shapes_;
+  std::vector<std::vector<int64_t>> sizes_;
+  std::vector<Slot> slots_;
   Value current_ = 0;
   RunPlan plan_;
 };

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <chrono>
 #include <list>
+#include <map>
 #include <utility>
 
 #include "base/overlap.h"
@@ -154,15 +155,20 @@ void Runner::run(const Context& context, std::span<const ConstView> inputs,
 std::vector<NodeTime> Runner::profile(const Context& context, std::span<const ConstView> inputs,
                                       std::span<const View> outputs) {
   const graph::RunPlan& plan = state_->bind(context, inputs, outputs);
-  std::vector<NodeTime> times;
-  int64_t first = 0;
-  for (Value node = 0; node < std::ssize(plan.call_ends); first = plan.call_ends[node++]) {
-    if (first == plan.call_ends[node]) continue;
+  // In a batch that is taken in slices, a node has a turn for each.
+  std::map<Value, double> seconds;
+  const auto nodes = plan.call_nodes.begin();
+  for (int64_t first = 0, end = 0; first < std::ssize(plan.calls); first = end) {
+    while (end < std::ssize(plan.calls) && nodes[end] == nodes[first]) ++end;
     const auto start = std::chrono::steady_clock::now();
-    state_->run_calls(context, plan, first, plan.call_ends[node]);
+    state_->run_calls(context, plan, first, end);
     const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
-    times.push_back({node + 1 < std::ssize(plan.call_ends) ? node : no_value, taken.count()});
+    seconds[nodes[first]] += taken.count();
   }
+  std::vector<NodeTime> times;
+  times.reserve(seconds.size());
+  for (const auto& [node, taken] : seconds)
+    times.push_back({node < std::ssize(graph().nodes()) ? node : no_value, taken});
   return times;
 }
 
@@ -173,8 +179,8 @@ void Runner::calibrate(const Context& context, std::span<const ConstView> inputs
   int64_t done = 0;
   for (size_t i = 0; i < compiled.observed.size(); ++i) {
     const auto [value, only_for_layers] = compiled.observed[i];
-    state_->run_calls(context, plan, done, plan.call_ends[value]);
-    done = plan.call_ends[value];
+    const int64_t end = std::ranges::upper_bound(plan.call_nodes, value) - plan.call_nodes.begin();
+    state_->run_calls(context, plan, std::exchange(done, end), end);
     const graph::Slot& slot = plan.observed[i];
     const Contiguous values(context, plan.view_of(slot.permuted(slot.order())));
     auto& seen = calibration.seen_[compiled.graph.node(value).name];

@@ -70,6 +70,14 @@ Dims order_ending_with(int rank, std::span<const int64_t> last) {
   return order;
 }
 
+Dims order_starting_with(int64_t first, const Dims& order) {
+  Dims moved{first};
+  for (const int64_t axis : order) {
+    if (axis != first) moved.push_back(axis);
+  }
+  return moved;
+}
+
 Dims inverse_order(const Dims& order) {
   Dims inverse = order;
   for (int axis = 0; axis < order.rank(); ++axis) inverse[static_cast<int>(order[axis])] = axis;

@@ -41,6 +41,8 @@ struct Slot {
 Dims natural_order(int rank);
 /// The same, with some axes moved to the end.
 Dims order_ending_with(int rank, std::span<const int64_t> last);
+/// `order`, with one axis moved to the front.
+Dims order_starting_with(int64_t first, const Dims& order);
 Dims inverse_order(const Dims& order);
 
 }  // namespace opsmith::graph

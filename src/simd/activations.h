@@ -29,17 +29,27 @@ OPSMITH_INLINE auto tanh(typename V::Float x) {
 
 /// x times the normal distribution function, as max(x, 0) - |x| * (the tail beyond |x|). The tail's
 /// logarithm is a polynomial, fitted by weighted minimax to within 4e-8 of the result, so there is
-/// no division. The polynomial keeps falling, and from 12 on the tail is zero.
+/// no division. It is to base 2, so that its whole part comes off exactly, in two additions. The
+/// polynomial keeps falling, and from 12 on the tail is zero.
 template <class V>
 OPSMITH_INLINE auto gelu(typename V::Float x) {
   const auto size = V::min(V::splat(13.0F), abs<V>(x));
-  auto exponent = V::splat(-7.071380918e-07F);
-  constexpr float coefficients[] = {1.200528813e-05F, -5.606752508e-05F, -2.698443252e-04F,
-                                    5.118899568e-03F, -3.653412349e-02F, -3.182550718e-01F,
-                                    -7.978895212e-01F};
-  for (const float coefficient : coefficients)
+  auto exponent = V::splat(-1.020184618e-06F);
+  constexpr float logarithm[] = {
+      1.731996965e-05F,  -8.088834039e-05F, -3.893030698e-04F, 7.385011022e-03F,
+      -5.270759878e-02F, -4.591450138e-01F, -1.151111255F,     -1};
+  for (const float coefficient : logarithm)
     exponent = V::fma(exponent, size, V::splat(coefficient));
-  return V::fma(V::mul(size, V::splat(-0.5F)), exp_of_nonpositive<V>(V::mul(exponent, size)),
+  exponent = V::max(V::splat(-127.0F), exponent);
+  // This sum has the rounded exponent, with a float's bias, in its low bits.
+  const auto shifter = V::splat(0x1.8p23F + 127), shifted = V::add(exponent, shifter);
+  const auto fraction = V::sub(exponent, V::sub(shifted, shifter));
+  // Minus 2^fraction, by minimax to within 1e-7.
+  auto power = V::splat(-1.326472721e-03F);
+  constexpr float powers[] = {-9.671512812e-03F, -5.550733745e-02F, -2.402224208e-01F,
+                              -6.931469776e-01F, -1};
+  for (const float coefficient : powers) power = V::fma(power, fraction, V::splat(coefficient));
+  return V::fma(V::mul(size, V::as_float(V::shift_left(V::as_bits(shifted), 23))), power,
                 V::max(x, V::splat(0.0F)));
 }
 

@@ -76,6 +76,19 @@ struct Avx512 {
     x86::store_bytes(bytes + ((first * bits) >> 3), x86::pack_codes<bits>(_mm512_cvtepi32_epi8(a)),
                      divide_up(count * bits, 8));
   }
+  OPSMITH_INLINE static void store_low_bytes(std::byte* to, Bits a) {
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_cvtepi32_epi8(a));
+  }
+  OPSMITH_INLINE static void store_low_bytes(std::byte* to, Bits a, Bits b) {
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                        _mm512_castsi512_si256(join_quarters(pick_low_bytes(a, b))));
+  }
+  OPSMITH_INLINE static void store_low_bytes(std::byte* to, Bits a, Bits b, Bits c, Bits d) {
+    const Bits abc =
+        _mm512_mask_shuffle_epi8(pick_low_bytes(a, b), 0x0f000f000f000f00, c, low_bytes());
+    _mm512_storeu_si512(
+        to, join_quarters(_mm512_mask_shuffle_epi8(abc, 0xf000f000f000f000, d, low_bytes())));
+  }
   OPSMITH_INLINE static Bits load_byte_pairs(const uint8_t* bytes, int64_t first) {
     // In each lane, the two low bytes pick from the 16 loaded and 0xff gives zero.
     const Bits picks =
@@ -231,6 +244,17 @@ struct Avx512 {
  private:
   OPSMITH_INLINE static __mmask16 first_lanes(int64_t count) {
     return static_cast<__mmask16>((1U << count) - 1);
+  }
+  // Bytes are shuffled only within each quarter of a vector. So word i of a quarter gets the low
+  // bytes of vector i's quarter, and the words are then transposed.
+  OPSMITH_INLINE static Bits low_bytes() { return splat_bits(0x0c080400); }
+  OPSMITH_INLINE static Bits pick_low_bytes(Bits a, Bits b) {
+    return _mm512_mask_shuffle_epi8(_mm512_shuffle_epi8(a, low_bytes()), 0x00f000f000f000f0, b,
+                                    low_bytes());
+  }
+  OPSMITH_INLINE static Bits join_quarters(Bits a) {
+    return _mm512_permutexvar_epi32(
+        _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15), a);
   }
   template <int bits>
   OPSMITH_INLINE static Bits spread_codes(__m128i bytes) {

@@ -17,21 +17,20 @@ OPSMITH_INLINE void store_some_low_bytes(std::byte* to, typename V::Bits a, auto
                              count...);
 }
 
-/// Stores the low byte of each lane of consecutive vectors. Some levels narrow two at a time.
+/// Stores the low byte of each lane of consecutive vectors. Some levels narrow several at a time.
 template <class V>
-OPSMITH_INLINE void store_low_bytes(std::byte* to, typename V::Bits a) {
-  store_some_low_bytes<V>(to, a);
-}
-template <class V>
-OPSMITH_INLINE void store_low_bytes(std::byte* to, typename V::Bits a, typename V::Bits b,
-                                    auto... more) {
-  if constexpr (requires { V::store_low_bytes(to, a, b); }) {
-    V::store_low_bytes(to, a, b);
+OPSMITH_INLINE void store_low_bytes(std::byte* to, typename V::Bits a, auto... more) {
+  if constexpr (requires { V::store_low_bytes(to, a, more...); }) {
+    V::store_low_bytes(to, a, more...);
+  } else if constexpr (sizeof...(more) == 3) {
+    [&](auto b, auto c, auto d) OPSMITH_INLINE_LAMBDA {
+      store_low_bytes<V>(to, a, b);
+      store_low_bytes<V>(to + 2 * V::lanes(), c, d);
+    }(more...);
   } else {
     store_some_low_bytes<V>(to, a);
-    store_some_low_bytes<V>(to + V::lanes(), b);
+    if constexpr (sizeof...(more) > 0) store_low_bytes<V>(to + V::lanes(), more...);
   }
-  if constexpr (sizeof...(more) > 0) store_low_bytes<V>(to + 2 * V::lanes(), more...);
 }
 
 /// Stores a[0], b[0], a[1], b[1], and so on.

@@ -1,15 +1,11 @@
-include(FetchContent)
-set(INSTALL_GTEST OFF)
-FetchContent_Declare(GTest
-  GIT_REPOSITORY https://github.com/google/googletest.git GIT_TAG v1.15.2 GIT_SHALLOW ON
-  FIND_PACKAGE_ARGS 1.12 CONFIG)
-FetchContent_MakeAvailable(GTest)
+include(GoogleTest.cmake)
 
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cpp support/*.cpp)
 if(CMAKE_CROSSCOMPILING)
   list(FILTER test_sources EXCLUDE REGEX "/cpp/gpu/")
 endif()
-add_library(opsmith_test_objects OBJECT ${test_sources} ../fuzz/index_operators.cpp ../fuzz/program_files.cpp)
+set(file_fuzzer_sources ../fuzz/damaged_files.cpp ../fuzz/program_files.cpp)
+add_library(opsmith_test_objects OBJECT ${test_sources} ../fuzz/index_operators.cpp ${file_fuzzer_sources})
 opsmith_compile_by_folder(opsmith_test_objects)
 target_include_directories(opsmith_test_objects PRIVATE .)
 target_include_directories(opsmith_test_objects SYSTEM PRIVATE ${json_include_directory})
@@ -79,12 +75,16 @@ add_test(NAME installed_package COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINAR
   "-DFLAGS=${CMAKE_CXX_FLAGS}" -P ${CMAKE_CURRENT_SOURCE_DIR}/installed_package.cmake)
 
 if(CMAKE_CXX_FLAGS MATCHES "fuzzer-no-link")
-  add_executable(opsmith_fuzzer ../fuzz/index_operators.cpp)
-  target_link_libraries(opsmith_fuzzer PRIVATE opsmith -fsanitize=fuzzer)
-  add_executable(opsmith_program_fuzzer ../fuzz/program_files.cpp)
-  target_compile_definitions(opsmith_program_fuzzer PRIVATE OPSMITH_FUZZ_PROGRAMS)
-  target_include_directories(opsmith_program_fuzzer SYSTEM PRIVATE ${json_include_directory})
-  target_link_libraries(opsmith_program_fuzzer PRIVATE opsmith opsmith_internal -fsanitize=fuzzer)
+  add_executable(fuzz_indices ../fuzz/index_operators.cpp)
+  target_link_libraries(fuzz_indices PRIVATE opsmith -fsanitize=fuzzer)
+  function(opsmith_add_file_fuzzer target function)
+    add_executable(${target} ${file_fuzzer_sources})
+    target_compile_definitions(${target} PRIVATE OPSMITH_FUZZED=${function})
+    target_include_directories(${target} SYSTEM PRIVATE ${json_include_directory})
+    target_link_libraries(${target} PRIVATE opsmith opsmith_internal -fsanitize=fuzzer)
+  endfunction()
+  opsmith_add_file_fuzzer(fuzz_programs open_damaged_program)
+  opsmith_add_file_fuzzer(fuzz_deltas apply_damaged_delta)
 endif()
 
 # The Python tests make the files that these three serve.

@@ -1,29 +1,19 @@
-// Random bytes would seldom get past the JSON parser, and never past the checksum. So the bytes
-// here choose edits to a sound file, and most files are then sealed again.
-
 #include "program_files.h"
-
-#include <unistd.h>
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
-#include <filesystem>
 #include <fstream>
-#include <sstream>
+#include <stdexcept>
+#include <utility>
 #include <vector>
 
+#include "damaged_files.h"
 #include "graph/constants.h"
-#include "graph/file/json.h"
-#include "graph/file/program_file.h"
-#include "graph/names.h"
 #include "opsmith/error.h"
-#include "opsmith/program.h"
+#include "opsmith/program_writer.h"
 
 namespace opsmith::fuzz {
 namespace {
-
-using graph::Json;
 
 Value wavy_constant(Graph& g, const Dims& shape) {
   const Constant constant = graph::new_array(DType::float32, shape);
@@ -33,127 +23,8 @@ Value wavy_constant(Graph& g, const Dims& shape) {
   return g.add(graph::node_of(constant));
 }
 
-/// A file in the temporary folder, which goes with the process.
-struct ScratchFile {
-  ~ScratchFile() { std::filesystem::remove(path); }
-  const std::string path =
-      std::filesystem::temp_directory_path() / ("opsmith-fuzz-" + std::to_string(getpid()));
-};
-
-class Edits {
- public:
-  explicit Edits(std::span<const uint8_t> bytes) : bytes_(bytes) {}
-
-  size_t below(size_t limit) {
-    size_t number = 0;
-    for (size_t left = limit; left > 1 && !bytes_.empty(); left /= 256, bytes_ = bytes_.subspan(1))
-      number = number * 256 + bytes_[0];
-    return number % limit;
-  }
-  bool are_left() const { return !bytes_.empty(); }
-
-  /// Walks down to some entry, and replaces it, removes it or gives it a field.
-  void change(Json& json) {
-    if (json.is_structured() && !json.empty() && below(16) != 0) {
-      const auto entry = std::next(json.begin(), static_cast<int>(below(json.size())));
-      return below(24) == 0 ? void(json.erase(entry)) : change(*entry);
-    }
-    static constexpr const char* fields[] = {
-        "axis",  "step",       "groups",     "sizes", "axes",     "codes",
-        "gated", "transposed", "window",     "fold",  "dtype",    "quantize_input",
-        "keys",  "by_lengths", "padding_id", "keyed", "id_count", "counts"};
-    Json& place = json.is_object() ? json[fields[below(std::size(fields))]] : json;
-    place = value_like(place);
-  }
-
- private:
-  template <class Enum>
-  bool rename(const std::string& name, Json& to) {
-    const auto names = graph::names_of(Enum{});
-    if (std::ranges::count(names, name) > 0) to = names[below(names.size())];
-    return !to.is_null();
-  }
-
-  Json value_like(const Json& old) {
-    static const Json others =
-        Json::parse(R"json([-1, 0, 1, 2, 3, 8, 65536, 4294967296, 1099511627776,
-        9223372036854775807, -9223372036854775807, 0.5, 1e-45, "nan", true, null, [], [0], [1, 0], {},
-        "batch", "side - 9", "2*side//batch", "side*side*side", "min(side, 0)", "int4", "max", "int8",
-        {"scale": 0.1}, {"stride": [3, 65536]}, {"size": [2, 1], "padding_after": [1, 0]}])json");
-    if (below(4) == 0) return others[below(others.size())];
-    if (old.is_number_integer()) return static_cast<int64_t>(old.get<uint64_t>() + below(7) - 3);
-    Json name;
-    if (old.is_string() &&
-        (rename<Op>(old, name) || rename<Function>(old, name) || rename<DType>(old, name) ||
-         rename<Pooling>(old, name) || rename<Fold>(old, name)))
-      return name;
-    return others[below(others.size())];
-  }
-
-  std::span<const uint8_t> bytes_;
-};
-
-/// The sound file, and the arrays that its checksum covers.
-struct SoundFile {
-  explicit SoundFile(const Program& program) {
-    program.save(SerialContext(), file.path);
-    std::stringstream stream;
-    stream << std::ifstream(file.path).rdbuf();
-    const std::string bytes = stream.str();
-    uint64_t length = 0;
-    std::memcpy(&length, bytes.data(), 8);
-    header = Json::parse(bytes.substr(8, length));
-    data = bytes.substr(8 + length);
-    for (const auto& [name, entry] : header.items()) {
-      if (name == "__metadata__" || name == "checksum" || name.starts_with("table.")) continue;
-      constexpr std::string_view types[] = {"F32", "F16", "BF16", "F64", "I8",
-                                            "I16", "I32", "I64",  "U8",  "BOOL"};
-      const auto dtype =
-          static_cast<DType>(std::ranges::find(types, graph::string_of(entry["dtype"])) - types);
-      arrays[entry["data_offsets"][0]] = {nullptr, dtype,
-                                          Dims(entry["shape"].get<std::vector<int64_t>>())};
-    }
-  }
-
-  ScratchFile file;
-  Json header;
-  std::string data;
-  std::map<int64_t, ConstView> arrays;  ///< By offset, which is their order in the graph.
-};
-
-std::string damaged_file(const SoundFile& sound, Edits& edits) {
-  Json header = sound.header;
-  Json text = Json::parse(graph::string_of(header["__metadata__"]["graph"]));
-  std::string data = sound.data;
-  const size_t way = edits.below(16);
-  for (size_t count = edits.below(3); edits.are_left() && count < 3; ++count) {
-    if (way == 0) {
-      edits.change(header);
-    } else if (way == 1) {
-      data[edits.below(data.size())] = static_cast<char>(edits.below(256));
-    } else {
-      edits.change(way > 2 ? text["nodes"][edits.below(text["nodes"].size())] : text);
-    }
-  }
-  const std::string graph_text = text.dump();
-  if (way > 0) header["__metadata__"]["graph"] = graph_text;
-  const SerialContext context;
-  graph::Checksum checksum;
-  checksum.add(context, graph_text.data(), std::ssize(graph_text));
-  for (const auto& [offset, array] : sound.arrays)
-    checksum.add(context, {&data[offset], array.dtype(), array.shape()});
-  const uint64_t sum = checksum.value();
-  std::memcpy(&data[data.size() - 8], &sum, 8);
-  const std::string json = header.dump();
-  const uint64_t length = json.size();
-  std::string file = std::string(reinterpret_cast<const char*>(&length), 8) + json + data;
-  if (way == 0 && edits.below(2) == 1)
-    file[edits.below(file.size())] = static_cast<char>(edits.below(256));
-  if (way == 0 && edits.below(4) == 1) file.resize(edits.below(file.size()));
-  return file;
-}
-
-void run_on_zeros(const Context& context, const Program& program) {
+/// Returns the bytes of the inputs and the outputs.
+std::vector<std::vector<std::byte>> run_on_zeros(const Context& context, const Program& program) {
   constexpr int64_t most_bytes = 1 << 20;
   const Graph& graph = program.graph();
   std::vector<std::vector<std::byte>> memory;
@@ -176,6 +47,7 @@ void run_on_zeros(const Context& context, const Program& program) {
   for (const Dims& shape : runner.output_shapes(context, inputs))
     outputs.push_back(zeros(graph.type(graph.outputs()[outputs.size()].value).dtype, shape));
   runner.run(context, inputs, outputs);
+  return memory;
 }
 
 /// It has the nodes that `graph_of_every_node` lacks, and a table of each kind.
@@ -200,6 +72,25 @@ Program recommender() {
   const std::vector<int64_t> raw{0, 1, -7, 1 << 30, 9};
   const ConstView rows(values.data(), {5, 8});
   return {SerialContext(), g, {.tables = {{TableRows{rows}, {rows, raw}}}}};
+}
+
+SoundFile saved(const Program& program) {
+  return SoundFile([&](const std::string& path) { program.save(SerialContext(), path); });
+}
+
+/// It changes a row of each of the recommender's tables, adds two and evicts one.
+SoundFile delta_after(const SoundFile& base) {
+  return SoundFile([&](const std::string& path) {
+    const SerialContext context;
+    const Program program = Program::load(context, base.file.path);
+    const std::vector<int64_t> fixed{0}, raw{0, 5, -8}, evicted{9};
+    const std::vector<float> values(24, -2.0F);
+    const TableContents contents[] = {{1}, {3, evicted}};
+    ProgramWriter writer(context, program, path, contents, program.revision());
+    writer.add(context, 0, {{values.data(), {1, 8}}, fixed});
+    writer.add(context, 1, {{values.data(), {3, 8}}, raw});
+    writer.finish(context);
+  });
 }
 
 }  // namespace
@@ -279,8 +170,8 @@ Graph graph_of_every_node() {
 }
 
 bool open_damaged_program(std::span<const uint8_t> bytes) {
-  static const SoundFile files[] = {SoundFile({SerialContext(), graph_of_every_node()}),
-                                    SoundFile(recommender())};
+  static const SoundFile files[] = {saved({SerialContext(), graph_of_every_node()}),
+                                    saved(recommender())};
   Edits edits(bytes);
   const SoundFile& sound = files[edits.below(2)];
   const auto place = static_cast<TablePlace>(edits.below(3));
@@ -296,11 +187,35 @@ bool open_damaged_program(std::span<const uint8_t> bytes) {
   return true;
 }
 
+bool apply_damaged_delta(std::span<const uint8_t> bytes) {
+  static const SoundFile base = saved(recommender()), delta = delta_after(base);
+  Edits edits(bytes);
+  const SerialContext context;
+  Program program =
+      Program::load(context, base.file.path, {static_cast<TablePlace>(edits.below(3)), 1000});
+  const auto state = [&] { return std::pair(program.revision(), run_on_zeros(context, program)); };
+  const auto before = state();
+  std::ofstream(delta.file.path) << damaged_file(delta, edits);
+  try {
+    program.apply_delta(context, delta.file.path);
+  } catch (const Error&) {
+    if (state() != before) throw std::logic_error("a refused delta has changed the program");
+    return false;
+  }
+  try {
+    program.ids_of(1);
+    run_on_zeros(context, program);
+  } catch (const Error&) {
+    return false;
+  }
+  return true;
+}
+
 }  // namespace opsmith::fuzz
 
-#ifdef OPSMITH_FUZZ_PROGRAMS
+#ifdef OPSMITH_FUZZED
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  opsmith::fuzz::open_damaged_program({data, size});
+  opsmith::fuzz::OPSMITH_FUZZED({data, size});
   return 0;
 }
 #endif

@@ -1,6 +1,6 @@
 #pragma once
 
-// The loader of programs, for libFuzzer and for a quick seeded run among the tests.
+// The loaders of programs and deltas, for libFuzzer and for a quick seeded run among the tests.
 
 #include <cstdint>
 #include <span>
@@ -16,5 +16,8 @@ Graph graph_of_every_node();
 /// Saves that graph or a recommender, damages the file as the bytes say, and then opens and runs
 /// it. Returns whether it ran. It may be refused with opsmith::Error, and must do nothing else.
 bool open_damaged_program(std::span<const uint8_t> bytes);
+
+/// The same for a delta of the recommender. One that is refused must also have changed nothing.
+bool apply_damaged_delta(std::span<const uint8_t> bytes);
 
 }  // namespace opsmith::fuzz

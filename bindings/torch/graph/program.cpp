@@ -31,7 +31,8 @@ Rewrites rewrites_without(const Strings& names) {
                                         {"fuse_maps", &Rewrites::fuse_maps},
                                         {"fuse_quantization", &Rewrites::fuse_quantization},
                                         {"channels_last", &Rewrites::channels_last},
-                                        {"reuse_memory", &Rewrites::reuse_memory}}) = false;
+                                        {"reuse_memory", &Rewrites::reuse_memory},
+                                        {"slice_batches", &Rewrites::slice_batches}}) = false;
   }
   return rewrites;
 }

@@ -8,11 +8,17 @@
 namespace opsmith::graph {
 namespace {
 
+/// Whether the value is a layer's, which nothing else reads and which could still take a clamp.
+bool takes_clamp(const Rewriter& r, Value value) {
+  const Node& layer = r.at(value);
+  return is_layer(layer.op) && !layer.codes && !layer.summed && r.sole(value) &&
+         layer.clamp == Clamp{};
+}
+
 /// The layer, if nothing else reads its result, and no step follows its residual yet.
 const Node* open_layer(const Rewriter& r, Value value) {
   const Node& layer = r.at(value);
-  const bool open = is_layer(layer.op) && !layer.codes && !layer.summed && r.sole(value) &&
-                    layer.clamp == Clamp{} && (layer.gated || layer.activation == Activation::none);
+  const bool open = takes_clamp(r, value) && (layer.gated || layer.activation == Activation::none);
   return open ? &layer : nullptr;
 }
 
@@ -49,11 +55,8 @@ Value fuse_activation(Rewriter& r, Value value) {
 /// clamp(layer), such as a ReLU, becomes a layer with a clamp.
 Value fuse_clamp(Rewriter& r, Value value) {
   const std::vector<Value> operands = r.operands_of(value, Function::clamp);
-  if (operands.empty()) return no_value;
+  if (operands.empty() || !takes_clamp(r, operands[0])) return no_value;
   Node fused = r.at(operands[0]);
-  if (!is_layer(fused.op) || fused.codes || fused.summed || !r.sole(operands[0]) ||
-      fused.clamp != Clamp{})
-    return no_value;
   fused.clamp = r.at(value).steps[0].bounds;
   return r.in_place_of(value, std::move(fused));
 }

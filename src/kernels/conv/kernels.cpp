@@ -4,6 +4,7 @@
 #include "kernels/conv/gather_taps.h"
 #include "kernels/conv/kernels.h"
 #include "kernels/conv/pool.h"
+#include "kernels/conv/sliding_window.h"
 #include "kernels/conv/winograd.h"
 
 namespace opsmith::OPSMITH_TARGET {
@@ -75,6 +76,7 @@ constinit const ConvKernels conv_kernels_table{
     .depthwise_floats = depthwise<Vector, false>,
     .depthwise_halves = depthwise<Vector, true>,
     .pair_pixels = pair_pixels<Vector>,
+    .slide_over_floats = slide_over_floats<Vector>,
     .winograd_inputs = transform_input_tile<Vector>,
     .winograd_filters = transform_filter_row<Vector>,
     .winograd_outputs = transform_output_tiles<Vector>,

@@ -86,6 +86,30 @@ struct PixelPairs {
   uint32_t* to;
 };
 
+/// Two rows of outputs of a 3 x 3 depthwise filter. Steps are in bytes.
+struct SlidingRows {
+  int64_t stride;  ///< 1 or 2.
+  /// Column 0 of each of the `stride` + 3 rows of inputs, or null for a row outside the image.
+  const std::byte* inputs[5];
+  int64_t input_step;
+  int64_t width;
+  int64_t first_column;  ///< That of the first output's first tap.
+  bool is_signed;        ///< These two describe codes.
+  int32_t zero_point;
+  /// A word for each channel, padded to whole vectors: the float32 of each of the nine taps, or for
+  /// codes the three int8 of each of the filter's columns, from the top down.
+  const std::byte* weights;
+  int64_t tap_step;
+  int64_t pixels;
+  int64_t channels;
+  /// It has no residual, and nothing for each left row. If it gives no codes, then integer sums
+  /// are stored as int32 after its integer bias. Its `out` is the first row.
+  FusedEpilogue epilogue;
+  int64_t second_row;  ///< From the first. If it is zero, the second row of outputs is dropped.
+  /// Unless this is null, the inputs that the next two rows add are prefetched from here on.
+  const std::byte* upcoming;
+};
+
 /// One row of the windows of some neighbouring outputs. Tap t of pixel p is `bytes` of column
 /// `first + p * stride + t * dilation`, or of `zero` if there is no such column. A pixel's taps go
 /// next to each other.
@@ -167,6 +191,7 @@ struct ConvKernels {
   void (*depthwise_floats)(const DepthwiseLine& line);
   void (*depthwise_halves)(const DepthwiseLine& line);
   void (*pair_pixels)(const PixelPairs& row);
+  void (*slide_over_floats)(const SlidingRows& rows);
 
   // In these three, a tile's 36 positions are `position_step` bytes apart.
   /// Transforms `count` channels, from `first` on, of a tile's 36 pixels. It writes whole vectors.
@@ -186,6 +211,12 @@ struct ConvKernels {
   void (*multiply_sparse[most_sparse_vectors])(const SparseTile& tile);
 };
 
+struct ConvCodeKernels {
+  /// It is null on a level that has no instruction for the products of four bytes.
+  void (*slide_over_codes)(const SlidingRows& rows);
+};
+
 OPSMITH_DISPATCH(ConvKernels, conv_kernels)
+OPSMITH_DISPATCH_FILE(ConvCodeKernels, conv_code_kernels, conv_codes)
 
 }  // namespace opsmith

@@ -148,6 +148,17 @@ OPSMITH_INLINE void apply_to_floats(const EpilogueStep step, const SumsBlock blo
   }
 }
 
+/// These two steps are one pass, so that the stores drain while the activation is computed.
+template <class V>
+OPSMITH_INLINE void activate_and_store(Activation activation, const Rows out,
+                                       const BlockPass<V> pass) {
+  simd::with_activation<V>(activation, [&](auto function) OPSMITH_INLINE_LAMBDA {
+    pass.visit([&](int64_t r, int64_t c, auto sum, auto... rest) OPSMITH_INLINE_LAMBDA {
+      V::store(out.at<float>(r) + c, function(sum), rest...);
+    });
+  });
+}
+
 /// `scale`, `add_matrix` or `store`, for float64, the complex types as pairs, and int32 as
 /// unsigned, so that it wraps. The compiler vectorises these loops.
 template <class T>
@@ -210,7 +221,10 @@ void finish(const EpilogueStep* steps, int64_t count, const SumsBlock& given) {
     };
     DType dtype = block.sums.dtype;
     for (const EpilogueStep* step = steps; step != steps + count; ++step) {
-      if (dtype == DType::float32) {
+      if (step->kind == StepKind::activate && step[1].kind == StepKind::store &&
+          block.out.dtype == DType::float32) {
+        activate_and_store<V>((step++)->activation, block.out, pass);
+      } else if (dtype == DType::float32) {
         apply_to_floats<V>(*step, block, pass);
       } else if (dtype == DType::complex64) {
         plainly(*step, float{});
@@ -250,7 +264,7 @@ void finish_fused(const FusedEpilogue& epilogue, const Rows& given, int64_t row,
             };
             if (sums.dtype == DType::int32)
               return finisher.integers(numbers, V::as_bits(load(i))...);
-            finisher.scaled(numbers, load(i)...);
+            finisher.floats(numbers, load(i)...);
           });
     }
   };

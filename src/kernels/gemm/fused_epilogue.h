@@ -35,22 +35,18 @@ struct TileFinisher {
     }
     if (e.integer_bias != nullptr)
       ((sums = V::add_bits(sums, V::as_bits(at(e.integer_bias, i)))), ...);
-    rest_of<true, true>(numbers, V::convert(sums)...);
+    rest_of<true>(numbers, V::convert(sums)...);
   }
 
-  /// For the float32 sums of an integer product.
+  /// The sums of an integer product with several scales are float32 too.
   template <int... i>
-  OPSMITH_INLINE void scaled(std::integer_sequence<int, i...> numbers, auto... sums) const {
+  OPSMITH_INLINE void floats(std::integer_sequence<int, i...> numbers, auto... sums) const {
     if (e.left_zero_points != nullptr) {
       ((sums = V::fma(V::convert(V::splat_bits(-e.left_zero_points[rows[i / vectors]])),
                       at(e.column_sums, i), sums)),
        ...);
     }
-    rest_of<true, false>(numbers, sums...);
-  }
-
-  OPSMITH_INLINE void floats(auto numbers, auto... sums) const {
-    rest_of<false, false>(numbers, sums...);
+    rest_of<false>(numbers, sums...);
   }
 
   const FusedEpilogue& e;
@@ -74,13 +70,11 @@ struct TileFinisher {
     return V::template load_codes<8>(first, 0);
   }
 
-  template <bool has_scales, bool may_give_codes, int... i>
+  template <bool may_give_codes, int... i>
   OPSMITH_INLINE void rest_of(std::integer_sequence<int, i...> /*numbers*/, auto... sums) const {
-    if constexpr (has_scales) {
-      if (e.left_scales != nullptr)
-        ((sums = V::mul(sums, V::splat(e.left_scales[rows[i / vectors]]))), ...);
-      if (e.column_scales != nullptr) ((sums = V::mul(sums, at(e.column_scales, i))), ...);
-    }
+    if (e.left_scales != nullptr)
+      ((sums = V::mul(sums, V::splat(e.left_scales[rows[i / vectors]]))), ...);
+    if (e.column_scales != nullptr) ((sums = V::mul(sums, at(e.column_scales, i))), ...);
     if (e.bias != nullptr) ((sums = V::add(sums, at(e.bias, i))), ...);
     // Every residual is loaded before anything is stored, because the output may be the residual.
     if (may_give_codes && e.coded_residual) {
@@ -110,11 +104,16 @@ struct TileFinisher {
     (store(i, sums), ...);
   }
 
-  /// Takes neighbours in a row two at a time.
+  /// Takes neighbours in a row four or two at a time.
   template <int number>
   OPSMITH_INLINE void store_codes(std::byte* out, int64_t stride, auto a, auto... more) const {
     std::byte* to = out + rows[number / vectors] * stride + number % vectors * V::lanes();
-    if constexpr (number % vectors + 1 < vectors) {
+    if constexpr (number % vectors + 3 < vectors) {
+      [&](auto b, auto c, auto d, auto... others) OPSMITH_INLINE_LAMBDA {
+        simd::store_low_bytes<V>(to, a, b, c, d);
+        if constexpr (sizeof...(others) > 0) store_codes<number + 4>(out, stride, others...);
+      }(more...);
+    } else if constexpr (number % vectors + 1 < vectors) {
       [&](auto b, auto... others) OPSMITH_INLINE_LAMBDA {
         simd::store_low_bytes<V>(to, a, b);
         if constexpr (sizeof...(others) > 0) store_codes<number + 2>(out, stride, others...);

@@ -126,8 +126,6 @@ OPSMITH_INLINE void put_tile(const Tiles& tiles, TileRows rows,
           *tiles.epilogue, {tiles.row + rows.first, tiles.row + rows.last}, tiles.column};
       if constexpr (integers)
         return finisher.integers(numbers, sums...);
-      else if constexpr (scaled)
-        return finisher.scaled(numbers, sums...);
       else
         return finisher.floats(numbers, sums...);
     }

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <limits>
 #include <utility>
 
@@ -130,11 +131,22 @@ class TiledAttention {
     return used;
   }
 
+  /// Most models pass a mask even where it has nothing to hide.
+  static bool hides_nothing(const Block& mask, int64_t keys) {
+    if (mask.column_stride != 0 && mask.column_stride != 1) return false;
+    for (int64_t r = 0; r < (mask.row_stride == 0 ? 1 : mask.rows); ++r) {
+      if (std::memchr(mask.data + r * mask.row_stride, 0, mask.column_stride == 0 ? 1 : keys))
+        return false;
+    }
+    return true;
+  }
+
   void bind_mask(const Task& task, const Span& queries, int64_t first, ScoreBlock& block) const {
     if (!arrays_.mask.present()) return;
     const Block mask = columns_of(rows_of(task.frame, arrays_.mask, queries), first, block.keys);
     block.mask_is_bool = mask.dtype == DType::boolean;
     if (block.mask_is_bool && !keeps_nans_) block.keys = keys_in_use(mask);
+    if (block.mask_is_bool && hides_nothing(mask, block.keys)) return;
     block.mask = mask.data;
     block.mask_stride = mask.row_stride;
     if (mask.column_stride == (block.mask_is_bool ? 1 : 4) && size_of(mask.dtype) != 2) return;

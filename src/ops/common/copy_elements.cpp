@@ -54,11 +54,30 @@ void copy_singly(Tile tile, int64_t bytes) {
   }
 }
 
+/// For a target whose rows are shorter than a square's and have no gaps, such as pixels of three
+/// colours. Each store runs into the following rows, which the later stores then replace.
+template <class T>
+void copy_to_short_rows(const Tile tile) {
+  constexpr int side = 16 / sizeof(T);
+  int64_t o = 0;
+  for (; o + 2 * int64_t{side} <= tile.outer.size; o += side) {
+    const Tile square = tile.part(0, side, o, side);
+    zip_rows<T, side, std::countr_zero(unsigned{side})>(
+        [&](int r) OPSMITH_INLINE_LAMBDA {
+          return square.from + (r < tile.inner.size ? r : 0) * tile.inner.strides[source];
+        },
+        [&](int r) OPSMITH_INLINE_LAMBDA { return square.to + r * tile.outer.strides[target]; });
+  }
+  copy_singly<sizeof(T)>(tile.part(0, tile.inner.size, o, tile.outer.size - o), sizeof(T));
+}
+
 template <class T>
 void copy_in_squares(const Tile tile, int64_t bytes) {
   if (tile.inner.strides[target] != bytes || tile.outer.strides[source] != bytes)
     return copy_singly<sizeof(T)>(tile, bytes);
   constexpr int side = 16 / sizeof(T);
+  if (tile.inner.size < side && tile.outer.strides[target] == tile.inner.size * bytes)
+    return copy_to_short_rows<T>(tile);
   const int64_t inners = tile.inner.size / side * side;
   const int64_t outers = tile.outer.size / side * side;
   for (int64_t o = 0; o < outers; o += side) {

@@ -10,6 +10,7 @@
 #include "base/prefetch.h"
 #include "base/unaligned.h"
 #include "kernels/conv/kernels.h"
+#include "ops/conv/sliding.h"
 #include "runtime/caches.h"
 
 namespace opsmith::ops::conv {
@@ -45,6 +46,19 @@ void pair_codes(const gemm::PackedWeights& weights, int64_t filter_width, Depthw
       for (int64_t c = 0; c < width; ++c) {
         const uint32_t half = ((static_cast<int32_t>(from[c] << to_top) >> 24) + shift) & 0xffffU;
         to[c] = second == 0 ? half : to[c] | half << 16;
+      }
+    }
+  }
+}
+
+void stack_codes(const gemm::PackedWeights& weights, DepthwiseFilter& filter) {
+  for (int64_t tap = 0; tap < weights.k; ++tap) {
+    auto* to = reinterpret_cast<uint32_t*>(filter.words.data() + tap % 3 * filter.tap_bytes);
+    for (int64_t panel = 0, width = weights.width; panel < weights.panels; ++panel, to += width) {
+      const uint32_t* from = weights.words_of(panel) + tap / 4 * width;
+      for (int64_t c = 0; c < width; ++c) {
+        const uint32_t code = from[c] >> (tap % 4 * 8) & 255;
+        to[c] = tap < 3 ? code : to[c] | code << (tap / 3 * 8);
       }
     }
   }
@@ -262,12 +276,19 @@ class DepthwisePhase {
 DepthwiseFilter::DepthwiseFilter(const gemm::PackedWeights& weights, const Convolution& convolution,
                                  bool takes_codes)
     : integers(takes_codes),
+      slides(can_slide(weights, convolution, integers)),
       paired(integers && !convolution.transposed && convolution.window.dilation[1] == 1),
       words_across(divide_up(convolution.window.size[1], paired ? 2 : 1)),
       // A line more, so that a channel's taps do not all fall into one set of the cache.
       tap_bytes(round_up(4 * weights.panels * weights.width, cache_line) + cache_line),
       words(convolution.window.size[0] * words_across * tap_bytes) {
-  integers ? pair_codes(weights, convolution.window.size[1], *this) : copy_floats(weights, *this);
+  if (!integers) {
+    copy_floats(weights, *this);
+  } else if (slides) {
+    stack_codes(weights, *this);
+  } else {
+    pair_codes(weights, convolution.window.size[1], *this);
+  }
 }
 
 Array repeat_channels(Planner& planner, const Array& x, int64_t times) {
@@ -301,6 +322,8 @@ void add_depthwise(Planner& planner, const DepthwiseCall& call,
   const auto& epilogue = planner.keep(std::make_shared<const gemm::Epilogue>(
       planner.isa(), kept.integers ? DType::int32 : DType::float32, std::move(steps),
       gemm::StepOperand::matrix(arrays.out)));
+  if (kept.slides && (kept.integers || call.x.dtype() == DType::float32))
+    return add_sliding(planner, call, kept, epilogue);
   const std::vector<Axis> column_phases =
       phases_of(call.convolution, 1, call.x.size(2), call.out[2]);
   for (const Axis& rows : phases_of(call.convolution, 0, call.x.size(1), call.out[1])) {

@@ -1,7 +1,8 @@
 #pragma once
 
 // Convolution with one input and one output channel in each group. Its vectors run along the
-// channels, and 8-bit codes are multiplied as int16, two taps at a time.
+// channels, and 8-bit codes are multiplied as int16, two taps at a time. sliding.h has a faster way
+// for the commonest filter.
 
 #include <memory>
 
@@ -12,12 +13,14 @@
 namespace opsmith::ops::conv {
 
 /// The weights, prepared: for each tap, a word for each channel. A word is a float32, or the int16
-/// codes, less their zero point, of a tap and the next in its row.
+/// codes, less their zero point, of a tap and the next in its row. If codes slide, their words are
+/// as `SlidingRows` has them.
 struct DepthwiseFilter {
   DepthwiseFilter(const gemm::PackedWeights& weights, const Convolution& convolution,
                   bool takes_codes);
 
   bool integers;
+  bool slides;  ///< Whether sliding.h serves it. Floats must also come as float32.
   /// Whether a word has two taps. They must be neighbours in the image too, or its second half is
   /// zero.
   bool paired;

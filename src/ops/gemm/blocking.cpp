@@ -134,8 +134,9 @@ void Blocking::cut_rows(const Product& product, int64_t left_row_bytes, int64_t 
                             divide_up(sharing, divide_up(columns_, panel_columns_)), sharing);
     while (sharing % down != 0) ++down;
     // A small right operand stays in the cache, so more tasks are better had from the rows, whose
-    // outputs are then written whole.
+    // outputs are then written whole. The next layer also finds them on the core that made them.
     const bool small = steps_for(kernel, product.depth) * word * columns_ <= cache / 4;
+    if (small && product.rows >= 8 * kernel.rows * sharing) down = sharing;
     if (small && down == sharing)
       blocks = std::max(blocks, std::min(sharing * tasks_each, product.rows / (16 * kernel.rows)));
     blocks = round_up(blocks, down);

@@ -84,9 +84,9 @@ class BlockProduct {
         start_(first_column / grain_ * grain_),
         sums_(sums) {}
 
-  /// Writes as many columns as the microkernel can finish in registers straight to the output, and
-  /// returns the first column whose sums it has left in memory.
-  int64_t multiply(bool may_finish) {
+  /// Takes as many columns as it can through the epilogue, or through its head, while they are in
+  /// registers. It returns the first of the other columns, whose sums it has left in memory.
+  int64_t multiply() {
     if (phase_.few_rows) {
       phase_.right->multiply_rows(frame_, block_.batch, left_, start_ / kernel_.columns,
                                   sums_from(start_));
@@ -95,17 +95,18 @@ class BlockProduct {
     const Epilogue& epilogue = *phase_.epilogue;
     const RowMap& map = phase_.blocking.row_map(block_.part);
     finished_end_ = first_;
-    if (may_finish && start_ == first_ && map.run == INT64_MAX &&
-        (epilogue.stores_as_is() || epilogue.fused())) {
+    if (start_ == first_ && map.run == INT64_MAX &&
+        (epilogue.stores_as_is() || epilogue.fused() || epilogue.has_head())) {
       // A last panel is finished in registers only if all the vectors that it needs are whole.
       finished_end_ =
           end_ % grain_ == 0 ? end_ : std::max(end_ / kernel_.columns * kernel_.columns, first_);
-      const OutputPosition position{block_.batch, block_.first_row, 1,
-                                    first_ - phase_.output_origin};
       if (epilogue.stores_as_is()) {
-        out_ = epilogue.output(frame_, position);
+        out_ = epilogue.output(frame_, position(first_));
+      } else if (epilogue.fused()) {
+        fused_ = epilogue.bind_fused(frame_, position(first_), summaries(0, first_));
       } else {
-        fused_ = epilogue.bind_fused(frame_, position, summaries(0, first_));
+        fused_ =
+            epilogue.bind_head(frame_, position(first_), summaries(0, first_), sums_from(first_));
       }
     }
     for (const Stretch& stretch : stretches_) {
@@ -113,6 +114,18 @@ class BlockProduct {
         multiply_panel(panel, stretch);
     }
     return finished_end_;
+  }
+
+  /// Takes the columns that `multiply` left through the head too.
+  void apply_head_from(int64_t column) const {
+    if (column < end_)
+      phase_.epilogue->apply_head(frame_, position(column), sums_from(column),
+                                  summaries(0, column));
+  }
+
+  /// Where a column lies in the output, if the block's rows are consecutive there.
+  OutputPosition position(int64_t column) const {
+    return {block_.batch, block_.first_row, 1, column - phase_.output_origin};
   }
 
   Rows sums_from(int64_t column) const {
@@ -220,15 +233,20 @@ void run_block(const ProductPhase& phase, const Task& task, const OutputBlock& b
     const int64_t first = block.first_column + phase.columns;
     BlockProduct other(phase, task, block.left, left, first, block.end_column + phase.columns,
                        memory + phase.half_bytes);
-    other.multiply(false);
-    epilogue.finish_other_half(
-        task.frame, {block.left.batch, block.left.first_row, 1, first - phase.output_origin},
-        other.sums_from(first), other.summaries(0, first));
+    other.apply_head_from(other.multiply());
+    epilogue.apply_until_gate(task.frame, other.position(first), other.sums_from(first),
+                              other.summaries(0, first));
     other_half = other.sums_from(first).data;
   }
 
-  BlockProduct product(phase, task, block.left, left, block.first_column, block.end_column, memory);
-  const int64_t column = product.multiply(true);
+  const int64_t first = block.first_column;
+  BlockProduct product(phase, task, block.left, left, first, block.end_column, memory);
+  const int64_t column = product.multiply();
+  if (column > first && !epilogue.stores_as_is() && !epilogue.fused()) {
+    product.apply_head_from(column);
+    return epilogue.apply_tail(task.frame, product.position(first), product.sums_from(first),
+                               product.summaries(0, first), other_half);
+  }
   if (column == block.end_column) return;
   const RowMap& map = phase.blocking.row_map(block.left.part);
   Rows sums = product.sums_from(column);

@@ -42,17 +42,18 @@ Epilogue::Epilogue(Isa isa, DType sums, std::vector<PlannedStep> steps, const St
             steps_.begin()),
       stores_as_is_(steps_.size() == 1 && steps_[0].step.kind == StepKind::store &&
                     out.dtype == sums),
-      fused_(matches_fused()) {
+      head_(match_head()),
+      fused_(ends_after_head()) {
   Check("opsmith").that(std::ssize(steps_) <= most_steps, "an epilogue has {} steps, more than {}",
                         steps_.size(), most_steps);
 }
 
-bool Epilogue::matches_fused() {
+int64_t Epilogue::match_head() {
   constexpr StepKind kinds[slots] = {
       StepKind::subtract_zero_points, StepKind::add_column_integers, StepKind::to_floats,
       StepKind::scale_by_left,        StepKind::scale_columns,       StepKind::add_columns,
       StepKind::add_matrix,           StepKind::add_codes,           StepKind::clamp};
-  size_t next = 0;
+  int64_t next = 0;
   for (int slot = 0; slot < slots; ++slot) {
     const auto& [step, operand] = steps_[next];
     const bool fits =
@@ -61,13 +62,16 @@ bool Epilogue::matches_fused() {
                                 : operand.dtype == DType::float32 && step.factor[0] == 1);
     step_in_slot_[slot] = static_cast<int8_t>(fits ? next++ : -1);
   }
-  const bool integers = sums_ == DType::int32;
-  if (next + 1 != steps_.size() ||
-      (integers ? step_in_slot_[to_floats] < 0 : sums_ != DType::float32))
-    return false;
+  const bool gives_floats =
+      sums_ == DType::int32 ? step_in_slot_[to_floats] >= 0 : sums_ == DType::float32;
+  return gives_floats ? next : 0;
+}
+
+bool Epilogue::ends_after_head() const {
+  if (head_ + 1 != std::ssize(steps_) || (head_ == 0 && sums_ != DType::float32)) return false;
   const StepKind last = steps_.back().step.kind;
   return last == StepKind::store ? out_.dtype == DType::float32
-                                 : integers && last == StepKind::round_to_codes;
+                                 : sums_ == DType::int32 && last == StepKind::round_to_codes;
 }
 
 Rows Epilogue::output(const Frame& frame, const OutputPosition& position) const {
@@ -103,28 +107,50 @@ FusedEpilogue Epilogue::bind_fused(const Frame& frame, const OutputPosition& pos
           .out_stride = out.stride};
 }
 
-void Epilogue::apply(const Frame& frame, const OutputPosition& position, int64_t count,
-                     const SumsBlock& block) const {
+FusedEpilogue Epilogue::bind_head(const Frame& frame, const OutputPosition& position,
+                                  const OperandSummaries& summaries, const Rows& sums) const {
+  FusedEpilogue head = bind_fused(frame, position, summaries);
+  head.gives_codes = false;
+  head.out = sums.data;
+  head.out_stride = sums.stride;
+  return head;
+}
+
+void Epilogue::apply(const Frame& frame, const OutputPosition& position, int64_t end,
+                     SumsBlock block) const {
+  if (head_ == end) return;
+  if (has_head()) block.sums.dtype = DType::float32;
   std::array<EpilogueStep, most_steps> bound;
-  for (int64_t i = 0; i < count; ++i) {
+  for (int64_t i = head_; i < end; ++i) {
     const auto& [step, operand] = steps_[i];
     bound[i] = step;
     bound[i].dtype = operand.dtype;
     bound[i].operand = address_of(frame, operand, position);
     bound[i].row_stride = operand.row_stride * position.row_step;
   }
-  kernels_->finish(bound.data(), count, block);
+  kernels_->finish(&bound[head_], end - head_, block);
 }
 
 void Epilogue::finish(const Frame& frame, const OutputPosition& position, const Rows& sums,
                       const OperandSummaries& summaries, const std::byte* other_half) const {
   if (fused_) return kernels_->finish_fused(bind_fused(frame, position, summaries), sums, 0, 0);
+  apply_head(frame, position, sums, summaries);
+  apply_tail(frame, position, sums, summaries, other_half);
+}
+
+void Epilogue::apply_head(const Frame& frame, const OutputPosition& position, const Rows& sums,
+                          const OperandSummaries& summaries) const {
+  if (has_head()) kernels_->finish_fused(bind_head(frame, position, summaries, sums), sums, 0, 0);
+}
+
+void Epilogue::apply_tail(const Frame& frame, const OutputPosition& position, const Rows& sums,
+                          const OperandSummaries& summaries, const std::byte* other_half) const {
   apply(frame, position, std::ssize(steps_),
         {sums, other_half, summaries, output(frame, position)});
 }
 
-void Epilogue::finish_other_half(const Frame& frame, const OutputPosition& position,
-                                 const Rows& sums, const OperandSummaries& summaries) const {
+void Epilogue::apply_until_gate(const Frame& frame, const OutputPosition& position,
+                                const Rows& sums, const OperandSummaries& summaries) const {
   apply(frame, position, gate_, {sums, nullptr, summaries, {}});
 }
 

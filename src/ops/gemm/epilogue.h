@@ -50,18 +50,30 @@ class Epilogue {
   bool stores_as_is() const { return stores_as_is_; }
   /// Whether a microkernel can apply all the steps in registers.
   bool fused() const { return fused_; }
+  /// Whether it can apply some of them: the head, which leaves float32 for the others.
+  bool has_head() const { return head_ > 0; }
   bool gated() const { return gate_ < std::ssize(steps_); }
 
   Rows output(const Frame& frame, const OutputPosition& position) const;
   FusedEpilogue bind_fused(const Frame& frame, const OutputPosition& position,
                            const OperandSummaries& summaries) const;
+  /// The head alone, which writes to `sums`.
+  FusedEpilogue bind_head(const Frame& frame, const OutputPosition& position,
+                          const OperandSummaries& summaries, const Rows& sums) const;
 
   /// Takes sums that are in memory through the steps. It may overwrite them.
   void finish(const Frame& frame, const OutputPosition& position, const Rows& sums,
               const OperandSummaries& summaries = {}, const std::byte* other_half = nullptr) const;
-  /// Takes the other half of a gated layer through the steps before the gate.
-  void finish_other_half(const Frame& frame, const OutputPosition& position, const Rows& sums,
-                         const OperandSummaries& summaries) const;
+
+  // `finish` is these two in turn.
+  /// Takes sums that are in memory through the head, if there is one, in place.
+  void apply_head(const Frame& frame, const OutputPosition& position, const Rows& sums,
+                  const OperandSummaries& summaries) const;
+  void apply_tail(const Frame& frame, const OutputPosition& position, const Rows& sums,
+                  const OperandSummaries& summaries, const std::byte* other_half) const;
+  /// Takes the other half of a gated layer from the head up to the gate.
+  void apply_until_gate(const Frame& frame, const OutputPosition& position, const Rows& sums,
+                        const OperandSummaries& summaries) const;
 
  private:
   /// The steps that a `FusedEpilogue` has, in its order.
@@ -78,9 +90,10 @@ class Epilogue {
     slots
   };
 
-  bool matches_fused();
-  void apply(const Frame& frame, const OutputPosition& position, int64_t count,
-             const SumsBlock& block) const;
+  int64_t match_head();
+  bool ends_after_head() const;
+  void apply(const Frame& frame, const OutputPosition& position, int64_t end,
+             SumsBlock block) const;
 
   const FloatKernels* kernels_;
   DType sums_;
@@ -89,6 +102,7 @@ class Epilogue {
   int64_t gate_;  ///< The position of that step, or the number of steps.
   bool stores_as_is_;
   std::array<int8_t, slots> step_in_slot_{};  ///< Or -1.
+  int64_t head_;                              ///< How many steps it has.
   bool fused_;
 };
 

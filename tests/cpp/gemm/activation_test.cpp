@@ -107,5 +107,52 @@ TEST_P(Activations, StepsComeInTheirOrderInEveryKindOfProduct) {
   });
 }
 
+// Which steps a layer has decides whether a microkernel applies them, so this tries every subset.
+// Its 150 columns have whole vectors and a ragged end on every level.
+TEST_P(Activations, NoSubsetOfTheStepsLosesOne) {
+  using enum NumberFormat;
+  constexpr int64_t m = 7, n = 150, k = 16;
+  Random random(3);
+  const Array x = random.uniform(DType::float32, {m, k}), out(DType::float32, {m, n});
+  const Array residual = random.uniform(DType::float32, {m, n}), dense(DType::float32, {n, k});
+  const auto vector = [&](int64_t size) { return random.uniform(DType::float32, {size}, 1, 2); };
+  const Array inner_bias = vector(n), row_scales = vector(m), scales = vector(n), bias = vector(n);
+  for (const auto& [format, group] : {std::pair(float32, 0), {int8, 0}, {int4, 8}}) {
+    const Stored weights(format, n, k, group, DType::float32, false);
+    quantize(context_, random.uniform(DType::float32, {n, k}), weights.matrix);
+    dequantize(context_, weights.matrix, dense);
+    const Array packed = packed_of(context_, weights.matrix);
+    const auto left = is_integer(format) ? dynamically_rounded(context_, x) : x.values();
+    std::vector<double> sums(m * n);
+    for (int64_t i = 0; i < m * n * k; ++i)
+      sums[i / k] += left[i / k / n * k + i % k] * dense.get(i % (n * k));
+    for (int steps = 0; steps < 128; ++steps) {
+      const auto given = [&](int step, const Array& array) {
+        return (steps >> step & 1) != 0 ? ConstView(array) : ConstView();
+      };
+      const LinearOptions options{
+          .bias = given(0, bias),
+          .residual = given(1, residual),
+          .min = (steps & 32) != 0 ? 0.5F : -INFINITY,
+          .quantize_input = is_integer(format),
+          .inner_bias = given(2, inner_bias),
+          .row_scales = given(3, row_scales),
+          .column_scales = given(4, scales),
+          .activation = (steps & 64) != 0 ? Activation::hardswish : Activation::none};
+      linear(context_, {x}, packed, out, options);
+      for (int64_t i = 0; i < m * n; i += 11) {
+        double exact = sums[i] + (options.inner_bias.present() ? inner_bias.get(i % n) : 0);
+        if (options.row_scales.present()) exact *= row_scales.get(i / n);
+        if (options.column_scales.present()) exact *= scales.get(i % n);
+        if (options.bias.present()) exact += bias.get(i % n);
+        if (options.residual.present()) exact += residual.get(i);
+        ASSERT_NEAR(out.get(i), std::max<double>(activated(options.activation, exact), options.min),
+                    1e-4)
+            << name_of(format) << " with steps " << steps << " at " << i;
+      }
+    }
+  }
+}
+
 }  // namespace
 }  // namespace opsmith::test

@@ -66,7 +66,7 @@ TEST_P(Programs, AFileFromTheScalarLevelGivesTheSameHereOnAnyThreads) {
   const std::string path = testing::TempDir() + "opsmith-program-" + std::to_string(getpid());
   const Program first(
       scalar, fuzz::graph_of_every_node(),
-      {.rewrites = {false, false, false, false, false, false, false, false, false, false}});
+      {.rewrites = {false, false, false, false, false, false, false, false, false, false, false}});
   first.save(scalar, path);
   const Program loaded = Program::load(context_, path);
   std::remove(path.c_str());
@@ -117,6 +117,56 @@ TEST_P(Programs, ARunIsOneTeamAndAllocatesNothingForAShapeThatIsKept) {
 #endif
 }
 
+/// A block of a transformer, with all that could go wrong in a slice of its batch: an addend that
+/// is broadcast, an input that is read again later, a value that leaves in the middle, and a last
+/// node that mixes the samples.
+Graph block_of_a_transformer(const Array& up, const Array& down) {
+  Graph g;
+  const Size batch = g.symbol({"batch"});
+  const Value x = g.input("x", DType::float32, {batch, 64, 8});
+  const Value positions = g.add(
+      {.op = Op::scan, .inputs = {g.input("positions", DType::float32, {1, 64, 8})}, .axis = 1});
+  const Value early = g.add({.op = Op::scan, .inputs = {x}, .axis = 0});
+  const Value heads = g.permute(
+      g.reshape(g.apply(Function::add, {positions, early}), {batch, 64, 2, 4}), {0, 2, 1, 3});
+  const Value seen = g.add({.op = Op::attention, .inputs = {heads, heads, heads}, .causal = true});
+  const Value rows = g.reshape(g.permute(seen, {0, 2, 1, 3}), {64 * batch, 8});
+  const Value wide =
+      g.add({.op = Op::linear, .inputs = {rows, g.constant(up)}, .clamp = {.min = 0}});
+  const Value sum = g.add({.op = Op::linear, .inputs = {wide, g.constant(down), no_value, rows}});
+  const Value last = g.add({.op = Op::normalize, .inputs = {g.reshape(sum, {batch, 64, 8})}});
+  g.output(seen);
+  g.output(
+      g.add({.op = Op::softmax, .inputs = {g.apply(Function::mul, {last, early})}, .axis = 0}));
+  return g;
+}
+
+TEST(Graphs, ALargeBatchGoesInSlicesWithTheSameBitsAndLessMemory) {
+  Random random(1);
+  const Array up = random.uniform(DType::float32, {1024, 8});
+  const Array down = random.uniform(DType::float32, {8, 1024});
+  const Array x = random.uniform(DType::float32, {37, 64, 8});
+  const Array positions = random.uniform(DType::float32, {1, 64, 8});
+  const SerialContext serial;
+  const Program sliced(serial, block_of_a_transformer(up, down));
+  const Program whole(serial, block_of_a_transformer(up, down),
+                      {.rewrites = {.slice_batches = false}});
+  const auto expected = results_of(serial, whole, {x, positions});
+  for (const int threads : {1, 2, 64}) {
+    const auto found = results_of(BackwardsContext(threads, serial.isa()), sliced, {x, positions});
+    EXPECT_TRUE(found[0].same_bits(expected[0]) && found[1].same_bits(expected[1])) << threads;
+  }
+  const auto measured = [&](const Program& program) {
+    Runner runner(program);
+    const auto times = runner.profile(serial, {{x, positions}}, {{expected[0], expected[1]}});
+    return std::pair(runner.memory_bytes(), times.size());
+  };
+  const auto [bytes, nodes] = measured(sliced);
+  const auto [whole_bytes, whole_nodes] = measured(whole);
+  EXPECT_LT(bytes, whole_bytes * 3 / 4);
+  EXPECT_EQ(nodes, whole_nodes);
+}
+
 TEST(Graphs, ALongChainTakesTheMemoryOfTwoValues) {
   Graph graph;
   Value x = graph.input("x", DType::float32, {256, 256});
@@ -161,16 +211,18 @@ TEST(Graphs, MistakesNameTheirCause) {
 }
 
 TEST(Graphs, ADamagedFileIsRefusedOrRuns) {
-  EXPECT_TRUE(fuzz::open_damaged_program({}));
-  Random random(1);
-  int ran = 0;
-  for (int trial = 0; trial < 400; ++trial) {
-    const std::vector<int64_t> numbers = random.integers(32, 255);
-    ran += fuzz::open_damaged_program(std::vector<uint8_t>(numbers.begin(), numbers.end())) ? 1 : 0;
+  for (const auto use : {fuzz::open_damaged_program, fuzz::apply_damaged_delta}) {
+    EXPECT_TRUE(use({}));
+    Random random(1);
+    int ran = 0;
+    for (int trial = 0; trial < 300; ++trial) {
+      const std::vector<int64_t> numbers = random.integers(32, 255);
+      ran += use(std::vector<uint8_t>(numbers.begin(), numbers.end())) ? 1 : 0;
+    }
+    // Both kinds are needed to reach the planner and the checks before it.
+    EXPECT_GT(ran, 15);
+    EXPECT_LT(ran, 285);
   }
-  // Both kinds are needed to reach the planner and the checks before it.
-  EXPECT_GT(ran, 20);
-  EXPECT_LT(ran, 380);
 }
 
 }  // namespace

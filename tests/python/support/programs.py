@@ -17,6 +17,7 @@ REWRITES = (
     "fuse_quantization",
     "channels_last",
     "reuse_memory",
+    "slice_batches",
 )
 
 
