@@ -4,7 +4,7 @@ import functools
 import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, TypeVar, cast
 
 import torch
@@ -329,6 +329,20 @@ def sizes_of_one_stay_open() -> AbstractContextManager[Any]:
     return patched
 
 
+@contextmanager
+def keeping_checks_of_linalg() -> Iterator[None]:
+    """PyTorch 2.11 does not know that they have an effect, and would drop them as dead code."""
+    kept, check = (
+        torch.fx.node._side_effectful_functions,
+        torch.ops.aten._linalg_check_errors.default,
+    )
+    with ExitStack() as undo:
+        if check not in kept:
+            kept.add(check)
+            undo.callback(kept.discard, check)
+        yield
+
+
 def without_effect_tokens(exported: Any) -> Any:
     """Export threads a token through operators with an effect, such as the checks of `linalg`."""
     from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
@@ -360,6 +374,8 @@ def _concerns_only_layout(guard: Any) -> bool:
     return (
         "_prims_common" in place.filename
         or place.name == "conv"
+        # PyTorch 2.11 asks for the remainder of a pool's size, which only a negative one needs.
+        or (place.name == "div_rtn" and "Mod" in str(condition))
         or place.name.startswith("_reshape_view_helper")
         or (getattr(condition, "rel_op", "") in ("!=", ">") and condition.rhs == 1)
     )

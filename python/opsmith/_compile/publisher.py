@@ -25,7 +25,7 @@ from opsmith.formats import Block as Group
 
 
 class Published(NamedTuple):
-    """What a file holds."""
+    """What a file of a `Publisher` holds."""
 
     delta: int
     """Its number, which is 0 for a base."""

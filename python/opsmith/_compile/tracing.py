@@ -66,9 +66,21 @@ def _with_float_weights(model: nn.Module) -> Iterator[None]:
             members[name] = weight
 
 
+def _checked_one_hot(classes: Tensor, num_classes: int = -1) -> Any:
+    """PyTorch 2.11's decomposition gives a row of zeros for a class that is out of range."""
+    count: Any = classes.max().item() + 1 if num_classes == -1 else num_classes
+    for holds, demand in (
+        (classes >= 0, "non-negative"),
+        (classes < count, "smaller than num_classes"),
+    ):
+        aten._assert_async.msg(holds.all(), f"one_hot: Class values must be {demand}.")
+    return (classes[..., None] == torch.arange(count, device=classes.device)).long()
+
+
 @functools.cache
 def _decompositions() -> dict[Any, Any]:
     table = {**torch.export.default_decompositions(), **private.decompositions_of(_ALSO_DECOMPOSED)}
+    table[aten.one_hot.default] = _checked_one_hot
     return {
         each: rule
         for each, rule in table.items()
@@ -234,7 +246,8 @@ def _exported(
             model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
         )
         if not (may_skip and _can_be_lowered(exported.graph)):
-            exported = exported.run_decompositions(dict(_decompositions()))
+            with private.keeping_checks_of_linalg():
+                exported = exported.run_decompositions(dict(_decompositions()))
         return _described(private.without_effect_tokens(exported), model, args, kwargs)
 
 

@@ -90,7 +90,9 @@ def _build_from_adagrad(tbe: Any, stock_init: Any, given: dict[str, Any]) -> Non
         for suffix in ("dev", "host", "uvm", "placements", "offsets"):
             delattr(module, f"{prefix}_{suffix}")
         split = tbe.construct_split_state(given["embedding_specs"], rowwise, cacheable=False)
-        module._apply_split(split, prefix, dtype, preallocated_host_buffer=own.get(prefix))
+        # Older releases have no such keyword.
+        buffer = {} if own.get(prefix) is None else {"preallocated_host_buffer": own[prefix]}
+        module._apply_split(split, prefix, dtype, **buffer)
 
     module.optimizer = optimizer
     if optimizer == tbe.OptimType.LARS_SGD:
