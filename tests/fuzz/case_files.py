@@ -1,21 +1,17 @@
 """libFuzzer, through Atheris, on the reader of case files. It may only refuse a file or a row."""
 
 import contextlib
-import gc
 import sys
 import tempfile
 from pathlib import Path
-from types import FunctionType
 
 import atheris
+from instrumented import instrument
 
 from opsmith import cases
 from opsmith.cases import case, parsing, table
 
-# One by one, because Atheris's import hook does nothing under an editable install's loader.
-for function in gc.get_objects():
-    if type(function) is FunctionType and (function.__module__ or "").startswith(cases.__name__):
-        atheris.instrument_func(function)
+instrument(cases)
 
 VERDICTS = (case.MalformedError, case.SkippedError, case.RefusedError, case.MismatchError)
 

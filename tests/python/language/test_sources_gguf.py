@@ -1,5 +1,6 @@
 """Reading GGUF files."""
 
+import random
 import re
 import struct
 
@@ -11,6 +12,7 @@ import torch
 from opsmith._language.sources import open_checkpoint
 from opsmith._language.weights import Coding
 from support.checkpoints import GGUF_TYPES, KINDS, save_gguf, tiny_model
+from support.damaged_gguf import open_damaged
 from support.decoded_weights import assert_same_logits, decoded
 
 
@@ -142,6 +144,12 @@ def _retype(writer):
         (lambda w: w.add_causal_attention(False), "not a causal language model"),
         (lambda w: w.add_block_count(2**30), "blk.1073741823.attn_norm.weight is missing"),
         (lambda w: w.add_head_count(0), "llama.attention.head_count must be a positive integer"),
+        (lambda w: w.add_key_length(2**31), "key_length must be a positive integer up to 524288"),
+        (lambda w: w.add_rope_freq_base(np.nan), "freq_base must be finite and not negative"),
+        (
+            lambda w: w.add_string("split.count", "2"),
+            "split.count must be an integer, and is a string",
+        ),
         (lambda w: w.add_rope_dimension_count(8), "rotating 8 of a head's 16 values"),
         (lambda w: w.tensors[0].pop("blk.0.attn_v.weight"), "blk.0.attn_v.weight is missing"),
         (
@@ -191,3 +199,9 @@ def test_a_damaged_header_is_refused(path, position, replacement, message):
         file.write(replacement)
     with pytest.raises(ValueError, match=message):
         open_checkpoint(path)
+
+
+def test_a_file_that_is_damaged_at_random_opens_or_is_refused(path):
+    assert open_damaged(b"", path)
+    opened = [open_damaged(random.Random(seed).randbytes(20), path) for seed in range(100)]
+    assert 20 < sum(opened) < 80

@@ -9,7 +9,7 @@ from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
 from transformers import AutoConfig
 
-from opsmith._language.sources.gguf.blocks import floats_of
+from opsmith._language.sources.gguf.blocks import floats_of, matrices_of
 from opsmith._language.sources.gguf.header import Header
 from opsmith._language.sources.skeleton import check_shape
 
@@ -22,27 +22,27 @@ ROTARY_TENSORS = (_DIVISORS, _SHORT, _LONG)
 
 
 def config_of(header: Header) -> Any:
-    if (kind := header.metadata.get("general.type", "model")) != "model":
+    if (kind := header.entry("general.type", str, default="model")) != "model":
         raise ValueError(f"it is not a whole model: its general.type is {kind!r}")
     if header.architecture not in _ARCHITECTURES:
         raise ValueError(
             f"its architecture is {header.architecture!r}, and those supported in GGUF files are "
             f"{', '.join(_ARCHITECTURES)}"
         )
-    if not header.get("attention.causal", True) or header.get("pooling_type"):
+    if not header.get("attention.causal", bool, default=True) or header.get("pooling_type", int):
         raise ValueError("it is an embedding or ranking model, and not a causal language model")
-    vocabulary = header.tensor("token_embd.weight").rows
-    # Looking for the last layer first keeps a damaged count from building millions of them.
-    header.tensor(f"blk.{header.count('block_count') - 1}.attn_norm.weight")
+    # Looking for the layers first keeps a damaged count from building millions of them.
+    for layer in range(layers := header.count("block_count", most=2**32)):
+        header.tensor(f"blk.{layers - 1 - layer}.attn_norm.weight")
     settings = {
-        "vocab_size": vocabulary,
+        "vocab_size": _matrix_shape(header, "token_embd.weight")[0],
         "hidden_size": header.count("embedding_length"),
-        "num_hidden_layers": header.count("block_count"),
+        "num_hidden_layers": layers,
         "num_attention_heads": header.count("attention.head_count"),
-        "max_position_embeddings": header.count("context_length"),
+        "max_position_embeddings": _context(header),
         "tie_word_embeddings": "output.weight" not in header.tensors,
-        "bos_token_id": header.metadata.get("tokenizer.ggml.bos_token_id"),
-        "eos_token_id": header.metadata.get("tokenizer.ggml.eos_token_id"),
+        "bos_token_id": header.entry("tokenizer.ggml.bos_token_id", int),
+        "eos_token_id": header.entry("tokenizer.ggml.eos_token_id", int),
         "pad_token_id": None,
     }
     try:
@@ -63,6 +63,15 @@ def scale_frequencies(header: Header, model: Any) -> None:
     rotary.original_inv_freq = rotary.inv_freq.clone()
 
 
+def _matrix_shape(header: Header, name: str) -> tuple[int, ...]:
+    """Its rows and columns, which the file has been found to hold."""
+    return matrices_of(header.tensor(name))[0].shape
+
+
+def _context(header: Header) -> int:
+    return header.count("context_length", most=2**32)
+
+
 def _head_width(header: Header) -> int:
     even_share = header.count("embedding_length") // header.count("attention.head_count")
     return header.count("attention.key_length", even_share)
@@ -78,18 +87,24 @@ def _frequency_factors(header: Header, name: str) -> Tensor:
 
 
 def _epsilon(header: Header, key: str) -> float:
-    if not isinstance(value := header.get(key), float):
-        raise ValueError(f"{header.architecture}.{key} must be a float, got {value}")
-    return value
+    if (value := header.real(key)) is None:
+        raise ValueError(f"{header.architecture}.{key} is missing")
+    return float(value)
+
+
+def _rotary_base(header: Header, key: str) -> float:
+    if (base := header.real(key, 10000.0)) <= 1:
+        raise ValueError(f"{header.architecture}.{key} must be more than 1, got {base}")
+    return float(base)
 
 
 def _rotary(header: Header) -> Settings:
-    kind = header.get("rope.scaling.type", "linear")
-    factor = header.get("rope.scaling.factor", header.get("rope.scale_linear")) or 1.0
-    gain = header.get("rope.scaling.attn_factor", 1.0)
-    context = header.count("context_length")
-    original = header.get("rope.scaling.original_context_length") or context
-    rotary = {"rope_type": "default", "rope_theta": header.get("rope.freq_base", 10000.0)}
+    kind = header.get("rope.scaling.type", str, default="linear")
+    factor = header.real("rope.scaling.factor", header.real("rope.scale_linear")) or 1.0
+    gain = header.real("rope.scaling.attn_factor", 1.0)
+    context = _context(header)
+    original = header.get("rope.scaling.original_context_length", int) or context
+    rotary = {"rope_type": "default", "rope_theta": _rotary_base(header, "rope.freq_base")}
     if _LONG in header.tensors or kind == "longrope":
         return rotary | {
             "rope_type": "longrope",
@@ -100,8 +115,10 @@ def _rotary(header: Header) -> Settings:
             "original_max_position_embeddings": original,
         }
     if kind == "yarn":
-        optional = ("beta_fast", "beta_slow", "truncate")
-        given = {name: header.get(f"rope.scaling.yarn_{name}") for name in optional}
+        given = {
+            name: header.real(f"rope.scaling.yarn_{name}") for name in ("beta_fast", "beta_slow")
+        }
+        given["truncate"] = header.get("rope.scaling.yarn_truncate", bool)
         return rotary | {
             "rope_type": "yarn",
             "factor": factor,
@@ -143,19 +160,17 @@ def _decoder(header: Header, model_type: str) -> Settings:
 
 
 def _window(header: Header) -> Any:
-    return header.get("attention.sliding_window") or None
+    return header.get("attention.sliding_window", int) or None
 
 
 def _experts(header: Header, count_name: str) -> Settings:
-    return {
-        count_name: header.count("expert_count"),
-        "num_experts_per_tok": header.count("expert_used_count"),
-    }
+    count = header.count("expert_count")
+    return {count_name: count, "num_experts_per_tok": header.count("expert_used_count", most=count)}
 
 
 def _llama(header: Header) -> Settings:
     window = {"sliding_window": _window(header)}
-    if header.get("expert_count"):
+    if header.get("expert_count", int):
         return _decoder(header, "mixtral") | window | _experts(header, "num_local_experts")
     if _window(header):
         return _decoder(header, "mistral") | window
@@ -167,12 +182,12 @@ def _llama(header: Header) -> Settings:
 
 def _qwen_experts(header: Header) -> Settings:
     # Older files do not state the experts' width.
-    width = header.tensor("blk.0.ffn_down_exps.weight").shape[-1]
+    width = _matrix_shape(header, "blk.0.ffn_down_exps.weight")[1]
     return _experts(header, "num_experts") | {"moe_intermediate_size": width}
 
 
 def _qwen2_moe(header: Header) -> Settings:
-    shared = header.tensor("blk.0.ffn_down_shexp.weight").shape[-1]
+    shared = _matrix_shape(header, "blk.0.ffn_down_shexp.weight")[1]
     own = {"shared_expert_intermediate_size": shared, "norm_topk_prob": False}
     return _decoder(header, "qwen2_moe") | _qwen_experts(header) | own
 
@@ -184,27 +199,28 @@ def _qwen3_moe(header: Header) -> Settings:
 def _gemma3(header: Header) -> Settings:
     settings, layers = _decoder(header, "gemma3_text"), header.count("block_count")
     # The pattern is either a flag for each layer, or the distance between layers with no window.
-    pattern = header.get("attention.sliding_window_pattern", 6) if _window(header) else 1
+    pattern = header.get("attention.sliding_window_pattern", int, np.ndarray, default=6)
+    pattern = pattern if _window(header) else 1
     if not isinstance(pattern, np.ndarray):
         pattern = [pattern == 0 or (layer + 1) % pattern for layer in range(layers)]
-    local = {"rope_type": "default", "rope_theta": header.get("rope.freq_base_swa", 10000.0)}
+    local = {"rope_type": "default", "rope_theta": _rotary_base(header, "rope.freq_base_swa")}
     # No file states the scale of the queries. Like llama.cpp, this knows the one model that does
     # not scale by a head's width, the 27B, by its depth.
     even_share = header.count("embedding_length") // header.count("attention.head_count")
     return settings | {
         "query_pre_attn_scalar": even_share if layers == 62 else _head_width(header),
-        "sliding_window": _window(header) or header.count("context_length"),
+        "sliding_window": _window(header) or _context(header),
         "layer_types": ["sliding_attention" if x else "full_attention" for x in pattern],
         "rope_parameters": {
             "full_attention": settings["rope_parameters"],
             "sliding_attention": local,
         },
-        "final_logit_softcapping": header.get("final_logit_softcapping") or None,
+        "final_logit_softcapping": header.real("final_logit_softcapping") or None,
     }
 
 
 def _phi3(header: Header) -> Settings:
-    original = header.get("rope.scaling.original_context_length") or header.count("context_length")
+    original = header.get("rope.scaling.original_context_length", int) or _context(header)
     own = {"sliding_window": _window(header), "original_max_position_embeddings": original}
     return _decoder(header, "phi3") | own
 

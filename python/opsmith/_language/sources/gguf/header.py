@@ -19,6 +19,8 @@ _NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 """The `struct` format of each type of value that is a number."""
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
+# No model's layers are nearly so wide, and a product of three such sizes still fits in 64 bits.
+_MOST_WIDTH = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,16 @@ class Strings:
             start = end + _LENGTH.size
             end = start + _LENGTH.unpack_from(self.data, end)[0]
             yield self.data[start:end]
+
+
+_TYPE_WORDS = {
+    bool: "a flag",
+    int: "an integer",
+    float: "a float",
+    str: "a string",
+    np.ndarray: "an array of numbers",
+    Strings: "an array of strings",
+}
 
 
 @dataclass(frozen=True)
@@ -57,17 +69,35 @@ class Header:
 
     @property
     def architecture(self) -> str:
-        return str(self.metadata.get("general.architecture"))
+        return str(self.entry("general.architecture", str))
 
-    def get(self, key: str, default: Any = None) -> Any:
-        """One of the architecture's settings."""
-        return self.metadata.get(f"{self.architecture}.{key}", default)
+    def entry(self, key: str, *kinds: type, default: Any = None) -> Any:
+        """An entry of the metadata, which must be of one of these types if it is there."""
+        value = self.metadata.get(key, default)
+        if key in self.metadata and type(value) not in kinds:
+            wanted = " or ".join(_TYPE_WORDS[kind] for kind in kinds)
+            raise ValueError(f"{key} must be {wanted}, and is {_TYPE_WORDS[type(value)]}")
+        return value
 
-    def count(self, key: str, default: int | None = None) -> int:
+    def get(self, key: str, *kinds: type, default: Any = None) -> Any:
+        """One of the architecture's settings. No number among those is negative or infinite."""
+        value = self.entry(name := f"{self.architecture}.{key}", *kinds, default=default)
+        if type(value) in (int, float) and not 0 <= value < 2**63:
+            raise ValueError(f"{name} must be finite and not negative, got {value}")
+        return value
+
+    def real(self, key: str, default: float | None = None) -> Any:
+        value = self.get(key, float, int, default=default)
+        return None if value is None else float(value)
+
+    def count(self, key: str, default: int | None = None, most: int = _MOST_WIDTH) -> int:
         """A setting that must be one positive integer."""
-        if type(value := self.get(key, default)) is not int or value < 1:
+        value: int | None = self.get(key, int, default=default)
+        if value is None or not 1 <= value <= most:
             found = "it is missing" if value is None else f"got {value}"
-            raise ValueError(f"{self.architecture}.{key} must be a positive integer, but {found}")
+            raise ValueError(
+                f"{self.architecture}.{key} must be a positive integer up to {most}, but {found}"
+            )
         return value
 
     def tensor(self, name: str) -> Entry:
@@ -121,7 +151,7 @@ class _Cursor:
 def read_header(path: Path) -> Header:
     """The header of a file, with the tensors of the other parts if it is the first of several."""
     header = _read_part(path)
-    if (parts := header.metadata.get("split.count", 1)) <= 1:
+    if (parts := header.entry("split.count", int, default=1)) <= 1:
         return header
     if not (match := re.fullmatch(rf"(.*)-00001(-of-{parts:05}\.gguf)", path.name)):
         raise ValueError(
@@ -166,6 +196,8 @@ def _parse(cursor: _Cursor, path: Path) -> Header:
         if not 1 <= axes <= 4:
             raise ValueError(f"its header is damaged: {name[:80]!r} has {axes} axes")
         shape = tuple(cursor.number("Q") for _ in range(axes))[::-1]
+        if not 1 <= math.prod(shape) < 2**48:
+            raise ValueError(f"its header is damaged: {name[:80]!r} has the shape {list(shape)}")
         listed.append((name, cursor.number("I"), shape, cursor.number("Q")))
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1:

@@ -4,11 +4,12 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tokenizers import pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from transformers.integrations.gguf import gguf_tokenizer_mapping as conversion
 
-from opsmith._language.sources.gguf.header import Header, read_header
+from opsmith._language.sources.gguf.header import Header, Strings, read_header
 
 _CONTROL, _USER_DEFINED = 3, 4
 _ENDS = {
@@ -23,11 +24,12 @@ _SPLIT_AT_DIGITS = ("smollm", "starcoder", "refact", "command-r")
 
 
 def stop_tokens_of(header: Header) -> list[int]:
-    metadata = header.metadata
-    stated = [metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom")]
+    stated = [
+        header.entry(f"tokenizer.ggml.{kind}_token_id", int) for kind in ("eos", "eot", "eom")
+    ]
     # Most files state only one of their stop tokens, and llama.cpp knows the rest by their text.
-    tokens = metadata.get("tokenizer.ggml.tokens", ())
-    kinds = metadata.get("tokenizer.ggml.token_type", ())
+    tokens = header.entry("tokenizer.ggml.tokens", Strings, default=())
+    kinds = header.entry("tokenizer.ggml.token_type", np.ndarray, default=())
     known = [
         number
         for number, (text, kind) in enumerate(zip(tokens, kinds, strict=False))
