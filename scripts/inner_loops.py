@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-TARGET = 0.8
+LEAST_SHARE = 0.8
 CORES = {
     "neon": ["neoverse-n1", "neoverse-v2"],
     "neondot": ["neoverse-n1", "neoverse-v2"],
@@ -67,7 +67,7 @@ def main() -> int:
                 shares = {core: cycles(products, core) / cycles(loop, core) for core in cores}
                 figures = "  ".join(f"{core} {share:.2f}" for core, share in shares.items())
                 print(f"{level:9} {kernel:13} {spills} spills  {figures}")
-                failed |= spills > 0 or min(shares.values()) < TARGET
+                failed |= spills > 0 or min(shares.values()) < LEAST_SHARE
                 measured += 1
         failed |= measured < (len(KERNELS) if level == "neon" else 2)
     return int(failed)

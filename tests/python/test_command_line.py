@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 import opsmith
-from opsmith.bench import harness
+from opsmith import bench
+from opsmith.bench import harness, report
 from opsmith.cli import main
 
 
@@ -182,6 +183,21 @@ def test_the_models_benchmark_checks_and_times_every_peer(capsys, monkeypatch):
         assert min(floats[f"{library} ms"], codes[f"{library} ms"]) > 0
     assert 0 < codes["error %"] < 5
     assert memory["ONNX Runtime, float32 MB"] > 0
+
+
+def test_the_scaling_benchmark_runs_each_size_in_a_new_process(capsys):
+    assert main(["bench", "scaling", "--only", "convolution", "--json"]) == 0
+    ((row,),) = (table["rows"] for table in json.loads(capsys.readouterr().out)["tables"])
+    assert row["peak MiB at ten times"] > row["peak MiB"] + 5
+
+
+def test_a_family_that_fails_does_not_lose_the_others_results(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(bench, "FAMILIES", {"absent": [], "random": [], "models": ["no_such_peer"]})
+    assert main(["bench", "--seconds", "0", "--save", str(tmp_path / "results.json")]) == 1
+    messages = capsys.readouterr().err
+    assert "models: skipped, for want of no_such_peer" in messages
+    assert messages.endswith("as they have said above: absent\n")
+    assert [len(table.rows) for table in report.load(tmp_path / "results.json")[1]] == [15]
 
 
 def test_results_are_saved_and_charted(tmp_path):

@@ -3,10 +3,14 @@
 import argparse
 import importlib
 import os
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 import torch
 
+from opsmith import info
 from opsmith.bench import harness, report
 
 # Each with the packages that it cannot do without.
@@ -22,6 +26,7 @@ FAMILIES = {
     "language": ["gguf", "llama_cpp", "transformers"],
     "models": ["nncf", "onnxruntime", "onnxscript", "openvino", "skimage", "timm", "transformers"],
     "random": [],
+    "scaling": ["transformers"],
     "serving": ["fbgemm_gpu"],
     "signal": ["scipy"],
     "sparse": ["fbgemm_gpu"],
@@ -73,6 +78,29 @@ def _check_outputs(save: Path | None, chart: Path | None) -> None:
         raise ValueError(f"--chart must end in a picture's format, such as .svg, got {chart}")
 
 
+def _missing(family: str) -> str:
+    names = [
+        _HOW_TO_GET.get(name, name) for name in FAMILIES[family] if not harness.has_package(name)
+    ]
+    if family == "gpu" and not torch.cuda.is_available():
+        names.append("a GPU")
+    return " and ".join(names)
+
+
+def _run_apart(family: str, settings: harness.Settings) -> list[report.Table] | None:
+    """In a process of its own, which has none of another family's threads or freed memory."""
+    environment = dict(os.environ)
+    if info()["isa"].startswith("avx512"):
+        # OpenBLAS goes by the CPU's model, and gives one that it does not know its AVX2 kernels.
+        environment.setdefault("OPENBLAS_CORETYPE", "SkylakeX")
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "results.json")
+        options = ["--threads", str(settings.threads), "--seconds", str(settings.seconds)]
+        command = [sys.executable, "-m", "opsmith", "bench", family, *options, "--save", str(path)]
+        done = subprocess.run(command, stdout=subprocess.DEVNULL, env=environment, check=False)
+        return report.load(path)[1] if done.returncode == 0 else None
+
+
 def _run(arguments: argparse.Namespace) -> None:
     if arguments.threads < 1:
         raise ValueError(f"--threads must be at least 1, got {arguments.threads}")
@@ -82,20 +110,18 @@ def _run(arguments: argparse.Namespace) -> None:
     torch.set_num_threads(arguments.threads)
     settings = harness.Settings(arguments.threads, arguments.seconds, tuple(arguments.only))
     tables: list[report.Table] = []
-    for family in [arguments.family] if arguments.family else FAMILIES:
-        missing = [
-            _HOW_TO_GET.get(name, name)
-            for name in FAMILIES[family]
-            if not harness.has_package(name)
-        ]
-        if family == "gpu" and not torch.cuda.is_available():
-            missing.append("a GPU")
-        if missing:
-            if arguments.family:
-                raise RuntimeError(f"bench {family} needs {' and '.join(missing)}")
-            harness.progress(f"{family}: skipped, for want of {' and '.join(missing)}")
-            continue
-        tables += importlib.import_module(f"opsmith.bench.{family}").run(settings)
+    failed = []
+    if arguments.family:
+        if missing := _missing(arguments.family):
+            raise RuntimeError(f"bench {arguments.family} needs {missing}")
+        tables = importlib.import_module(f"opsmith.bench.{arguments.family}").run(settings)
+    for family in () if arguments.family else FAMILIES:
+        if missing := _missing(family):
+            harness.progress(f"{family}: skipped, for want of {missing}")
+        elif (found := _run_apart(family, settings)) is None:
+            failed.append(family)
+        else:
+            tables += found
     (report.print_json if arguments.json else report.print_tables)(tables)
     if arguments.save:
         arguments.save.write_text(report.as_json(tables) + "\n")
@@ -103,3 +129,5 @@ def _run(arguments: argparse.Namespace) -> None:
         from opsmith.bench import chart
 
         chart.draw(tables, arguments.chart)
+    if failed:
+        raise RuntimeError(f"these families failed, as they have said above: {', '.join(failed)}")

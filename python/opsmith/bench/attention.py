@@ -68,9 +68,7 @@ def _copy(name: str, settings: harness.Settings) -> Row:
         "GB/s": moved / ours / 1e9,
         "memcpy GB/s": moved / plain / 1e9,
         "share": plain / ours,
-        "target": 0.9,
         "x indexing": indexed / ours,
-        "its target": 4,
     }
 
 
@@ -113,18 +111,20 @@ def _attention(name: str, dtype: torch.dtype, seconds: float) -> Row:
         "GB/s": rate / 1e9,
         "read GB/s": bandwidth / 1e9,
         "share": rate / bandwidth,
-        "target": 0.6,
         "x gather + SDPA": stock / paged,
     }
 
 
 def run(settings: harness.Settings) -> list[Table]:
     copies = Table(
-        "Block copy. GB/s counts each byte once.", charted={"x indexing": "Block copy / indexing"}
+        "Block copy. GB/s counts each byte once.",
+        charted={"x indexing": "Block copy / indexing"},
+        limits={"share": "Block copy / memcpy"},
     )
     attention = Table(
         "Decode attention of 8 sequences of 2048 tokens, with heads 128 wide.",
         charted={"x gather + SDPA": "Decode attention / gather + SDPA"},
+        limits={"share": "Decode attention / reading the cache"},
     )
     with torch.inference_mode():
         for name in settings.select({**_COPIES, **_ATTENTION}):

@@ -15,7 +15,7 @@ from opsmith.formats import ScaledMatrix
 from opsmith.nn import QuantizedLinear
 
 _K, _N = 2048, 4096
-_ALL_REDUCE_TARGETS = {8 << 10: 50, 256 << 10: None, 4 << 20: 4, 64 << 20: None}
+_ALL_REDUCE_BYTES = (8 << 10, 256 << 10, 4 << 20, 64 << 20)
 _ROTATED_BYTES = 96 << 20
 
 
@@ -33,11 +33,10 @@ def _all_reduce(communicator: opsmith.Communicator, size: int, seconds: float) -
         [lambda: communicator.all_reduce(next(tensors)), lambda: _summed(next(tensors))], seconds
     )
     return {
-        "KiB": size >> 10,
+        "KiB": str(size >> 10),
         "opsmith us": 1e6 * ours,
         "gloo us": 1e6 * gloo,
         "x gloo": gloo / ours,
-        "target": _ALL_REDUCE_TARGETS[size],
     }
 
 
@@ -74,11 +73,10 @@ def _fused(communicator: opsmith.Communicator, name: str, seconds: float) -> Ite
         together, alone, stock = ranks.seconds_in_step(rivals, seconds)
         yield {
             "operands": name,
-            "M": m,
+            "M": str(m),
             "fused ms": 1e3 * together,
             "local ms": 1e3 * alone,
-            "fused / local": together / alone,
-            "at most": 1.05,
+            "x local": alone / together,
             "bfloat16 F.linear + gloo ms": 1e3 * stock,
             "x that": stock / together,
         }
@@ -86,7 +84,7 @@ def _fused(communicator: opsmith.Communicator, name: str, seconds: float) -> Ite
 
 def _rank(chosen: Sequence[str], seconds: float) -> list[list[Row]]:
     communicator = opsmith.Communicator()
-    sizes = _ALL_REDUCE_TARGETS if "all_reduce" in chosen else {}
+    sizes = _ALL_REDUCE_BYTES if "all_reduce" in chosen else ()
     names = ("bfloat16", "int8") if "fused" in chosen else ()
     with torch.inference_mode():
         sums = [_all_reduce(communicator, size, seconds) for size in sizes]
@@ -107,5 +105,6 @@ def run(settings: harness.Settings) -> list[Table]:
             f"Matmul + all-reduce, with K = {_K} on each rank and N = {_N}.",
             products,
             charted={"x that": "Matmul + all-reduce / F.linear + gloo"},
+            limits={"x local": "Matmul + all-reduce / the product alone"},
         ),
     ]

@@ -158,8 +158,10 @@ def _row(
 
 def run(settings: harness.Settings) -> list[Table]:
     table = Table(
-        "Operators on channels-last images of three sizes. Target: none slower than PyTorch.",
-        charted={f"{size} x PyTorch": f"Elementwise, {size} / PyTorch" for size in _SHAPES},
+        "Operators on channels-last images of three sizes.",
+        charted={
+            f"{size} x PyTorch": f"Elementwise, {size} elements / PyTorch" for size in _SHAPES
+        },
     )
     chosen = settings.select({name: None for _, group in _GROUPS for name in group})
     with torch.inference_mode(), warnings.catch_warnings():

@@ -76,7 +76,6 @@ def _beside_a_copy(call: harness.Call, moved: int, seconds: float) -> Row:
         "µs": 1e6 * replayed,
         "copy GB/s": bandwidth / 1e9,
         "share": moved / replayed / bandwidth,
-        "target": 0.7,
         "share of a copy as small": 8 * length / equal / bandwidth,
         "share from Python": moved / called / bandwidth,
     }
@@ -141,7 +140,6 @@ def _training(
         "ids": distribution,
         "µs": 1e6 * fused,
         "x PyTorch": stock / fused,
-        "target": 3,
     }
 
 
@@ -189,7 +187,6 @@ def _product(side: int, dtype: torch.dtype, transposed: bool, seconds: float) ->
         "TOP/s": operations / own / 1e12,
         "vendor TOP/s": operations / vendor / 1e12,
         "ratio": vendor / own,
-        "target": 0.5 if dtype.itemsize <= 2 else None,
         "ratio from Python": vendor_called / own_called,
     }
 

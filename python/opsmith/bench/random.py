@@ -12,19 +12,19 @@ from opsmith.random import Engine, Generator
 
 _COUNT, _TENSORS = 1 << 22, 4
 _WEIGHTS = torch.arange(1.0, 101)
-# The parameters, PyTorch's way, and the target for Philox in float32.
-_DISTRIBUTIONS: dict[str, tuple[tuple[object, ...], Callable[[Tensor], Tensor], float | None]] = {
-    "uniform": ((), Tensor.uniform_, 10),
-    "normal": ((), Tensor.normal_, 5),
-    "log_normal": ((0, 0.5), lambda x: x.log_normal_(0, 0.5), None),
-    "bernoulli": ((0.3,), lambda x: x.bernoulli_(0.3), None),
-    "poisson": ((20,), lambda x: torch.poisson(x.fill_(20)), None),
-    "discrete": ((_WEIGHTS,), lambda x: torch.multinomial(_WEIGHTS, len(x), True), None),
+# The parameters, and PyTorch's way.
+_DISTRIBUTIONS: dict[str, tuple[tuple[object, ...], Callable[[Tensor], Tensor]]] = {
+    "uniform": ((), Tensor.uniform_),
+    "normal": ((), Tensor.normal_),
+    "log_normal": ((0, 0.5), lambda x: x.log_normal_(0, 0.5)),
+    "bernoulli": ((0.3,), lambda x: x.bernoulli_(0.3)),
+    "poisson": ((20,), lambda x: torch.poisson(x.fill_(20))),
+    "discrete": ((_WEIGHTS,), lambda x: torch.multinomial(_WEIGHTS, len(x), True)),
 }
 
 
 def _row(name: str, engine: Engine, dtype: torch.dtype, seconds: float) -> Row:
-    parameters, theirs, target = _DISTRIBUTIONS[name]
+    parameters, theirs = _DISTRIBUTIONS[name]
     ours, tensors = (
         getattr(Generator(1, engine), name + "_"),
         torch.zeros(_TENSORS, _COUNT, dtype=dtype).unbind(),
@@ -48,7 +48,6 @@ def _row(name: str, engine: Engine, dtype: torch.dtype, seconds: float) -> Row:
         "million/s": _COUNT / own / 1e6,
         "PyTorch's": _COUNT / stock / 1e6,
         "x PyTorch": stock / own,
-        "target": target if (engine, dtype) == ("philox", torch.float32) else None,
     }
 
 

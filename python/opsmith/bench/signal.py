@@ -50,7 +50,7 @@ def _mel(seconds: float) -> Row:
 
 def run(settings: harness.Settings) -> list[Table]:
     table = Table(
-        f"Batches of {_POINTS} points. Targets for the mean: 0.7x torch.fft, 1.5x scipy.fft.",
+        f"Batches of {_POINTS} points.",
         charted={"x torch.fft": "FFT / torch.fft", "x scipy.fft": "FFT / scipy.fft"},
     )
     mel = Table("The fixed-point mel filterbank, on 80 seconds at 16 kHz.")

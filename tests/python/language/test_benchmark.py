@@ -49,10 +49,10 @@ def test_every_table_has_its_figures(tiny, monkeypatch, capsys):
     threads = str(torch.get_num_threads())
     assert main(["bench", "language", "--seconds", "0", "--json", "--threads", threads]) == 0
     _, *tables = json.loads(capsys.readouterr().out)["tables"]
-    assert [len(table["rows"]) for table in tables] == [2, 2, 1, 1, 4, 1, 2]
-    cells = [cell for table in tables for row in table["rows"] for cell in row.values()]
+    assert [len(table["rows"]) for table in tables] == [2, 2, 1, 1, 4, 1, 2, 5]
+    cells = [cell for table in tables[:-1] for row in table["rows"] for cell in row.values()]
     assert all(isinstance(cell, str) or cell > 0 for cell in cells)
-    assert all(row["KL"] < 0.1 for row in tables[4]["rows"])
+    assert all(row["KL"] < 0.1 for row in tables[4]["rows"] + tables[-1]["rows"])
 
 
 def test_the_peer_continues_each_of_several_prompts(tiny):

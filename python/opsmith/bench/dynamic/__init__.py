@@ -35,7 +35,7 @@ def _steps(name: str, workload: Workload, eviction: str, seconds: float) -> list
             ours, theirs = harness.median_seconds(calls, seconds, [stream.turn])
             row: Row = {"workload": name, "eviction": eviction, "ids": distribution}
             row |= {"new ids %": stream.percent_admitted(), "dynamic ms": 1e3 * ours}
-            rows.append(row | {"fixed ms": 1e3 * theirs, "over fixed": ours / theirs})
+            rows.append(row | {"fixed ms": 1e3 * theirs, "x fixed": theirs / ours})
     return rows
 
 
@@ -53,7 +53,7 @@ def _beside_torchrec(name: str, workload: Workload, seconds: float) -> list[Row]
         calls = [_whole_interval(stream.call(each)) for each in (dynamic, peer)]
         times = harness.median_seconds(calls, seconds, [stream.turn] * 2)
         ours, theirs = (1e3 * time / EVICTION_INTERVAL for time in times)
-        row: Row = {"workload": name, "new ids %": 100 * share, "dynamic ms": ours}
+        row: Row = {"workload": name, "ids": "some new" if share else "known", "dynamic ms": ours}
         rows.append(row | {"MCH ms": theirs, "x MCH": theirs / ours})
     return rows
 
@@ -74,7 +74,8 @@ def _patterns(seconds: float) -> list[Row]:
 
 def run(settings: harness.Settings) -> list[Table]:
     steps = Table(
-        "A step with row-wise Adagrad on full dynamic tables, and on fixed ones as large."
+        "A step with row-wise Adagrad on full dynamic tables, and on fixed ones as large.",
+        limits={"x fixed": "Raw ids / fixed tables"},
     )
     peers = Table(
         "The mean step on Zipf ids, beside TorchRec's unsharded MCH with sparse bags and SGD.",
@@ -82,7 +83,8 @@ def run(settings: harness.Settings) -> list[Table]:
     )
     patterns = Table("A step on known ids that follow a pattern.")
     growing = Table(
-        f"Growing to {growth.ROWS:,} rows of width 8. A step takes its least time of three runs."
+        f"Growing to {growth.ROWS:,} rows of width 8. A step takes its least time of three runs.",
+        name="growing tables",
     )
     for name, workload in settings.select({**WORKLOADS, "patterns": None, "growth": None}).items():
         if name == "patterns":

@@ -60,11 +60,14 @@ def _cases(name: str, contest: Contest, optimizer: str, bandwidth: float) -> lis
                 row[f"{rival} ms"] = theirs
             row[f"x {rival}"] = harness.ratio(theirs, mine)
         moved = limits.step_bytes(workload, contest.batches[distribution][0], optimizer)
-        rows.append({**row, "GB/s": moved / ours / 1e6, "random-row GB/s": bandwidth / 1e9})
+        row |= {"GB/s": moved / ours / 1e6, "random-row GB/s": bandwidth / 1e9}
+        # A batch of Zipf ids repeats rows, and small tables lie in the cache.
+        waits_for_memory = distribution == "uniform" and name != "small"
+        rows.append(row | {"share": 1e3 * moved / ours / bandwidth if waits_for_memory else None})
     return rows
 
 
-def _summary(name: str, workload: Workload, cases: Sequence[dict[str, Any]]) -> Row:
+def _summary(name: str, cases: Sequence[dict[str, Any]]) -> Row:
     common = [case for case in cases if case["optimizer"] != "adam"]
     adam = [case for case in cases if case["optimizer"] == "adam"]
 
@@ -74,7 +77,6 @@ def _summary(name: str, workload: Workload, cases: Sequence[dict[str, Any]]) -> 
     return {
         "workload": name,
         "x FBGEMM": mean("x FBGEMM"),
-        "target": workload.target,
         "worst case": min(filter(None, (case["x FBGEMM"] for case in common)), default=None),
         "x PyTorch": mean("x PyTorch"),
         "Adam x SparseAdam": mean("x PyTorch", adam),
@@ -95,8 +97,12 @@ def run(settings: harness.Settings) -> list[Table]:
     cases = Table(
         "Embedding training step. 'x A' is A's time over opsmith's, in the same race.",
         charted={"x FBGEMM": "Embedding step / FBGEMM", "x PyTorch": "Embedding step / PyTorch"},
+        limits={"share": "Embedding step, uniform ids / reading random rows"},
     )
-    summary = Table("Geometric means over SGD, both Adagrads, and both id distributions.")
+    summary = Table(
+        "Geometric means over SGD, both Adagrads, and both id distributions.",
+        name="embedding training",
+    )
     for name, workload in settings.select(WORKLOADS).items():
         contest = Contest(workload, settings.seconds)
         bandwidth, on_one_thread = _bandwidth(workload, settings.seconds)
@@ -104,5 +110,5 @@ def run(settings: harness.Settings) -> list[Table]:
         cases.rows += rows
         gc.collect()
         scaling = {"random rows x 1 thread": bandwidth / on_one_thread}
-        summary.rows.append({**_summary(name, workload, rows), **scaling})
+        summary.rows.append({**_summary(name, rows), **scaling})
     return [cases, summary]

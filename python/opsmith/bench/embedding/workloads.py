@@ -27,8 +27,6 @@ class Batch(NamedTuple):
 class Workload:
     tables: Sequence[TableShape]
     samples: int
-    target: float | None = None
-    """How many times faster than FBGEMM a step should be."""
     pooled: bool = True
     varied_lengths: bool = False
 
@@ -76,15 +74,14 @@ def _zipf(rows: int) -> tuple[Tensor, Tensor]:
 _SMALL_TABLES = [TableShape(1000 * (i + 1), (8, 16, 32, 48)[i % 4], 0.6) for i in range(12)]
 
 WORKLOADS = {
-    "one-hot": Workload([TableShape(500_000, 64, 1)] * 26, 4096, target=4),
-    "multi-hot": Workload([TableShape(500_000, 128, 20)] * 8, 2048, target=4),
-    "small": Workload([TableShape(10_000, 16, 2)] * 26, 256, target=6),
-    "sequence": Workload([TableShape(1_000_000, 64, 100)] * 2, 256, target=15, pooled=False),
+    "one-hot": Workload([TableShape(500_000, 64, 1)] * 26, 4096),
+    "multi-hot": Workload([TableShape(500_000, 128, 20)] * 8, 2048),
+    "small": Workload([TableShape(10_000, 16, 2)] * 26, 256),
+    "sequence": Workload([TableShape(1_000_000, 64, 100)] * 2, 256, pooled=False),
     # The two large tables take 95% of the ids.
     "skewed": Workload(
         [TableShape(2_000_000, 128, 80), TableShape(1_000_000, 64, 42), *_SMALL_TABLES],
         2048,
-        target=4,
         varied_lengths=True,
     ),
     "one-table": Workload([TableShape(2_000_000, 128, 20)], 4096),

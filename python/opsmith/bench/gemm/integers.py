@@ -30,7 +30,10 @@ def _row(m: int, k: int, n: int, seconds: float) -> Row:
 
 
 def run(chosen: bool, seconds: float) -> Table:
-    table = Table("With activations='int8': our float32 layer's time over each format's.")
+    table = Table(
+        "With activations='int8': our float32 layer's time over each format's.",
+        name="integer products",
+    )
     for shape in SHAPES if chosen else ():
         harness.progress(f"integer products, {shape}")
         table.rows.append(_row(*shape, seconds))

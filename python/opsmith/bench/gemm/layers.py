@@ -18,11 +18,10 @@ from opsmith.bench.report import Row, Table
 SHAPES = {"4096x4096": (4096, 4096), "4096x11008": (4096, 11008), "768x3072": (768, 3072)}
 """K and N."""
 
-_SINGLE_ROW_TARGETS = {
-    **dict.fromkeys(("float32", "float16", "bfloat16", "int8", "fp8_e4m3", "fp8_e5m2"), 0.8),
-    **{"hifloat8": 0.4, "int4 + qd8": 0.65, "mxfp4 + qd8": 0.65},
-    **dict.fromkeys(("mxfp8", "int4", "mxfp4", "int8 + qd8")),
-}
+_SINGLE_ROW_FORMATS = (
+    *("float32", "float16", "bfloat16", "int8", "fp8_e4m3", "fp8_e5m2", "hifloat8", "mxfp8"),
+    *("int4", "mxfp4", "int8 + qd8", "int4 + qd8", "mxfp4 + qd8"),
+)
 
 
 class _Race(NamedTuple):
@@ -30,8 +29,6 @@ class _Race(NamedTuple):
     ours: harness.Call
     peer_name: str
     peer: harness.Call | None
-    target: float | None
-    float32_target: float | None = None
 
 
 def _peer(
@@ -64,7 +61,7 @@ def _weight_only_peer(layers: Layers, x: Tensor) -> tuple[str, harness.Call]:
     )
 
 
-def _integer_race(k: int, n: int, m: int, vnni: bool) -> _Race:
+def _integer_race(k: int, n: int, m: int) -> _Race:
     x = torch.randint(-128, 128, (m, k), dtype=torch.int8)
     # On weights of all eight bits, oneDNN's AVX2 kernel saturates and gives wrong sums.
     weight = torch.randint(-64, 64, (n, k), dtype=torch.int8)
@@ -73,35 +70,23 @@ def _integer_race(k: int, n: int, m: int, vnni: bool) -> _Race:
     harness.require_same("torch._int_mm", torch._int_mm(x, weight.T), exact)
     ours = rotating(lambda w: opsmith.gemm(x, w.T), copies(weight, weight.nbytes))
     theirs = rotating(lambda w: torch._int_mm(x, w.T), copies(weight, weight.nbytes))
-    if m == 16:
-        return _Race("int8 x int8", ours, "_int_mm", theirs, 1.5)
-    return _Race("int8 x int8", ours, "_int_mm", theirs, 1.0, 3 if vnni else 1.4)
+    return _Race("int8 x int8", ours, "_int_mm", theirs)
 
 
 def _races(source: torch.nn.Linear, x: Tensor) -> Iterator[_Race]:
-    m, isa = len(x), opsmith.info()["isa"]
-    vnni = isa in ("avxvnni", "avx512vnni", "avx512bf16")
     for name in ("float32", "bfloat16", "float16"):
         layers, given = Layers(source, name), x.to(getattr(torch, name))
         weight = source.weight.to(given.dtype)
         peer = _peer(
             "F.linear", functools.partial(functional.linear, given), weight, layers.first(given)
         )
-        targets = (1.8 if m == 16 else None, None) if name == "float32" else (3.0, 0.85)
-        if (name, isa) == ("bfloat16", "avx512bf16"):  # Here PyTorch has a kernel for it too.
-            targets = (1.0, 0.85)
-        yield _Race(name, layers.call(given), *peer, *targets)
-    yield _integer_race(source.in_features, source.out_features, m, vnni)
+        yield _Race(name, layers.call(given), *peer)
+    yield _integer_race(source.in_features, source.out_features, len(x))
     for name in ("int8 + qd8", "int4 + qd8"):
         layers = Layers(source, name)
-        yield _Race(
-            name,
-            layers.call(x),
-            *_weight_only_peer(layers, x),
-            None if m == 16 else 4 if vnni else 3,
-        )
+        yield _Race(name, layers.call(x), *_weight_only_peer(layers, x))
     for name in ("fp8_e4m3", "fp8_e5m2", "hifloat8", "mxfp8", "mxfp4", "mxfp4 + qd8"):
-        yield _Race(name, Layers(source, name).call(x), "", None, None, None if m == 16 else 0.85)
+        yield _Race(name, Layers(source, name).call(x), "", None)
 
 
 def _many_rows(shape: str, source: torch.nn.Linear, m: int, seconds: float) -> Iterator[Row]:
@@ -112,15 +97,13 @@ def _many_rows(shape: str, source: torch.nn.Linear, m: int, seconds: float) -> I
         ours, own_float32, *peer = harness.median_seconds(calls, seconds)
         yield {
             "K x N": shape,
-            "M": m,
+            "M": str(m),
             "weights": race.name,
             "ms": 1e3 * ours,
             "GOP/s": 2 * m * source.weight.numel() / ours / 1e9,
             "peer": race.peer_name,
             "x peer": peer[0] / ours if peer else None,
-            "target": race.target,
             "x our float32": own_float32 / ours,
-            "its target": race.float32_target,
         }
 
 
@@ -132,7 +115,7 @@ def _one_row(shape: str, source: torch.nn.Linear, seconds: float) -> Iterator[Ro
         lambda _: ops._probe_rows(memory, in_order),
         lambda _: memory.view(torch.float32).sum(),
     ]
-    for name, target in _SINGLE_ROW_TARGETS.items():
+    for name in _SINGLE_ROW_FORMATS:
         layers = Layers(source, name)
         ours, *reads = harness.median_seconds([layers.call(x), *readers], seconds)
         rate, bandwidth = layers.bytes / ours, memory.nbytes / min(reads)
@@ -143,13 +126,13 @@ def _one_row(shape: str, source: torch.nn.Linear, seconds: float) -> Iterator[Ro
             "GB/s": rate / 1e9,
             "read GB/s": bandwidth / 1e9,
             "share": rate / bandwidth,
-            "target": target,
         }
 
 
 def run(shapes: Sequence[str], seconds: float) -> list[Table]:
     single = Table(
-        f"One row. Bytes are those of the codes and scales; int4 is in groups of {GROUP}."
+        f"One row. Bytes are those of the codes and scales; int4 is in groups of {GROUP}.",
+        limits={"share": "Linear layers, one row / reading the weights"},
     )
     many = Table(
         "Many rows. qd8 is activations='int8'.",

@@ -40,10 +40,9 @@ def _case(name: str, size: int, seconds: float) -> Row:
     rates = zip(("opsmith", "torch.mm", "NumPy"), times, strict=True)
     return {
         "dtype": name,
-        "size": size,
+        "size": str(size),
         **{f"{who} GFLOP/s": operations / each / 1e9 for who, each in rates},
         "x the faster": min(times[1:]) / times[0],
-        "target": 1.0 if size < 256 else 0.95,
     }
 
 

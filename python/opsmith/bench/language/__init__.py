@@ -6,7 +6,16 @@ The models' files, about 14 GB, are kept in `~/.cache/opsmith/bench/language`.
 from collections.abc import Callable
 
 from opsmith.bench import harness
-from opsmith.bench.language import accuracy, files, memory, peer, sharing, speed, timing
+from opsmith.bench.language import (
+    accuracy,
+    files,
+    in_transformers,
+    memory,
+    peer,
+    sharing,
+    speed,
+    timing,
+)
 from opsmith.bench.report import Table
 
 
@@ -25,6 +34,7 @@ def run(settings: harness.Settings) -> list[Table]:
         "accuracy": (accuracy.table, files.SMOLLM2),
         "ranks": (sharing.table, files.LLAMA_1B),
         "memory": (_memory, files.LLAMA_1B),
+        "transformers": (in_transformers.table, files.SMOLLM2),
     }
     chosen = settings.select(parts)
     harness.progress(build := peer.start())

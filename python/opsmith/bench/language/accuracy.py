@@ -42,7 +42,7 @@ def require_agreement(what: str, ours: Engine, others: Sequence[Engine]) -> None
             )
 
 
-def _reference(checkpoint: Path) -> list[tuple[list[int], Tensor]]:
+def reference_logits(checkpoint: Path) -> list[tuple[list[int], Tensor]]:
     """Each window of the text, with its logits in float32."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
     ids = tokenizer(texts.for_measuring(), add_special_tokens=False, verbose=False).input_ids
@@ -52,15 +52,20 @@ def _reference(checkpoint: Path) -> list[tuple[list[int], Tensor]]:
         return [(window.tolist(), stock(window[None]).logits[0]) for window in windows]
 
 
+def mean_divergence(reference: list[tuple[list[int], Tensor]], engine: Engine) -> float:
+    return statistics.mean(divergence(logits, engine.logits(ids)) for ids, logits in reference)
+
+
 def table(model: files.Model, settings: harness.Settings) -> Table:
-    reference = _reference(model.checkpoint)
+    reference = reference_logits(model.checkpoint)
     result = Table(
         f"{model.name}: mean KL divergence from float32 transformers, "
-        f"in {_WINDOWS} windows of {_WINDOW_TOKENS} tokens"
+        f"in {_WINDOWS} windows of {_WINDOW_TOKENS} tokens",
+        name="language accuracy",
     )
 
     def add(library: str, weights: str, path: Path, engine: Engine) -> None:
-        mean = statistics.mean(divergence(logits, engine.logits(ids)) for ids, logits in reference)
+        mean = mean_divergence(reference, engine)
         harness.progress(f"  {library}, {weights}: {mean:.3g}")
         result.rows.append(
             {"library": library, "weights": weights, "file MB": files.megabytes(path), "KL": mean}

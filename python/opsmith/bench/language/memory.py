@@ -28,7 +28,9 @@ _IMPORTS_FOR_GGUF = (
 def table(
     name: str, paths: Mapping[str, Path], prompt_tokens: int, new_tokens: int, threads: int
 ) -> Table:
-    result = Table(f"{name}: opening a file and generating, with the imports left out")
+    result = Table(
+        f"{name}: opening a file and generating, with the imports left out", name="language memory"
+    )
     for label, path in paths.items():
         command = [sys.executable, __file__, *map(str, (path, prompt_tokens, new_tokens, threads))]
         done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True)

@@ -40,7 +40,10 @@ def _on_each_rank(path: Path, job: Job, rounds: int) -> list[Rates]:
 
 def table(model: files.Model, settings: harness.Settings) -> Table:
     job, rounds = Job(timing.PROMPT_TOKENS, model.new_tokens), timing.rounds_of(7, settings)
-    result = Table(f"{model.name}: tokens/s on two ranks of one thread, and one process of two")
+    result = Table(
+        f"{model.name}: tokens/s on two ranks of one thread, and one process of two",
+        name="language ranks",
+    )
     for form in model.rivals:
         rates = ranks.on_two_ranks(1, _on_each_rank, model.saved(form), job, rounds)
         row: Row = {"weights": form}

@@ -35,9 +35,10 @@ def one_request(model: files.Model, settings: harness.Settings) -> Table:
     job, rounds = Job(PROMPT_TOKENS, model.new_tokens), timing.rounds_of(7, settings)
     table = Table(
         f"{model.name}: tokens/s for a prompt of {job.prompt_tokens} and {job.new_tokens} new ones",
+        name=f"{model.name} speed",
         charted={
-            "prompt: x": f"{model.name} prompts, llama.cpp",
-            "new: x": f"{model.name} new tokens, llama.cpp",
+            "prompt: x": f"{model.name} prompts / llama.cpp",
+            "new: x": f"{model.name} new tokens / llama.cpp",
         },
     )
     for kind in files.GGUF_KINDS:
@@ -57,7 +58,9 @@ def one_request(model: files.Model, settings: harness.Settings) -> Table:
 
 def _new_tokens(model: files.Model, case: str, job: Job, rounds: int, threads: int) -> Table:
     table = Table(
-        f"{model.name}: new tokens/s {case}", charted={"new: x": f"{model.name} {case}, llama.cpp"}
+        f"{model.name}: new tokens/s {case}",
+        name=f"{model.name} {case}",
+        charted={"new: x": f"{model.name} {case} / llama.cpp"},
     )
     for kind in files.GGUF_KINDS:
         (ours,), theirs = _race(model, kind, [kind], job, rounds, threads)

@@ -21,7 +21,7 @@ from opsmith.bench.models.peers import Contender
 from opsmith.bench.models.workloads import WORKLOADS, Workload
 from opsmith.bench.report import Row, Table
 
-_PEERS = ("ONNX Runtime", "OpenVINO")
+_PEERS = ("ONNX Runtime", "OpenVINO", "XNNPACK")
 # Forms whose times are closer than this count as equally fast, and the more exact one is taken.
 _SAME_SPEED = 1.03
 
@@ -108,9 +108,9 @@ def _compare(
     own_time = 1e3 * times[id(ours)]
     row: Row = {
         "opsmith ms": own_time,
-        **{f"{name} ms": milliseconds(name) for name in (*_PEERS, "XNNPACK")},
+        **{f"{name} ms": milliseconds(name) for name in _PEERS},
     }
-    row["x best peer"] = min(milliseconds(name) or 0 for name in _PEERS) / own_time
+    row["x best peer"] = min(filter(None, map(milliseconds, _PEERS))) / own_time
     if int8:
         row |= {
             "weights": ours.form,
@@ -148,7 +148,7 @@ def _cost_of_a_node(settings: harness.Settings) -> Table:
         "program": "softmaxes of 8 numbers",
         "microseconds a node": 1e6 * (times[1] - times[0]) / count,
     }
-    return Table("What a node costs, with its kernel", [row])
+    return Table("What a node costs, with its kernel", [row], name="cost of a node")
 
 
 @torch.no_grad()
@@ -156,11 +156,12 @@ def run(settings: harness.Settings) -> list[Table]:
     tables = [
         Table(
             f"Whole models in {kind}",
-            charted={"x best peer": f"{kind} models, the faster of ONNX Runtime and OpenVINO"},
+            name=f"{kind} models",
+            charted={"x best peer": f"Models in {kind} / the fastest peer"},
         )
         for kind in ("float32", "int8")
     ]
-    peaks = Table("Peak memory of opening a saved model and running it")
+    peaks = Table("Peak memory of opening a saved model and running it", name="memory of models")
     chosen = settings.select({**WORKLOADS, "nodes": None})
     # The peers' tools print a great deal, and some of it where the JSON goes.
     logging.disable(logging.WARNING)

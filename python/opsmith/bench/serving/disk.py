@@ -65,8 +65,8 @@ def _measure(folder: Path, cached: bool, threads: int) -> dict[str, float | None
 
 def run() -> Table:
     table = Table(
-        f"Tables on disk, with Zipf ids. Cold is the first {_COLD_BATCHES} of {_BATCHES} batches. "
-        "Targets: cold 2x, peak 282 MiB."
+        f"Tables on disk, with Zipf ids. Cold is the first {_COLD_BATCHES} of {_BATCHES} batches.",
+        name="tables on disk",
     )
     runs: dict[bool, list[dict[str, float]]] = {True: [], False: []}
     with tempfile.TemporaryDirectory() as folder:

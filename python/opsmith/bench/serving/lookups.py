@@ -24,7 +24,7 @@ _TYPES = {
     "float16": "fp16",
     "float32": "fp32",
 }
-_TARGETED = ("int8", "int4")
+_COMMONEST = ("int8", "int4")
 _WIDE = ("multi-hot", "skewed", "one-table")
 _BATCHES = 31
 _LATENCY_SAMPLES = 8192
@@ -113,12 +113,15 @@ def _summary(name: str, cases: Sequence[dict[str, Any]]) -> Row:
 def run(workloads: Mapping[str, Workload], seconds: float) -> list[Table]:
     cases = Table(
         "Quantized lookups. FBGEMM's kernel uses one thread.",
-        charted={"x FBGEMM": "Quantized lookup / FBGEMM"},
+        charted={
+            "x FBGEMM": "Quantized lookup / FBGEMM",
+            "on one thread": "Quantized lookup on one thread / FBGEMM",
+        },
     )
     latency = Table("Latency of small batches, with uniform ids.")
     wide = Table(
-        "int8 lookups of wide rows in long bags. Target: 2.5x FBGEMM, or 0.85 of the speed at "
-        "which the same rows can be read."
+        "int8 lookups of wide rows in long bags.",
+        limits={"x a bare read": "int8 lookups of wide rows / reading the same rows"},
     )
     for name, workload in workloads.items():
         batches = {ids: workload.batches(ids, _BATCHES) for ids in DISTRIBUTIONS}
@@ -133,16 +136,16 @@ def run(workloads: Mapping[str, Workload], seconds: float) -> list[Table]:
             for ids in DISTRIBUTIONS if row_type == "int8" and name in _WIDE else ():
                 found = _beside_memory(modules, workload, batches[ids], seconds)
                 wide.rows.append({"workload": name, "ids": ids, **found})
-            for samples in (1, 32) if row_type in _TARGETED else ():
+            for samples in (1, 32) if row_type in _COMMONEST else ():
                 latency.rows.append(
                     {**label, "batch": samples, **_latency(modules, workload, samples, seconds)}
                 )
             del modules
             gc.collect()
-    groups = {"int8 and int4": _TARGETED, **{name: (name,) for name in _TYPES}} if workloads else {}
-    summary = Table(
-        "Geometric means. Targets for int8 and int4: 3x (least 2x); on one thread 1.5x (1x)."
+    groups = (
+        {"int8 and int4": _COMMONEST, **{name: (name,) for name in _TYPES}} if workloads else {}
     )
+    summary = Table("Geometric means.")
     for name, types in groups.items():
         summary.rows.append(_summary(name, [row for row in cases.rows if row["type"] in types]))
     return [cases, summary, wide, latency]

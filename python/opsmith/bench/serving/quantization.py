@@ -24,9 +24,9 @@ def _case(width: int, dtype: torch.dtype, bits: int, seconds: float) -> Row:
     harness.require_same("FBGEMM's quantization", ours, theirs(inputs[0], bits))
     mine, peer = harness.median_seconds(calls, seconds)
     return {
-        "width": width,
+        "width": str(width),
         "input": str(dtype).removeprefix("torch."),
-        "bits": bits,
+        "bits": str(bits),
         "opsmith ms": 1e3 * mine,
         "GB/s read": inputs[0].nbytes / mine / 1e9,
         "x FBGEMM": peer / mine,
@@ -38,7 +38,7 @@ def run(seconds: float) -> Table:
     harness.progress("quantization")
     cases = itertools.product((32, 128), (torch.float32, torch.float16), (8, 4, 2))
     return Table(
-        "Row-wise quantization of 16M values. Target: 2x.",
+        "Row-wise quantization of 16M values.",
         [_case(*c, seconds) for c in cases],
         charted={"x FBGEMM": "Row-wise quantization / FBGEMM"},
     )

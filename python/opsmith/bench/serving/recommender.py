@@ -150,6 +150,7 @@ class _Server:
     def row(self, caller: str, samples: int, seconds: float) -> Row:
         harness.progress(f"request threads in {caller}, batch {samples}")
         serve = _serve_from_python if caller == "Python" else _serve_from_cxx
+        self.applying_seconds.clear()
         requests = _requests(samples)
         halves = [requests[::2], requests[1::2]]
         cases = [([requests], False), (halves, False), (halves, True)]
@@ -169,7 +170,7 @@ class _Server:
             "x one": rates[1] / rates[0],
             "p99 µs": 1e6 * quiet,
             "with deltas": 1e6 * fresh,
-            "x without": fresh / quiet,
+            "ms to apply one": 1e3 * statistics.median(self.applying_seconds),
         }
 
 
@@ -178,10 +179,13 @@ def run(seconds: float) -> list[Table]:
     model = dlrm_of("DLRM", "cpu").eval()
     publisher = opsmith.Publisher(model, _arguments(_requests(256)[0]), tables="int8")
     latency = Table(
-        "A DLRM with int8 tables, called from Python. Targets: 5x at batch 1, and 2x at 256.",
+        "A DLRM with int8 tables, called from Python.",
+        name="DLRM requests",
         charted={"x the faster": "DLRM request / TorchRec"},
     )
-    plug_in = Table("TorchRec's quantized DLRM with the plug-in alone. Target: never slower.")
+    plug_in = Table(
+        "TorchRec's quantized DLRM with the plug-in alone.", name="DLRM requests with the plug-in"
+    )
     with tempfile.TemporaryDirectory() as folder:
         server = _Server(model, publisher, Path(folder))
         for samples in (1, 256):
@@ -193,8 +197,6 @@ def run(seconds: float) -> list[Table]:
         threads = [server.row(caller, samples, seconds) for caller, samples in cases]
     title = (
         f"Request threads of one core each. {_DELTAS_A_SECOND} deltas a second change "
-        f"{_CHANGED_ROWS} rows of each table, and take "
-        f"{1e3 * statistics.median(server.applying_seconds):.0f} ms each beside them. "
-        "Targets: 1.8x one thread, and a 99th percentile within 2x."
+        f"{_CHANGED_ROWS} rows of each table."
     )
-    return [latency, plug_in, Table(title, threads)]
+    return [latency, plug_in, Table(title, threads, name="request threads")]

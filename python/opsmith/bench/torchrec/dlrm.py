@@ -127,7 +127,7 @@ def _row(case: Case, our_group: Any, seconds: float) -> Row:
         "opsmith ms": 1e3 * ours,
         "plug-in alone ms": 1e3 * plugged_in,
         "stock ms": 1e3 * stock,
-        "speed-up": stock / ours,
+        "x stock": stock / ours,
     }
 
 
