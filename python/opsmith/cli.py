@@ -16,6 +16,9 @@ def _print_info(arguments: argparse.Namespace) -> None:
         return
     print(f"opsmith          {facts['version']}")
     print(f"PyTorch          {facts['torch']}")
+    print(f"FBGEMM           {facts['fbgemm'] or 'none'}")
+    if facts["fbgemm_problem"]:
+        print(f"  {facts['fbgemm_problem']}")
     print(f"instruction set  {facts['isa']} (available: {', '.join(facts['available_isas'])})")
     print(f"threads          {facts['threads']}")
     print(f"GPU packs        {', '.join(facts['packs']) or 'none'}")

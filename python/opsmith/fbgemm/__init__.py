@@ -7,6 +7,7 @@ import warnings
 
 import torch
 
+from opsmith import _fbgemm_release
 from opsmith._ops.lending import BOUNDS_CHECK
 from opsmith._ops.library import ops
 from opsmith._torch_private import unregister
@@ -54,6 +55,7 @@ def disable() -> None:
 
 
 def is_enabled() -> bool:
+    """Whether the plug-in is on."""
     return _undo is not None
 
 
@@ -72,7 +74,12 @@ def call_counts() -> dict[str, int]:
 def _usable_routes() -> list[_routes.Route]:
     try:
         package = importlib.import_module("fbgemm_gpu")
-    except ModuleNotFoundError as error:
-        raise ImportError("opsmith.fbgemm needs FBGEMM: pip install fbgemm-gpu-cpu") from error
+    except (ImportError, OSError, RuntimeError, AttributeError) as error:
+        if problem := _fbgemm_release.problem():
+            raise ImportError(f"FBGEMM cannot be loaded: {problem}") from error
+        if isinstance(error, ModuleNotFoundError) and error.name == "fbgemm_gpu":
+            command = _fbgemm_release.install_command()
+            raise ImportError(f"opsmith.fbgemm needs FBGEMM: {command}") from error
+        raise
     _packing.define_missing_operators(package)
     return [route for route in _routes.ROUTES if route.matches_installed()]
