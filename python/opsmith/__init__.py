@@ -1,4 +1,4 @@
-"""Fast, checked operators for recommendation and language models."""
+"""Trains recommenders, and serves PyTorch and language models, fast on CPUs."""
 
 from importlib import import_module
 from importlib.metadata import version
@@ -75,6 +75,10 @@ __all__ = [
 _transformers.register_when_imported()
 process_group.register()
 del process_group
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), "Published", "Publisher", "QuantizationConfig", "torchrec"})
 
 
 def __getattr__(name: str) -> Any:

@@ -30,7 +30,7 @@ def block_copy(
 def copy_blocks(
     key_caches: Sequence[Tensor], value_caches: Sequence[Tensor], block_mapping: Tensor
 ) -> None:
-    """The same for all layers' caches, and rows of (source, destination), as in vLLM."""
+    """Copies blocks in all layers' caches. `block_mapping` has rows of (source, destination)."""
     _copy_blocks(key_caches, value_caches, block_mapping)
 
 

@@ -71,6 +71,8 @@ def filterbank_accumulate(x: Tensor, widths: Tensor, weights: Tensor) -> Tensor:
 
 
 class MelEnergies(NamedTuple):
+    """What `mel_filterbank` returns."""
+
     energies: Tensor
     """int64 `[frames, channels]`, of samples that were shifted left."""
     shifts: Tensor

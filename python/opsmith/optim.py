@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, overload
 import torch
 from torch import Tensor
 
-from opsmith import gpu
+from opsmith import _gpu_checks
 from opsmith._fused import Rule
 from opsmith._ops.library import ops
 
@@ -102,7 +102,7 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], float]) -> float: ...
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         """Applies what deferred modules have accumulated, as one update each."""
-        gpu._refuse_capture("optimizer.step", "every replay would use the same step count")
+        _gpu_checks.refuse_capture("optimizer.step", "every replay would use the same step count")
         with torch.enable_grad():
             loss = None if closure is None else closure()
         for pending in list(self._pending):

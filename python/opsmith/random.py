@@ -62,7 +62,7 @@ class Generator:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain numbers and a name, which JSON can hold."""
+        """The place in the stream, as plain numbers and a name, which JSON can hold."""
         place = zip(_PLACE, self._state.view(torch.uint64).tolist(), strict=True)
         return {"format": _FORMAT, "engine": self.engine, **dict(place)}
 
@@ -101,14 +101,14 @@ class Generator:
         return self._fill(out, "bits")
 
     def uniform_(self, out: Tensor, low: float = 0, high: float = 1) -> Tensor:
-        """On (low, high], where PyTorch's is on [low, high)."""
+        """Uniform numbers on (low, high], where PyTorch's are on [low, high)."""
         return self._fill(out, "uniform", low, high)
 
     def normal_(self, out: Tensor, mean: float = 0, std: float = 1) -> Tensor:
         return self._fill(out, "normal", mean, std)
 
     def log_normal_(self, out: Tensor, mean: float = 0, std: float = 1) -> Tensor:
-        """`mean` and `std` are those of its logarithm."""
+        """Numbers whose logarithms are normal, with this `mean` and `std`."""
         return self._fill(out, "log_normal", mean, std)
 
     def bernoulli_(self, out: Tensor, p: float = 0.5) -> Tensor:
@@ -118,7 +118,7 @@ class Generator:
         return self._fill(out, "poisson", rate)
 
     def discrete_(self, out: Tensor, weights: Tensor | Sequence[float]) -> Tensor:
-        """i, with a probability in proportion to `weights[i]`."""
+        """Each i, with a probability in proportion to `weights[i]`."""
         return self._fill(out, "discrete", 0, 1, torch.as_tensor(weights, dtype=torch.float64))
 
     def _fill(self, out: Tensor, *distribution: Any) -> Tensor:

@@ -323,17 +323,18 @@ class LanguageModel:
         return arguments, [*map(Answer, spellings)]
 
     def logits(self, ids: Prompt) -> Tensor:
-        """Those that follow each token, as float32 `[len(ids), vocabulary_size]`."""
+        """The logits that follow each token, as float32 `[len(ids), vocabulary_size]`."""
         tokens = self._text.ids_of(ids)
         out: Tensor = self._ranks.call(ops._language_logits, self._handle, tokens, self._cache)
         return out
 
     @property
     def tokenizer(self) -> Any:
-        """As `transformers` has it, or None if the source had none."""
+        """The tokenizer, as `transformers` has it, or None if the source had none."""
         return self._text.tokenizer if self._text.record else None
 
     def statistics(self) -> GenerationStatistics:
+        """How many tokens have been computed and reused, and how many the cache can hold."""
         return GenerationStatistics(*self._batch.statistics())
 
     def describe(self) -> str:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from opsmith import _torch_private, gpu
+from opsmith import _gpu_checks, _torch_private
 from opsmith._fused import Step
 from opsmith._training.gradient import Part
 
@@ -45,7 +45,7 @@ class BackwardPass:
 
     def add(self, trainer: "Trainer", part: Part, step: Step | None = None) -> None:
         """`step` has the optimizer's settings as they were when the lookup was made."""
-        gpu._refuse_capture(
+        _gpu_checks.refuse_capture(
             "embedding tables",
             "the replays of a backward pass would not reach the optimizer of fused tables. Look "
             "them up outside the graph, or build them without an optimizer",

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from opsmith import _torch_private, gpu
+from opsmith import _gpu_checks, _torch_private
 from opsmith._fused import Batch, Step
 from opsmith._ops.embedding import first_order
 from opsmith._ops.library import library, ops
@@ -44,7 +44,7 @@ def look_up_and_train(module: Any, batch: Batch, feature_requires_grad: Tensor |
     out: Tensor = _Lookup.apply(
         anchor, batch.per_sample_weights, (batch, module.output_dtype, rest)
     )
-    if owner is module and gpu._is_capturing() and anchor.requires_grad:
+    if owner is module and _gpu_checks.is_capturing() and anchor.requires_grad:
         out.register_hook(_refuse_training_on_replays)
     return out
 

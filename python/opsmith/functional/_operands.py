@@ -43,7 +43,7 @@ def quantize(
 
 
 def quantization_for(low: float, high: float, dtype: torch.dtype = torch.int8) -> Quantization:
-    """The one whose codes cover this range, widened to hold an exact zero."""
+    """The quantization whose codes cover this range, widened to hold an exact zero."""
     if not -torch.inf < low <= high < torch.inf:
         raise ValueError(f"no 8-bit codes cover the range from {low} to {high}")
     low, high = min(low, 0), max(high, 0)

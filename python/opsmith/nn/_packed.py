@@ -25,7 +25,7 @@ class PackedLayer(nn.Module):
 
     @property
     def weights(self) -> str:
-        """The format."""
+        """The name of the weights' format."""
         return str(getattr(self.weight, "format", self.weight.dtype)).removeprefix("torch.")
 
     @property

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from opsmith import gpu
+from opsmith import _gpu_checks
 from opsmith._training.trainer import Trainer
 from opsmith.nn._batched import ModuleOfTables
 from opsmith.optim import EmbeddingOptimizer
@@ -29,7 +29,7 @@ class TrainedTables(ModuleOfTables):
         self.register_parameter("_gradient", placeholder if self.deferred else None)
 
     def __getstate__(self) -> dict[str, Any]:
-        gpu._uncount_refused_steps()
+        _gpu_checks.uncount_refused_steps()
         state: dict[str, Any] = dict(super().__getstate__())
         state.pop("_trainer_number", None)
         if (trainer := state.pop("_trainer", None)) is not None and trainer.pending is not None:
@@ -37,12 +37,12 @@ class TrainedTables(ModuleOfTables):
         return state
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        gpu._uncount_refused_steps()
+        _gpu_checks.uncount_refused_steps()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in self._parameters:
             destination.pop(prefix + name, None)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any, **more: Any) -> None:
-        gpu._uncount_refused_steps()
+        _gpu_checks.uncount_refused_steps()
         stand_ins = {prefix + n: p for n, p in self._parameters.items() if p is not None}
         super()._load_from_state_dict({**state_dict, **stand_ins}, prefix, *rest, **more)

@@ -223,7 +223,9 @@ class ConvLayer(PackedLayer):
 
 
 class Conv2d(ConvLayer, nn.Conv2d, metaclass=abc.ABCMeta):
-    """Build one with `from_float`. The constructor makes one that is empty until a `state_dict` is
+    """A 2-D convolution with packed weights, for inference.
+
+    Build one with `from_float`. The constructor makes one that is empty until a `state_dict` is
     loaded into it. Channels-last images are the fast ones; a result has the layout of its input.
 
     Args:

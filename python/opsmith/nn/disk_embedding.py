@@ -26,6 +26,8 @@ _COMPARED_BYTES = 2**24
 
 
 class DiskStatistics(NamedTuple):
+    """What a `DiskEmbedding` has read, and how much it holds in memory."""
+
     hits: int
     """Ids whose row was in memory when their lookup began."""
     misses: int

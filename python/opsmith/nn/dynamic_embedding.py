@@ -31,7 +31,7 @@ _LEAST_COUNT_CAPACITY = 2**20
 
 
 class DynamicStatistics(NamedTuple):
-    """Of one table, or of this rank's shard of it."""
+    """The counts of one dynamic table, or of this rank's shard of it."""
 
     rows: int
     admissions: int

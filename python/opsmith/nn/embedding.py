@@ -8,7 +8,7 @@ from typing import Any, cast, get_args
 import torch
 from torch import Tensor
 
-from opsmith import _fused, _memory, _torch_private, gpu
+from opsmith import _fused, _gpu_checks, _memory, _torch_private
 from opsmith._ops.embedding import LookupOptions
 from opsmith._ops.library import ops
 from opsmith._training import lookup
@@ -209,7 +209,7 @@ class TableBatchedEmbedding(TrainedTables):
         if self.optimizer is not None:
             self._trainer.discard_pending()
             self._anchor.detach().zero_()
-            gpu._uncount_refused_steps()
+            _gpu_checks.uncount_refused_steps()
             self.step.zero_()
             self.seed.fill_(seed)
 
@@ -298,7 +298,7 @@ class TableBatchedEmbedding(TrainedTables):
     def _apply(
         self, fn: Callable[[Tensor], Tensor], recurse: bool = True
     ) -> "TableBatchedEmbedding":
-        gpu._uncount_refused_steps()
+        _gpu_checks.uncount_refused_steps()
         super()._apply(fn, recurse)
         self._place_own_tensors()
         return self

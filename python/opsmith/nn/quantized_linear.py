@@ -151,7 +151,9 @@ class LinearLayer(PackedLayer):
 
 
 class QuantizedLinear(LinearLayer, nn.Linear, metaclass=abc.ABCMeta):
-    """Build one with `from_float` or `from_codes`. The constructor makes one that is empty until
+    """A linear layer with packed weights, for inference.
+
+    Build one with `from_float` or `from_codes`. The constructor makes one that is empty until
     a `state_dict` is loaded into it, and takes no memory until then.
 
     Args:

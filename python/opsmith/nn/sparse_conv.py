@@ -33,6 +33,7 @@ class SparseConv2d(torch.nn.Module):
 
     @classmethod
     def from_float(cls, conv: torch.nn.Conv2d) -> "SparseConv2d":
+        """Keeps those weights of a 1x1 `nn.Conv2d` that are not zero."""
         plain = (*conv.kernel_size, *conv.stride, conv.groups) == (1,) * 5
         if conv.transposed or not plain or conv.padding not in ((0, 0), "same", "valid"):
             raise ValueError(

@@ -61,7 +61,7 @@ def capturing():
     driver = ctypes.CDLL(os.fspath(EMULATOR))
     driver.emulated_begin_capture()
     try:
-        with running(), mock.patch("opsmith.gpu._is_capturing", return_value=True):
+        with running(), mock.patch("opsmith._gpu_checks.is_capturing", return_value=True):
             yield driver.emulated_replay
     finally:
         driver.emulated_end_capture()
