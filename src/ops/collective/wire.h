@@ -43,7 +43,6 @@ class Wire {
        DType sums);
 
   bool compressed() const { return format_ != NumberFormat::float32; }
-  DType term_dtype() const { return terms_; }
   int64_t term_tile_bytes() const { return tile_bytes(terms_); }
   int64_t sum_tile_bytes() const { return tile_bytes(sums_); }
   /// What ranks have to agree on, beside the output.
