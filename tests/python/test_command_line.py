@@ -200,6 +200,19 @@ def test_a_family_that_fails_does_not_lose_the_others_results(tmp_path, monkeypa
     assert [len(table.rows) for table in report.load(tmp_path / "results.json")[1]] == [15]
 
 
+def test_an_interrupted_run_keeps_the_families_that_it_finished(tmp_path, monkeypatch):
+    def run_apart(family, settings):
+        if family == "second":
+            raise SystemExit
+        return [report.Table(family)]
+
+    monkeypatch.setattr(bench, "FAMILIES", {"first": [], "second": []})
+    monkeypatch.setattr(bench, "_run_apart", run_apart)
+    with pytest.raises(SystemExit):
+        main(["bench", "--save", str(tmp_path / "results.json")])
+    assert [table.title for table in report.load(tmp_path / "results.json")[1]] == ["first"]
+
+
 def test_results_are_saved_and_charted(tmp_path):
     pytest.importorskip("matplotlib")
     saved, chart = tmp_path / "results.json", tmp_path / "chart.SVG"

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import torch
@@ -101,6 +102,25 @@ def _run_apart(family: str, settings: harness.Settings) -> list[report.Table] | 
         return report.load(path)[1] if done.returncode == 0 else None
 
 
+def _run_all(settings: harness.Settings, save: Path | None) -> tuple[list[report.Table], list[str]]:
+    """Returns the tables, and the families that failed."""
+    tables: list[report.Table] = []
+    failed = []
+    for family in FAMILIES:
+        start = time.perf_counter()
+        if missing := _missing(family):
+            harness.progress(f"{family}: skipped, for want of {missing}")
+        elif (found := _run_apart(family, settings)) is None:
+            failed.append(family)
+        else:
+            harness.progress(f"{family}: done in {(time.perf_counter() - start) / 60:.1f} minutes")
+            tables += found
+            # A whole run takes over an hour, so one that is interrupted keeps what it has.
+            if save:
+                report.save(tables, save)
+    return tables, failed
+
+
 def _run(arguments: argparse.Namespace) -> None:
     if arguments.threads < 1:
         raise ValueError(f"--threads must be at least 1, got {arguments.threads}")
@@ -109,22 +129,16 @@ def _run(arguments: argparse.Namespace) -> None:
     _check_outputs(arguments.save, arguments.chart)
     torch.set_num_threads(arguments.threads)
     settings = harness.Settings(arguments.threads, arguments.seconds, tuple(arguments.only))
-    tables: list[report.Table] = []
-    failed = []
-    if arguments.family:
-        if missing := _missing(arguments.family):
-            raise RuntimeError(f"bench {arguments.family} needs {missing}")
+    failed: list[str] = []
+    if arguments.family is None:
+        tables, failed = _run_all(settings, arguments.save)
+    elif missing := _missing(arguments.family):
+        raise RuntimeError(f"bench {arguments.family} needs {missing}")
+    else:
         tables = importlib.import_module(f"opsmith.bench.{arguments.family}").run(settings)
-    for family in () if arguments.family else FAMILIES:
-        if missing := _missing(family):
-            harness.progress(f"{family}: skipped, for want of {missing}")
-        elif (found := _run_apart(family, settings)) is None:
-            failed.append(family)
-        else:
-            tables += found
     (report.print_json if arguments.json else report.print_tables)(tables)
     if arguments.save:
-        arguments.save.write_text(report.as_json(tables) + "\n")
+        report.save(tables, arguments.save)
     if arguments.chart:
         from opsmith.bench import chart
 

@@ -86,8 +86,12 @@ def as_json(tables: Sequence[Table]) -> str:
     return json.dumps({"machine": machine(), "tables": [asdict(t) for t in tables]}, indent=2)
 
 
+def save(tables: Sequence[Table], path: Path) -> None:
+    path.write_text(as_json(tables) + "\n")
+
+
 def load(path: Path) -> tuple[dict[str, Any], list[Table]]:
-    """The machine and the tables of a file that `as_json` filled."""
+    """The machine and the tables of a file that `save` wrote."""
     results = json.loads(path.read_text())
     return results["machine"], [Table(**fields) for fields in results["tables"]]
 
