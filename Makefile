@@ -14,7 +14,7 @@ CXX_FILES = $(shell find include src bindings tests examples -name '*.cpp' -o -n
 
 .PHONY: build demo wheel packs bench bench-many-cores lint format clean configure-tests build-tests
 .PHONY: test test-core test-operators test-models test-full test-bindings test-baseline test-cross
-.PHONY: test-sanitizers test-threads test-newest test-packs test-packages test-large
+.PHONY: test-scalar test-sanitizers test-threads test-newest test-packs test-packages test-large
 .PHONY: fuzz fuzz-core fuzz-python fuzz-indices fuzz-programs fuzz-deltas fuzz-gguf fuzz-cases
 
 $(VENV)/ready: requirements/common.txt requirements/dev.txt requirements/dev-torchrec.txt requirements/googletest.txt
@@ -73,8 +73,19 @@ test-operators: build-tests
 test-models: build-tests
 	$(VENV)/bin/pytest -q $(MODEL_TESTS) $(PYTEST_ARGS)
 
-test-full: test test-bindings test-cross test-packs test-sanitizers test-threads test-newest
-	OPSMITH_ISA=scalar $(VENV)/bin/pytest -q $(PYTEST_ARGS)
+# What writes to build/dev comes first. The rest runs two parts at a time, the longest ones first.
+FULL_TESTS := test-sanitizers test-models test-cross test-operators test-newest test-scalar \
+  test-packs test-threads test-bindings test-core
+test-full:
+	$(MAKE) --jobs=1 wheel build-tests
+	OMP_WAIT_POLICY=passive $(MAKE) --jobs=2 --output-sync=line $(FULL_TESTS) \
+	  $(addprefix --old-file=,build configure-tests build-tests wheel)
+
+# The C++ tests run at every level. These add PyTorch as an oracle for the portable kernels.
+SCALAR_TESTS := $(addprefix tests/python/,attention conv elementwise formats gemm random signal sparse \
+  embedding/test_optimizers.py serving/test_against_fbgemm.py graph/test_operators.py)
+test-scalar: build-tests
+	OPSMITH_ISA=scalar $(VENV)/bin/pytest -q $(SCALAR_TESTS) $(PYTEST_ARGS)
 
 test-large: build
 	$(VENV)/bin/pytest -q tests/large
@@ -99,7 +110,7 @@ packs: $(VENV)/ready
 	    --python $(VENV)/bin/python; \
 	done
 
-test-packs: configure-tests packs
+test-packs: build-tests packs
 	$(VENV)/bin/cmake --build $(BUILD) --target emulated_sm_90
 	$(VENV)/bin/pytest -q tests/packs
 
@@ -111,9 +122,11 @@ CONFIGURE_DEBUG = $(CONFIGURE_CORE) -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_D
 test-baseline: build-tests
 	nice $(VENV)/bin/ctest --test-dir $(BUILD) $(CTEST_ARGS) --tests-regex on_qemu64
 
-test-cross: build-tests $(addprefix test-cross-,aarch64 arm riscv64)
-	$(VENV)/bin/ctest --test-dir $(BUILD) $(CTEST_ARGS) --label-regex emulated
+test-cross: $(addprefix test-cross-,aarch64 arm riscv64 x86)
 	$(VENV)/bin/python scripts/inner_loops.py build/aarch64
+
+test-cross-x86: build-tests
+	$(VENV)/bin/ctest --test-dir $(BUILD) $(CTEST_ARGS) --label-regex emulated
 
 test-cross-%: $(VENV)/ready
 	$(CONFIGURE_CORE) -B build/$* --toolchain $(CURDIR)/cmake/toolchains/$*.cmake -DOPSMITH_WERROR=ON
@@ -128,9 +141,12 @@ test-threads: demo
 	  setarch -R build/threads/tests/cpp/opsmith_serve_recommender build/demo $$place; \
 	done
 
-# Watching the scope of every inlined vector would multiply the compile time.
-test-sanitizers: $(VENV)/ready
-	$(CONFIGURE_DEBUG) -B build/sanitize -DCMAKE_CXX_FLAGS="-fsanitize=address,undefined \
+# It builds every level that this machine can run. Watching the scope of every inlined vector would
+# multiply the compile time.
+RUNNABLE_LEVELS = $$($(VENV)/bin/python -c 'import opsmith; print(*opsmith.info()["available_isas"], sep=";")')
+test-sanitizers: build
+	$(CONFIGURE_DEBUG) -B build/sanitize -DOPSMITH_LEVELS="$(RUNNABLE_LEVELS)" \
+	  -DCMAKE_CXX_FLAGS="-fsanitize=address,undefined \
 	  -fno-sanitize-recover=all -fno-sanitize-address-use-after-scope"
 	$(VENV)/bin/cmake --build build/sanitize
 	$(VENV)/bin/ctest --test-dir build/sanitize $(CTEST_ARGS) --label-exclude emulated
@@ -153,13 +169,17 @@ fuzz-gguf: fuzz-python
 fuzz-cases: fuzz-python
 	$(VENV)/bin/python tests/fuzz/case_files.py build/fuzz/cases $(FUZZ_ARGS)
 
-# The wheel built against the pinned PyTorch, unchanged, under the next releases of all three.
+# The wheel built against the pinned PyTorch, unchanged, under the next releases of all three. The
+# kernels are the same ones, so these are the tests of what leans on PyTorch, FBGEMM or TorchRec.
+NEWEST_TESTS := $(addprefix tests/python/,battery dense plugin stored collective/test_backend.py \
+  embedding/test_training_tools.py graph/test_backend.py graph/test_operators.py graph/test_program.py \
+  language/test_architectures.py recommenders/test_torchrec_models.py test_command_line.py)
 test-newest: build-tests wheel
 	test -d $(NEWEST) || $(VENV)/bin/uv venv --quiet --python $(VENV)/bin/python $(NEWEST)
 	$(INSTALL_NEWEST) -r requirements/common.txt -r requirements/newest.txt
 	$(INSTALL_NEWEST) --no-deps -r requirements/newest-torchrec.txt
 	$(INSTALL_NEWEST) --no-deps --reinstall dist/opsmith-*.whl
-	$(NEWEST)/bin/pytest -q $(PYTEST_ARGS)
+	$(NEWEST)/bin/pytest -q $(NEWEST_TESTS) $(PYTEST_ARGS)
 
 lint: configure-tests
 	@$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
