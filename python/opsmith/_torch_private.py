@@ -68,10 +68,13 @@ def never_compiled(function: Function) -> Function:
     return function
 
 
+_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+
+
 def is_exporting() -> bool:
     """PyTorch 2.11's compiler takes `torch.compiler.is_exporting()` as true in `torch.compile` too.
-    The flag behind it is right."""
-    return torch.compiler._is_exporting_flag
+    The flag behind it is right, but the newest releases no longer have it."""
+    return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
 
 
 def is_functionalizing() -> bool:
