@@ -46,10 +46,11 @@ SymbolValues::SymbolValues(const Graph& graph, std::span<const ConstView> inputs
                range_of(symbol), count);
     values_[symbol.name] = count;
   }
-  const auto refuse = [&](size_t i, const std::string& more) {
+  const auto refuse = [&](size_t i, const std::string& more, const char* advice = "") {
     const Node& node = graph.node(graph.inputs()[i]);
-    check.fail("input {} must have shape {}{}, got {}", node.name.empty() ? to_text(i) : node.name,
-               text_of(node.sizes), more, inputs[i].shape());
+    check.fail("input {} must have shape {}{}, got {}{}",
+               node.name.empty() ? to_text(i) : node.name, text_of(node.sizes), more,
+               inputs[i].shape(), advice);
   };
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Node& node = graph.node(graph.inputs()[i]);
@@ -78,7 +79,10 @@ SymbolValues::SymbolValues(const Graph& graph, std::span<const ConstView> inputs
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Shape& sizes = graph.node(graph.inputs()[i]).sizes;
     for (int axis = 0; axis < inputs[i].rank(); ++axis) {
-      if (evaluate(sizes[axis]) != inputs[i].size(axis)) refuse(i, with_values(sizes));
+      if (evaluate(sizes[axis]) == inputs[i].size(axis)) continue;
+      refuse(i, with_values(sizes),
+             sizes[axis].constant() ? ". A size can vary only if it is compiled with dynamic_shapes"
+                                    : "");
     }
   }
   for (const Requirement& requirement : graph.requirements()) {

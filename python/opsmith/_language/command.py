@@ -23,15 +23,51 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--raw", action="store_true", help="continue the text, with no chat template"
     )
     parser.add_argument("--system", metavar="TEXT", help="the chat's system message")
-    parser.add_argument("--max-new-tokens", type=int, default=512, metavar="N")
-    parser.add_argument("--temperature", type=float, default=0, metavar="T")
-    parser.add_argument("--top-k", type=int, metavar="K")
-    parser.add_argument("--top-p", type=float, default=1, metavar="P")
-    parser.add_argument("--min-p", type=float, default=0, metavar="P")
-    parser.add_argument("--repetition-penalty", type=float, default=1, metavar="FACTOR")
-    parser.add_argument("--seed", type=int)
-    parser.add_argument("--stop", action="append", default=[], metavar="TEXT")
-    parser.add_argument("--threads", type=int, metavar="N")
+    parser.add_argument(
+        "--max-new-tokens",
+        type=int,
+        default=512,
+        metavar="N",
+        help="the longest answer (default: 512)",
+    )
+    parser.add_argument(
+        "--temperature",
+        type=float,
+        default=0,
+        metavar="T",
+        help="above 0, tokens are drawn at random (default: 0)",
+    )
+    parser.add_argument("--top-k", type=int, metavar="K", help="draw among the K likeliest tokens")
+    parser.add_argument(
+        "--top-p",
+        type=float,
+        default=1,
+        metavar="P",
+        help="draw among the likeliest tokens whose chances add up to P",
+    )
+    parser.add_argument(
+        "--min-p",
+        type=float,
+        default=0,
+        metavar="P",
+        help="draw among tokens at least P times as likely as the likeliest",
+    )
+    parser.add_argument(
+        "--repetition-penalty",
+        type=float,
+        default=1,
+        metavar="FACTOR",
+        help="above 1, tokens that have occurred become less likely",
+    )
+    parser.add_argument("--seed", type=int, help="makes the draws repeatable")
+    parser.add_argument(
+        "--stop",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="end an answer at this text; may be repeated",
+    )
+    parser.add_argument("--threads", type=int, metavar="N", help="by default, PyTorch's number")
     parser.set_defaults(run=run)
 
 

@@ -93,7 +93,7 @@ assert "sympy" not in sys.modules
             torch.zeros(65, 16),
             r"input must have shape \[batch, 16\] with batch from 0 to 64, got \[65, 16\]",
         ),
-        (torch.zeros(2, 17), r"must have shape \[batch, 16\]"),
+        (torch.zeros(2, 17), r"must have shape \[batch, 16\].* got \[2, 17\].* dynamic_shapes"),
         (torch.zeros(16), r"must have shape \[batch, 16\], got \[16\]"),
         (torch.zeros(2, 16).double(), "must be float32, got float64"),
         (torch.zeros(2, 16, device="meta"), "Meta"),

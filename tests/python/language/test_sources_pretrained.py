@@ -155,6 +155,13 @@ def test_a_config_is_refused_before_any_weights_are_downloaded(
     assert downloads == ["config.json"]
 
 
+@pytest.mark.parametrize("source", ["absent.gguf", "absent.safetensors"])
+def test_a_missing_file_is_not_looked_for_on_the_hub(downloads, source):
+    with pytest.raises(FileNotFoundError, match="there is no file or folder"):
+        open_checkpoint(source)
+    assert downloads == []
+
+
 def test_missing_files_and_adapters_are_named(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"has no config\.json"):
         open_checkpoint(tmp_path)

@@ -17,7 +17,8 @@ class Repository:
     def __init__(self, source: str | os.PathLike[str]) -> None:
         path = Path(source).expanduser()
         self.is_local = path.is_dir()
-        is_name = isinstance(source, str) and _NAME.fullmatch(source) and path.suffix != ".gguf"
+        names_a_file = path.suffix in (".gguf", ".safetensors")
+        is_name = isinstance(source, str) and _NAME.fullmatch(source) and not names_a_file
         if not (self.is_local or is_name):
             raise FileNotFoundError(f"there is no file or folder {os.fspath(source)!r}")
         self.name = str(path.absolute() if self.is_local else source)
