@@ -346,6 +346,16 @@ def keeping_checks_of_linalg() -> Iterator[None]:
         yield
 
 
+def not_comparing_views() -> AbstractContextManager[Any]:
+    """PyTorch 2.16 compares an output's sizes with those of the tensor that it is a view of. That
+    would fix a varying size whose example happens to equal another, as in a transposed square."""
+    from unittest.mock import patch
+
+    from torch._functorch._aot_autograd import collect_metadata_analysis as analysis
+
+    return patch.object(analysis, "has_same_metadata", lambda *_: False, create=True)
+
+
 def without_effect_tokens(exported: Any) -> Any:
     """Export threads a token through operators with an effect, such as the checks of `linalg`."""
     from torch.export._remove_effect_tokens_pass import _remove_effect_tokens

@@ -246,7 +246,7 @@ def _exported(
             model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
         )
         if not (may_skip and _can_be_lowered(exported.graph)):
-            with private.keeping_checks_of_linalg():
+            with private.keeping_checks_of_linalg(), private.not_comparing_views():
                 exported = exported.run_decompositions(dict(_decompositions()))
         return _described(private.without_effect_tokens(exported), model, args, kwargs)
 
