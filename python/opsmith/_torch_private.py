@@ -74,7 +74,9 @@ _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 def is_exporting() -> bool:
     """PyTorch 2.11's compiler takes `torch.compiler.is_exporting()` as true in `torch.compile` too.
     The flag behind it is right, but the newest releases no longer have it."""
-    return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
+    if _HAS_EXPORT_FLAG:
+        return torch.compiler._is_exporting_flag
+    return torch.compiler.is_exporting()  # noqa: TID251
 
 
 def is_functionalizing() -> bool:
