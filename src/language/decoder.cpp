@@ -32,7 +32,7 @@ void Decoder::describe_chunks(std::span<const Piece> pieces) {
   };
   int64_t floats = 0, rows = 0;
   for (const Piece& piece : pieces) floats += floats_of(piece);
-  part_results_.resize(std::max(std::exchange(floats, 0), std::ssize(part_results_)));
+  part_results_.resize(std::max<int64_t>(std::exchange(floats, 0), std::ssize(part_results_)));
   counters_.assign(pieces.size() * most_heads_, 0);
   chunks_.clear();
   for (const Piece& piece : pieces) {
