@@ -59,9 +59,9 @@ TEST_P(Elementwise, UnaryErrorsAreWithinTheStatedUlp) {
       const double wanted = exact(x[i]);
       ASSERT_EQ(std::isnan(out[i]), std::isnan(wanted));
       if (std::isnan(wanted) || out[i] == static_cast<float>(wanted)) continue;
-      const bool flushed =
-          (x[i] < -87 && std::abs(out[i] - wanted) < 1e-35) ||
-          (is_armv7_neon(GetParam()) && out[i] == 0 && std::abs(wanted) <= 0x1p-126);
+      // Armv7's NEON also drops a subnormal term of a sum, as in the erf of the smallest floats.
+      const bool flushed = (x[i] < -87 && std::abs(out[i] - wanted) < 1e-35) ||
+                           (is_armv7_neon(GetParam()) && std::abs(out[i] - wanted) <= 0x1p-126);
       if (!flushed)
         worst = std::max(
             worst, std::ldexp(std::abs(out[i] - wanted), 23 - std::max(std::ilogb(wanted), -126)));
