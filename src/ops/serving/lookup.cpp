@@ -20,7 +20,7 @@ void locate_rows(const Rows& table, const CachedRows& cache, IndexArray ids, int
     const int64_t row = row_of(ids[i], table.count);
     const int64_t location = cache.locations.as<int32_t>()[i * cache.locations.stride(0)];
     const std::byte* address = location == no_row ? table.at(row) : copies.at(location);
-    addresses[i] = row == no_row ? no_row : reinterpret_cast<intptr_t>(address);
+    addresses[i] = row == no_row ? no_row : address_as_id(address);
   }
 }
 

@@ -62,6 +62,11 @@ void remap_ids(const Check& check, const TableLabel& label, const QuantizedTable
 /// For rows that lie in several arrays: a table that is all of memory, so that an id is an address.
 inline Rows rows_by_address(int64_t width) { return {nullptr, INT64_MAX, width, 1, DType::uint8}; }
 
+/// A row's id in `rows_by_address`. A 32-bit address past 2 GiB must not become a negative id.
+inline int64_t address_as_id(const void* row) {
+  return static_cast<int64_t>(reinterpret_cast<uintptr_t>(row));
+}
+
 /// The scratch memory that `pool_rows` needs for any of these tables.
 int64_t pooling_bytes(Tables tables);
 /// Pools rows of any type and width. `table.width` counts values.

@@ -5,6 +5,7 @@
 
 #include "base/loop_nest.h"
 #include "ops/serving/rows.h"
+#include "ops/serving/tables.h"
 
 namespace opsmith::ops::serving {
 namespace {
@@ -149,7 +150,7 @@ Buffer BaseRows::locate(const Context& context, std::span<const IdRun> runs,
     const View& rows = views_[run.table].rows;
     const bool is_hashed = has_raw_ids(views_[run.table]);
     if (is_hashed) find(context, {&run, 1}, addresses);
-    const auto start = static_cast<int64_t>(reinterpret_cast<uintptr_t>(rows.data()));
+    const auto start = address_as_id(rows.data());
     (is_hashed ? IndexArray{addresses} : run.ids)
         .visit([&, stride = rows.stride(0), end = run.end](const auto* numbers) {
           for (int64_t i = run.begin; i < end; ++i)

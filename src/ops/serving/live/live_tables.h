@@ -12,6 +12,7 @@
 
 #include "ops/serving/live/base_rows.h"
 #include "ops/serving/live/overlay.h"
+#include "ops/serving/tables.h"
 
 namespace opsmith::ops::serving {
 
@@ -35,7 +36,7 @@ class LiveTables {
     const std::shared_lock lock(lock_);
     if (const auto& overlay = overlays_[run.table]) {
       overlay->find(run.ids, run.begin, run.end, [&](int64_t i, const std::byte* row) {
-        addresses[i] = row == nullptr ? no_row : reinterpret_cast<intptr_t>(row);
+        addresses[i] = row == nullptr ? no_row : address_as_id(row);
       });
     }
     use();

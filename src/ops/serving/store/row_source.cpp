@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/search.h"
+#include "ops/serving/tables.h"
 #include "opsmith/sparse.h"
 #include "runtime/tasks.h"
 
@@ -115,8 +116,7 @@ Buffer RowSource::fetch(const Context& context, std::span<int64_t> keys) {
   const int32_t* position = order.data() + absent;
   for (Wanted& row : wanted) {
     row.copy = std::exchange(next, next + arrays_[row.array].row_bytes);
-    for (int32_t use = 0; use < row.uses; ++use)
-      keys[*position++] = reinterpret_cast<intptr_t>(row.copy);
+    for (int32_t use = 0; use < row.uses; ++use) keys[*position++] = address_as_id(row.copy);
   }
 
   for_each_range(context, std::ssize(wanted), probe_cost, [&](int64_t begin, int64_t end) {
