@@ -40,17 +40,9 @@ OPSMITH_INLINE auto gelu(typename V::Float x) {
       -5.270759878e-02F, -4.591450138e-01F, -1.151111255F,     -1};
   for (const float coefficient : logarithm)
     exponent = V::fma(exponent, size, V::splat(coefficient));
-  exponent = V::max(V::splat(-127.0F), exponent);
-  // This sum has the rounded exponent, with a float's bias, in its low bits.
-  const auto shifter = V::splat(0x1.8p23F + 127), shifted = V::add(exponent, shifter);
-  const auto fraction = V::sub(exponent, V::sub(shifted, shifter));
-  // Minus 2^fraction, by minimax to within 1e-7.
-  auto power = V::splat(-1.326472721e-03F);
-  constexpr float powers[] = {-9.671512812e-03F, -5.550733745e-02F, -2.402224208e-01F,
-                              -6.931469776e-01F, -1};
-  for (const float coefficient : powers) power = V::fma(power, fraction, V::splat(coefficient));
-  return V::fma(V::mul(size, V::as_float(V::shift_left(V::as_bits(shifted), 23))), power,
-                V::max(x, V::splat(0.0F)));
+  return with_power_split<V, -1>(exponent, [&](auto whole, auto rest) OPSMITH_INLINE_LAMBDA {
+    return V::fma(V::mul(size, whole), rest, V::max(x, V::splat(0.0F)));
+  });
 }
 
 /// (1 + tanh(u)) / 2 is the sigmoid of 2u.

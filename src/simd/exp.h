@@ -48,4 +48,30 @@ OPSMITH_INLINE auto expm1_of_nonpositive(typename V::Float x) {
   });
 }
 
+/// Returns `finish(2^n, sign * 2^(x - n))`, where n is the whole number nearest to x <= 0. The
+/// first is zero from an x of -127 on, and the second is a minimax polynomial, right to within
+/// 1e-7.
+template <class V, int sign>
+OPSMITH_INLINE auto with_power_split(typename V::Float x, const auto& finish) {
+  x = V::max(V::splat(-127.0F), x);
+  // This sum has n, with a float's bias, in its low bits.
+  const auto shifter = V::splat(0x1.8p23F + 127), shifted = V::add(x, shifter);
+  const auto fraction = V::sub(x, V::sub(shifted, shifter));
+  auto power = V::splat(sign * 1.326472721e-03F);
+  constexpr float coefficients[] = {9.671512812e-03F, 5.550733745e-02F, 2.402224208e-01F,
+                                    6.931469776e-01F, 1};
+  for (const float coefficient : coefficients)
+    power = V::fma(power, fraction, V::splat(sign * coefficient));
+  return finish(V::as_float(V::shift_left(V::as_bits(shifted), 23)), power);
+}
+
+/// e^x for x <= 0, as a softmax's weight. It takes two thirds of `exp_of_nonpositive`'s operations,
+/// and its error is small beside 1, where that one's is small beside the result. A NaN stays.
+template <class V>
+OPSMITH_INLINE auto softmax_weight(typename V::Float x) {
+  return with_power_split<V, 1>(V::mul(x, V::splat(1.44269504F)),
+                                [](auto whole, auto rest)
+                                    OPSMITH_INLINE_LAMBDA { return V::mul(whole, rest); });
+}
+
 }  // namespace opsmith::simd

@@ -10,7 +10,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from opsmith._number_formats import FORMATS, INTEGER_FORMATS, INTEGER_PRODUCTS, SUB_BYTE_FORMATS
+from opsmith._number_formats import (
+    FORMATS,
+    INTEGER_FORMATS,
+    INTEGER_PRODUCTS,
+    MX_FORMATS,
+    SUB_BYTE_FORMATS,
+)
 from opsmith.formats import Block, ScaledMatrix
 
 Activations = Literal["int8"] | None
@@ -34,6 +40,8 @@ class Scheme:
 
     def layout(self, shape: Sequence[int], order: Order = "rows", groups: int = 1) -> "Layout":
         """Raises if the options do not go together."""
+        if self.weights not in (known := [*FORMATS, *MX_FORMATS]):
+            raise ValueError(f"weights must be one of {known}, got {self.weights!r}")
         block = self.group_size if isinstance(self.group_size, tuple) else (1, self.group_size)
         # A float32 scale would add a quarter to a group of 32 four-bit codes.
         integer = self.weights in INTEGER_FORMATS

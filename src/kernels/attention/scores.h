@@ -82,7 +82,7 @@ void weigh_scores(const ScoreBlock& given) {
     auto total = V::splat(0.0F);
     int64_t i = 0;
     for (const int64_t count = keys_seen(block, r); i < count; i += V::lanes()) {
-      const auto weight = simd::exp_of_nonpositive<V>(V::sub(V::load(scores + i), largest));
+      const auto weight = simd::softmax_weight<V>(V::sub(V::load(scores + i), largest));
       V::store(scores + i, weight);
       total = V::add(total, weight);
     }

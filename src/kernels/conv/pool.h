@@ -74,8 +74,11 @@ void find_maxima(const WindowRow row, const PoolRow pool) {
         row.channels, [&](int64_t channel, auto... rest) OPSMITH_INLINE_LAMBDA {
           auto best = V::splat(-__builtin_inff());
           auto index = index_of(0, window.start + window.taps.first * row.dilation);
+          // A window's pixels are read a vector at a time, in turns, and the CPU's own prefetcher
+          // does not follow that order.
           window.for_each_tap([&](const std::byte* tap, int64_t r, int64_t column)
                                   OPSMITH_INLINE_LAMBDA {
+                                    from.prefetch(tap, channel);
                                     const auto x = from.load(tap, channel, rest...);
                                     const auto here = index_of(r, column);
                                     index = V::if_less(simd::nan_or_zero<V>(x), V::splat(1.0F),

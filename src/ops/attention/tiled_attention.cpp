@@ -134,6 +134,8 @@ class TiledAttention {
   /// Most models pass a mask even where it has nothing to hide.
   static bool hides_nothing(const Block& mask, int64_t keys) {
     if (mask.column_stride != 0 && mask.column_stride != 1) return false;
+    if (mask.column_stride == 1 && mask.row_stride == keys)
+      return std::memchr(mask.data, 0, mask.rows * keys) == nullptr;
     for (int64_t r = 0; r < (mask.row_stride == 0 ? 1 : mask.rows); ++r) {
       if (std::memchr(mask.data + r * mask.row_stride, 0, mask.column_stride == 0 ? 1 : keys))
         return false;

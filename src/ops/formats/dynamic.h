@@ -15,9 +15,9 @@ inline DynamicQuantization quantization_for(float low, float high, DType dtype) 
   if (std::isnan(low)) return {low, 0, 0};
   // The range is halved, so that it cannot overflow, and bounded, so that neither can its inverse.
   const float ratio = std::min(low == high ? 1 : 127.5F / (high / 2 - low / 2), 0x1p126F);
-  const float from_low = -128 - low * ratio;
-  const float from_high = 127 - high * ratio;
-  const float zero = (-128 + low * ratio) + (127 + high * ratio) > 0 ? from_low : from_high;
+  // The zero point is taken from one end of the range. A branch on which would be a coin toss.
+  const float from_ends[] = {127 - high * ratio, -128 - low * ratio};
+  const float zero = from_ends[(-128 + low * ratio) + (127 + high * ratio) > 0 ? 1 : 0];
   const float scale = 1 / ratio;
   // XNNPACK multiplies float16 rows by a float16 factor, which is kept here wherever there is one.
   const bool narrow = dtype == DType::float16 && ratio <= 65504;
@@ -25,14 +25,23 @@ inline DynamicQuantization quantization_for(float low, float high, DType dtype) 
           narrow ? to_float(from_float<Float16>(ratio)) : 1 / scale};
 }
 
-inline DynamicQuantization quantize_row(const FormatKernels& kernels, const void* values,
-                                        DType dtype, int64_t count, uint8_t flip,
-                                        std::byte* codes) {
-  float low = 0, high = 0;
-  kernels.widen_range(values, dtype, count, low, high);
-  const DynamicQuantization quantization = quantization_for(low, high, dtype);
-  kernels.encode_bytes(values, dtype, count, quantization, flip, codes);
-  return quantization;
+/// Calls `use(r, its quantization)` for each of some rows, which lie `stride` bytes apart.
+inline void measure_rows(const FormatKernels& kernels, const std::byte* values, int64_t stride,
+                         DType dtype, int64_t rows, int64_t width, const auto& use) {
+  // A row's factor comes from a chain of reductions and divisions, which for a few hundred values
+  // takes as long as encoding them. So rows take each step together, and their chains overlap.
+  // They are few enough to stay in the first-level cache until they are used.
+  constexpr int64_t most = 8;
+  const int64_t together = std::clamp<int64_t>(4096 / (width + 1), 1, most);
+  for (int64_t first = 0; first < rows; first += together) {
+    const int64_t count = std::min(together, rows - first);
+    float lows[most] = {}, highs[most] = {};
+    DynamicQuantization chosen[most];
+    for (int64_t r = 0; r < count; ++r)
+      kernels.widen_range(values + (first + r) * stride, dtype, width, lows[r], highs[r]);
+    for (int64_t r = 0; r < count; ++r) chosen[r] = quantization_for(lows[r], highs[r], dtype);
+    for (int64_t r = 0; r < count; ++r) use(first + r, chosen[r]);
+  }
 }
 
 }  // namespace opsmith

@@ -119,13 +119,16 @@ void quantize_rows_dynamically(const Context& context, ConstView values, View co
               {{"values", values}});
   const Contiguous input(context, values, 1);
   for_each_range(context, values.size(0), 8 * values.size(1), [&](int64_t first, int64_t last) {
-    for (int64_t r = first; r < last; ++r) {
-      const DynamicQuantization chosen =
-          quantize_row(format_kernels(context.isa()), rows_of(input).at(r), values.dtype(),
-                       values.size(1), 0, rows_of(codes).at(r));
-      scales.as<float>()[r] = chosen.scale;
-      zero_points.as<int32_t>()[r] = chosen.zero_point;
-    }
+    const FormatKernels& kernels = format_kernels(context.isa());
+    const Rows from = rows_of(input);
+    measure_rows(kernels, from.at(first), from.stride, from.dtype, last - first, from.width,
+                 [&](int64_t number, const DynamicQuantization& chosen) {
+                   const int64_t r = first + number;
+                   kernels.encode_bytes(from.at(r), from.dtype, from.width, chosen, 0,
+                                        rows_of(codes).at(r));
+                   scales.as<float>()[r] = chosen.scale;
+                   zero_points.as<int32_t>()[r] = chosen.zero_point;
+                 });
   });
 }
 

@@ -152,15 +152,21 @@ class IntegerLeft final : public Left {
         kernels_.arrange_left(rows.data, rows.rows * padded_, is_signed_, needs_.words, words);
         continue;
       }
+      if (quantizes_) {
+        measure_rows(formats_, rows.data, rows.row_stride, rows.dtype, rows.rows, rows.columns,
+                     [&](int64_t r, const DynamicQuantization& chosen) {
+                       std::byte* const own = bytes + r * bytes_stride;
+                       formats_.encode_bytes(rows.data + r * rows.row_stride, rows.dtype,
+                                             rows.columns, chosen, signed_form ? 0 : 128, own);
+                       std::fill(own + rows.columns, own + padded_, std::byte{0});
+                       scales[first + r] = chosen.scale;
+                       zero_points[first + r] = chosen.zero_point + shift_;
+                     });
+      }
       for (int64_t r = 0, row = first; r < rows.rows; ++r, ++row) {
         const std::byte* codes = rows.data + r * rows.row_stride;
         std::byte* const own = bytes + r * bytes_stride;
         if (quantizes_) {
-          const auto chosen =
-              quantize_row(formats_, codes, rows.dtype, rows.columns, signed_form ? 0 : 128, own);
-          scales[row] = chosen.scale;
-          zero_points[row] = chosen.zero_point + shift_;
-          std::fill(own + rows.columns, own + padded_, std::byte{0});
           codes = own;
         } else if (!in_place_ && (!halves_ || sums_)) {
           kernels_.arrange_left(codes, rows.columns, is_signed_, bytes_form, own);

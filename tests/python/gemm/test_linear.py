@@ -321,7 +321,7 @@ def test_pytorchs_own_transformer_runs_quantized():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"weights": "int3"}, "format must be one of"),
+        ({"weights": "int3"}, "weights must be one of"),
         ({"weights": "int4", "group_size": 12}, "group_size must be a multiple of 8, got 12"),
         ({"weights": "int4", "group_size": 0}, "must be positive"),
         ({"weights": "float16", "group_size": 32}, "has no scales"),

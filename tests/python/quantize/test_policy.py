@@ -69,7 +69,7 @@ def test_skipping_one_name_of_a_tied_weight_keeps_both():
     ("options", "message"),
     [
         ({"overrides": {"head": "int8"}}, "overrides has 'head', which names no"),
-        ({"overrides": {HEAD: "int3"}}, "layer 'model.embed_tokens': format must be one of"),
+        ({"overrides": {HEAD: "int3"}}, "layer 'model.embed_tokens': weights must be one of"),
         ({"overrides": {HEAD: {"bits": 4}}}, "must be a format, None, or a dictionary"),
         ({"overrides": {HEAD: "int8", "*.embed_tokens": "int4"}}, "which are one weight"),
         ({"skip": "q_proj"}, r"'\*.q_proj' would name those"),
