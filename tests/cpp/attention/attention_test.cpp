@@ -107,6 +107,21 @@ TEST_P(Attention, ANanReachesOnlyItsOwnQuery) {
   for (int64_t i = 0; i < 8; ++i) EXPECT_EQ(std::isnan(out.get(i)), i < 4);
 }
 
+TEST_P(Attention, AMaskThatHidesOneScoreIsNotPassedOver) {
+  constexpr int64_t queries = 50, keys = 3;
+  const Array query(DType::float32, {1, 1, queries, 1}), out = query.clone();
+  const Array value(DType::float32, {1, 1, keys, 1}), mask(DType::boolean, {queries, keys});
+  for (int64_t row = 0; row < queries; ++row) query.set(row, 0);
+  for (int64_t k = 0; k < keys; ++k) value.set(k, static_cast<double>(k));
+  for (int64_t hidden = 0; hidden < mask.elements(); ++hidden) {
+    for (int64_t i = 0; i < mask.elements(); ++i) mask.as<bool>()[i] = i != hidden;
+    attention(context_, query, value, value, out, {mask, false, 1.0F});
+    // All scores are equal, so a result is the mean of the values that its query sees.
+    for (int64_t row = 0; row < queries; ++row)
+      ASSERT_NEAR(out.get(row), row == hidden / keys ? (3.0 - hidden % keys) / 2 : 1, 1e-6);
+  }
+}
+
 TEST_P(Attention, RotaryEmbeddingTurnsEachPairInPlace) {
   Random random(3);
   for (int trial = 0; trial < 40; ++trial) {
