@@ -15,7 +15,8 @@ inline DynamicQuantization quantization_for(float low, float high, DType dtype) 
   if (std::isnan(low)) return {low, 0, 0};
   // The range is halved, so that it cannot overflow, and bounded, so that neither can its inverse.
   const float ratio = std::min(low == high ? 1 : 127.5F / (high / 2 - low / 2), 0x1p126F);
-  // The zero point is taken from one end of the range. A branch on which would be a coin toss.
+  // The zero point comes from one end of the range. The end is picked by an index, because it
+  // changes at random from row to row, and a branch would often be mispredicted.
   const float from_ends[] = {127 - high * ratio, -128 - low * ratio};
   const float zero = from_ends[(-128 + low * ratio) + (127 + high * ratio) > 0 ? 1 : 0];
   const float scale = 1 / ratio;
